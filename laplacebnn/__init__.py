@@ -6,23 +6,23 @@ from typing import Any
 from laplacebnn import variational
 from laplacebnn.comparison import compare, rank_models
 from laplacebnn.core.errors import ConvergenceWarning, FitWarning
-from laplacebnn.core.shard import Shard
-from laplacebnn.curvature.lowrank import LowRank
-from laplacebnn.curvature.sources import SampledFisher
+from laplacebnn.curvature.structures.low_rank import LowRank
+from laplacebnn.curvature.types import SampledFisher
+from laplacebnn.data.distributed import Shard
 from laplacebnn.fitting import fit
 from laplacebnn.laplace.method import Laplace
-from laplacebnn.laplace.reestimation import Evidence
 from laplacebnn.laplace.tuning import tune
+from laplacebnn.laplace.updates import Evidence
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.categorical import Bernoulli, Categorical
+from laplacebnn.likelihoods.gaussian import Gaussian, HeteroscedasticGaussian, StudentT
+from laplacebnn.likelihoods.poisson import Poisson
 from laplacebnn.mcmc.method import HMC
-from laplacebnn.model.classification import Bernoulli, Categorical
-from laplacebnn.model.counts import Poisson
 from laplacebnn.model.density import Density
-from laplacebnn.model.likelihood import Likelihood
 from laplacebnn.model.mlp import mlp
 from laplacebnn.model.model import Model
 from laplacebnn.model.prior import Prior
-from laplacebnn.model.regression import Gaussian, HeteroscedasticGaussian, StudentT
-from laplacebnn.optimize.optimizers import CG, LBFGS, Adam
+from laplacebnn.optimize.adam import CG, LBFGS, Adam
 from laplacebnn.prediction.predictive import Predictive
 from laplacebnn.storage.files import load, save
 from laplacebnn.variational.method import VI

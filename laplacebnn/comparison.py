@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.core.data import Data
 from laplacebnn.core.devices import CPU
-from laplacebnn.core.inputs import row_size
+from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.posterior import Posterior
 from laplacebnn.core.runtime import progress_bar
-from laplacebnn.core.shard import Shard, in_step
 from laplacebnn.core.table import Table
+from laplacebnn.data.dataset import Data
+from laplacebnn.data.distributed import Shard, synchronized
+from laplacebnn.data.inputs import row_size
 from laplacebnn.fitting import fit
 from laplacebnn.laplace.method import Laplace
-from laplacebnn.model.classification import Bernoulli, Categorical
+from laplacebnn.likelihoods.categorical import Bernoulli, Categorical
 from laplacebnn.model.model import Model
-from laplacebnn.model.problem import batch_rows, check_columns
+from laplacebnn.model.problem import check_columns
 from laplacebnn.prediction.predictive import Predictive
 from laplacebnn.prediction.scores import calibration_error, labelled_probs
 
@@ -149,7 +150,7 @@ def rank_models(
     if rows is not None:
         rows.require_second_pass("ranking several models")
     else:
-        with in_step(data, 0, CPU, list(models)):
+        with synchronized(data, 0, CPU, list(models)):
             if isinstance(data.data, Iterator):
                 Data(data.data).require_second_pass("ranking several models")
     candidates = progress_bar("Models", progress, models.items(), unit=" models")

@@ -5,7 +5,7 @@ from typing import Any
 
 from laplacebnn.core.posterior import Method
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.core.shard import check_agreement, in_step
+from laplacebnn.data.distributed import check_agreement, synchronized
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.model.density import Density
 from laplacebnn.model.model import Model
@@ -46,7 +46,7 @@ def fit(
             "Inputs and targets go together, as in fit(model, (x, y))."
         )
     started = time.perf_counter()
-    with differentiable(), in_step(data, seed, model.device, method):
+    with differentiable(), synchronized(data, seed, model.device, method):
         posterior = method.run(model, data, progress)
         if isinstance(model, Model):
             check_agreement(data, posterior.model.weights)

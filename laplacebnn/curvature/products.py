@@ -11,14 +11,16 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from laplacebnn.core.data import Batch
-from laplacebnn.core.inputs import Inputs, map_inputs
-from laplacebnn.curvature.general import agree, pulled_back
-from laplacebnn.curvature.jacobians import Jacobians
-from laplacebnn.curvature.sources import Source
+from laplacebnn.core.checks import agree
+from laplacebnn.core.memory import batch_rows
+from laplacebnn.curvature.jacobians.autograd import autograd_vjp
+from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.types import Source
+from laplacebnn.data.batch import Batch
+from laplacebnn.data.inputs import Inputs, map_inputs
 from laplacebnn.model.model import Model
-from laplacebnn.model.problem import Problem, batch_rows
-from laplacebnn.model.survey import has_custom_backward
+from laplacebnn.model.problem import Problem
+from laplacebnn.model.tracing import has_custom_backward
 
 Product: TypeAlias = Callable[[Tensor], Tensor]
 HESSIAN_CHUNK = 8
@@ -31,7 +33,7 @@ def _gradient(output: Tensor, source: Tensor, cotangent: Tensor | None = None, g
 
 
 def _output_scale(model: Model, source: Source, output: Tensor) -> Tensor:
-    return (model.scale**source.power).to(output).expand(output.shape[1:]).flatten()
+    return (model.betas**source.power).to(output).expand(output.shape[1:]).flatten()
 
 
 def _hessian_product(problem: Problem, model: Model, weights: Tensor, batch: Batch, part: int | None) -> Product:
@@ -55,15 +57,15 @@ def _gauss_newton_product(problem: Problem, model: Model, source: Source, weight
 
     def product(vector: Tensor) -> Tensor:
         pushed = _gradient(pulled, cotangent, vector).flatten(1)
-        return _gradient(output, weights, (root.times(pushed) * scale).view(output.shape))
+        return _gradient(output, weights, (root.matvec(pushed) * scale).view(output.shape))
 
     return product
 
 
-def _product_by_blocks(jacobians: Jacobians, model: Model, source: Source, batch: Batch) -> Product:
-    _, jacobian = jacobians.at(model.weights, batch.x, lambda out: source.root(model.likelihood, out, batch.y))
-    scale = (model.scale**source.power).to(jacobian.dtype).repeat(jacobian.count // len(model.scale))
-    return lambda vector: jacobian.pull(jacobian.push(vector[None]) * scale)[0]
+def _product_by_blocks(jacobians: JacobianProvider, model: Model, source: Source, batch: Batch) -> Product:
+    _, jacobian = jacobians(model.weights, batch.x, lambda out: source.root(model.likelihood, out, batch.y))
+    scale = (model.betas**source.power).to(jacobian.dtype).repeat(jacobian.count // len(model.betas))
+    return lambda vector: jacobian.vjp(jacobian.jvp(vector[None]) * scale)[0]
 
 
 def _spread(like: Tensor) -> Tensor:
@@ -80,7 +82,7 @@ def check_input_derivatives(model: Model, probe: Inputs) -> None:
         return map_inputs(lambda x: x + by * _spread(x) if x.is_floating_point() else x, probe)
 
     def slope(by: Tensor | float, graph: bool = False) -> Tensor:
-        return pulled_back(network, weights, network.slots, moved(by), _spread(output).flatten(1)[:, None], graph)[0]
+        return autograd_vjp(network, weights, network.slices, moved(by), _spread(output).flatten(1)[:, None], graph)[0]
 
     output = network(weights.requires_grad_(), moved(shift))
     if not has_custom_backward(output):
@@ -100,18 +102,18 @@ def check_input_derivatives(model: Model, probe: Inputs) -> None:
 
 def check_second_derivatives(problem: Problem, model: Model) -> None:
     """A custom backward pass may be missing its own derivative, which autograd can take for zero."""
-    if not problem.survey.custom_backward:
+    if not problem.network_info.custom_backward:
         return
     weights = model.weights.requires_grad_()
     step = torch.finfo(weights.dtype).eps ** (1 / 3)
     direction = _spread(weights)
     try:
-        with problem.network.holding(weights, plain_kernels=True):
-            found = _hessian_product(problem, model, weights, problem.probe, None)(direction)
+        with problem.network.use_weights(weights, plain_kernels=True):
+            found = _hessian_product(problem, model, weights, problem.example_batch, None)(direction)
     except RuntimeError:
         found = torch.full_like(direction, torch.nan)
     ahead, behind = (
-        problem.batch_error(model.likelihood, weights + s * direction, problem.probe) for s in (step, -step)
+        problem.batch_error(model.likelihood, weights + s * direction, problem.example_batch) for s in (step, -step)
     )
     expected = (ahead[1] - behind[1]) / (2 * step)
     if not (found - expected).norm() <= 10 * step * expected.norm():
@@ -122,20 +124,20 @@ def check_second_derivatives(problem: Problem, model: Model) -> None:
 
 
 @contextmanager
-def curvature_product(problem: Problem, model: Model, source: Source, jacobians: Jacobians) -> Iterator[Product]:
+def curvature_product(problem: Problem, model: Model, source: Source, jacobians: JacobianProvider) -> Iterator[Product]:
     """v -> beta H v at the model's weights, in float64. It holds the network until the context ends."""
     weights = model.weights.requires_grad_()
 
     def prepare(batch: Batch) -> Product:
         if source.exact:
             return _hessian_product(problem, model, weights, batch, None)
-        if problem.survey.custom_backward:
+        if problem.network_info.custom_backward:
             return _product_by_blocks(jacobians, model, source, batch)
         return _gauss_newton_product(problem, model, source, weights, batch)
 
-    with problem.network.holding(weights, plain_kernels=True):
+    with problem.network.use_weights(weights, plain_kernels=True):
         table = problem.data.table
-        small = table is not None and len(table.y) <= 4 * batch_rows(problem.row_floats, weights.device)
+        small = table is not None and len(table.y) <= 4 * batch_rows(problem.row_numel, weights.device)
         kept = prepare(table) if table is not None and small else None
 
         def product(vector: Tensor) -> Tensor:
@@ -148,9 +150,9 @@ def curvature_product(problem: Problem, model: Model, source: Source, jacobians:
 def exact_hessian(problem: Problem, model: Model, batch: Batch) -> Tensor:
     """One batch's H [parts, P, P], without beta."""
     weights = model.weights.requires_grad_()
-    hessians = weights.new_empty(len(model.scale), len(weights), len(weights), dtype=torch.float64)
+    hessians = weights.new_empty(len(model.betas), len(weights), len(weights), dtype=torch.float64)
     eye = torch.eye(len(weights), dtype=weights.dtype, device=weights.device)
-    with problem.network.holding(weights, plain_kernels=True):
+    with problem.network.use_weights(weights, plain_kernels=True):
         for part, hessian in enumerate(hessians):
             product = _hessian_product(problem, model, weights, batch, part)
             if not _fill_by_vmap(hessian, product, eye):

@@ -16,21 +16,21 @@ from torch import Tensor
 
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import ConvergenceWarning, check_count, warn
-from laplacebnn.core.inputs import column_names
 from laplacebnn.core.runtime import differentiable, progress_bar
-from laplacebnn.estimators.tables import Scaling, read_inputs
+from laplacebnn.data.inputs import column_names
+from laplacebnn.estimators.preprocessing import Standardizer, read_inputs
 from laplacebnn.fitting import fit
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.posterior import LaplacePosterior
-from laplacebnn.laplace.reestimation import Evidence, Rule, tune_at_fixed_weights
 from laplacebnn.laplace.tuning import calibrate_left_out
-from laplacebnn.model.likelihood import Likelihood
+from laplacebnn.laplace.updates import Evidence, Rule, tune_at_fixed_weights
+from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.model.mlp import mlp
 from laplacebnn.model.model import Model
 from laplacebnn.model.prior import Prior
-from laplacebnn.optimize.optimizers import CG, LBFGS, Adam
+from laplacebnn.optimize.adam import CG, LBFGS, Adam
 from laplacebnn.prediction.forecast import Calibration, Forecast
-from laplacebnn.prediction.predict import UNCALIBRATED, committee
+from laplacebnn.prediction.linearised import UNCALIBRATED, committee
 from laplacebnn.prediction.predictive import Predictive
 
 #: The members take these priors in turn.
@@ -109,7 +109,7 @@ class Committee(BaseEstimator):
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         table = read_inputs(self, X, None, reset=True)
-        self._columns, self._inputs = column_names(X), Scaling.of(table)
+        self._columns, self._inputs = column_names(X), Standardizer.of(table)
         return self._inputs.for_fitting(table)
 
     @differentiable()

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from laplacebnn.core.runtime import unchanged_on_failure
 from laplacebnn.estimators.committee import ROWS_PER_COLUMN, Committee
-from laplacebnn.estimators.tables import Scaling, as_array, check_labels_present, numbers
-from laplacebnn.model.classification import Bernoulli, Categorical
-from laplacebnn.model.regression import Gaussian
+from laplacebnn.estimators.preprocessing import Standardizer, as_array, check_labels_present, numbers
+from laplacebnn.likelihoods.categorical import Bernoulli, Categorical
+from laplacebnn.likelihoods.gaussian import Gaussian
 from laplacebnn.prediction.forecast import Calibration, Forecast
 from laplacebnn.prediction.normal import NormalForecast
 
@@ -60,7 +60,7 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         x, targets = self._read_training_inputs(X, y), numbers(y, "y", ensure_2d=False)
         check_consistent_length(x, targets)
         self._flat, targets = targets.ndim == 1, targets.reshape(len(x), -1)
-        self._targets, outputs = Scaling.of(targets), targets.shape[1]
+        self._targets, outputs = Standardizer.of(targets), targets.shape[1]
         self._fit_members(x, self._targets.for_fitting(targets), outputs, Gaussian([10.0] * outputs))
         return self
 
@@ -68,7 +68,7 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         """A row that is left out has still shaped the hidden units, and the more so the larger gamma / N is."""
         found = super()._calibration(x, y)
         share = sum(float(post.gamma.sum()) for post in self.posteriors_) / len(self.posteriors_) / y.numel()
-        hidden = len(self.posteriors_[0].model.function.slots) > 2
+        hidden = len(self.posteriors_[0].model.function.slices) > 2
         # On a wide table gamma is large because of the columns, which leaving a row out already allows for.
         long = len(x) >= ROWS_PER_COLUMN * x.shape[1]
         return replace(found, spread=found.spread * (1 - min(share, 0.4)) ** -1.5) if hidden and long else found

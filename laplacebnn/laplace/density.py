@@ -7,19 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.core.errors import ConvergenceWarning, check_memory, warn
-from laplacebnn.core.inputs import as_tensor
+from laplacebnn.core.errors import ConvergenceWarning, warn
+from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import listed, outcome
+from laplacebnn.data.inputs import as_tensor
 from laplacebnn.model.density import Density
-from laplacebnn.model.target import DensityTarget
-from laplacebnn.optimize.frame import Frame
+from laplacebnn.model.log_joint import DensityLogJoint
 from laplacebnn.optimize.solvers import lbfgs
-from laplacebnn.prediction.drawn import DrawnPosterior, log_prob_of
+from laplacebnn.optimize.whitening import Whitening
+from laplacebnn.prediction.sampled import SampledPosterior, log_prob_of
 
 ROUNDS = 30
 
 
-class DensityLaplace(DrawnPosterior):
+class DensityLaplace(SampledPosterior):
     """A Gaussian at the mode. With a `support`, both are in the unconstrained coordinates, Jacobian included.
 
     Attributes
@@ -32,7 +33,7 @@ class DensityLaplace(DrawnPosterior):
 
     gaussian = True
 
-    def __init__(self, model: Density, frame: Frame, converged: bool, history: Sequence[float]) -> None:
+    def __init__(self, model: Density, frame: Whitening, converged: bool, history: Sequence[float]) -> None:
         super().__init__(model, frame.centre, converged, history)
         self._frame = frame
         self.log_evidence = history[-1] - float(frame.log_normal(torch.zeros_like(frame.centre)))
@@ -67,14 +68,14 @@ class DensityLaplace(DrawnPosterior):
             noise = self._frame.noise(count)
             return self._frame(noise), self._frame.log_normal(noise)
 
-        return DensityTarget(self.model).elbo(draw, samples, seed)
+        return DensityLogJoint(self.model).elbo(draw, samples, seed)
 
     def _summary(self) -> tuple[str, dict[str, str]]:
         mode = f"{listed(self.mode)} ({outcome(self.converged)})"
         return "Laplace", {"mode": mode, "log evidence": f"{self.log_evidence:,.3f}"}
 
 
-def _axes(target: DensityTarget, point: Tensor) -> tuple[Tensor, Tensor]:
+def _axes(target: DensityLogJoint, point: Tensor) -> tuple[Tensor, Tensor]:
     """The Hessian of -ln p as V^-T diag(values) V^-1, with each coordinate first scaled by its own curvature."""
     hessian = torch.autograd.functional.hessian(lambda z: -target.value(z[None])[0], point).nan_to_num(0, 0, 0)
     diagonal = hessian.diagonal().abs()
@@ -83,7 +84,7 @@ def _axes(target: DensityTarget, point: Tensor) -> tuple[Tensor, Tensor]:
     return values, scale[:, None] * vectors
 
 
-def fit_density(target: DensityTarget, search: bool) -> DensityLaplace:
+def fit_density(target: DensityLogJoint, search: bool) -> DensityLaplace:
     """Rounds of L-BFGS, each preconditioned by the exact Hessian where the last one ended."""
     target.require_gradient("Laplace")
     point, history = target.start, []
@@ -112,7 +113,7 @@ def fit_density(target: DensityTarget, search: bool) -> DensityLaplace:
             f"The density has no peak with a finite width where the search ended, at {point[:8].tolist()}: it is flat, "
             "kinked or unbounded there. Pass another init=, or use lb.VI or lb.HMC, which need no mode."
         )
-    found, frame = remaining < 0.01 or not search, Frame(point, root)
+    found, frame = remaining < 0.01 or not search, Whitening(point, root)
     if not found:
         warn(
             f"The search for the mode stopped {remaining:.2g} nats short, at step {rounds}. Pass init=.",

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.core.data import Batch
 from laplacebnn.core.errors import ConvergenceWarning, warn
-from laplacebnn.curvature.blockwise import Blockwise, Kronecker
-from laplacebnn.curvature.expansion import Expansion
-from laplacebnn.curvature.lowrank import Truncated
-from laplacebnn.model.classification import Bernoulli, Categorical
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.curvature.structures.block_diagonal import Blockwise, Kronecker
+from laplacebnn.curvature.structures.low_rank import Truncated
+from laplacebnn.data.batch import Batch
+from laplacebnn.likelihoods.categorical import Bernoulli, Categorical
+from laplacebnn.likelihoods.gaussian import Gaussian, NoiseLikelihood
 from laplacebnn.model.problem import Problem
-from laplacebnn.model.regression import Gaussian, Noise
-from laplacebnn.optimize.search import Mode
+from laplacebnn.optimize.gauss_newton import Mode
 
 #: A spread this many times above or below 1 is far from the scale that the prior and the start assume.
 FAR = 15.0
@@ -36,8 +36,8 @@ class Scales:
 
     @classmethod
     def of(cls, problem: Problem) -> "Scales":
-        x = problem.probe.x
-        real = isinstance(x, Tensor) and x.is_floating_point(), isinstance(problem.model.likelihood, Noise)
+        x = problem.example_batch.x
+        real = isinstance(x, Tensor) and x.is_floating_point(), isinstance(problem.model.likelihood, NoiseLikelihood)
 
         def term(batch: Batch) -> list[Any]:
             return [_moments(values) if wanted else [] for values, wanted in zip(batch, real)]  # type: ignore[arg-type]
@@ -73,7 +73,7 @@ class Scales:
                 )
 
 
-def explains_little(problem: Problem, state: Expansion) -> bool:
+def explains_little(problem: Problem, state: LocalQuadratic) -> bool:
     """Whether the fit removes under half of the error that a constant output makes."""
     likelihood = state.model.likelihood
 
@@ -84,7 +84,7 @@ def explains_little(problem: Problem, state: Expansion) -> bool:
     def constant_misfit(batch: Batch) -> list[Any]:
         return [likelihood.misfit(constant.expand_as(problem.network.run(batch.x)), batch.y)]
 
-    with torch.no_grad(), problem.network.holding(state.model.weights):
+    with torch.no_grad(), problem.network.use_weights(state.model.weights):
         constant = torch.div(*problem.sum(totals))
         null = problem.sum(constant_misfit)[0]
     if isinstance(likelihood, Gaussian | Bernoulli | Categorical):
@@ -102,7 +102,7 @@ def check_mode(mode: Mode) -> None:
         )
 
 
-def check_hyperparameters(state: Expansion, settled: bool, fixed: tuple[str, ...]) -> None:
+def check_hyperparameters(state: LocalQuadratic, settled: bool, fixed: tuple[str, ...]) -> None:
     if not settled:
         warn(
             "alpha and beta did not converge: they were still changing in the last round. "
@@ -121,12 +121,12 @@ def check_hyperparameters(state: Expansion, settled: bool, fixed: tuple[str, ...
         )
 
 
-def check_structure(state: Expansion) -> None:
+def check_structure(state: LocalQuadratic) -> None:
     curvature, model = state.curvature, state.model
     if isinstance(curvature, Blockwise) and model.function.dtype == torch.float32:
         limit = 1 / torch.finfo(torch.float32).eps
         for piece in (piece for piece in curvature.pieces if isinstance(piece, Kronecker)):
-            alpha = float(model.precision[piece.columns[0]].min())
+            alpha = float(model.prior_precision[piece.indices[0]].min())
             if piece.largest(state.scale) > limit * alpha:
                 warn(
                     f"The curvature is over {limit:.0e} times alpha = {alpha:.3g}, which Kronecker factors in float32 "
@@ -142,6 +142,6 @@ def check_structure(state: Expansion) -> None:
             )
 
 
-def check_output(state: Expansion) -> None:
+def check_output(state: LocalQuadratic) -> None:
     if not state.misfit.total.isfinite().all():
         raise ValueError("The network's output is NaN or infinite on some rows. Check x and the network.")

@@ -6,23 +6,23 @@ from typing import Any
 from laplacebnn.core.errors import check_choice
 from laplacebnn.core.posterior import Method
 from laplacebnn.core.runtime import progress_bar
-from laplacebnn.curvature.lowrank import LowRank
-from laplacebnn.curvature.measure import Meter, check_combination
-from laplacebnn.curvature.sources import SOURCES, Source, check_beta_can_change
+from laplacebnn.curvature.operator import CurvatureOperator, check_combination
+from laplacebnn.curvature.structures.low_rank import LowRank
+from laplacebnn.curvature.types import SOURCES, Source, check_beta_can_change
 from laplacebnn.laplace.density import DensityLaplace, fit_density
 from laplacebnn.laplace.diagnostics import Scales, check_hyperparameters, check_mode, check_output, check_structure
-from laplacebnn.laplace.loop import EvidenceLoop
+from laplacebnn.laplace.evidence import EvidenceLoop
 from laplacebnn.laplace.posterior import LaplacePosterior, Report
-from laplacebnn.laplace.reestimation import Evidence, Round, Rule, tune_at_fixed_weights
+from laplacebnn.laplace.updates import Evidence, Round, Rule, tune_at_fixed_weights
 from laplacebnn.laplace.updating import recall
 from laplacebnn.model.density import Density
+from laplacebnn.model.distributed import read_problem
+from laplacebnn.model.log_joint import DensityLogJoint
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
-from laplacebnn.model.sharing import read_problem
-from laplacebnn.model.target import DensityTarget
+from laplacebnn.optimize.adam import check_optimizer, chosen_optimizer
+from laplacebnn.optimize.gauss_newton import TOLERANCE, Optimizer
 from laplacebnn.optimize.objective import Objective
-from laplacebnn.optimize.optimizers import check_optimizer, chosen_optimizer
-from laplacebnn.optimize.search import TOLERANCE, Optimizer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,20 +65,20 @@ class Laplace(Method):
     def _source(self) -> Source:
         return self.curvature if isinstance(self.curvature, Source) else SOURCES[self.curvature]
 
-    def _meter(self, problem: Problem) -> Meter:
-        return Meter(problem, self._source, self.structure)
+    def _meter(self, problem: Problem) -> CurvatureOperator:
+        return CurvatureOperator(problem, self._source, self.structure)
 
     def run(self, model: Model | Density, data: Any, progress: bool) -> LaplacePosterior | DensityLaplace:
         if isinstance(model, Density):
             if self.structure != "full":
                 raise ValueError('A Density has no layers or rows to give a structure. Use structure="full".')
-            return fit_density(DensityTarget(model, data), search=self.optimizer is not None)
+            return fit_density(DensityLogJoint(model, data), search=self.optimizer is not None)
         problem = read_problem(model, data)
         if self.optimizer is None:
             return self._at_given_weights(problem, progress)
         problem.data.require_second_pass("the search for w_MAP")
         self._meter(problem)  # refuses what cannot fit, before the rows are read
-        objective = Objective(self._meter(problem.held()))
+        objective = Objective(self._meter(problem.cached()))
         optimizer = chosen_optimizer(self.optimizer, problem)
         with progress_bar("Fitting", progress, unit=" rounds") as bar:
             if self.tune is None:
@@ -109,7 +109,7 @@ class Laplace(Method):
             check_beta_can_change(problem.model.likelihood, self._source)
         if isinstance(self.structure, LowRank) and not problem.data.one_shot:
             self._meter(problem)
-            problem = problem.held()
+            problem = problem.cached()
         problem.data.progress = progress
         state, history, settled = self._meter(problem)(problem.model), list[Round](), True
         check_output(state)

@@ -7,29 +7,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.core.data import Batch
 from laplacebnn.core.devices import full_precision
-from laplacebnn.core.errors import check_count, check_memory
-from laplacebnn.core.inputs import as_tensor
+from laplacebnn.core.errors import check_count
+from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Posterior, listed, outcome
 from laplacebnn.core.runtime import differentiable, progress_bar, seeded
-from laplacebnn.core.shard import in_step
-from laplacebnn.curvature.expansion import Expansion
-from laplacebnn.curvature.full import Full
-from laplacebnn.curvature.measure import Meter
-from laplacebnn.curvature.sources import check_beta_can_change
+from laplacebnn.curvature.operator import CurvatureOperator
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.curvature.structures.full import Full
+from laplacebnn.curvature.types import check_beta_can_change
+from laplacebnn.data.batch import Batch
+from laplacebnn.data.distributed import synchronized
+from laplacebnn.data.inputs import as_tensor
 from laplacebnn.laplace.diagnostics import check_mode, check_output, check_structure
-from laplacebnn.laplace.reestimation import Round
+from laplacebnn.laplace.updates import Round
 from laplacebnn.laplace.updating import continued_mode, recall
+from laplacebnn.model.distributed import read_problem
 from laplacebnn.model.problem import Problem
-from laplacebnn.model.sharing import read_problem
-from laplacebnn.optimize.continued import Continued
-from laplacebnn.optimize.optimizers import check_optimizer, chosen_optimizer
-from laplacebnn.prediction.drawn import training_target
+from laplacebnn.optimize.adam import check_optimizer, chosen_optimizer
+from laplacebnn.optimize.sequential import Continued
 from laplacebnn.prediction.forecast import Calibration
 from laplacebnn.prediction.joint import JointOutputs
-from laplacebnn.prediction.predict import UNCALIBRATED, linearised, sampled
+from laplacebnn.prediction.linearised import UNCALIBRATED, linearised, sampled
 from laplacebnn.prediction.predictive import Predictive
+from laplacebnn.prediction.sampled import training_log_joint
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class LaplacePosterior(Posterior):
 
     gaussian = True
 
-    def __init__(self, state: Expansion, method: Any, report: Report, problem: Problem | None = None) -> None:
+    def __init__(self, state: LocalQuadratic, method: Any, report: Report, problem: Problem | None = None) -> None:
         self._state, self._method, self._report, self._problem = state, method, report, problem
         self.model, self.gradient_norm = state.model, report.gradient_norm
         self.calibration = report.calibration
@@ -124,12 +125,12 @@ class LaplacePosterior(Posterior):
     @full_precision()
     def log_prob(self, weights: Any) -> Tensor:
         """The log density at weights of shape [..., P]."""
-        state, precision = self._state, self.model.precision
+        state, precision = self._state, self.model.prior_precision
         weights = as_tensor(weights, "weights").to(precision)
         if weights.shape[-1] != len(precision):
             raise ValueError(f"weights must have shape (..., {len(precision)}), not {tuple(weights.shape)}.")
         offset = (weights - self.model.weights).reshape(-1, len(precision))
-        distance = (offset * (state.curvature.times(offset, state.scale) + precision * offset)).sum(1)
+        distance = (offset * (state.curvature.matvec(offset, state.scale) + precision * offset)).sum(1)
         log_det = state.factor.log_det_ratio() + (precision / (2 * math.pi)).log().sum()
         return ((log_det - distance) / 2).reshape(weights.shape[:-1])
 
@@ -147,7 +148,7 @@ class LaplacePosterior(Posterior):
             weights = self.sample(count)
             return weights, self.log_prob(weights)
 
-        return training_target(self.model, self._problem, data).elbo(draw, samples, seed)
+        return training_log_joint(self.model, self._problem, data).elbo(draw, samples, seed)
 
     @full_precision()
     def covariance(self, name: str | None = None) -> Tensor:
@@ -210,16 +211,18 @@ class LaplacePosterior(Posterior):
         past, report, structure = self._state, self._report, self._method.structure
         call = {"optimizer": optimizer, "posterior": past.signature}
         with (
-            in_step(data, seed, self.model.device, call),
+            synchronized(data, seed, self.model.device, call),
             progress_bar("Updating", progress, unit=" rounds") as bar,
         ):
             problem = read_problem(self.model, data)
             if optimizer is not None:
                 problem.data.require_second_pass("the search for w_MAP")
-                Meter(problem, past.source, structure, past.curvature)  # refuses what cannot fit
-                problem = problem.held()
+                CurvatureOperator(problem, past.source, structure, past.curvature)  # refuses what cannot fit
+                problem = problem.cached()
             if optimizer is None:
-                state = Continued(Meter(problem, past.source, structure, past.curvature), past).expand(problem.model)
+                state = Continued(CurvatureOperator(problem, past.source, structure, past.curvature), past).expand(
+                    problem.model
+                )
                 report = replace(report, search=None, gradient_norm=None)
             else:
                 chosen = chosen_optimizer(optimizer, problem)
@@ -245,7 +248,7 @@ class LaplacePosterior(Posterior):
         if not report.settled:
             lines["alpha"] += " (NOT converged)"
         if self.beta is not None:
-            scale = self.model.scale
+            scale = self.model.betas
             lines["beta"] = f"{listed(scale)} (noise scale {listed(scale.rsqrt())})"
         lines["gamma"] = f"{self.gamma.sum():,.1f} of {self.model.function.size:,} weights are well determined"
         lines["log evidence"] = f"{self.log_evidence:,.2f}"

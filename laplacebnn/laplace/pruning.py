@@ -6,7 +6,7 @@ near the others'. Only a trial without the input shows that the evidence is no w
 
 import torch
 
-from laplacebnn.curvature.expansion import Expansion
+from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.model.model import Model
 
 SWITCHED_OFF = 1e12
@@ -16,7 +16,7 @@ ALPHA_COST = 3.0
 NEEDED = 15.0
 
 
-def doubtful_inputs(state: Expansion) -> list[int]:
+def doubtful_inputs(state: LocalQuadratic) -> list[int]:
     """Their groups, by how little E would rise without them, with the other weights free to adapt."""
     model, costs = state.model, {}
     offset = model.offset(model.weights).double()

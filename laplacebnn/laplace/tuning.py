@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.runtime import differentiable, progress_bar
-from laplacebnn.core.shard import in_step
-from laplacebnn.curvature.expansion import Expansion
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.data.distributed import synchronized
 from laplacebnn.laplace.diagnostics import check_hyperparameters
 from laplacebnn.laplace.posterior import LaplacePosterior
-from laplacebnn.laplace.reestimation import Evidence, Round, Rule, tune_at_fixed_weights
+from laplacebnn.laplace.updates import Evidence, Round, Rule, tune_at_fixed_weights
 from laplacebnn.laplace.validation import tune_on_validation
-from laplacebnn.model.classification import Bernoulli, Categorical
-from laplacebnn.model.problem import batch_rows
-from laplacebnn.model.regression import Gaussian
-from laplacebnn.model.sharing import read_problem
+from laplacebnn.likelihoods.categorical import Bernoulli, Categorical
+from laplacebnn.likelihoods.gaussian import Gaussian
+from laplacebnn.model.distributed import read_problem
 from laplacebnn.prediction.calibration import TRAINING_TEMPERATURES, Scored, calibrate, left_out_forecast
 from laplacebnn.prediction.forecast import Calibration
-from laplacebnn.prediction.predict import jacobian_floats, mixture
+from laplacebnn.prediction.linearised import jacobian_floats, mixture
 
 
 @differentiable()
@@ -50,11 +50,11 @@ def tune(
     fixed = (evidence or posterior._method.tune or Evidence()).fixed
     state, report, history = posterior._state, posterior._report, list(posterior.history)
     if leave_one_out is not None:
-        with in_step(leave_one_out, 0, state.model.device, state.signature):
+        with synchronized(leave_one_out, 0, state.model.device, state.signature):
             report = replace(report, calibration=calibrate_left_out([state], leave_one_out, progress))
     elif validation is not None:
         with (
-            in_step(validation, 0, state.model.device, (fixed, state.signature)),
+            synchronized(validation, 0, state.model.device, (fixed, state.signature)),
             progress_bar("Tuning", progress, unit=" trials") as bar,
         ):
             state, calibration, _ = tune_on_validation(state, report.calibration, fixed, validation, bar.update)
@@ -68,7 +68,7 @@ def tune(
     return tuned
 
 
-def calibrate_left_out(states: Sequence[Expansion], data: Any, progress: bool) -> Calibration:
+def calibrate_left_out(states: Sequence[LocalQuadratic], data: Any, progress: bool) -> Calibration:
     """For the equal mixture of these posteriors, all fitted on `data`."""
     model = states[0].model
     if not isinstance(model.likelihood, Gaussian | Bernoulli | Categorical):
@@ -76,10 +76,10 @@ def calibrate_left_out(states: Sequence[Expansion], data: Any, progress: bool) -
             f"leave_one_out calibrates Gaussian, Bernoulli and Categorical, not {model.likelihood!r}. Use validation=."
         )
     problem = read_problem(model, data)
-    floats = problem.row_floats + jacobian_floats(states[0], problem.probe.x, problem.probe_output[0].numel())
+    floats = problem.row_numel + jacobian_floats(states[0], problem.example_batch.x, problem.example_output[0].numel())
     batches = problem.data.batches(batch_rows(floats, model.function.device))
     rows = [
         Scored(mixture([left_out_forecast(state, batch) for state in states]), batch.y)
         for batch in progress_bar("Calibrating", progress, batches, unit=" batches")
     ]
-    return calibrate(problem.data.pooled(rows), TRAINING_TEMPERATURES)[0]
+    return calibrate(problem.data.all_gather(rows), TRAINING_TEMPERATURES)[0]

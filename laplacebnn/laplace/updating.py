@@ -6,22 +6,22 @@ from typing import Any
 
 import torch
 
-from laplacebnn.core.data import Batch, join, row_shapes
 from laplacebnn.core.errors import warn
-from laplacebnn.core.inputs import byte_size
-from laplacebnn.curvature.expansion import Expansion
-from laplacebnn.curvature.measure import Meter
+from laplacebnn.curvature.operator import CurvatureOperator
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.data.batch import Batch, join, row_shapes
+from laplacebnn.data.inputs import byte_size
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
-from laplacebnn.optimize.continued import Continued
-from laplacebnn.optimize.search import Mode, Optimizer
+from laplacebnn.optimize.gauss_newton import Mode, Optimizer
+from laplacebnn.optimize.sequential import Continued
 
 RECALLED_ROWS, RECALLED_BYTES = 128, 2**16
 
 
 def recall(problem: Problem, earlier: Batch | None = None, earlier_share: float = 0.0) -> Batch | None:
     """A small, fair sample of all rows so far. A linear model needs none, since its quadratic term holds far."""
-    data, probe = problem.data, problem.probe
+    data, probe = problem.data, problem.example_batch
     count = min(RECALLED_ROWS, RECALLED_BYTES * len(probe.y) // byte_size(*probe.tensors))
     new = None if count < 8 or problem.linear else data.fair_rows(count)
     if new is None:
@@ -33,24 +33,24 @@ def recall(problem: Problem, earlier: Batch | None = None, earlier_share: float 
     return join([earlier.take(chosen), new.take(slice(count - kept))])
 
 
-def _forgot(past: Expansion, model: Model, recalled: Batch) -> bool:
+def _forgot(past: LocalQuadratic, model: Model, recalled: Batch) -> bool:
     """Whether the recalled rows' error rose by far more than the quadratic term allows for all earlier rows."""
     before, after = (
         -model.likelihood.log_prob(model.function(weights, recalled.x), recalled.y).sum()
         for weights in (past.model.weights, model.weights)
     )
     step = (model.weights - past.model.weights).double()
-    allowed = step @ past.curvature.positive(past.scale).times(step[None], past.scale)[0]
+    allowed = step @ past.curvature.positive(past.scale).matvec(step[None], past.scale)[0]
     return not after - before < allowed + 3
 
 
 def continued_mode(
-    past: Expansion, problem: Problem, structure: Any, optimizer: Optimizer, recalled: Batch | None, tick: Callable
+    past: LocalQuadratic, problem: Problem, structure: Any, optimizer: Optimizer, recalled: Batch | None, tick: Callable
 ) -> Mode:
     """If the search loses the earlier fit it is repeated, with the recalled rows counted a second time."""
 
     def search(problem: Problem) -> tuple[Continued, Mode]:
-        objective = Continued(Meter(problem, past.source, structure, past.curvature), past)
+        objective = Continued(CurvatureOperator(problem, past.source, structure, past.curvature), past)
         return objective, optimizer.start(objective, tick).finish(objective.guide(problem.model))
 
     objective, mode = search(problem)

@@ -8,17 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from laplacebnn.core.errors import check_memory, memory_limit
-from laplacebnn.curvature.blocks import Jacobian
-from laplacebnn.curvature.expansion import Expansion
-from laplacebnn.curvature.sources import check_beta_can_change
-from laplacebnn.model.problem import batch_rows
-from laplacebnn.model.regression import Gaussian
-from laplacebnn.model.roots import Identity
-from laplacebnn.model.sharing import read_problem
+from laplacebnn.core.memory import batch_rows, check_memory, memory_limit
+from laplacebnn.curvature.jacobians.blocks import Jacobian
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.curvature.types import check_beta_can_change
+from laplacebnn.likelihoods.gaussian import Gaussian
+from laplacebnn.likelihoods.hessian_sqrt import IdentitySqrt
+from laplacebnn.model.distributed import read_problem
 from laplacebnn.prediction.calibration import VALIDATION_TEMPERATURES, Scored, calibrate, least_on_log_scale, loss
 from laplacebnn.prediction.forecast import Calibration
-from laplacebnn.prediction.predict import jacobian_floats, jacobian_forecast, output_group
+from laplacebnn.prediction.linearised import jacobian_floats, jacobian_forecast, output_group
 
 #: The loss often flattens as alpha grows and the error bars vanish. Losses this close, in nats over all the rows,
 #: cannot be told apart, and the widest error bars among them are kept.
@@ -27,7 +26,7 @@ DECADES = range(-4, 9)
 
 
 class Trial(NamedTuple):
-    state: Expansion
+    state: LocalQuadratic
     calibration: Calibration
     loss: float
 
@@ -35,30 +34,32 @@ class Trial(NamedTuple):
 class Validation:
     """Held-out rows, with their Jacobians kept if there is room."""
 
-    def __init__(self, state: Expansion, data: Any, tick: Callable[[], object]) -> None:
+    def __init__(self, state: LocalQuadratic, data: Any, tick: Callable[[], object]) -> None:
         self._state, self._problem, self._tick = state, read_problem(state.model, data), tick
         problem, device = self._problem, state.model.function.device
-        example, rows = problem.probe_output[0], problem.data.expected_rows
+        example, rows = problem.example_output[0], problem.data.expected_rows
         group = output_group(state.model.likelihood, example)
         what = "The covariances of the validation rows"
         check_memory(8 * (rows or 0) * example.numel() * group, device, what, "Pass fewer rows.")
-        self._rows = batch_rows(problem.row_floats + jacobian_floats(state, problem.probe.x, example.numel()), device)
-        cost = state.curvature.jacobians.cost(state.model.weights, problem.probe.x)
+        self._rows = batch_rows(
+            problem.row_numel + jacobian_floats(state, problem.example_batch.x, example.numel()), device
+        )
+        cost = state.curvature.jacobians.numel(state.model.weights, problem.example_batch.x)
         held = (cost.inputs + example.numel() * (cost.direction + 1)) * example.element_size()
         self._kept = list(self._jacobians()) if (rows or 0) * held < min(memory_limit(device) / 4, 2e9) else None
 
     def _jacobians(self) -> Iterable[tuple[Tensor, Jacobian, Tensor]]:
         model = self._state.model
         for batch in self._problem.data.batches(self._rows):
-            output, jacobian = self._state.curvature.jacobians.at(model.weights, batch.x, Identity)
+            output, jacobian = self._state.curvature.jacobians(model.weights, batch.x, IdentitySqrt)
             model.likelihood.check_shapes(output, batch.y)
             yield output, jacobian, batch.y
 
     @torch.no_grad()
-    def trial(self, state: Expansion, calibration: Calibration | None = None) -> Trial:
+    def trial(self, state: LocalQuadratic, calibration: Calibration | None = None) -> Trial:
         """The loss at these hyperparameters, with the given calibration or else the best."""
         rows = [Scored(jacobian_forecast(state, *found), y) for *found, y in self._kept or self._jacobians()]  # type: ignore[arg-type]
-        rows = self._problem.data.pooled(rows)
+        rows = self._problem.data.all_gather(rows)
         self._tick()
         state = replace(state)  # without its factor, which is large
         if calibration is None:
@@ -75,13 +76,13 @@ def _along(trial: Callable[[float], Trial], factors: list[float]) -> list[Trial]
 
 
 def tune_on_validation(
-    state: Expansion, calibration: Calibration, fixed: tuple[str, ...], data: Any, tick: Callable[[], object]
+    state: LocalQuadratic, calibration: Calibration, fixed: tuple[str, ...], data: Any, tick: Callable[[], object]
 ) -> Trial:
     """The groups' alphas keep their ratios. The result is never worse on these rows than what was given."""
     validation = Validation(state, data, tick)
     before, best = validation.trial(state, calibration), validation.trial(state)
     tune_beta = state.model.beta is not None and "beta" not in fixed
-    # Scaling a Gaussian's alpha and beta together scales its predictive variance, as the calibration does.
+    # Standardizer a Gaussian's alpha and beta together scales its predictive variance, as the calibration does.
     by_spread = isinstance(state.model.likelihood, Gaussian) and state.source.power == 1 and "alpha" not in fixed
     for _ in range(2 if tune_beta and not by_spread else 1):
         if tune_beta and not by_spread:
@@ -95,11 +96,11 @@ def tune_on_validation(
         return before
     if tune_beta and by_spread:
         model, spread = best.state.model, best.calibration.spread
-        state = best.state.at(model.alpha / spread, model.scale / spread)
+        state = best.state.at(model.alpha / spread, model.betas / spread)
         return Trial(state, replace(best.calibration, spread=1.0), best.loss)
     return best
 
 
-def _scaling(validation: Validation, state: Expansion, name: str, decades: range) -> list[Trial]:
-    value = state.model.alpha if name == "alpha" else state.model.scale
+def _scaling(validation: Validation, state: LocalQuadratic, name: str, decades: range) -> list[Trial]:
+    value = state.model.alpha if name == "alpha" else state.model.betas
     return _along(lambda factor: validation.trial(state.at(**{name: value * factor})), [10.0**d for d in decades])

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from laplacebnn.model.target import Target
-from laplacebnn.optimize.frame import Frame
+from laplacebnn.model.log_joint import LogJoint
+from laplacebnn.optimize.whitening import Whitening
 
 #: An error in the energy beyond this marks a divergence.
 DIVERGENCE = 1000.0
@@ -36,7 +36,7 @@ class StepSizes:
 class Chains:
     """The frame's root R gives the inverse mass matrix R R'. Momenta are kept in the frame's coordinates."""
 
-    def __init__(self, target: Target, frame: Frame, points: Tensor, max_leapfrog: int) -> None:
+    def __init__(self, target: LogJoint, frame: Whitening, points: Tensor, max_leapfrog: int) -> None:
         self.target, self.frame, self.points, self._max_leapfrog = target, frame, points, max_leapfrog
         self.value, self._gradient = target.slope(points)
         self.step_size = points.new_full((len(points), 1), 0.5 * points.shape[1] ** -0.25)
@@ -53,11 +53,11 @@ class Chains:
         momentum, steps = frame.noise(len(points)), self._path_steps()
         size = self.step_size * torch.empty_like(self.step_size).uniform_(0.8, 1.2)
         energy = momentum.square().sum(1, dtype=torch.float64) / 2 - value
-        momentum = torch.addcmul(momentum, size, frame.pull(gradient), value=0.5)
+        momentum = torch.addcmul(momentum, size, frame.vjp(gradient), value=0.5)
         for step in range(1, steps + 1):
             points = torch.addcmul(points, size, frame.stretch(momentum))
             value, gradient = self.target.slope(points)
-            momentum = torch.addcmul(momentum, size, frame.pull(gradient), value=1 if step < steps else 0.5)
+            momentum = torch.addcmul(momentum, size, frame.vjp(gradient), value=1 if step < steps else 0.5)
         error = (momentum.square().sum(1, dtype=torch.float64) / 2 - value - energy).nan_to_num(
             math.inf, math.inf, math.inf
         )
@@ -97,5 +97,5 @@ class Chains:
             root, widest = frame.root * scales, float(torch.linalg.eigvalsh(u.T @ u if size < count else u @ u.T)[-1])
             # Independent draws alone would give this largest eigenvalue, by the Marchenko-Pastur law.
             widest /= count * (1 + math.sqrt(size / count)) ** 2
-        self.frame, self._longest = Frame(frame.centre, root), math.pi * math.sqrt(max(widest, 1))
+        self.frame, self._longest = Whitening(frame.centre, root), math.pi * math.sqrt(max(widest, 1))
         self.step_size = self.step_size / scales.log().mean().exp().to(self.step_size)

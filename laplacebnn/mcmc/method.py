@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.core.errors import ConvergenceWarning, check_count, check_memory, warn
+from laplacebnn.core.errors import ConvergenceWarning, check_count, warn
+from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Method
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.mcmc.chains import Chains
 from laplacebnn.mcmc.diagnostics import effective_size, r_hat, spread_size
-from laplacebnn.mcmc.posterior import Health, HMCPosterior
-from laplacebnn.model.target import NetworkTarget, Target, target_of
-from laplacebnn.optimize.frame import Frame, find_frame
+from laplacebnn.mcmc.posterior import ChainDiagnostics, HMCPosterior
+from laplacebnn.model.log_joint import LogJoint, NetworkLogJoint, make_log_joint
+from laplacebnn.optimize.whitening import Whitening, find_whitening
 
 #: With no `samples` given, chains grow by a block at a time, to an effective size or to a limit. A network's draws
 #: cost far more, and its predictions average over many directions at once.
@@ -54,16 +55,16 @@ class HMC(Method):
         if not 0 < self.acceptance < 1:
             raise ValueError(f"acceptance must lie strictly between 0 and 1, but it is {self.acceptance!r}.")
 
-    def _start(self, target: Target) -> tuple[Frame, Tensor]:
+    def _start(self, target: LogJoint) -> tuple[Whitening, Tensor]:
         """Chains start apart, so that R-hat can show a second mode."""
-        frame = find_frame(target, dense=True)
+        frame = find_whitening(target, dense=True)
         centres = frame.centre.repeat(self.chains, 1)
-        if not isinstance(target, NetworkTarget):
+        if not isinstance(target, NetworkLogJoint):
             given = target.model.starts
             starts = given[torch.arange(self.chains, device=given.device) % len(given)]
             starts = starts + 2 * frame.noise(self.chains, paired=True) * (len(given) == 1)
             for chain in target.log_prob(starts).isfinite().nonzero()[:16, 0].tolist():
-                centres[chain] = find_frame(target, dense=False, start=starts[chain]).centre
+                centres[chain] = find_whitening(target, dense=False, start=starts[chain]).centre
         spread = frame.stretch(frame.noise(self.chains)) * (frame.reach if target.hidden else 2)
         for shrink in range(30):
             points = centres + spread / 2**shrink
@@ -72,7 +73,7 @@ class HMC(Method):
         raise ValueError("The log density or its gradient is NaN or infinite at the start. Pass init= or support=.")
 
     def run(self, model: Any, data: Any, progress: bool) -> HMCPosterior:
-        target = target_of(model, data)
+        target = make_log_joint(model, data)
         target.require_gradient("HMC")
         enough, most = GOALS[target.hidden]
         most = self.samples or most
@@ -95,13 +96,13 @@ class HMC(Method):
         return HMCPosterior(target.model, draws, health, _verdict(health, record[1]), record[2].mean(0).tolist())
 
 
-def _health(chains: Chains, draws: Tensor, record: Tensor) -> Health:
+def _health(chains: Chains, draws: Tensor, record: Tensor) -> ChainDiagnostics:
     target, (accepted, diverged, _) = chains.target, record
-    if isinstance(target, NetworkTarget) and target.hidden:
-        draws = target.witnesses(draws.flatten(0, 1)).unflatten(0, draws.shape[:2])
+    if isinstance(target, NetworkLogJoint) and target.hidden:
+        draws = target.monitored_outputs(draws.flatten(0, 1)).unflatten(0, draws.shape[:2])
     moving = (draws != draws[0, 0]).flatten(0, 1).any(0)
     draws = draws[..., moving] if moving.any() else draws
-    return Health(
+    return ChainDiagnostics(
         "outputs" if target.hidden else "coordinates",
         float(r_hat(draws).max()),
         float(effective_size(draws).minimum(spread_size(draws)).min()),
@@ -112,7 +113,7 @@ def _health(chains: Chains, draws: Tensor, record: Tensor) -> Health:
     )
 
 
-def _verdict(health: Health, diverged: Tensor) -> bool:
+def _verdict(health: ChainDiagnostics, diverged: Tensor) -> bool:
     faults = []
     if health.divergences > MOST_DIVERGENT * diverged.numel():
         faults.append(

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from laplacebnn.core.posterior import outcome
 from laplacebnn.mcmc.diagnostics import effective_size, r_hat
-from laplacebnn.prediction.drawn import PointsPosterior
+from laplacebnn.prediction.sampled import EmpiricalPosterior
 
 
-class Health(NamedTuple):
+class ChainDiagnostics(NamedTuple):
     """How a run went. The worst R-hat and the least effective size are over the quantities that it was `judged` by."""
 
     judged: str
@@ -23,19 +23,21 @@ class Health(NamedTuple):
     leapfrogs: int
 
 
-class HMCPosterior(PointsPosterior):
+class HMCPosterior(EmpiricalPosterior):
     """The draws after warm-up, equally weighted.
 
     Attributes
     ----------
-    health : Health
+    health : ChainDiagnostics
         A network with hidden units is judged by its outputs on training rows, since chains may agree on the
         function and still order the units differently. `r_hat` of single weights is then large, and harmless.
     history : tuple of float
         The chains' mean log density at each draw.
     """
 
-    def __init__(self, model: Any, draws: Tensor, health: Health, converged: bool, history: Sequence[float]) -> None:
+    def __init__(
+        self, model: Any, draws: Tensor, health: ChainDiagnostics, converged: bool, history: Sequence[float]
+    ) -> None:
         super().__init__(model, draws.flatten(0, 1), converged, history)
         self.health, self.divergences, self._chains = health, health.divergences, len(draws)
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import check_count
-from laplacebnn.core.inputs import as_tensor, check_finite
 from laplacebnn.core.posterior import Immutable
+from laplacebnn.data.inputs import as_tensor, check_finite
 from laplacebnn.model.support import Support
 
 

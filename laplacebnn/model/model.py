@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from laplacebnn.core.devices import moved
-from laplacebnn.core.inputs import Inputs, as_tensor, check_finite, map_inputs
-from laplacebnn.core.posterior import Immutable
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.model.likelihood import Likelihood
+from laplacebnn.data.inputs import Inputs, as_tensor, check_finite, map_inputs
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.gaussian import Gaussian, NoiseLikelihood
+from laplacebnn.model.base import BaseModel
 from laplacebnn.model.network import Network, copy_module
 from laplacebnn.model.prior import Groups, Prior, find_groups, find_mean, matching
-from laplacebnn.model.regression import Gaussian, Noise
 from laplacebnn.model.subsets import Free, free_entries, kept_places, last_registered_layer, last_run_layers
 
 
-class Model(Immutable):
+class Model(BaseModel):
     """A network, a likelihood and a prior.
 
     The model works on its own copy of the network, in eval mode, and infers the parameters that require grad.
@@ -35,6 +35,7 @@ class Model(Immutable):
 
     likelihood: Likelihood
     prior: Prior
+    has_predictive = True
 
     @differentiable()
     def __init__(self, network: nn.Module, likelihood: Likelihood | None = None, prior: Prior | None = None):
@@ -103,9 +104,9 @@ class Model(Immutable):
     @property
     def beta(self) -> float | Tensor | None:
         """The noise precision: a number, one per output, or None where the likelihood has none."""
-        if not isinstance(self.likelihood, Noise):
+        if not isinstance(self.likelihood, NoiseLikelihood):
             return None
-        return self.scale if self.likelihood.parts > 1 else self.likelihood.beta
+        return self.betas if self.likelihood.parts > 1 else self.likelihood.beta
 
     def to_module(self) -> nn.Module:
         """A copy of the network, in eval mode, that holds this model's weights."""
@@ -114,7 +115,7 @@ class Model(Immutable):
     def by_name(self, vector: Tensor) -> dict[str, Tensor]:
         """Split vectors [..., P] by parameter, each in its own shape, or flat if only part of it is free."""
         named = {}
-        for slot in self._function.slots:
+        for slot in self._function.slices:
             piece = vector[..., slot.span]
             named[slot.name] = piece.reshape(piece.shape[:-1] + slot.value.shape) if slot.index is None else piece
         return named
@@ -147,13 +148,15 @@ class Model(Immutable):
         narrow = Network(self.to_module(), free) if self._has_moved() else wide.with_free(free)
         places, groups = kept_places(wide, narrow), prior.groups
         if not isinstance(groups, str):
-            members = {name: matching(wide.slots, patterns) for name, patterns in groups.items()}
+            members = {name: matching(wide.slices, patterns) for name, patterns in groups.items()}
             kept = {name: [glob.escape(s.name) for s in slots if s.name in free] for name, slots in members.items()}
             groups = {name: patterns for name, patterns in kept.items() if patterns}
         alpha = prior.alpha
         if isinstance(alpha, tuple):
             grouping = find_groups(groups, narrow)
-            alpha = self.alpha.new_empty(len(grouping.names)).index_copy_(0, grouping.index, self.precision[places])
+            alpha = self.alpha.new_empty(len(grouping.names)).index_copy_(
+                0, grouping.index, self.prior_precision[places]
+            )
         prior = Prior(alpha, groups=groups, mean=0.0 if self._mean is None else self._mean[places])
         function = narrow.with_classes_last(wide.class_dim)
         model = self._changed(_function=function, _weights=narrow.starting_weights(), prior=prior, _unsettled=None)
@@ -178,7 +181,7 @@ class Model(Immutable):
         if alpha is not None:
             changes["prior"] = (prior or self.prior).with_alpha(alpha)
         if beta is not None:
-            if not isinstance(self.likelihood, Noise):
+            if not isinstance(self.likelihood, NoiseLikelihood):
                 raise ValueError(f"{self.likelihood!r} has no beta. Leave it out.")
             changes["likelihood"] = self.likelihood.with_beta(beta)
         model = self._changed(**changes)
@@ -187,11 +190,22 @@ class Model(Immutable):
 
     def _changed(self, **changes: Any) -> "Model":
         model = copy.copy(self)
-        model.__dict__.pop("precision", None)
+        model.__dict__.pop("prior_precision", None)
         model.__dict__.update(changes)
         return model
 
     # The rest serves the inference methods.
+
+    @property
+    def dim(self) -> int:
+        return self._function.size
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._function.dtype
+
+    def at_point(self, point: Tensor) -> Any:
+        return self.replace(weights=point)
 
     @property
     def function(self) -> Network:
@@ -251,12 +265,12 @@ class Model(Immutable):
         return model
 
     @cached_property
-    def precision(self) -> Tensor:
+    def prior_precision(self) -> Tensor:
         """The prior precision of each weight, [P]."""
         return self.alpha.expand(self._function.size) if len(self.groups) == 1 else self.alpha[self._grouping.index]
 
     @property
-    def scale(self) -> Tensor:
+    def betas(self) -> Tensor:
         return self.likelihood.scale(self._function.device)
 
     def offset(self, weights: Tensor) -> Tensor:

@@ -16,8 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from laplacebnn.core.devices import moved
-from laplacebnn.core.inputs import Inputs, count_rows, map_inputs, take_rows
 from laplacebnn.core.runtime import differentiable
+from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows
 
 # Weights are swapped in and out of a module, and kernels are switched, so threads must take turns.
 _TURN = threading.RLock()
@@ -26,7 +26,7 @@ FEATURES = "input of the head"
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class ParameterSlice:
     """One parameter tensor's place in the flat vector.
 
     `index` lists its free entries where only some are free. `owners` has every module attribute that
@@ -126,8 +126,8 @@ class Network:
         self.module.zero_grad()
         if dtypes != {self.dtype}:
             self.module.to(self.dtype)
-        self.slots = _find_slots(self.module, free)
-        self.size = self.slots[-1].span.stop
+        self.slices = _find_slots(self.module, free)
+        self.size = self.slices[-1].span.stop
         self.class_dim = -1
         self._recurrent = any(isinstance(part, nn.RNNBase) for part in module.modules())
         self._weight_norm = any(name.endswith((".original1", "_v")) for name in parameters)
@@ -143,13 +143,13 @@ class Network:
         """The same module, with these entries free and the others at its own values."""
         network = copy.copy(self)
         with _TURN:
-            network.slots = _find_slots(self.module, free)
-        network.size = network.slots[-1].span.stop
+            network.slices = _find_slots(self.module, free)
+        network.size = network.slices[-1].span.stop
         return network
 
     @property
     def device(self) -> torch.device:
-        return self.slots[0].value.device
+        return self.slices[0].value.device
 
     def copies_on(self, device: torch.device) -> dict[int, Any]:
         """A copy of each of the module's parts and parameters, by the id of the original."""
@@ -159,25 +159,25 @@ class Network:
 
     @property
     def head(self) -> nn.Module:
-        return self.slots[0].owners[0][0]
+        return self.slices[0].owners[0][0]
 
     def starting_weights(self) -> Tensor:
-        return torch.cat([slot.select(slot.value) for slot in self.slots])
+        return torch.cat([slot.select(slot.value) for slot in self.slices])
 
     def to_module(self, weights: Tensor) -> nn.Module:
         module = copy_module(self.module)
         parameters = dict(module.named_parameters())
-        for slot in self.slots:
+        for slot in self.slices:
             parameters[slot.name].copy_(slot.expand(weights[slot.span]))
         for name in self.trainable:
             parameters[name].requires_grad_(True)
         return module
 
     def split(self, weights: Tensor) -> tuple[Tensor, ...]:
-        return weights.to(self.dtype).split_with_sizes([slot.size for slot in self.slots])
+        return weights.to(self.dtype).split_with_sizes([slot.size for slot in self.slices])
 
     @contextmanager
-    def holding(self, pieces: Tensor | list[Tensor], *, plain_kernels: bool = False) -> Iterator[None]:
+    def use_weights(self, pieces: Tensor | list[Tensor], *, plain_kernels: bool = False) -> Iterator[None]:
         """Put these weights, flat or one piece per slot, into the module.
 
         Unlike `functional_call`, this lasts through the backward pass, in which a checkpointed block reads
@@ -198,11 +198,11 @@ class Network:
                     stack.callback(setattr, backend, "enabled", backend.enabled)
                     backend.enabled = False  # type: ignore[attr-defined]
             try:
-                for slot, piece in zip(self.slots, self.split(pieces) if isinstance(pieces, Tensor) else pieces):
+                for slot, piece in zip(self.slices, self.split(pieces) if isinstance(pieces, Tensor) else pieces):
                     _place(slot, slot.expand(piece))
                 yield
             finally:
-                for slot in self.slots:
+                for slot in self.slices:
                     _place(slot, slot.value)
 
     def run(self, x: Inputs) -> Tensor:
@@ -240,16 +240,16 @@ class Network:
         return True
 
     def __call__(self, weights: Tensor, x: Inputs) -> Tensor:
-        with self.holding(weights):
+        with self.use_weights(weights):
             return self.run(x)
 
 
-def _place(slot: Slot, value: Tensor) -> None:
+def _place(slot: ParameterSlice, value: Tensor) -> None:
     for owner, attribute in slot.owners:
         owner._parameters[attribute] = value  # type: ignore[assignment]
 
 
-def _find_slots(module: nn.Module, free: Mapping[str, Tensor | None]) -> list[Slot]:
+def _find_slots(module: nn.Module, free: Mapping[str, Tensor | None]) -> list[ParameterSlice]:
     names: dict[nn.Parameter, list[str]] = {}
     for name, value in module.named_parameters(remove_duplicate=False):
         names.setdefault(value, []).append(name)
@@ -260,7 +260,7 @@ def _find_slots(module: nn.Module, free: Mapping[str, Tensor | None]) -> list[Sl
             index = free[aliases[0]]
             stop = start + (value.numel() if index is None else len(index))
             owners = dict.fromkeys((parts[name.rpartition(".")[0]], name.rpartition(".")[2]) for name in aliases)
-            slots.append(Slot(tuple(aliases), value, slice(start, stop), index, tuple(owners)))
+            slots.append(ParameterSlice(tuple(aliases), value, slice(start, stop), index, tuple(owners)))
             start = stop
     return slots
 

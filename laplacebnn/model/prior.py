@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from laplacebnn.core.errors import check_choice, positive_values
-from laplacebnn.core.inputs import as_tensor, check_finite
-from laplacebnn.model.network import Network, Slot
+from laplacebnn.data.inputs import as_tensor, check_finite
+from laplacebnn.model.network import Network, ParameterSlice
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +67,7 @@ def _own_mean(mean: Any) -> float | Tensor | dict[str, Tensor]:
 
 def find_mean(mean: float | Tensor | dict[str, Tensor], network: Network) -> Tensor | None:
     """The prior's mean as a flat vector, or None where it is 0."""
-    like = network.slots[0].value
+    like = network.slices[0].value
     if isinstance(mean, float):
         return like.new_tensor(mean).expand(network.size) if mean else None
     if isinstance(mean, Tensor):
@@ -77,7 +77,7 @@ def find_mean(mean: float | Tensor | dict[str, Tensor], network: Network) -> Ten
     if unknown := sorted(set(mean) - set(network.module.state_dict())):
         raise ValueError(f"The prior's mean has entries that the network lacks: {', '.join(unknown[:5])}.")
     pieces = []
-    for slot in network.slots:
+    for slot in network.slices:
         value = next((mean[name] for name in slot.names if name in mean), torch.zeros_like(slot.value))
         if value.shape != slot.value.shape:
             raise ValueError(f"The prior's mean for {slot.name!r} must have shape {tuple(slot.value.shape)}.")
@@ -105,7 +105,7 @@ def as_patterns(patterns: str | Sequence[str]) -> tuple[str, ...]:
     return (patterns,) if isinstance(patterns, str) else tuple(patterns)
 
 
-def matching(slots: Sequence[Slot], patterns: Sequence[str]) -> list[Slot]:
+def matching(slots: Sequence[ParameterSlice], patterns: Sequence[str]) -> list[ParameterSlice]:
     """The slots that any pattern names. A pattern that names none is an error."""
     found = set()
     for pattern in patterns:
@@ -121,7 +121,7 @@ def matching(slots: Sequence[Slot], patterns: Sequence[str]) -> list[Slot]:
 def find_groups(groups: str | Mapping[str, Any], network: Network) -> Groups:
     if groups == "all":
         return Groups(("all",), torch.zeros((), dtype=torch.int64, device=network.device).expand(network.size))
-    slots = network.slots
+    slots = network.slices
     index = torch.zeros(network.size, dtype=torch.int64, device=network.device)
     names: list[str] = []
     if isinstance(groups, Mapping):
@@ -146,7 +146,7 @@ def find_groups(groups: str | Mapping[str, Any], network: Network) -> Groups:
     return Groups((*names, *members), index, inputs=len(names))
 
 
-def _named_groups(groups: Mapping[str, Any], slots: Sequence[Slot]) -> dict[str, list[Slot]]:
+def _named_groups(groups: Mapping[str, Any], slots: Sequence[ParameterSlice]) -> dict[str, list[ParameterSlice]]:
     members = {name: matching(slots, patterns) for name, patterns in groups.items()}
     for slot in slots:
         owners = [name for name, group in members.items() if slot in group]

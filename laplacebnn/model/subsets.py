@@ -5,25 +5,26 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from laplacebnn.core.inputs import Inputs, as_tensor
-from laplacebnn.model.network import Network, Slot
+from laplacebnn.core.checks import differ
+from laplacebnn.data.inputs import Inputs, as_tensor
+from laplacebnn.model.network import Network, ParameterSlice
 from laplacebnn.model.prior import as_patterns, matching
-from laplacebnn.model.survey import differ, order_of_use
+from laplacebnn.model.tracing import order_of_use
 
 #: For each free parameter, the flat indices of its free entries, or None for all of them.
 Free: TypeAlias = dict[str, Tensor | None]
 
 
-def _whole(slots: list[Slot]) -> Free:
+def _whole(slots: list[ParameterSlice]) -> Free:
     return {slot.name: slot.index for slot in slots}
 
 
 def free_entries(network: Network, subset: Any) -> Free:
     """From name patterns, or from indices or a mask over the network's flat vector."""
     if isinstance(subset, str) or (isinstance(subset, list | tuple) and subset and isinstance(subset[0], str)):
-        return _whole(matching(network.slots, as_patterns(subset)))
+        return _whole(matching(network.slices, as_patterns(subset)))
     mask, free = _as_mask(subset, network.size).to(network.device), Free()
-    for slot in network.slots:
+    for slot in network.slices:
         chosen = mask[slot.span].nonzero()[:, 0]
         if len(chosen):
             free[slot.name] = slot.index if len(chosen) == slot.size else slot.entries[chosen]
@@ -47,9 +48,9 @@ def _as_mask(subset: Any, size: int) -> Tensor:
 
 def kept_places(network: Network, narrowed: Network) -> Tensor:
     """Where the narrowed network's weights are in the wider one's flat vector."""
-    before = {slot.name: slot for slot in network.slots}
+    before = {slot.name: slot for slot in network.slices}
     places = []
-    for slot in narrowed.slots:
+    for slot in narrowed.slices:
         wide = before[slot.name]
         places.append(
             wide.span.start + (slot.entries if wide.index is None else torch.searchsorted(wide.index, slot.entries))
@@ -57,7 +58,7 @@ def kept_places(network: Network, narrowed: Network) -> Tensor:
     return torch.cat(places)
 
 
-def _layers_from_last(slots: list[Slot]) -> list[list[Slot]]:
+def _layers_from_last(slots: list[ParameterSlice]) -> list[list[ParameterSlice]]:
     """The slots of each layer that has a weight matrix, or of every layer where none has."""
     leading = [slot for slot in slots if slot.value.ndim >= 2] or slots
     names = dict.fromkeys(slot.layers[-1] for slot in reversed(leading))
@@ -65,12 +66,12 @@ def _layers_from_last(slots: list[Slot]) -> list[list[Slot]]:
 
 
 def last_registered_layer(network: Network) -> Free:
-    return _whole(_layers_from_last(network.slots)[0])
+    return _whole(_layers_from_last(network.slices)[0])
 
 
 def last_run_layers(network: Network, probe: Inputs) -> Free:
     """The last layer to act on the output, and where there are several heads, the last to act on each."""
-    with torch.no_grad(), network.holding([slot.select(slot.value) for slot in network.slots]):
+    with torch.no_grad(), network.use_weights([slot.select(slot.value) for slot in network.slices]):
         output = network.run(probe)
     free, covered = Free(), torch.zeros_like(output[0], dtype=torch.bool)
     layers = _layers_from_last(order_of_use(network, probe))

@@ -11,8 +11,8 @@ from matplotlib.colors import to_rgba
 from scipy import special
 
 from laplacebnn.core.errors import check_count
-from laplacebnn.core.inputs import column_names
-from laplacebnn.model.classification import Bernoulli
+from laplacebnn.data.inputs import column_names
+from laplacebnn.likelihoods.categorical import Bernoulli
 from laplacebnn.plots import canvas
 from laplacebnn.plots.canvas import BLUE
 from laplacebnn.plots.subjects import Subject, array, indices, names_of, pair, table

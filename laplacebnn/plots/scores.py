@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from numpy import ndarray
 
 from laplacebnn.core.errors import check_choice, check_count
-from laplacebnn.model.classification import Categorical
+from laplacebnn.likelihoods.categorical import Categorical
 from laplacebnn.plots import canvas
 from laplacebnn.plots.canvas import BLUE, GREY
 from laplacebnn.plots.subjects import Subject, array, indices, pair

@@ -9,8 +9,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from laplacebnn.core.inputs import as_tensor, check_finite, column_names
-from laplacebnn.model.classification import Bernoulli, Categorical
+from laplacebnn.data.inputs import as_tensor, check_finite, column_names
+from laplacebnn.likelihoods.categorical import Bernoulli, Categorical
 from laplacebnn.model.model import Model
 from laplacebnn.prediction.predictive import Predictive
 

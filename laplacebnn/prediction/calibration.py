@@ -8,14 +8,14 @@ import torch
 from scipy import optimize
 from torch import Tensor
 
-from laplacebnn.core.data import Batch
-from laplacebnn.curvature.expansion import Expansion
-from laplacebnn.curvature.sources import Source
-from laplacebnn.model.problem import batch_rows
+from laplacebnn.core.memory import batch_rows
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.curvature.types import Source
+from laplacebnn.data.batch import Batch
 from laplacebnn.prediction.classes import CategoricalForecast
 from laplacebnn.prediction.forecast import Calibration, Forecast
+from laplacebnn.prediction.linearised import UNCALIBRATED, linearised_forecast
 from laplacebnn.prediction.normal import NormalForecast, student_log_density
-from laplacebnn.prediction.predict import UNCALIBRATED, linearised_forecast
 
 LEAST_DOF, MOST_DOF = 3.0, 1000.0
 #: The linearised classifier is underconfident on its training rows, and separable rows would push on for ever.
@@ -77,7 +77,7 @@ def _tails(rows: Sequence[Scored]) -> tuple[Calibration, float]:
     return calibration, loss(rows, calibration)
 
 
-def left_out_forecast(state: Expansion, batch: Batch) -> Forecast:
+def left_out_forecast(state: LocalQuadratic, batch: Batch) -> Forecast:
     """What the linearised network would predict for each of these training rows, had it not seen that row.
 
     With S = J A^-1 J' and L the row's curvature in its outputs, the covariance becomes (I - S L)^-1 S, and the
@@ -91,7 +91,7 @@ def left_out_forecast(state: Expansion, batch: Batch) -> Forecast:
     if state.curvature.complete and type(state.source) is Source:
         root, eye = likelihood.root(output, batch.y), torch.eye(covariance.shape[-1], device=output.device).to(output)
         units = eye.repeat(1, covariance.shape[1])[:, None].expand(-1, len(output), -1)
-        bend = torch.stack([(root.times(unit).view(output.shape) * state.scale).flatten(1) for unit in units], -1)
+        bend = torch.stack([(root.matvec(unit).view(output.shape) * state.scale).flatten(1) for unit in units], -1)
         widened = torch.linalg.solve_ex((1 + 1e-9) * eye - covariance @ bend.view(covariance.shape), covariance).result
         possible = (widened.diagonal(dim1=-2, dim2=-1) >= 0.99 * covariance.diagonal(dim1=-2, dim2=-1) - 1e-12).all(-1)
         if (~possible).sum() > max(1, possible.numel() // 20):

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.devices import CPU
-from laplacebnn.model.likelihood import Likelihood
-from laplacebnn.model.regression import HeteroscedasticGaussian, StudentT
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.gaussian import HeteroscedasticGaussian, StudentT
 from laplacebnn.prediction.marginal import Integrand, student_log_marginal
 
 NODES = 1024

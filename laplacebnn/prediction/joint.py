@@ -5,32 +5,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.core.errors import check_count, check_memory
+from laplacebnn.core.errors import check_count
+from laplacebnn.core.memory import batch_rows, check_memory
 from laplacebnn.core.runtime import differentiable, seeded
-from laplacebnn.curvature.blocks import Jacobian
-from laplacebnn.curvature.expansion import Expansion
-from laplacebnn.model.problem import batch_rows
-from laplacebnn.model.roots import Identity
-from laplacebnn.prediction.feed import Feed
-from laplacebnn.prediction.predict import jacobian_floats
+from laplacebnn.curvature.jacobians.blocks import Jacobian
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.likelihoods.hessian_sqrt import IdentitySqrt
+from laplacebnn.prediction.input_batches import InputBatches
+from laplacebnn.prediction.linearised import jacobian_floats
 
 
 class JointOutputs:
     """The outputs at x and their Jacobians, in factored form."""
 
-    def __init__(self, state: Expansion, x: Any) -> None:
+    def __init__(self, state: LocalQuadratic, x: Any) -> None:
         grad_enabled, model = torch.is_grad_enabled(), state.model
         self._state, self._jacobians, outputs = state, list[Jacobian](), list[Tensor]()
         with differentiable():
-            feed = Feed(model, x, grad_enabled)
+            feed = InputBatches(model, x, grad_enabled)
             size = feed.example[0].numel()
-            cost = state.curvature.jacobians.cost(model.weights, feed.probe)
+            cost = state.curvature.jacobians.numel(model.weights, feed.example_batch)
             held = 8 * (cost.inputs + size * (cost.direction + size // cost.positions))
-            for batch in feed.batches(feed.row_floats + jacobian_floats(state, feed.probe, size)):
+            for batch in feed.batches(feed.row_numel + jacobian_floats(state, feed.example_batch, size)):
                 rows = feed.rows or sum(map(len, outputs))
                 check_memory(rows * held, feed.example.device, f"The Jacobian of {rows:,} rows", "Pass fewer.")
                 with torch.set_grad_enabled(feed.graph):
-                    output, jacobian = state.curvature.jacobians.at(model.weights, batch, Identity, feed.graph)
+                    output, jacobian = state.curvature.jacobians(model.weights, batch, IdentitySqrt, feed.graph)
                     self._jacobians.append(jacobian.to(torch.float64))
                 outputs.append(output)
         self._output = torch.cat(outputs)
@@ -38,7 +38,7 @@ class JointOutputs:
         self._together = batch_rows(model.function.size + pushing, self._output.device)
 
     def _push(self, vectors: Tensor) -> Tensor:
-        return torch.cat([jacobian.push(vectors).flatten(1) for jacobian in self._jacobians], 1)
+        return torch.cat([jacobian.jvp(vectors).flatten(1) for jacobian in self._jacobians], 1)
 
     def _as_given(self, values: Tensor) -> Tensor:
         """Flat outputs [S, N C] in the network's own shape, with the classes back on their axis."""
@@ -53,7 +53,7 @@ class JointOutputs:
             count = jacobian.rows * jacobian.count
             for chosen in torch.arange(count, device=device).split(self._together):
                 units = torch.nn.functional.one_hot(chosen, count).double().view(-1, jacobian.rows, jacobian.count)
-                rows.append(self._push(self._state.factor.solve(jacobian.pull(units))))
+                rows.append(self._push(self._state.factor.solve(jacobian.vjp(units))))
         order = self._as_given(torch.arange(size, device=device)).flatten()
         covariance = torch.cat(rows)[order][:, order]
         return (covariance + covariance.T) / 2

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from laplacebnn.model.likelihood import Likelihood
+from laplacebnn.likelihoods.base import Likelihood
 
 #: The longest step of the search for the peak, in standard deviations of the outputs.
 REACH = 4.0

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from laplacebnn.core.errors import check_count, check_memory
-from laplacebnn.core.inputs import as_tensor, check_finite
+from laplacebnn.core.errors import check_count
+from laplacebnn.core.memory import batch_rows, check_memory
 from laplacebnn.core.posterior import Immutable
 from laplacebnn.core.runtime import differentiable, progress_bar, seeded
-from laplacebnn.model.likelihood import Likelihood
-from laplacebnn.model.problem import batch_rows
+from laplacebnn.data.inputs import as_tensor, check_finite
+from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.prediction.forecast import Forecast
 
 

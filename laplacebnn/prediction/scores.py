@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.model.classification import Categorical
+from laplacebnn.likelihoods.categorical import Categorical
 from laplacebnn.prediction.predictive import Predictive
 
 BINS = 15

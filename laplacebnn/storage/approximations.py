@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from laplacebnn.laplace.density import DensityLaplace
-from laplacebnn.mcmc.posterior import Health, HMCPosterior
+from laplacebnn.mcmc.posterior import ChainDiagnostics, HMCPosterior
 from laplacebnn.model.density import Density
-from laplacebnn.optimize.frame import Frame
+from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.storage.models import fill, passed_back
 from laplacebnn.variational.flows import FlowApproximation
 from laplacebnn.variational.likelihood_free import FittedState, LikelihoodFreePosterior
@@ -36,7 +36,7 @@ def describe_density_laplace(posterior: DensityLaplace) -> Saved:
 
 
 def restored_density_laplace(saved: Saved, model: Density) -> DensityLaplace:
-    return DensityLaplace(model, Frame(saved["centre"], saved["root"]), saved["converged"], _run(saved).history)
+    return DensityLaplace(model, Whitening(saved["centre"], saved["root"]), saved["converged"], _run(saved).history)
 
 
 def describe_svgd(posterior: SVGDPosterior) -> Saved:
@@ -53,7 +53,9 @@ def describe_hmc(posterior: HMCPosterior) -> Saved:
 
 
 def restored_hmc(saved: Saved, model: Any) -> HMCPosterior:
-    return HMCPosterior(model, saved["draws"], Health(**saved["health"]), saved["converged"], _run(saved).history)
+    return HMCPosterior(
+        model, saved["draws"], ChainDiagnostics(**saved["health"]), saved["converged"], _run(saved).history
+    )
 
 
 def given_base(posterior: VariationalPosterior) -> Any:
@@ -68,7 +70,7 @@ def describe_vi(posterior: VariationalPosterior) -> Saved:
 
 def restored_vi(saved: Saved, model: Any, base: Any = None) -> VariationalPosterior:
     state, ranges = saved["state"], model.space.ranges if isinstance(model, Density) else []
-    q = saved["family"].build(Frame(state["frame.centre"], state["frame.root"]), ranges)
+    q = saved["family"].build(Whitening(state["frame.centre"], state["frame.root"]), ranges)
     fill(q, state, "density" if isinstance(model, Density) else "net")
     if base is not None and isinstance(q, FlowApproximation):
         q.base = GivenBase(base, model, saved["centre"])

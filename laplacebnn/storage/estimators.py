@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from laplacebnn.estimators.preprocessing import Standardizer
 from laplacebnn.estimators.supervised import BayesianMLPClassifier, BayesianMLPRegressor
-from laplacebnn.estimators.tables import Scaling
 
 _COMMITTEE = {"calibration": "calibration_", "columns": "_columns", "inputs": "_inputs"}
 #: For each kind, the names in the file of its fitted attributes.
@@ -53,6 +53,8 @@ def restored_estimator(kind: str, saved: dict[str, Any], restored: Callable[[Any
         estimator.posteriors_ = [*map(restored, saved["members"])]
     for name, value in saved["fitted"].items():
         setattr(
-            estimator, (ATTRIBUTES[kind] | _SHARED)[name], Scaling(*value) if name in ("inputs", "targets") else value
+            estimator,
+            (ATTRIBUTES[kind] | _SHARED)[name],
+            Standardizer(*value) if name in ("inputs", "targets") else value,
         )
     return estimator

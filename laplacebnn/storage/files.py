@@ -9,16 +9,16 @@ from torch import nn
 
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.runtime import differentiable, seeded
-from laplacebnn.curvature.lowrank import LowRank
-from laplacebnn.curvature.sources import SampledFisher
+from laplacebnn.curvature.structures.low_rank import LowRank
+from laplacebnn.curvature.types import SampledFisher
 from laplacebnn.laplace.density import DensityLaplace
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.posterior import LaplacePosterior
-from laplacebnn.laplace.reestimation import Evidence
+from laplacebnn.laplace.updates import Evidence
 from laplacebnn.mcmc.posterior import HMCPosterior
 from laplacebnn.model.density import Density
 from laplacebnn.model.prior import Prior
-from laplacebnn.optimize.optimizers import CG, LBFGS, Adam
+from laplacebnn.optimize.adam import CG, LBFGS, Adam
 from laplacebnn.prediction.forecast import Calibration
 from laplacebnn.storage import approximations as drawn
 from laplacebnn.storage import container

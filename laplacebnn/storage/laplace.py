@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from laplacebnn.core.data import Batch
-from laplacebnn.curvature.blocks import Block, DenseBlock, Jacobian, LayerBlock
-from laplacebnn.curvature.blockwise import Blockwise, Diagonal, Kronecker
-from laplacebnn.curvature.dual import Dual
-from laplacebnn.curvature.expansion import Expansion
-from laplacebnn.curvature.full import Full
-from laplacebnn.curvature.jacobians import Jacobians
-from laplacebnn.curvature.lowrank import Truncated
-from laplacebnn.curvature.structure import Curvature
+from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, Jacobian, LayerBlock
+from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.curvature.structures.base import Curvature
+from laplacebnn.curvature.structures.block_diagonal import Blockwise, Diagonal, Kronecker
+from laplacebnn.curvature.structures.dual import Dual
+from laplacebnn.curvature.structures.full import Full
+from laplacebnn.curvature.structures.low_rank import Truncated
+from laplacebnn.data.batch import Batch
 from laplacebnn.laplace.posterior import LaplacePosterior, Report
-from laplacebnn.laplace.reestimation import Round
-from laplacebnn.model.likelihood import Misfit
+from laplacebnn.laplace.updates import Round
+from laplacebnn.likelihoods.base import LossStatistics
 from laplacebnn.model.model import Model
 
 _REPORT = ("search", "found_mode", "settled", "gradient_norm", "calibration")
@@ -31,14 +31,14 @@ def _describe_curvature(curvature: Curvature) -> dict[str, Any]:
     return {"form": "dual" if curvature.complete else "low_rank", "blocks": blocks, "shape": (rows.rows, rows.count)}
 
 
-def _restored_curvature(saved: dict[str, Any], jacobians: Jacobians) -> Curvature:
+def _restored_curvature(saved: dict[str, Any], jacobians: JacobianProvider) -> Curvature:
     if saved["form"] == "full":
         return Full(jacobians, saved["matrices"], jacobians.order, saved["indefinite"])
-    pairs = list(zip(jacobians.columns, saved["blocks"], strict=True))
+    pairs = list(zip(jacobians.indices, saved["blocks"], strict=True))
     if saved["form"] == "blocks":
-        pieces = [Kronecker(columns, *parts) if parts[1:] else Diagonal(columns, *parts) for columns, parts in pairs]
+        pieces = [Kronecker(indices, *parts) if parts[1:] else Diagonal(indices, *parts) for indices, parts in pairs]
         return Blockwise(jacobians, pieces, saved["description"])
-    blocks: list[Block] = [(LayerBlock if parts[1:] else DenseBlock)(columns, *parts) for columns, parts in pairs]
+    blocks: list[Block] = [(LayerBlock if parts[1:] else DenseBlock)(indices, *parts) for indices, parts in pairs]
     return (Dual if saved["form"] == "dual" else Truncated)(jacobians, Jacobian(blocks, *saved["shape"]))
 
 
@@ -57,11 +57,11 @@ def describe_laplace(posterior: LaplacePosterior) -> dict[str, Any]:
 
 
 def restored_laplace(saved: dict[str, Any], model: Model) -> LaplacePosterior:
-    method, jacobians = saved["method"], Jacobians(model.function, saved["fast_layers"])
+    method, jacobians = saved["method"], JacobianProvider(model.function, saved["fast_layers"])
     if len(jacobians.layers) != len(saved["fast_layers"]):
         raise ValueError("net= is not the network that was saved: its layers are of other types.")
     curvature = _restored_curvature(saved["curvature"], jacobians)
-    state = Expansion(model, Misfit(*saved["misfit"]), curvature, method._source, saved["spectral"])
+    state = LocalQuadratic(model, LossStatistics(*saved["misfit"]), curvature, method._source, saved["spectral"])
     history, recalled = tuple(Round(*entry) for entry in saved["history"]), saved["recalled"]
     return LaplacePosterior(
         state, method, Report(**saved["report"], history=history, recalled=recalled and Batch(*recalled))

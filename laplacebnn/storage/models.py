@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from laplacebnn.core.inputs import map_inputs
-from laplacebnn.model.classification import Bernoulli, Categorical
-from laplacebnn.model.counts import Poisson
+from laplacebnn.data.inputs import map_inputs
+from laplacebnn.likelihoods.categorical import Bernoulli, Categorical
+from laplacebnn.likelihoods.gaussian import Gaussian, HeteroscedasticGaussian, NoiseLikelihood, StudentT
+from laplacebnn.likelihoods.poisson import Poisson
 from laplacebnn.model.density import Density
+from laplacebnn.model.log_joint import DensityLogJoint
 from laplacebnn.model.mlp import ACTIVATIONS
 from laplacebnn.model.model import Model
 from laplacebnn.model.network import copy_module
-from laplacebnn.model.regression import Gaussian, HeteroscedasticGaussian, Noise, StudentT
-from laplacebnn.model.target import DensityTarget
 
 LIKELIHOODS = (Gaussian, StudentT, HeteroscedasticGaussian, Bernoulli, Categorical, Poisson)
 
@@ -86,7 +86,7 @@ def _agree(saved: Tensor, found: Tensor | None) -> bool:
 def describe_model(model: Model | Density) -> dict[str, Any]:
     if isinstance(model, Density):
         points = model.starts[:1] + model.starts.new_tensor([0, 0.15, 0.3])[:, None] * (not model.space.ranges)
-        return {"dim": model.dim, "points": points, "values": DensityTarget(model).log_prob(points)}
+        return {"dim": model.dim, "points": points, "values": DensityLogJoint(model).log_prob(points)}
     network, module, likelihood = model.function, model.to_module(), model.likelihood
     layers = _layers(module)
     return {
@@ -95,9 +95,9 @@ def describe_model(model: Model | Density) -> dict[str, Any]:
         "state": module.state_dict(),
         "double": network.dtype == torch.float64,
         "trainable": list(network.trainable),
-        "free": {slot.name: slot.index for slot in network.slots},
+        "free": {slot.name: slot.index for slot in network.slices},
         "likelihood": likelihood if type(likelihood) in LIKELIHOODS else type(likelihood).__name__,
-        "beta": likelihood.beta if isinstance(likelihood, Noise) else None,
+        "beta": likelihood.beta if isinstance(likelihood, NoiseLikelihood) else None,
         "class_dim": network.class_dim,
         "prior": model.prior,
         "columns": model.columns,
@@ -112,7 +112,7 @@ def _restored_density(saved: dict[str, Any], own: Mapping[str, Any]) -> Density:
         saved["dim"],
         saved["points"].shape[1],
     )
-    if not alike or not _agree(saved["values"], DensityTarget(density).log_prob(saved["points"])):
+    if not alike or not _agree(saved["values"], DensityLogJoint(density).log_prob(saved["points"])):
         raise ValueError(f"density= is not the lb.Density in {saved['dim']} dimensions that was fitted.")
     return density
 
@@ -123,7 +123,7 @@ def _restored_likelihood(saved: dict[str, Any], own: Mapping[str, Any]) -> Any:
     likelihood = passed_back(own, "likelihood", f"a {name}")
     if type(likelihood).__name__ != name:
         raise ValueError(f"likelihood= is a {type(likelihood).__name__}, but the model was fitted with a {name}.")
-    return likelihood.with_beta(saved["beta"]) if isinstance(likelihood, Noise) else likelihood
+    return likelihood.with_beta(saved["beta"]) if isinstance(likelihood, NoiseLikelihood) else likelihood
 
 
 def restored_model(saved: dict[str, Any], own: Mapping[str, Any]) -> Any:

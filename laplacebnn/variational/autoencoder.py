@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
-from laplacebnn.model.classification import Bernoulli
+from laplacebnn.likelihoods.categorical import Bernoulli
+from laplacebnn.likelihoods.gaussian import Gaussian
 from laplacebnn.model.mlp import mlp
-from laplacebnn.model.regression import Gaussian
 from laplacebnn.variational.family import log_softplus
 from laplacebnn.variational.flows import FlowFamily
 
 #: The least learned noise, in standard deviations of the data. With none, a constant column has no optimum.
 LEAST_NOISE = 1e-3
-PROBE_ROWS = 3
+EXAMPLE_ROWS = 3
 
 
 def _probe(name: str, module: nn.Module, given: Tensor) -> Tensor:
@@ -62,11 +62,11 @@ class Autoencoder(nn.Module):
         if encoder is None:
             encoder, features = mlp(size, hidden, 1, activation="silu", dtype=like.dtype)[:-1], (size, *hidden)[-1]
         else:
-            features = _probe("encoder", encoder, like.new_zeros(PROBE_ROWS, *shape))[0].numel()
+            features = _probe("encoder", encoder, like.new_zeros(EXAMPLE_ROWS, *shape))[0].numel()
         if decoder is None:
             decoder = mlp(latent, hidden[::-1], size, activation="silu", dtype=like.dtype)
         else:
-            found = _probe("decoder", decoder, like.new_zeros(PROBE_ROWS, latent)).shape[1:]
+            found = _probe("decoder", decoder, like.new_zeros(EXAMPLE_ROWS, latent)).shape[1:]
             if found != shape and (len(found) > 1 or found.numel() != size):
                 raise ValueError(
                     f"The decoder returns rows of shape {tuple(found)}, but they must have the shape of x's, {shape}, "

@@ -10,9 +10,9 @@ from abc import abstractmethod
 import torch
 from torch import Tensor, nn
 
+from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.model.support import Range
-from laplacebnn.model.target import Target
-from laplacebnn.optimize.frame import Frame
+from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.variational.discrete import Factors
 from laplacebnn.variational.family import Approximation, Draw, scale_of
 from laplacebnn.variational.objectives import centred
@@ -48,7 +48,7 @@ class Reverse(nn.Module):
 class AuxiliaryApproximation(Approximation):
     """The factors' parameters [width] are the continuous coordinates' means, then the discrete ones' logits."""
 
-    def __init__(self, frame: Frame, ranges: list[Range], components: int, latent: int) -> None:
+    def __init__(self, frame: Whitening, ranges: list[Range], components: int, latent: int) -> None:
         super().__init__()
         like, self.frame, self.factors = frame.centre, frame, Factors(ranges)
         self.width = len(like) + self.factors.size
@@ -98,7 +98,7 @@ class AuxiliaryApproximation(Approximation):
         return Draw(points, log_q - correction)
 
 
-def auxiliary_bound(q: Approximation, target: Target, count: int, heat: float = 1.0, path: bool = True) -> Tensor:
+def auxiliary_bound(q: Approximation, target: LogJoint, count: int, heat: float = 1.0, path: bool = True) -> Tensor:
     """The components share the draws equally and are summed by weight, so that the weights have gradients."""
     assert isinstance(q, AuxiliaryApproximation)
     components = len(q.logits)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from laplacebnn.model.support import Range
-from laplacebnn.optimize.frame import Frame
+from laplacebnn.optimize.whitening import Whitening
 
 #: A scale is WIDEST softplus(rho) in the frame's units. It starts at 1, where the softplus is still exponential.
 WIDEST = 100.0
@@ -37,7 +37,7 @@ class Draw(NamedTuple):
 class Approximation(nn.Module, ABC):
     """A member of a family, with its parameters."""
 
-    frame: Frame
+    frame: Whitening
 
     @abstractmethod
     def draw(self, count: int, paired: bool = False) -> Draw:
@@ -75,5 +75,5 @@ class Family(ABC):
         """About how many parameters a member has."""
 
     @abstractmethod
-    def build(self, frame: Frame, ranges: list[Range]) -> Approximation:
+    def build(self, frame: Whitening, ranges: list[Range]) -> Approximation:
         """A member near the frame's own Gaussian, with discrete coordinates over these ranges."""

@@ -11,7 +11,7 @@ from torch.nn.functional import softplus
 
 from laplacebnn.core.errors import check_count
 from laplacebnn.model.support import Range
-from laplacebnn.optimize.frame import Frame
+from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.variational.family import Approximation, Draw, Family, scale_of
 
 #: The least slope of a layer, so that its determinant never rounds to 0.
@@ -36,7 +36,7 @@ class FlowFamily(Family, ABC):
     def floats(self, size: int) -> int:
         return 4 * (self.layers + 1) * size
 
-    def build(self, frame: Frame, ranges: list[Range]) -> Approximation:
+    def build(self, frame: Whitening, ranges: list[Range]) -> Approximation:
         return FlowApproximation(frame, Flow(self, frame.centre))
 
     @abstractmethod
@@ -171,7 +171,7 @@ class FlowApproximation(Approximation):
     Its last shift and scale make that a learned diagonal base, in a form that needs no step size of its own.
     """
 
-    def __init__(self, frame: Frame, flow: Flow, base: Base | None = None) -> None:
+    def __init__(self, frame: Whitening, flow: Flow, base: Base | None = None) -> None:
         super().__init__()
         self.frame, self.flow, self.base = frame, flow, base
 

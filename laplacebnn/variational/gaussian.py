@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from laplacebnn.model.support import Range
-from laplacebnn.optimize.frame import Frame
+from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.variational.discrete import Factors
 from laplacebnn.variational.family import Approximation, Draw, Family, scale_of
 
@@ -16,7 +16,7 @@ from laplacebnn.variational.family import Approximation, Draw, Family, scale_of
 class GaussianApproximation(Approximation):
     """`moves` holds the shift of the mean and rho, both in the frame's units."""
 
-    def __init__(self, frame: Frame) -> None:
+    def __init__(self, frame: Whitening) -> None:
         super().__init__()
         self.frame, self.moves = frame, nn.Parameter(frame.centre.new_zeros(2, len(frame.centre)))
 
@@ -65,7 +65,7 @@ class DiagonalGaussian(GaussianApproximation):
 class FullGaussian(GaussianApproximation):
     """The root of the covariance, in the frame, is diag(scale) (I + lower / sqrt(P))."""
 
-    def __init__(self, frame: Frame) -> None:
+    def __init__(self, frame: Whitening) -> None:
         super().__init__(frame)
         self.lower = nn.Parameter(frame.centre.new_zeros(len(frame.centre), len(frame.centre)))
 
@@ -112,7 +112,7 @@ class FullGaussian(GaussianApproximation):
 class MixedFactors(Approximation):
     """Independent Gaussian and discrete coordinates. It is trained by the score function."""
 
-    def __init__(self, frame: Frame, ranges: list[Range]) -> None:
+    def __init__(self, frame: Whitening, ranges: list[Range]) -> None:
         super().__init__()
         self.frame, self.gaussian, self.factors = frame, DiagonalGaussian(frame), Factors(ranges)
         self.logits = nn.Parameter(frame.centre.new_zeros(self.factors.size))
@@ -140,7 +140,7 @@ class MeanField(Family):
     def floats(self, size: int) -> int:
         return 2 * size
 
-    def build(self, frame: Frame, ranges: list[Range]) -> Approximation:
+    def build(self, frame: Whitening, ranges: list[Range]) -> Approximation:
         return MixedFactors(frame, ranges) if ranges else DiagonalGaussian(frame)
 
 
@@ -153,5 +153,5 @@ class FullRank(Family):
     def floats(self, size: int) -> int:
         return size**2
 
-    def build(self, frame: Frame, ranges: list[Range]) -> Approximation:
+    def build(self, frame: Whitening, ranges: list[Range]) -> Approximation:
         return FullGaussian(frame)

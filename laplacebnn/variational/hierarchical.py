@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from laplacebnn.core.errors import check_choice, check_count
 from laplacebnn.model.support import Range
-from laplacebnn.optimize.frame import Frame
+from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.variational.auxiliary import HIDDEN, AuxiliaryApproximation
 from laplacebnn.variational.family import Approximation, Family
 from laplacebnn.variational.flows import FlowFamily, Planar, Radial
@@ -18,7 +18,7 @@ class LinearPrior(AuxiliaryApproximation):
     """Each component loads xi, or its image under a flow, onto the factors' parameters."""
 
     def __init__(
-        self, frame: Frame, ranges: list[Range], components: int, latent: int, flow: FlowFamily | None
+        self, frame: Whitening, ranges: list[Range], components: int, latent: int, flow: FlowFamily | None
     ) -> None:
         super().__init__(frame, ranges, components, latent)
         like, self.flow = frame.centre, flow
@@ -35,7 +35,7 @@ class LinearPrior(AuxiliaryApproximation):
 class ProcessPrior(AuxiliaryApproximation):
     """Each parameter is a Gaussian process at xi, conditioned on learned data. `outputs` are kept whitened."""
 
-    def __init__(self, frame: Frame, ranges: list[Range], points: int, latent: int) -> None:
+    def __init__(self, frame: Whitening, ranges: list[Range], points: int, latent: int) -> None:
         super().__init__(frame, ranges, 1, latent)
         like = frame.centre
         self.inputs = nn.Parameter(like.new_empty(points, self.latent).normal_(std=1.5))
@@ -89,7 +89,7 @@ class Hierarchical(_Auxiliary):
     def floats(self, size: int) -> int:
         return size * (HIDDEN + 3 * self.components * (self.latent + 1))
 
-    def build(self, frame: Frame, ranges: list[Range]) -> Approximation:
+    def build(self, frame: Whitening, ranges: list[Range]) -> Approximation:
         flow = {"mixture": None, "planar": Planar(), "radial": Radial()}.get(self.prior, self.prior)
         return LinearPrior(frame, ranges, self.components if flow is None else 1, self.latent, flow)
 
@@ -118,5 +118,5 @@ class GaussianProcess(_Auxiliary):
     def floats(self, size: int) -> int:
         return size * (HIDDEN + self.points + 2 * self.latent + 3) + self.points**2 * self.latent
 
-    def build(self, frame: Frame, ranges: list[Range]) -> Approximation:
+    def build(self, frame: Whitening, ranges: list[Range]) -> Approximation:
         return ProcessPrior(frame, ranges, self.points, self.latent)

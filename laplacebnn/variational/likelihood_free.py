@@ -12,12 +12,12 @@ from torch.distributions import Distribution
 
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import ConvergenceWarning, check_count, check_positive, warn
-from laplacebnn.core.inputs import as_tensor
 from laplacebnn.core.posterior import Immutable, listed, outcome, summary
 from laplacebnn.core.runtime import differentiable, seeded
-from laplacebnn.optimize.frame import Frame
+from laplacebnn.data.inputs import as_tensor
 from laplacebnn.optimize.solvers import lbfgs
-from laplacebnn.variational.ratios import LocalSampler, Ratio, unit_frame
+from laplacebnn.optimize.whitening import Whitening
+from laplacebnn.variational.ratios import LocalSampler, Ratio, unit_whitening
 from laplacebnn.variational.simulation import (
     FreePrior,
     Simulator,
@@ -56,7 +56,7 @@ class FittedState(nn.Module):
         super().__init__()
         self.sizes: dict[str, Any] = {"size": size, "x_shape": list(x_shape), "steps": steps}
         self.sizes["z_shape"] = None if z_shape is None else list(z_shape)
-        self.q = unit_frame(size, dense=True)
+        self.q = unit_whitening(size, dense=True)
         with seeded(0, CPU):
             self.local = None if z_shape is None else LocalSampler(size, math.prod(x_shape), math.prod(z_shape))
         self.register_buffer("history", torch.zeros(steps, dtype=torch.float64))
@@ -264,7 +264,7 @@ class _Fit:
         self.history += run.history
         return run.converged
 
-    def _best_q(self, rows: int, correction: _Correction) -> tuple[Frame, float]:
+    def _best_q(self, rows: int, correction: _Correction) -> tuple[Whitening, float]:
         """Maximise the objective on fixed draws, with `correction` taken off r and the data counted as `rows` rows."""
         ratio, size = copy.deepcopy(self.ratio).double().requires_grad_(False), self.size
         summed = torch.stack([ratio.statistics(part).sum(0) for part in self.x.split(CHUNK)]).sum(0)
@@ -299,7 +299,7 @@ class _Fit:
         state, error, _ = lbfgs(slope, start, lambda gradient: gradient / 10, 60 + 10 * size, flat)
         mean, root, _ = unpack(state)
         entropy = float(self.proposal.log_det) + size * math.log(2 * math.pi * math.e / rows) / 2
-        return Frame(self.proposal(mean[None])[0], self.proposal.root @ root), entropy - error
+        return Whitening(self.proposal(mean[None])[0], self.proposal.root @ root), entropy - error
 
     def _normaliser(self) -> _Correction:
         """ln E_m[exp r], which is zero for a true ratio. Without it, q seeks thetas where r is too high for every x."""
@@ -312,13 +312,13 @@ class _Fit:
 
         return correction
 
-    def _score_error(self, q: Frame) -> _Correction:
+    def _score_error(self, q: Whitening) -> _Correction:
         """The quadratic whose slope is r's mean slope at the theta that made each row, near q.
 
         A true score has mean zero at every theta, and N multiplies what is left. With 200 simulations for each row of
         the data, the estimate's noise moves q by 0.07 of its width.
         """
-        near, size = Frame(q.centre, 1.5 * q.root), self.size
+        near, size = Whitening(q.centre, 1.5 * q.root), self.size
         gram, cross = q.centre.new_zeros(size + 1, size + 1), q.centre.new_zeros(size + 1, size)
         for _ in range(min(250, 2 + 200 * len(self.x) // CHUNK)):
             batch = self.simulate(near, CHUNK)
@@ -335,7 +335,7 @@ class _Fit:
 
         return correction
 
-    def _next_proposal(self, q: Frame, rows: int) -> tuple[Frame, float]:
+    def _next_proposal(self, q: Whitening, rows: int) -> tuple[Whitening, float]:
         """A widened q, and how far that is from the last proposal: 1 is a shift of one width, or a factor of two."""
         old, shift = self.proposal, float(self.proposal.inverse(q.centre[None]).norm())
         # After a full stride the data lie further on, and a narrow proposal would be slow to reach them.
@@ -346,9 +346,9 @@ class _Fit:
         axes, change, _ = torch.linalg.svd(torch.linalg.solve(old.root, self.widest.root @ (axes * widths)))
         # The symmetric root leaves u's axes where they were, so r's weights remain a good start.
         root = old.root @ (axes * change.clamp(least, 2)) @ axes.T
-        return Frame(q.centre, root), max(shift, float(change.log2().abs().max()))
+        return Whitening(q.centre, root), max(shift, float(change.log2().abs().max()))
 
-    def _check_coverage(self, q: Frame) -> None:
+    def _check_coverage(self, q: Whitening) -> None:
         low, high = self.simulate(q, CHUNK).x.aminmax(dim=0)
         outside = ((self.x < low) | (self.x > high)).sum(0)
         if outside.max() > 1 + 0.02 * len(self.x):
@@ -357,8 +357,8 @@ class _Fit:
                 f"{int(outside.argmax())}. The ratio is a guess there. Check the simulator, the prior and x's units."
             )
 
-    def _train_local(self, local: LocalSampler, q: Frame) -> bool:
-        near, ratio = Frame(q.centre, 1.5 * q.root), local.new_ratio()
+    def _train_local(self, local: LocalSampler, q: Whitening) -> bool:
+        near, ratio = Whitening(q.centre, 1.5 * q.root), local.new_ratio()
         local.standardise(self.simulate(near, CHUNK))
 
         def objective(step: int) -> Tensor:

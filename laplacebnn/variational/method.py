@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.core.errors import check_choice, check_memory
+from laplacebnn.core.errors import check_choice
+from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Method
+from laplacebnn.likelihoods.gaussian import NoiseLikelihood
 from laplacebnn.model.density import Density
-from laplacebnn.model.regression import Noise
-from laplacebnn.model.target import NetworkTarget, Target, target_of
-from laplacebnn.optimize.frame import find_frame
+from laplacebnn.model.log_joint import LogJoint, NetworkLogJoint, make_log_joint
+from laplacebnn.optimize.whitening import find_whitening
 from laplacebnn.variational.auxiliary import AuxiliaryApproximation, auxiliary_bound
 from laplacebnn.variational.family import Approximation, Family
 from laplacebnn.variational.flows import FlowFamily, Planar, Radial
@@ -81,30 +82,30 @@ class VI(Method):
                 raise ValueError(f'The {self.family.name} family is continuous. Use "mean_field" or "hierarchical".')
         else:
             size, itemsize, device = model.function.size, model.function.dtype.itemsize, model.function.device
-        if self.learn_beta and not isinstance(getattr(model, "likelihood", None), Noise):
+        if self.learn_beta and not isinstance(getattr(model, "likelihood", None), NoiseLikelihood):
             raise ValueError("learn_beta needs a likelihood that has a beta: Gaussian or StudentT.")
         what = f"The {self.family.name} family on {size:,} weights"
         remedy = 'Use VI("mean_field"), or restrict the model.'
         check_memory(WORKING_COPIES * itemsize * self.family.floats(size), device, what, remedy)
 
-    def _start(self, target: Target) -> Approximation:
+    def _start(self, target: LogJoint) -> Approximation:
         if self.base is not None:
             return flow_on(self.base, self.family, target)
-        frame = find_frame(target, self.family.dense)
+        frame = find_whitening(target, self.family.dense)
         for _ in range(4 if self.learn_beta else 0):
-            assert isinstance(target, NetworkTarget)
-            before = target.model.scale
+            assert isinstance(target, NetworkLogJoint)
+            before = target.model.betas
             target.fit_beta(frame(frame.noise(4, paired=True)))
-            if (target.model.scale / before).log().abs().max() < 0.7:
+            if (target.model.betas / before).log().abs().max() < 0.7:
                 break
-            frame = find_frame(target, self.family.dense)
+            frame = find_whitening(target, self.family.dense)
         ranges = target.model.space.ranges if isinstance(target.model, Density) else []
         q = self.family.build(frame, ranges)
         if ranges:
             q.start_at(target.start[len(frame.centre) :])
         return q
 
-    def _estimator(self, q: Approximation, target: Target) -> tuple[Callable[..., Tensor], int]:
+    def _estimator(self, q: Approximation, target: LogJoint) -> tuple[Callable[..., Tensor], int]:
         """The objective, and its draws."""
         auxiliary = isinstance(q, AuxiliaryApproximation)
         if self.estimator == "single_sample":
@@ -116,10 +117,10 @@ class VI(Method):
             draws = self.samples or max(16, min(128, target.cheap_points))
             return partial(auxiliary_bound, path=False) if auxiliary else score_function, draws
         draws = self.samples or max(2, min(self.family.draws, target.cheap_points) // 2 * 2)
-        exact = isinstance(q, GaussianApproximation) and isinstance(target, NetworkTarget) and not q.frame.dense
+        exact = isinstance(q, GaussianApproximation) and isinstance(target, NetworkLogJoint) and not q.frame.dense
         return auxiliary_bound if auxiliary else closed_form if exact else pathwise, draws
 
-    def _schedule(self, target: Target) -> Schedule:
+    def _schedule(self, target: LogJoint) -> Schedule:
         # Tempering a network's likelihood would undo its fit, and a given base is already in the right place.
         annealed = isinstance(target.model, Density) and self.base is None
         warmup = min(self.family.annealing, self.steps // 4 if self.steps else self.family.annealing) if annealed else 0
@@ -135,7 +136,7 @@ class VI(Method):
 
     def run(self, model: Any, data: Any, progress: bool) -> VariationalPosterior:
         self._check(model)
-        target = target_of(model, data, self.batch_size)
+        target = make_log_joint(model, data, self.batch_size)
         q = self._start(target)
         (estimate, draws), schedule = self._estimator(q, target), self._schedule(target)
         unrefined = copy.deepcopy(q.state_dict()) if self.base is not None else None
@@ -144,7 +145,7 @@ class VI(Method):
             return estimate(q, target, draws, min(1.0, 0.01 + step / schedule.warmup) if schedule.warmup else 1.0)
 
         def fit_beta(count: int) -> None:
-            if self.learn_beta and isinstance(target, NetworkTarget):
+            if self.learn_beta and isinstance(target, NetworkLogJoint):
                 with torch.no_grad():
                     target.fit_beta(q.draw(max(2, int(count / target.batches)), paired=True).points)
 

@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-from laplacebnn.model.target import DensityTarget, NetworkTarget, Target
+from laplacebnn.model.log_joint import DensityLogJoint, LogJoint, NetworkLogJoint
 from laplacebnn.variational.family import Approximation
 from laplacebnn.variational.gaussian import GaussianApproximation
 from laplacebnn.variational.training import with_gradient
 
 
-def closed_form(q: Approximation, target: Target, count: int, heat: float = 1.0) -> Tensor:
+def closed_form(q: Approximation, target: LogJoint, count: int, heat: float = 1.0) -> Tensor:
     """The expected log-likelihood from draws, less the exact KL(q || prior)."""
-    assert isinstance(q, GaussianApproximation) and isinstance(target, NetworkTarget)
+    assert isinstance(q, GaussianApproximation) and isinstance(target, NetworkLogJoint)
     points, mean, variances, log_width = q.draw_with_moments(count)
     value, gradient = target.likelihood_slope(points, minibatch=True)
-    precision, offset = target.model.precision, target.model.offset(mean)
+    precision, offset = target.model.prior_precision, target.model.offset(mean)
     squares = (torch.addcmul(variances, offset, offset) * precision).sum()
     divergence = 0.5 * squares - log_width - 0.5 * (len(precision) + precision.log().sum())
     return with_gradient(value.mean(), (points * gradient).sum() / count) - divergence
@@ -25,20 +25,20 @@ def centred(signal: Tensor) -> Tensor:
     return (signal - signal.mean(0)).detach() * (len(signal) / (len(signal) - 1))
 
 
-def pathwise(q: Approximation, target: Target, count: int, heat: float = 1.0) -> Tensor:
+def pathwise(q: Approximation, target: LogJoint, count: int, heat: float = 1.0) -> Tensor:
     """ln p - ln q at reparameterised draws. With one draw it is the estimator of Suyama, section 5.7."""
     points, log_q = q.draw(count, paired=True)
     value, gradient = target.slope(points, minibatch=True)
     return with_gradient((value - log_q).mean(), (heat * (points * gradient).sum(1) - log_q).mean())
 
 
-def score_function(q: Approximation, target: Target, count: int, heat: float = 1.0) -> Tensor:
+def score_function(q: Approximation, target: LogJoint, count: int, heat: float = 1.0) -> Tensor:
     """Black-box VI (Ranganath et al. 2014). Where q and p factorise, each coordinate sees only its own terms."""
     with torch.no_grad():
         points = q.draw(count).points
     parts = q.log_probs(points)
     log_q = parts.sum(1)
-    if isinstance(target, DensityTarget) and target.model.factors and parts.shape == points.shape:
+    if isinstance(target, DensityLogJoint) and target.model.factors and parts.shape == points.shape:
         value, local = target.local_log_probs(points)
         signal = heat * local - parts
     else:

@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.core.errors import check_memory
-from laplacebnn.core.inputs import as_tensor
+from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import listed, outcome
+from laplacebnn.data.inputs import as_tensor
 from laplacebnn.model.density import Density
-from laplacebnn.prediction.drawn import DrawnPosterior, log_prob_of, training_target
+from laplacebnn.prediction.sampled import SampledPosterior, log_prob_of, training_log_joint
 from laplacebnn.variational.family import Approximation, Family
 from laplacebnn.variational.flows import Flow, FlowApproximation
 from laplacebnn.variational.gaussian import GaussianApproximation
 from laplacebnn.variational.training import Run
 
 
-class VariationalPosterior(DrawnPosterior):
+class VariationalPosterior(SampledPosterior):
     """A fitted member of a variational family.
 
     Attributes
@@ -46,7 +46,7 @@ class VariationalPosterior(DrawnPosterior):
 
     def elbo(self, *, samples: int = 1000, seed: int | None = 0, data: Any = None) -> float:
         """A Monte Carlo estimate of a lower bound on ln Z, over all the training rows, or those of `data`."""
-        target = training_target(self.model, self._problem, data)
+        target = training_log_joint(self.model, self._problem, data)
         return target.elbo(self._q.draw, samples, seed)
 
     def log_prob(self, weights: Any) -> Tensor:
@@ -84,5 +84,5 @@ class VariationalPosterior(DrawnPosterior):
     def _summary(self) -> tuple[str, dict[str, str]]:
         lines = {"family": repr(self.family), "training": f"{len(self.history):,} steps, {outcome(self.converged)}"}
         if not isinstance(self.model, Density) and self.beta is not None:
-            lines["beta"] = listed(self.model.scale)
+            lines["beta"] = listed(self.model.betas)
         return "Variational", lines | {"ELBO": f"{self.final_elbo:,.2f}"}

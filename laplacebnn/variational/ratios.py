@@ -11,7 +11,7 @@ from torch.func import functional_call
 from torch.nn.functional import logsigmoid
 
 from laplacebnn.model.mlp import mlp
-from laplacebnn.optimize.frame import Frame
+from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.variational.simulation import Simulations, centre_and_scale
 
 WIDTH, FEATURES = 64, 24
@@ -23,9 +23,9 @@ def _network(inputs: int, outputs: int) -> nn.Sequential:
     return mlp(inputs, (WIDTH, WIDTH), outputs, activation="silu", dtype=torch.float32)
 
 
-def unit_frame(size: int, dense: bool = False) -> Frame:
+def unit_whitening(size: int, dense: bool = False) -> Whitening:
     ones = torch.ones(size, dtype=torch.float64)
-    return Frame(0 * ones, ones.diag() if dense else ones)
+    return Whitening(0 * ones, ones.diag() if dense else ones)
 
 
 class Ratio(nn.Module):
@@ -36,7 +36,7 @@ class Ratio(nn.Module):
 
     def __init__(self, size: int, columns: int) -> None:
         super().__init__()
-        self.axes = unit_frame(columns)
+        self.axes = unit_whitening(columns)
         self.of_x, self.of_u = _network(columns, 1 + 2 * size + FEATURES), _network(size, 1 + FEATURES)
 
     def statistics(self, x: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ class LocalSampler(nn.Module):
 
     def __init__(self, size: int, columns: int, latent: int) -> None:
         super().__init__()
-        self.given, self.residual = unit_frame(size + columns), unit_frame(latent)
+        self.given, self.residual = unit_whitening(size + columns), unit_whitening(latent)
         self.register_buffer("slopes", torch.zeros(size + columns, latent, dtype=torch.float64))
         self.net = _network(size + columns + latent, latent)
 

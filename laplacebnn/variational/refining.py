@@ -7,8 +7,8 @@ from torch import Tensor
 
 from laplacebnn.core.posterior import Posterior
 from laplacebnn.model.density import Density
-from laplacebnn.model.target import Target
-from laplacebnn.optimize.frame import LARGEST_DENSE, Frame
+from laplacebnn.model.log_joint import LogJoint
+from laplacebnn.optimize.whitening import LARGEST_DENSE, Whitening
 from laplacebnn.variational.flows import Base, Flow, FlowApproximation, FlowFamily
 
 
@@ -32,7 +32,7 @@ class GivenBase(Base):
         return self.given.log_prob(values).reshape(len(points), -1).sum(1) + log_det
 
 
-def flow_on(given: Any, family: FlowFamily, target: Target) -> FlowApproximation:
+def flow_on(given: Any, family: FlowFamily, target: LogJoint) -> FlowApproximation:
     """A flow that is the identity, so that it starts as `given`."""
     model, like = target.model, target.start
     base, dim = GivenBase(given, model, like), model.dim if isinstance(model, Density) else len(like)
@@ -45,7 +45,7 @@ def flow_on(given: Any, family: FlowFamily, target: Target) -> FlowApproximation
         same_space = fitted.model.space is model.space if isinstance(model, Density) else True
         if same_space:
             # Along its own axes a Gaussian can shrink one direction at a time, and is a standard normal.
-            frame = Frame.of_covariance(fitted._centre.to(like), fitted.covariance().double())
+            frame = Whitening.of_covariance(fitted._centre.to(like), fitted.covariance().double())
             return FlowApproximation(frame, Flow(family, like))
     points = base.sample(max(16, min(1000, 2**24 // len(like))))
-    return FlowApproximation(Frame(points.mean(0), points.std(0)), Flow(family, like), base)
+    return FlowApproximation(Whitening(points.mean(0), points.std(0)), Flow(family, like), base)

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from laplacebnn.core.devices import CPU
-from laplacebnn.core.inputs import as_tensor, check_finite
 from laplacebnn.core.runtime import seeded
+from laplacebnn.data.inputs import as_tensor, check_finite
 from laplacebnn.model.support import Support
-from laplacebnn.optimize.frame import Frame
+from laplacebnn.optimize.whitening import Whitening
 
 #: The simulator is given up on when fewer than one of this many rows succeeds.
 ATTEMPTS = 20
@@ -30,12 +30,12 @@ def same_shape(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
     return (first or (1,)) == (second or (1,))
 
 
-def centre_and_scale(rows: Tensor) -> Frame:
+def centre_and_scale(rows: Tensor) -> Whitening:
     """By the median and quartiles, which heavy tails leave alone. Mostly constant columns use the mean deviation."""
     ordered = rows.sort(0).values
     low, centre, high = (ordered[quarter * len(rows) // 4] for quarter in (1, 2, 3))
     scale = ((high - low) / 1.349).where(high > low, (rows - centre).abs().mean(0))
-    return Frame(centre, scale.where(scale > 0, 1.0))
+    return Whitening(centre, scale.where(scale > 0, 1.0))
 
 
 @contextmanager
@@ -81,12 +81,12 @@ class FreePrior:
         terms = self._prior.log_prob(values.reshape(-1, *self._shape).to(self._dtype))
         return terms.reshape(len(points), -1).sum(1) + log_det
 
-    def frame(self) -> Frame:
+    def frame(self) -> Whitening:
         """A Gaussian that is about as wide as the prior."""
         points, inside = self.support.free(self._prior.sample((4096,)).reshape(4096, -1).double())
         axes = centre_and_scale(points[inside])
         covariance = torch.atleast_2d(axes.inverse(points[inside]).clamp(-5, 5).T.cov())
-        return Frame.of_covariance(axes.centre, covariance * axes.root * axes.root[:, None])
+        return Whitening.of_covariance(axes.centre, covariance * axes.root * axes.root[:, None])
 
 
 class Simulations(NamedTuple):
@@ -106,7 +106,7 @@ class Simulator:
         self.z_shape: tuple[int, ...] | None = None
 
     @torch.no_grad()
-    def __call__(self, proposal: Frame, count: int) -> Simulations:
+    def __call__(self, proposal: Whitening, count: int) -> Simulations:
         """`count` finite simulations at points drawn from the proposal."""
         parts = list[Simulations]()
         for _ in range(ATTEMPTS):

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.core.errors import check_count, check_memory
+from laplacebnn.core.errors import check_count
+from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Method, outcome
 from laplacebnn.model.density import Density
-from laplacebnn.model.target import target_of
-from laplacebnn.optimize.frame import Frame, find_frame
-from laplacebnn.prediction.drawn import PointsPosterior
+from laplacebnn.model.log_joint import make_log_joint
+from laplacebnn.optimize.whitening import Whitening, find_whitening
+from laplacebnn.prediction.sampled import EmpiricalPosterior
 from laplacebnn.variational.training import Schedule, check_options, train, with_gradient
 
 
@@ -27,7 +28,7 @@ def stein_direction(points: Tensor, gradients: Tensor) -> Tensor:
     return torch.addmm(repulsion, kernel, gradients) / count
 
 
-class SVGDPosterior(PointsPosterior):
+class SVGDPosterior(EmpiricalPosterior):
     """The particles, equally weighted. `history` is their mean log density at each step."""
 
     @property
@@ -64,13 +65,13 @@ class SVGD(Method):
         check_options(self.learning_rate, batch_size=self.batch_size, steps=self.steps)
 
     def run(self, model: Any, data: Any, progress: bool) -> SVGDPosterior:
-        target, count = target_of(model, data, self.batch_size), self.particles
+        target, count = make_log_joint(model, data, self.batch_size), self.particles
         target.require_gradient("SVGD")
         needed = 8 * count * (12 * len(target.start) + 4 * count)
         check_memory(needed, target.start.device, f"SVGD with {count:,} particles", "Use fewer, or restrict the model.")
-        frame = find_frame(target, dense=True)
+        frame = find_whitening(target, dense=True)
         if target.hidden:
-            frame = Frame(frame.centre, frame.root * frame.reach)
+            frame = Whitening(frame.centre, frame.root * frame.reach)
         # Particles fall into a mode far more readily than they climb out of one, so they start wide.
         u = 2 * frame.noise(count, paired=True)
         if isinstance(model, Density) and len(starts := model.starts) > 1:
@@ -79,7 +80,7 @@ class SVGD(Method):
 
         def objective(step: int) -> Tensor:
             value, gradient = target.slope(frame(u.detach()), minibatch=True)
-            return with_gradient(value.mean(), (u * stein_direction(u.detach(), frame.pull(gradient))).sum())
+            return with_gradient(value.mean(), (u * stein_direction(u.detach(), frame.vjp(gradient))).sum())
 
         schedule = Schedule(
             rate=self.learning_rate or 0.05,

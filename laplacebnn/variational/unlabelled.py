@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.core import data
-from laplacebnn.core.inputs import as_tensor, byte_size, check_finite, column_names, is_array
+from laplacebnn.data import dataset
+from laplacebnn.data.inputs import as_tensor, byte_size, check_finite, column_names, is_array
 
 #: One row in HELD_SHARE is held out, up to MOST_HELD of them.
 HELD_SHARE, MOST_HELD = 10, 1000
@@ -24,7 +24,7 @@ def _is_table(x: Any) -> bool:
 
 
 def _tensor(batch: Any) -> Tensor:
-    x = data.split_batch(batch)[0]
+    x = dataset.split_batch(batch)[0]
     if isinstance(x, Mapping | tuple):
         if len(x) != 1:
             raise ValueError(f"A batch holds {len(x)} inputs, but a VAE models one tensor. Yield x or (x, y).")
@@ -43,7 +43,7 @@ class Rows:
     """An array, which is never copied whole, or a loader, whose labels are dropped."""
 
     def __init__(self, x: Any) -> None:
-        x = data.as_loader(x)
+        x = dataset.as_loader(x)
         if isinstance(x, Mapping) or (isinstance(x, tuple) and len(x) == 2 and all(map(is_array, x))):
             x = [x]
         self.columns = column_names(x)
@@ -93,7 +93,7 @@ class Rows:
         kept, size = [], 0
         for batch in self._read():
             size += byte_size(batch)
-            if size > data.HELD_BYTES:
+            if size > dataset.HELD_BYTES:
                 return
             kept.append(batch.clone())
         self._table = torch.cat(kept)

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from laplacebnn.core.devices import CPU, as_device
 from laplacebnn.core.errors import check_choice, check_count
-from laplacebnn.core.inputs import as_tensor, check_finite
 from laplacebnn.core.posterior import Immutable
 from laplacebnn.core.runtime import differentiable, seeded
-from laplacebnn.model.classification import Bernoulli
+from laplacebnn.data.inputs import as_tensor, check_finite
+from laplacebnn.likelihoods.categorical import Bernoulli
+from laplacebnn.likelihoods.gaussian import Gaussian
 from laplacebnn.model.network import copy_module
-from laplacebnn.model.regression import Gaussian
 from laplacebnn.variational.autoencoder import Autoencoder
 from laplacebnn.variational.flows import FlowFamily, Planar, Radial
 from laplacebnn.variational.training import Schedule, check_options, train, with_gradient

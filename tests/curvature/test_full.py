@@ -24,7 +24,7 @@ def test_against_the_dense_reference(rows, curvature, task):
         (reference.gauss_newton if curvature == "ggn" else reference.hessian)(net, x, error)
     )
     kept = vectors * values.clamp(min=0) @ vectors.T
-    covariance = torch.linalg.inv(kept + model.precision.diag())
+    covariance = torch.linalg.inv(kept + model.prior_precision.diag())
     close(post.eigenvalues, values.flip(0))
     close(post.covariance(), covariance)
     close(post.gamma, torch.bincount(model.grouping.index, (covariance @ kept).diagonal()))

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import laplacebnn as lb
-from laplacebnn.curvature import jacobians
-from laplacebnn.curvature.measure import Meter
-from laplacebnn.model.problem import BATCH_FLOATS
+from laplacebnn.core.memory import BATCH_NUMEL
+from laplacebnn.curvature.jacobians import provider
+from laplacebnn.curvature.operator import CurvatureOperator
 from tests import reference
 from tests.architectures import ARCHITECTURES, case, convolutional
 from tests.problems import close, randn
@@ -56,7 +56,7 @@ def slopes_at_test_rows(name):
 
 
 def check(post, name, curvature, tolerance=1e-8):
-    c, precision, (output, slopes) = case(name), post.model.precision, slopes_at_test_rows(name)
+    c, precision, (output, slopes) = case(name), post.model.prior_precision, slopes_at_test_rows(name)
     covariance = torch.linalg.inv(curvature + precision.diag())
     close(post.covariance(), covariance, tolerance)
     close(torch.cat([std.flatten() for std in post.std().values()]), covariance.diagonal().sqrt(), tolerance)
@@ -88,10 +88,10 @@ def test_gauss_newton(name, structure):
 @pytest.mark.parametrize("structure", ["dual", "kron"])
 @pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name != "rows reordered"])
 def test_one_row_at_a_time(name, structure, monkeypatch):
-    monkeypatch.setitem(BATCH_FLOATS, "cpu", 1)
+    monkeypatch.setitem(BATCH_NUMEL, "cpu", 1)
     c = case(name)
     post, slopes = fit(model_of(name), c.batches, structure), slopes_at_test_rows(name)[1]
-    covariance = torch.linalg.inv(expected_curvature(name, structure) + post.model.precision.diag())
+    covariance = torch.linalg.inv(expected_curvature(name, structure) + post.model.prior_precision.diag())
     close(post.predictive(c.x_test).output_variance.flatten(1), (slopes @ covariance * slopes).sum(-1))
 
 
@@ -116,7 +116,7 @@ def test_low_rank_of_the_exact_hessian(name):
 
 @pytest.mark.parametrize("name", ["pixels", "padded embedding", "weight norm", "lstm", "old autograd function"])
 def test_low_rank_by_products_as_for_many_outputs(name, monkeypatch):
-    monkeypatch.setattr(Meter, "_count", property(lambda _: 1000, lambda *_: None), raising=False)
+    monkeypatch.setattr(CurvatureOperator, "_count", property(lambda _: 1000, lambda *_: None), raising=False)
     check(fit(model_of(name), case(name).batches, "low rank"), name, expected_curvature(name, "low rank"), 1e-4)
 
 
@@ -135,7 +135,7 @@ def test_sampled_fisher_is_gauss_newton_on_average(name, structure):
     c, copies = case(name), 2000
     data = [(torch.cat([c.x] * copies), torch.cat([c.y] * copies))]
     post = fit(model_of(name), data, structure, lb.SampledFisher(1))
-    found = (torch.linalg.inv(post.covariance()) - post.model.precision.diag()) / copies
+    found = (torch.linalg.inv(post.covariance()) - post.model.prior_precision.diag()) / copies
     close(found, expected_curvature(name, structure), 0.04)
     assert not torch.allclose(found, expected_curvature(name, structure), atol=1e-6)
 
@@ -148,7 +148,7 @@ def test_one_alpha_and_an_alpha_per_input(name, groups, structure):
     post = fit(model_of(name, groups), c.batches, structure)
     check(post, name, curvature, tolerance)
     close(post.eigenvalues, torch.linalg.eigvalsh(curvature).flip(0), tolerance)
-    expected = reference.log_evidence(c.net, c.x, c.error, curvature, 3 * post.model.precision) + c.constant
+    expected = reference.log_evidence(c.net, c.x, c.error, curvature, 3 * post.model.prior_precision) + c.constant
     close(post.log_evidence_at(alpha=3 * post.alpha), expected, tolerance)
 
 
@@ -164,7 +164,7 @@ def test_a_beta_per_output(name, structure):
         return cut_to(structure, reference.gauss_newton(c.net, c.x, error))
 
     post = fit(model_of(name, "ard", lb.Gaussian(betas)), c.batches, structure)
-    covariance = torch.linalg.inv(curvature(betas) + post.model.precision.diag())
+    covariance = torch.linalg.inv(curvature(betas) + post.model.prior_precision.diag())
     close(post.covariance(), covariance)
     close(post.predictive(c.x_test).output_variance.flatten(1), reference.output_variance(c.net, c.x_test, covariance))
     close(post._state.gamma_by_beta, [(covariance @ curvature(one)).trace() for one in betas.diag()])
@@ -173,7 +173,7 @@ def test_a_beta_per_output(name, structure):
 @pytest.mark.parametrize("structure", STRUCTURES)
 def test_weight_samples_and_their_density(structure):
     post = fit(model_of("layer norm", "ard"), case("layer norm").batches, structure)
-    precision = expected_curvature("layer norm", structure) + post.model.precision.diag()
+    precision = expected_curvature("layer norm", structure) + post.model.prior_precision.diag()
     samples = post.sample(50_000, seed=0)
     white = (samples - post.model.weights) @ torch.linalg.cholesky(precision)
     close(white.T @ white / len(white), torch.eye(len(precision)), 0.025)
@@ -233,7 +233,7 @@ PLAIN += ["batch norm", "layer norm", "registered twice", "object with logits", 
 @pytest.mark.parametrize("name", PLAIN)
 def test_plain_layers_take_the_fast_path_in_float32(name, monkeypatch):
     c = case(name)
-    monkeypatch.setattr(jacobians.Jacobians, "_general", lambda *_: pytest.fail("took the general path"))
+    monkeypatch.setattr(provider.JacobianProvider, "_general", lambda *_: pytest.fail("took the general path"))
     model = lb.Model(copy.deepcopy(c.net).float(), c.likelihood)
     check(fit(model, c.batches, "kron"), name, expected_curvature(name, "kron"), 1e-4)
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import laplacebnn as lb
-from laplacebnn.core.data import Batch
+from laplacebnn.data.batch import Batch
 from laplacebnn.prediction.calibration import left_out_forecast
 from tests import reference
 from tests.problems import AS_GIVEN, blobs, close, plane, randn, small_model, wave

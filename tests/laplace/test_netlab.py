@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import laplacebnn as lb
-from laplacebnn.laplace.reestimation import Rule
+from laplacebnn.laplace.updates import Rule
 from tests.problems import close
 
 CASES = json.loads(Path(__file__).with_name("netlab.json").read_text())

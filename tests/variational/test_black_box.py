@@ -6,8 +6,8 @@ from scipy import stats
 from torch.distributions import Normal, Poisson, constraints
 
 import laplacebnn as lb
-from laplacebnn.model.target import target_of
-from laplacebnn.optimize.frame import find_frame
+from laplacebnn.model.log_joint import make_log_joint
+from laplacebnn.optimize.whitening import find_whitening
 from laplacebnn.variational.objectives import score_function
 from tests.densities import site_terms
 from tests.problems import close
@@ -19,8 +19,8 @@ LOG_ODDS = (site_terms(torch.ones(1, 20).double()) - site_terms(torch.zeros(1, 2
 
 def gradients(density, draws, repeats=1000):
     """At probabilities of one half."""
-    target = target_of(density, None)
-    q = lb.variational.MeanField().build(find_frame(target, False), density.space.ranges)
+    target = make_log_joint(density, None)
+    q = lb.variational.MeanField().build(find_whitening(target, False), density.space.ranges)
     return torch.stack([torch.autograd.grad(score_function(q, target, draws), q.logits)[0] for _ in range(repeats)])
 
 

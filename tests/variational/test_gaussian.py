@@ -8,8 +8,8 @@ from torch.nn.functional import one_hot, softplus
 
 import laplacebnn as lb
 from laplacebnn.core.runtime import seeded
-from laplacebnn.model.target import target_of
-from laplacebnn.optimize.frame import Frame
+from laplacebnn.model.log_joint import make_log_joint
+from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.variational.family import UNIT_RHO, WIDEST
 from laplacebnn.variational.gaussian import DiagonalGaussian, FullGaussian
 from laplacebnn.variational.objectives import closed_form, pathwise
@@ -23,7 +23,7 @@ CPU = torch.device("cpu")
 def at(mean, rho):
     """The Gaussian mean + softplus(rho) eps."""
     q = DiagonalGaussian(
-        Frame(torch.zeros_like(mean), torch.full_like(mean, 1 / WIDEST), torch.full_like(mean, WIDEST))
+        Whitening(torch.zeros_like(mean), torch.full_like(mean, 1 / WIDEST), torch.full_like(mean, WIDEST))
     )
     q.moves.data = torch.stack([mean, rho - UNIT_RHO])
     return q
@@ -34,7 +34,7 @@ def at(mean, rho):
 def test_extreme_scales_stay_finite_in_float32(objective, rho):
     model = lb.Model(lb.mlp(2, 3, 1, dtype=torch.float32))
     q = at(model.weights, torch.full_like(model.weights, rho))
-    value = objective(q, target_of(model, wave(20)), 2)
+    value = objective(q, make_log_joint(model, wave(20)), 2)
     value.backward()
     assert value.isfinite() and q.moves.grad.isfinite().all()
     if rho < 0:
@@ -44,7 +44,7 @@ def test_extreme_scales_stay_finite_in_float32(objective, rho):
 def test_the_single_sample_gradient_of_softmax_regression_is_the_books():
     (x, y), mean, rho = blobs(30), randn(6), randn(6, seed=1)
     q, net = at(mean, rho), torch.nn.Linear(2, 3, bias=False).double()
-    target = target_of(lb.Model(net, lb.Categorical(), lb.Prior(0.7)), (x, y))
+    target = make_log_joint(lb.Model(net, lb.Categorical(), lb.Prior(0.7)), (x, y))
     with seeded(5, CPU):
         (-pathwise(q, target, 1)).backward()
     eps = randn(6, seed=5)
@@ -56,14 +56,14 @@ def test_the_single_sample_gradient_of_softmax_regression_is_the_books():
 @pytest.mark.parametrize("kind", [DiagonalGaussian, FullGaussian])
 def test_the_closed_form_divergence_is_torchs(kind):
     (x, y), model = plane(10), small_model(3, (), groups="tensor", alpha=(2.0, 0.3), mean=0.4)
-    q, target = kind(Frame(randn(4), randn(4, seed=1).exp())), target_of(model, (x, y))
+    q, target = kind(Whitening(randn(4), randn(4, seed=1).exp())), make_log_joint(model, (x, y))
     for parameter in q.parameters():
         parameter.data.normal_()
     with seeded(0, CPU):
         w = q.draw(2, paired=True).points
     with seeded(0, CPU):
         found = closed_form(q, target, 2)
-    prior = MultivariateNormal(torch.full((4,), 0.4).double(), precision_matrix=model.precision.diag())
+    prior = MultivariateNormal(torch.full((4,), 0.4).double(), precision_matrix=model.prior_precision.diag())
     fit = Normal(x @ w[:, :3].T + w[:, 3], 0.1**0.5).log_prob(y).sum() / 2
     close(found, fit - kl_divergence(MultivariateNormal(q.centre(), q.covariance()), prior), 1e-6)
 

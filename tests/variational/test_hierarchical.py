@@ -7,8 +7,8 @@ import torch
 from torch.distributions import constraints
 
 import laplacebnn as lb
-from laplacebnn.model.target import target_of
-from laplacebnn.optimize.frame import find_frame
+from laplacebnn.model.log_joint import make_log_joint
+from laplacebnn.optimize.whitening import find_whitening
 from laplacebnn.variational import GaussianProcess, Hierarchical
 from laplacebnn.variational.auxiliary import Reverse, auxiliary_bound
 from laplacebnn.variational.hierarchical import ProcessPrior
@@ -22,8 +22,8 @@ slow = pytest.mark.slow
 
 
 def jostled(family, density):
-    target = target_of(density, None)
-    q = family.build(find_frame(target, False), density.space.ranges)
+    target = make_log_joint(density, None)
+    q = family.build(find_whitening(target, False), density.space.ranges)
     for parameter in q.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     return q, target

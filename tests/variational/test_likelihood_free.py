@@ -12,10 +12,11 @@ from scipy import stats
 from torch import distributions as dist
 
 import laplacebnn as lb
+from laplacebnn.core.devices import CPU
 from laplacebnn.core.runtime import seeded
 from laplacebnn.variational import LikelihoodFree
 from laplacebnn.variational.likelihood_free import FittedState, LikelihoodFreePosterior
-from laplacebnn.variational.simulation import CPU, FreePrior
+from laplacebnn.variational.simulation import FreePrior
 
 NORMAL = dist.Normal(0.0, 1.0)
 #: A, B, g and k.

@@ -8,7 +8,7 @@ from numpy import ndarray
 from scipy import sparse
 
 from laplacebnn.core.devices import CPU
-from laplacebnn.core.errors import check_memory
+from laplacebnn.core.memory import check_memory
 from laplacebnn.variational.topics import kernels
 from laplacebnn.variational.topics.corpus import even_cuts, grid_side
 
@@ -26,7 +26,7 @@ class Collapsed:
     def __init__(self, counts: sparse.csr_array, topics: int, random: np.random.RandomState, spread: Callable) -> None:
         needed = 4 * topics * (counts.nnz + 6 * sum(counts.shape)) + 40 * counts.nnz
         what = f"A vector of {topics:,} topics for each of {counts.nnz:,} document-word pairs"
-        check_memory(needed, CPU, what, "Feed the corpus in pieces to partial_fit, which keeps none.")
+        check_memory(needed, CPU, what, "InputBatches the corpus in pieces to partial_fit, which keeps none.")
         side, sizes, self._spread, self._sweeps = grid_side(counts), np.diff(counts.indptr), spread, 0
         uses = np.bincount(counts.indices, minlength=counts.shape[1])
         doc_part, word_part = (

@@ -1,0 +1,1 @@
+"""The Jacobian of a network's outputs with respect to its weights."""

@@ -1,0 +1,1 @@
+"""The user's rows: converting them to tensors, batching them, and summing over them."""

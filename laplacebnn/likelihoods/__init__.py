@@ -1,0 +1,1 @@
+"""The likelihoods, each in one file with its predictive distribution."""

@@ -1,0 +1,67 @@
+"""What the inference methods need of a `Model` or a `Density`, so that they need not tell the two apart."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.posterior import Immutable
+from laplacebnn.model.support import Range
+
+
+class BaseModel(Immutable, ABC):
+    """A space of unknowns to infer.
+
+    The methods move through unconstrained *points*. `constrain` maps those to the *values* that the user sees.
+    For a `Model` both are the weight vector.
+    """
+
+    #: Whether a posterior of this model can predict targets from inputs.
+    has_predictive: bool
+
+    @property
+    @abstractmethod
+    def dim(self) -> int:
+        """The length of a vector of values."""
+
+    @property
+    @abstractmethod
+    def device(self) -> torch.device:
+        """The device on which the work happens."""
+
+    @property
+    @abstractmethod
+    def dtype(self) -> torch.dtype:
+        """The dtype of the points."""
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """A phrase for a posterior's summary, such as "a density in 3 dimensions"."""
+
+    @property
+    def unconstrained_dim(self) -> int:
+        """The length of a point. It is less than `dim` on a simplex."""
+        return self.dim
+
+    @property
+    def discrete_ranges(self) -> list[Range]:
+        """The range of each discrete coordinate. These come last in a point."""
+        return []
+
+    def constrain(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the values [S, dim] of points [S, unconstrained_dim], and the map's log determinant [S]."""
+        return points, points.new_zeros(len(points))
+
+    def unconstrain(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the points of values [S, dim], and whether each value [S] is inside the support."""
+        return values, torch.ones(len(values), dtype=torch.bool, device=values.device)
+
+    def at_point(self, point: Tensor) -> Self:
+        """Return the model that a posterior with this central point reports as its own."""
+        return self
+
+    @abstractmethod
+    def copies_on(self, device: torch.device) -> dict[int, Any]:
+        """Return a `deepcopy` memo of the parts that need their own handling in a move to `device`."""
