@@ -24,7 +24,7 @@ from laplacebnn.model.model import Model
 from laplacebnn.model.prior import Prior
 from laplacebnn.optimize.adam import CG, LBFGS, Adam
 from laplacebnn.prediction.predictive import Predictive
-from laplacebnn.storage.files import load, save
+from laplacebnn.storage import load, save
 from laplacebnn.variational.method import VI
 from laplacebnn.variational.svgd import SVGD
 
@@ -67,7 +67,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """These need scikit-learn or matplotlib, which are slow to load."""
+    """Import the estimators and the plots on first use, since scikit-learn and matplotlib are slow to load."""
     if name in ("BayesianMLPClassifier", "BayesianMLPRegressor"):
         return getattr(importlib.import_module("laplacebnn.estimators.supervised"), name)
     if name == "plots":

@@ -1,30 +1,12 @@
 """Several posteriors of one task, side by side: on test rows, or by their evidence."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
-
-import torch
-from torch import Tensor
-
-from laplacebnn.core.devices import CPU
-from laplacebnn.core.memory import batch_rows
-from laplacebnn.core.posterior import Posterior
-from laplacebnn.core.runtime import progress_bar
-from laplacebnn.core.table import Table
-from laplacebnn.data.dataset import Data
-from laplacebnn.data.distributed import Shard, synchronized
-from laplacebnn.data.inputs import row_size
-from laplacebnn.fitting import fit
-from laplacebnn.laplace.method import Laplace
-from laplacebnn.likelihoods.categorical import Bernoulli, Categorical
-from laplacebnn.model.model import Model
-from laplacebnn.model.problem import check_columns
-from laplacebnn.prediction.predictive import Predictive
-from laplacebnn.prediction.scores import calibration_error, labelled_probs
+#: What the scores need to know of each test row or target, by name. Each is flat, so that batches of any shape join.
+Predictions: TypeAlias = dict[str, Tensor]
 
 
-def _task(name: str, posterior: Any, x: Any) -> str:
-    if not isinstance(posterior, Posterior) or not isinstance(posterior.model, Model):
+def _describe_task(name: str, posterior: Any, x: Any) -> str:
+    """Return a phrase for what this posterior predicts at `x`, such as "3 classes"."""
+    if not isinstance(posterior, Posterior) or not posterior.model.has_predictive:
         raise ValueError(
             f"{name!r} is not the posterior of a Model, so it has no task to predict. Pass lb.fit's results."
         )
@@ -32,48 +14,68 @@ def _task(name: str, posterior: Any, x: Any) -> str:
         predictive = posterior.predictive(x, progress=False)
     except ValueError as error:
         raise ValueError(f"{name!r} cannot predict these inputs, so it may be of a different task: {error}") from error
-    likelihood, shape = posterior.model.likelihood, tuple(predictive.mean.shape[1:])
-    if isinstance(likelihood, Bernoulli | Categorical):
-        labels = isinstance(likelihood, Bernoulli) and shape != (1,)
-        return f"labels of shape {shape}" if labels else f"{max(2, predictive._example.shape[-1])} classes"
-    support = likelihood.distribution(predictive._example).support
-    return f"{'counts' if support is not None and support.is_discrete else 'real targets'} of shape {shape}"
+    return posterior.model.likelihood.describe_targets(predictive._example)
 
 
 def _check_one_task(posteriors: Mapping[str, Any], rows: Data) -> None:
-    tasks = {name: _task(name, posterior, rows.first.take(slice(2)).x) for name, posterior in posteriors.items()}
+    x = rows.first.take(slice(2)).x
+    tasks = {name: _describe_task(name, posterior, x) for name, posterior in posteriors.items()}
     if len(set(tasks.values())) > 1:
-        listed = "; ".join(f"{name!r} predicts {task}" for name, task in tasks.items())
-        raise ValueError(f"The posteriors are of different tasks: {listed}. Compare those of one task.")
+        each = "; ".join(f"{name!r} predicts {task}" for name, task in tasks.items())
+        raise ValueError(f"The posteriors are of different tasks: {each}. Compare those of one task.")
 
 
-def _scored_parts(model: Model, predictive: Predictive, y: Tensor) -> dict[str, Tensor]:
-    """What the scores need, flat, so that batches of any shape join."""
-    parts = {"log_prob": predictive.log_prob(y)}
-    if isinstance(model.likelihood, Bernoulli | Categorical):
-        parts["probs"], parts["labels"] = labelled_probs(predictive, y)
+def _batch_predictions(predictive: Predictive, y: Tensor) -> Predictions:
+    predictions = {"log_prob": predictive.log_prob(y)}
+    if predictive._likelihood.is_classification:
+        predictions["probs"], predictions["labels"] = labelled_probs(predictive, y)
     else:
-        (lower, upper), y = predictive.interval(0.95), predictive.targets(y)
-        each = {"mean": predictive.mean, "variance": predictive.variance, "y": y, "inside": (lower <= y) & (y <= upper)}
-        parts |= {name: value.flatten() for name, value in each.items()}
-    return {name: value.detach().cpu() for name, value in parts.items()}
+        y = predictive.targets(y)
+        lower, upper = predictive.interval(0.95)
+        predictions["y"] = y.flatten()
+        predictions["mean"] = predictive.mean.flatten()
+        predictions["variance"] = predictive.variance.flatten()
+        predictions["covered"] = ((lower <= y) & (y <= upper)).flatten()
+    return {name: value.detach().cpu() for name, value in predictions.items()}
 
 
-def _scores(parts: dict[str, Tensor]) -> dict[str, Any]:
-    scores = {"log_likelihood": float(parts["log_prob"].mean())}
-    if "probs" in parts:
-        accuracy = float((parts["probs"].argmax(1) == parts["labels"]).double().mean())
-        return scores | {"accuracy": accuracy, "calibration_error": calibration_error(parts["probs"], parts["labels"])}
-    rmse = float((parts["mean"] - parts["y"]).square().mean().sqrt())
-    return scores | {"rmse": rmse, "coverage": float(parts["inside"].double().mean())}
+def _predict_all(posteriors: Mapping[str, Any], rows: Data, progress: bool) -> dict[str, Predictions]:
+    """Return each posterior's predictions, from one pass over the rows."""
+    batches: dict[str, list[Predictions]] = {name: [] for name in posteriors}
+    for x, y in rows.batches(batch_rows(row_size(rows.first.x), CPU)):
+        for name, posterior in posteriors.items():
+            batches[name].append(_batch_predictions(posterior.predictive(x, progress=progress), y))
+    return {name: {key: torch.cat([batch[key] for batch in own]) for key in own[0]} for name, own in batches.items()}
 
 
-def _divergence(reference: dict[str, Tensor], other: dict[str, Tensor]) -> float:
+def _scores(predictions: Predictions) -> dict[str, Any]:
+    scores = {"log_likelihood": float(predictions["log_prob"].mean())}
+    if "probs" in predictions:
+        scores["accuracy"] = float((predictions["probs"].argmax(1) == predictions["labels"]).double().mean())
+        scores["calibration_error"] = calibration_error(predictions["probs"], predictions["labels"])
+    else:
+        scores["rmse"] = float((predictions["mean"] - predictions["y"]).square().mean().sqrt())
+        scores["coverage"] = float(predictions["covered"].double().mean())
+    return scores
+
+
+def _log_normaliser(posterior: Any) -> dict[str, Any]:
+    """Return the columns for a posterior's estimate of ln Z, if it has one."""
+    for attribute, kind in (("log_evidence", "evidence"), ("final_elbo", "ELBO")):
+        if hasattr(posterior, attribute):
+            return {"ln_z": getattr(posterior, attribute), "kind": kind}
+    return {"ln_z": None, "kind": None}
+
+
+def _divergence(reference: Predictions, other: Predictions) -> float:
+    """Return the mean KL(reference || other) of a target: between class probabilities, or between Gaussians."""
     if "probs" in reference:
-        p, q = (parts["probs"].double().clamp(min=1e-30) for parts in (reference, other))
+        p = reference["probs"].double().clamp(min=1e-30)
+        q = other["probs"].double().clamp(min=1e-30)
         return float((p * (p / q).log()).sum(1).mean())
-    ratio, shift = reference["variance"] / other["variance"], (reference["mean"] - other["mean"]).square()
-    return float((ratio - 1 - ratio.log() + shift / other["variance"]).mean()) / 2
+    ratio = reference["variance"] / other["variance"]
+    squared_shift = (reference["mean"] - other["mean"]).square()
+    return float((ratio - 1 - ratio.log() + squared_shift / other["variance"]).mean()) / 2
 
 
 def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None = None, progress: bool = True) -> Table:
@@ -89,10 +91,14 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
     Returns
     -------
     Table
-        A row for each: the mean `log_likelihood` of a test row; `rmse` and the `coverage` of the 95% interval, or
-        `accuracy` and `calibration_error`; `ln_z`, with its `kind`, Laplace's evidence or an ELBO; the fit's
-        `seconds`; whether it `converged`; and the `distance` KL(reference || it) of a target, for numbers by their
-        first two moments.
+        One row for each posterior, with these columns:
+
+        - `log_likelihood`: the mean over the test rows.
+        - `rmse` and the `coverage` of the 95% interval, or for classes `accuracy` and `calibration_error`.
+        - `ln_z`, and its `kind`: Laplace's evidence, or an ELBO.
+        - `seconds` that the fit took, and whether it `converged`.
+        - `distance`, given a reference: the mean KL divergence from its prediction of a target to this one's.
+          Numbers are compared by their means and variances.
     """
     if not isinstance(posteriors, Mapping) or not posteriors:
         raise TypeError('posteriors must be a dict of at least one name and posterior, such as {"laplace": post}.')
@@ -100,21 +106,15 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
         raise ValueError(f"Unknown reference={reference!r}. Choose one of: {', '.join(map(repr, posteriors))}.")
     rows = Data(data)
     _check_one_task(posteriors, rows)
-    pieces: dict[str, list[dict[str, Tensor]]] = {name: [] for name in posteriors}
     for posterior in posteriors.values():
         check_columns(posterior.model, rows.columns)
-    for x, y in rows.batches(batch_rows(row_size(rows.first.x), CPU)):
-        for name, posterior in posteriors.items():
-            pieces[name].append(_scored_parts(posterior.model, posterior.predictive(x, progress=progress), y))
-    parts = {name: {key: torch.cat([one[key] for one in some]) for key in some[0]} for name, some in pieces.items()}
+    predictions = _predict_all(posteriors, rows, progress)
     table = {}
     for name, posterior in posteriors.items():
-        evidence, elbo = getattr(posterior, "log_evidence", None), getattr(posterior, "final_elbo", None)
-        kind = "evidence" if evidence is not None else "ELBO" if elbo is not None else None
-        table[name] = _scores(parts[name]) | {"ln_z": elbo if evidence is None else evidence, "kind": kind}
+        table[name] = _scores(predictions[name]) | _log_normaliser(posterior)
         table[name] |= {"seconds": posterior._seconds, "converged": posterior.converged}
         if reference is not None:
-            table[name]["distance"] = _divergence(parts[reference], parts[name])
+            table[name]["distance"] = _divergence(predictions[reference], predictions[name])
     return Table("method", table)
 
 
@@ -123,7 +123,8 @@ class Ranking(Table):
 
     def __init__(self, rows: Mapping[str, dict[str, Any]], posteriors: dict[str, Any]) -> None:
         super().__init__("model", rows)
-        self.posteriors, self.best = posteriors, next(iter(rows))
+        self.posteriors = posteriors
+        self.best = next(iter(rows))
 
 
 def rank_models(
@@ -146,27 +147,23 @@ def rank_models(
         raise TypeError('models must be a dict of names and lb.Model objects, such as {"small": lb.Model(net)}.')
     if method is not None and not isinstance(method, Laplace):
         raise TypeError(f"Only lb.Laplace gives the evidence, and method is a {type(method).__name__}.")
-    rows = None if isinstance(data, Shard) else Data(data)
-    if rows is not None:
+    first = next(iter(models.values()))
+    with differentiable(), synchronized(data, 0, first.device, list(models)):
+        rows = read_problem(first, data).data
         rows.require_second_pass("ranking several models")
-    else:
-        with synchronized(data, 0, CPU, list(models)):
-            if isinstance(data.data, Iterator):
-                Data(data.data).require_second_pass("ranking several models")
     candidates = progress_bar("Models", progress, models.items(), unit=" models")
-    fitted = {name: fit(model, data, method, seed=seed, progress=progress) for name, model in candidates}
-    if rows is not None:
-        _check_one_task(fitted, rows)
-    fitted = dict(sorted(fitted.items(), key=lambda item: -item[1].log_evidence))
-    best = next(iter(fitted.values())).log_evidence
+    posteriors = {name: fit(model, data, method, seed=seed, progress=progress) for name, model in candidates}
+    _check_one_task(posteriors, rows)
+    posteriors = dict(sorted(posteriors.items(), key=lambda item: -item[1].log_evidence))
+    best = next(iter(posteriors.values())).log_evidence
     table = {
         name: {
-            "log_evidence": post.log_evidence,
-            "behind": best - post.log_evidence,
-            "gamma": float(post.gamma.sum()),
-            "weights": post.model.function.size,
-            "converged": post.converged,
+            "log_evidence": posterior.log_evidence,
+            "behind": best - posterior.log_evidence,
+            "gamma": float(posterior.gamma.sum()),
+            "weights": posterior.model.dim,
+            "converged": posterior.converged,
         }
-        for name, post in fitted.items()
+        for name, posterior in posteriors.items()
     }
-    return Ranking(table, fitted)
+    return Ranking(table, posteriors)

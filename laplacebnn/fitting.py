@@ -12,7 +12,7 @@ from laplacebnn.model.model import Model
 
 
 def fit(
-    model: Model | Density,
+    model: BaseModel,
     data: Any = None,
     method: Method | None = None,
     *,
@@ -37,7 +37,7 @@ def fit(
     Posterior
         The method's own kind. The model, its network and the data are left as they were.
     """
-    if not isinstance(model, Model | Density):
+    if not isinstance(model, BaseModel):
         raise TypeError(f"model must be a lb.Model, but it is a {type(model).__name__}. Pass lb.Model(network).")
     method = Laplace() if method is None else method
     if not isinstance(method, Method):
@@ -48,7 +48,7 @@ def fit(
     started = time.perf_counter()
     with differentiable(), synchronized(data, seed, model.device, method):
         posterior = method.run(model, data, progress)
-        if isinstance(model, Model):
+        if data is not None:
             check_agreement(data, posterior.model.weights)
     posterior._seconds = time.perf_counter() - started
     return posterior

@@ -1,18 +1,10 @@
 """What every inference method and every posterior offers."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, Self
-
-import torch
-from torch import Tensor
-
-from laplacebnn.core.devices import as_device, moved
-from laplacebnn.core.runtime import differentiable
-
 
 def listed(values: Tensor) -> str:
-    return ", ".join(f"{value:.4g}" for value in values[:8].tolist()) + ", ..." * (len(values) > 8)
+    """Format the first few values for a summary."""
+    text = ", ".join(f"{value:.4g}" for value in values[:8].tolist())
+    return f"{text}, ..." if len(values) > 8 else text
 
 
 def outcome(converged: bool) -> str:
@@ -20,12 +12,13 @@ def outcome(converged: bool) -> str:
 
 
 def summary(title: str, lines: dict[str, str]) -> str:
+    """Format a title, and under it one aligned line for each label."""
     width = max(map(len, lines))
     return "\n".join([title, *(f"  {label:<{width}}  {text}" for label, text in lines.items())])
 
 
 class Immutable:
-    """Public attributes are set once. Private ones may cache."""
+    """An object whose public attributes are set once. Private ones may change, to cache results."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and (name in self.__dict__ or hasattr(type(self), name)):
@@ -33,7 +26,7 @@ class Immutable:
         super().__setattr__(name, value)
 
 
-class Posterior(Immutable, ABC):
+class Posterior(Immutable, Stateful):
     """A distribution over a model's weights.
 
     Attributes
@@ -50,12 +43,10 @@ class Posterior(Immutable, ABC):
     history: Sequence[Any]
     #: Whether there is a `covariance()`.
     gaussian = False
-    # The training rows, for `elbo`, and how long the fit took.
+    #: The training rows, which `elbo` needs. They are not saved, copied or moved.
     _problem: Any = None
+    #: How long the fit took.
     _seconds: float | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_problem": None}
 
     @property
     def alpha(self) -> Tensor:
@@ -69,9 +60,11 @@ class Posterior(Immutable, ABC):
 
     @differentiable()
     def to(self, device: torch.device | str | int) -> Self:
-        """This posterior on another device. Its training rows stay behind, so `elbo` then needs `data=`."""
+        """Return this posterior on another device. Its training rows stay behind, so `elbo` then needs `data=`."""
         device = as_device(device)
-        return self if device == self.model.device else moved(self, device, self.model.copies_on(device))
+        if device == self.model.device:
+            return self
+        return moved(self, device, self.model.copies_on(device))
 
     @abstractmethod
     def sample(self, n: int, *, seed: int | None = None) -> Tensor:
@@ -79,15 +72,23 @@ class Posterior(Immutable, ABC):
 
     @abstractmethod
     def predictive(self, x: Any, *, samples: int | None = None, seed: int = 0, progress: bool = True) -> Any:
-        """The distribution of the targets at `x`."""
+        """Return the distribution of the targets at `x`."""
 
     @abstractmethod
     def _summary(self) -> tuple[str, dict[str, str]]:
-        """The method's name, and labelled lines."""
+        """Return the method's name, and the labelled lines of the `repr`."""
 
     def __repr__(self) -> str:
         method, lines = self._summary()
         return summary(f"{method} posterior of {self.model.description}", lines)
+
+    def to_state(self) -> State:
+        return super().to_state() | {"model": self.model.to_state(), "seconds": self._seconds}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        if self._problem is not None:
+            memo[id(self._problem)] = None
+        return super().__deepcopy__(memo)
 
 
 class Method(ABC):
@@ -95,4 +96,4 @@ class Method(ABC):
 
     @abstractmethod
     def run(self, model: Any, data: Any, progress: bool) -> Posterior:
-        """Fit. The caller has seeded torch's generator."""
+        """Fit the model, and return its posterior. The caller has seeded torch's generator."""

@@ -98,6 +98,10 @@ class Stateful(ABC):
     def from_state(cls, state: State, user_code: UserCode) -> Self:
         """Rebuild the object from `to_state()` and from the user's own code, which files do not hold."""
 
+    def can_be_saved(self) -> bool:
+        """Return whether `save` takes this object. Files are for the results of fits."""
+        return True
+
     def __getstate__(self) -> dict[str, Any]:
         with differentiable():
             return {"laplacebnn_format": VERSION, "state": _tag_options(self.to_state())}
@@ -163,3 +167,23 @@ def _untag_options(value: Any) -> Any:
     if type(value) is tuple and len(value) == 3 and isinstance(value[0], str) and value[0] == _OPTION_TAG:
         return OPTION_CLASSES[value[1]](**_untag_options(value[2]))
     return _map_items(_untag_options, value)
+
+
+def matches_saved(saved: Tensor, found: Tensor | None) -> bool:
+    """Return whether the user's code gave the values that were saved, to the rounding of another device."""
+    if found is None or found.shape != saved.shape:
+        return False
+    relative = 1e-8 if saved.dtype == torch.float64 else 5e-3
+    tolerance = relative * float(saved.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(found.to(saved), saved, rtol=0, atol=tolerance, equal_nan=True)
+
+
+def crc32(*tensors: Tensor, start: int = 0) -> int:
+    """Return the CRC-32 of the tensors' bytes in row-major order, continuing from the checksum `start`."""
+    checksum = start
+    for tensor in tensors:
+        if tensor.numel():
+            # A fresh copy, since a view with a stride of 0 cannot be read as bytes.
+            flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.detach().flatten())
+            checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
+    return checksum

@@ -1,1 +1,1 @@
-"""Jacobians, the sources of curvature, and the structures that hold it."""
+"""The Hessian of the error in the weights: what approximates it, how it is computed, and what is kept of it."""

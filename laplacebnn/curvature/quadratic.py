@@ -1,70 +1,74 @@
 """The quadratic expansion of the error about some weights, and the evidence that follows from it."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
-
-from torch import Tensor
-
-from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision
-from laplacebnn.curvature.types import Source
-from laplacebnn.likelihoods.base import LossStatistics
-from laplacebnn.model.model import Model
-
 
 @dataclass(frozen=True, eq=False)
 class LocalQuadratic:
-    """The misfit and the curvature at the model's weights. Neither depends on alpha or beta.
+    """The error E and the curvature H at the model's weights, from which A, gamma and the evidence follow.
 
-    With `spectral`, one spectrum is to serve many values of a single alpha and beta, at O(P) each.
+    `statistics` and `curvature` do not depend on alpha or beta, so `at` changes those with no pass over the data.
+
+    Attributes
+    ----------
+    use_eigenvalues : bool
+        Compute gamma and the evidence from the eigenvalues of H, and not by factorising A. Each further value of
+        one alpha and one beta then costs O(P).
     """
 
     model: Model
-    misfit: LossStatistics
+    statistics: LossStatistics
     curvature: Curvature
-    source: Source
-    spectral: bool = False
+    curvature_type: CurvatureType
+    use_eigenvalues: bool = False
 
     def at(self, alpha: Any = None, beta: Any = None) -> "LocalQuadratic":
+        """Return the expansion at the same weights, with other hyperparameters."""
         return replace(self, model=self.model.replace(alpha=alpha, beta=beta))
 
     def for_many_values(self) -> "LocalQuadratic":
-        return replace(self, spectral=len(self.model.groups) == len(self.scale) == 1)
+        """Return the same expansion, set up to be evaluated at many hyperparameters."""
+        return replace(self, use_eigenvalues=len(self.model.groups) == len(self.curvature_scale) == 1)
 
     @cached_property
-    def scale(self) -> Tensor:
-        return self.model.betas**self.source.power
+    def curvature_scale(self) -> Tensor:
+        """The factor [n_betas] on H in A: beta, for all but the empirical Fisher."""
+        return self.curvature_type.scale(self.model)
 
     @cached_property
-    def factor(self) -> PosteriorPrecision:
-        return self.curvature.factor(self.model.prior_precision, self.scale)
+    def precision(self) -> PosteriorPrecision:
+        """A = diag(alpha) + beta H (PRML 5.166), factorised."""
+        return self.curvature.factor(self.model.prior_precision, self.curvature_scale)
+
+    def matvec(self, vector: Tensor) -> Tensor:
+        """Return beta H v, for one vector [P]."""
+        return self.curvature.matvec(vector[None], self.curvature_scale)[0]
 
     @cached_property
     def squared_weights(self) -> Tensor:
-        """w'w of each group, about the prior's mean."""
+        """w'w of each group, with w measured from the prior's mean."""
         return self.model.grouping.sum(self.model.offset(self.model.weights).double().square())
 
     @cached_property
     def error(self) -> float:
         """E of PRML 5.176, with the likelihood's constants."""
-        return float(self.model.likelihood.error(self.misfit) + self.model.alpha @ self.squared_weights / 2)
+        return float(self.model.likelihood.error(self.statistics) + self.model.alpha @ self.squared_weights / 2)
 
     @property
-    def signature(self) -> str:
-        """What tells it from another, to the rounding of a sum and with no factorisation."""
-        direction = self.model.prior_precision.new_ones(1, len(self.model.prior_precision))
-        return f"error {self.error:.9g}, curvature {float(self.curvature.matvec(direction, self.scale).sum()):.9g}"
+    def checksum(self) -> str:
+        """A checksum of the error and the curvature, to compare across ranks."""
+        ones = self.model.prior_precision.new_ones(self.model.dim)
+        return f"error {self.error:.9g}, curvature {float(self.matvec(ones).sum()):.9g}"
 
     @cached_property
-    def _ratios(self) -> Tensor:
-        return self.curvature.spectrum(self.scale / self.model.alpha)
+    def _eigenvalues_over_alpha(self) -> Tensor:
+        return self.curvature.eigenvalues(self.curvature_scale / self.model.alpha)
 
     @cached_property
     def _gammas(self) -> tuple[Tensor, Tensor]:
-        if self.spectral:
-            total = (self._ratios / (1 + self._ratios)).sum().reshape(1)
+        if self.use_eigenvalues:
+            ratios = self._eigenvalues_over_alpha
+            total = (ratios / (1 + ratios)).sum().reshape(1)
             return total, total
-        by_weight, by_beta = self.factor.gamma()
+        by_weight, by_beta = self.precision.gamma()
         return self.model.grouping.sum(by_weight).clamp(min=0), by_beta
 
     @property
@@ -74,10 +78,14 @@ class LocalQuadratic:
 
     @property
     def gamma_by_beta(self) -> Tensor:
+        """The number of weights that the outputs of each beta determine, [n_betas]."""
         return self._gammas[1]
 
     @cached_property
     def log_evidence(self) -> float:
-        """PRML 5.175 and 5.183."""
-        log_det_ratio = self._ratios.log1p().sum() if self.spectral else self.factor.log_det_ratio()
+        """ln p(y | alpha, beta) = -E - (ln det A - ln det diag(alpha)) / 2 (PRML 5.175 and 5.183)."""
+        if self.use_eigenvalues:
+            log_det_ratio = self._eigenvalues_over_alpha.log1p().sum()
+        else:
+            log_det_ratio = self.precision.log_det_ratio()
         return -self.error - float(log_det_ratio) / 2

@@ -1,37 +1,65 @@
-"""Where a curvature comes from. All but the exact Hessian are sums of J'BB'J, and differ only in B."""
-
-from dataclasses import dataclass
-
-import torch
-from torch import Tensor
-
-from laplacebnn.core.errors import check_count
-from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.gaussian import StudentT
-from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
+"""The approximations to the Hessian H. All but the exact one are sums of J'BB'J, and differ only in B."""
 
 
 @dataclass(frozen=True)
-class Source:
-    """The generalised Gauss-Newton matrix, and the base of the other sources."""
+class CurvatureType:
+    """The base class of the options for `Laplace(curvature=)`."""
+
+    description: ClassVar[str]
+    #: Whether H takes second derivatives of the network, and may be indefinite.
+    is_exact = False
+    #: Whether H is the Gauss-Newton matrix, and whether it is so at least on average.
+    is_ggn = False
+    estimates_ggn = False
+    #: Whether B is drawn at random.
+    is_random = False
+    #: Whether H can be kept as one term for each output's beta.
+    separates_betas = True
+    #: The posterior precision is alpha I + beta^power H.
+    beta_power = 1
+
+    def hessian_sqrt(self, likelihood: Likelihood, output: Tensor, y: Tensor) -> HessianSqrt:
+        """Return the B of each row."""
+        return likelihood.hessian_sqrt(output, y)
+
+    def scale(self, model: Model) -> Tensor:
+        """Return the factor [n_betas] on H in the posterior precision."""
+        return model.betas**self.beta_power
+
+    def check_betas(self, n_betas: int) -> None:
+        if n_betas > 1 and not self.separates_betas:
+            raise ValueError(
+                f"A beta per output cannot be told apart in the {self.description}. "
+                'Use one beta, or curvature="ggn".'
+            )
+
+    def check_beta_can_change(self, likelihood: Likelihood) -> None:
+        """Refuse to change beta at a fixed H, if H itself depends on beta."""
+        if not (likelihood.error_is_linear_in_beta or self.estimates_ggn):
+            raise ValueError(
+                f"The {self.description} of a {type(likelihood).__name__} likelihood changes its form with beta. "
+                'Use curvature="ggn", or hold beta with Evidence(fixed=("beta",)).'
+            )
+
+
+class GGN(CurvatureType):
+    """The generalised Gauss-Newton matrix: PRML's outer-product approximation (5.84), for any likelihood."""
 
     description = "Gauss-Newton"
-    exact = False
-    #: The curvature is H times beta to this power.
-    power = 1
-    #: Whether it is the Gauss-Newton matrix, at least on average, and so fit to guide a search.
-    guides = True
-
-    def root(self, likelihood: Likelihood, output: Tensor, y: Tensor) -> HessianSqrt:
-        return likelihood.root(output, y)
+    is_ggn = True
+    estimates_ggn = True
 
 
-class Exact(Source):
-    description, exact, guides = "exact Hessian", True, False
+class ExactHessian(CurvatureType):
+    """The Hessian itself."""
+
+    description = "exact Hessian"
+    is_exact = True
 
 
+@loadable_option
 @dataclass(frozen=True)
-class SampledFisher(Source):
+class SampledFisher(CurvatureType):
     """The Gauss-Newton matrix, estimated without bias from random directions in each row's outputs.
 
     Parameters
@@ -42,36 +70,47 @@ class SampledFisher(Source):
 
     samples: int = 4
     description = "sampled Fisher"
+    estimates_ggn = True
+    is_random = True
+    separates_betas = False
 
     def __post_init__(self) -> None:
         check_count("samples", self.samples)
 
-    def root(self, likelihood: Likelihood, output: Tensor, y: Tensor) -> HessianSqrt:
-        root = likelihood.root(output, y)
-        if root.count <= self.samples:
-            return root
-        # Random signs have the mean of sampled labels, and far less variance where one class is nearly sure.
-        signs = output.new_empty(len(output), self.samples, root.count).bernoulli_().mul_(2).sub_(1)
-        return HessianSqrt(root.mix(signs / self.samples**0.5))
+    def hessian_sqrt(self, likelihood: Likelihood, output: Tensor, y: Tensor) -> HessianSqrt:
+        exact = likelihood.hessian_sqrt(output, y)
+        if exact.count <= self.samples:
+            return exact
+        # Random signs have the same mean as sampled labels, and far less variance where one class is nearly sure.
+        signs = output.new_empty(len(output), self.samples, exact.count).bernoulli_().mul_(2).sub_(1)
+        return HessianSqrt(exact.mix(signs / self.samples**0.5))
 
 
-class EmpiricalFisher(Source):
-    """The outer products of the rows' gradients at the observed targets."""
+class EmpiricalFisher(CurvatureType):
+    """The sum of the outer products of the rows' gradients, at the observed targets."""
 
-    description, power, guides = "empirical Fisher", 2, False
+    description = "empirical Fisher"
+    separates_betas = False
+    beta_power = 2
 
     @torch.enable_grad()
-    def root(self, likelihood: Likelihood, output: Tensor, y: Tensor) -> HessianSqrt:
+    def hessian_sqrt(self, likelihood: Likelihood, output: Tensor, y: Tensor) -> HessianSqrt:
         output = output.detach().requires_grad_()
-        return HessianSqrt(torch.autograd.grad(likelihood.part(output, y, 0), output)[0].flatten(1)[:, None])
+        gradient = torch.autograd.grad(likelihood.error_per_beta(output, y, 0), output)[0]
+        return HessianSqrt(gradient.flatten(1)[:, None])
 
 
-SOURCES = {"ggn": Source(), "exact": Exact(), "sampled_fisher": SampledFisher(), "empirical_fisher": EmpiricalFisher()}
+CURVATURE_TYPES = {
+    "ggn": GGN(),
+    "exact": ExactHessian(),
+    "sampled_fisher": SampledFisher(),
+    "empirical_fisher": EmpiricalFisher(),
+}
 
 
-def check_beta_can_change(likelihood: Likelihood, source: Source) -> None:
-    if isinstance(likelihood, StudentT) and not source.guides:
-        raise ValueError(
-            f"The {source.description} of a StudentT likelihood changes its form with beta. "
-            'Use curvature="ggn", or hold beta with Evidence(fixed=("beta",)).'
-        )
+def as_curvature_type(option: Any) -> CurvatureType:
+    """Return the object that `Laplace(curvature=option)` stands for."""
+    if isinstance(option, CurvatureType):
+        return option
+    check_choice("curvature", option, CURVATURE_TYPES, "or lb.SampledFisher(samples)")
+    return CURVATURE_TYPES[option]

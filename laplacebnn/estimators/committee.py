@@ -1,92 +1,35 @@
 """What the two estimators share: a few networks, each fitted by the evidence, and calibrated together."""
 
-import math
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
-
-import torch
-from joblib import Parallel, delayed, effective_n_jobs
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor
 
-from laplacebnn.core.devices import CPU
-from laplacebnn.core.errors import ConvergenceWarning, check_count, warn
-from laplacebnn.core.runtime import differentiable, progress_bar
-from laplacebnn.data.inputs import column_names
-from laplacebnn.estimators.preprocessing import Standardizer, read_inputs
-from laplacebnn.fitting import fit
-from laplacebnn.laplace.method import Laplace
-from laplacebnn.laplace.posterior import LaplacePosterior
-from laplacebnn.laplace.tuning import calibrate_left_out
-from laplacebnn.laplace.updates import Evidence, Rule, tune_at_fixed_weights
-from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.model.mlp import mlp
-from laplacebnn.model.model import Model
-from laplacebnn.model.prior import Prior
-from laplacebnn.optimize.adam import CG, LBFGS, Adam
-from laplacebnn.prediction.forecast import Calibration, Forecast
-from laplacebnn.prediction.linearised import UNCALIBRATED, committee
-from laplacebnn.prediction.predictive import Predictive
-
-#: The members take these priors in turn.
+#: The members take these prior groups in turn.
 GROUPS = ("ard", "all", "tensor")
-#: A member this many nats a target behind the ARD member is misled by useless columns, and is fitted again with ARD.
+#: A member whose log evidence trails the ARD member's by this many nats for each target is fitted again with ARD.
 TRAILING = 0.25
-#: With fewer rows to a column than this, ARD gains that much by fitting chance, and its lead means nothing.
 ROWS_PER_COLUMN = 5
-#: The full structure serves while its matrix has at most this side, and costs at most this many products to form.
-FULL_SIDE, FULL_COST = 1300, 2e10
-#: Beyond this many columns Kronecker factors give way to a diagonal, and beyond this many rows whole passes to Adam.
-WIDE, LONG = 1500, 50_000
-#: Beyond this cost the search is cut short. On a table with hardly any noise it would otherwise gain for an hour.
-COSTLY = 5e9
-BRIEF = Laplace(optimizer=CG(max_steps=20), tune=Evidence(max_rounds=100))
-CUT_SHORT = (
-    "The table is large, so the search stopped at its budget while it was still gaining. The fit is usable, and "
-    "lb.fit on a lb.Model would take it further."
-)
 
 
-def method_for(weights: int, rows: int, columns: int, outputs: int, structure: Any, smooth: bool) -> Laplace:
-    side, length = sorted([weights, rows * outputs])
-    if structure == "auto":
-        # With fewer targets than weights, a layer's share of the matrix costs its width and not its weights.
-        cost = side**2 * (length if side == weights else columns + side)
-        structure = "full" if side <= FULL_SIDE and cost <= FULL_COST else "kron" if columns <= WIDE else "diag"
-        if structure == "full" and smooth and cost > COSTLY:
-            return BRIEF
-    if structure == "full" or not smooth:
-        return Laplace(structure=structure)
-    return Laplace(structure=structure, optimizer=Adam(batch_size=512) if rows > LONG else LBFGS())
+def is_long(x: Tensor) -> bool:
+    """Return whether a table has enough rows for each column that a network cannot gain much by fitting chance."""
+    return len(x) >= ROWS_PER_COLUMN * x.shape[1]
 
 
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+class Committee(StatefulEstimator, BaseEstimator):
+    """The base class of the regressor and the classifier, which document its parameters."""
 
+    saved_attributes: ClassVar[Mapping[str, str]] = {
+        "calibration": "calibration_",
+        "columns": "_columns",
+        "inputs": "_inputs",
+        "targets": "_targets",
+        "flat": "_flat",
+        "classes": "classes_",
+        "label_type": "_label_type",
+    }
+    separately_saved = ("posteriors_",)
 
-def _fit_member(model: Model, data: tuple[Tensor, Tensor], method: Laplace, progress: bool) -> tuple[Any, list[Any]]:
-    """The warnings come back with the result, since another process cannot raise them."""
-    # One thread is as fast on a small table, and its rounding does not depend on n_jobs or the machine's cores.
-    small = len(data[0]) * model.function.size < 2e6
-    with warnings.catch_warnings(record=True) as caught, _threads(1 if small else torch.get_num_threads()):
-        warnings.simplefilter("always")
-        posterior = fit(model, data, method, progress=progress)
-    posterior._problem = None
-    return posterior, [(str(warning.message), warning.category) for warning in caught]
-
-
-class Committee(BaseEstimator):
     def __init__(
         self,
         hidden: Any = (50,),
@@ -99,80 +42,126 @@ class Committee(BaseEstimator):
         verbose: bool = True,
         random_state: Any = None,
     ) -> None:
-        self.hidden, self.activation, self.n_members, self.structure = hidden, activation, n_members, structure
-        self.calibrate, self.n_jobs, self.verbose, self.random_state = calibrate, n_jobs, verbose, random_state
+        self.hidden = hidden
+        self.activation = activation
+        self.n_members = n_members
+        self.structure = structure
+        self.calibrate = calibrate
+        self.n_jobs = n_jobs
+        self.verbose = verbose
+        self.random_state = random_state
 
-    def _default_groups(self, small: bool) -> tuple[str, ...]:
-        return GROUPS
+    # Fitting
 
     def _read_training_inputs(self, X: Any, y: Any) -> Tensor:
+        """Record X's columns and their moments, and return it standardised."""
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         table = read_inputs(self, X, None, reset=True)
-        self._columns, self._inputs = column_names(X), Standardizer.of(table)
+        self._columns = column_names(X)
+        self._inputs = Standardizer.of(table)
         return self._inputs.for_fitting(table)
 
-    @differentiable()
-    def _fit_members(self, x: Tensor, y: Tensor, outputs: int, likelihood: Likelihood) -> None:
-        (rows, columns), random = x.shape, check_random_state(self.random_state)
+    def _default_groups(self, full_structure: bool) -> tuple[str, ...]:
+        """Return the prior groups of each member, where `n_members` is not given."""
+        return GROUPS
 
-        def network() -> torch.nn.Module:
+    @differentiable()
+    def _fit_committee(self, x: Tensor, y: Tensor, outputs: int, likelihood: Likelihood) -> None:
+        """Set `posteriors_` and `calibration_`, from standardised data."""
+        rows, columns = x.shape
+        random = check_random_state(self.random_state)
+
+        def new_network() -> nn.Module:
             with CPU:
                 return mlp(columns, self.hidden, outputs, activation=self.activation, seed=random.randint(2**31 - 1))
 
-        first = network()
-        weights = sum(parameter.numel() for parameter in first.parameters())
-        method = method_for(weights, rows, columns, outputs, self.structure, self.activation != "relu")
-        priors = self._default_groups(method.structure == "full")
-        if self.n_members is not None:
+        networks = [new_network()]
+        weights = sum(parameter.numel() for parameter in networks[0].parameters())
+        method = choose_method(weights, rows, columns, outputs, self.structure, smooth=self.activation != "relu")
+        if self.n_members is None:
+            groups = self._default_groups(as_structure(method.structure).is_full)
+        else:
             check_count("n_members", self.n_members)
-            priors = (GROUPS * self.n_members)[: self.n_members]
-        models = [Model(network() if k else first, likelihood, Prior(groups=g)) for k, g in enumerate(priors)]
-        members = self._fitted(models, (x, y), method)
-        least = members[0][0].log_evidence - TRAILING * y.numel() if rows >= ROWS_PER_COLUMN * columns else -math.inf
-        lost = [k for k, (post, _) in enumerate(members) if priors[k] != priors[0] and post.log_evidence < least]
-        for k, again in zip(
-            lost, self._fitted([models[k].replace(prior=models[0].prior) for k in lost], (x, y), method)
-        ):
-            members[k] = again
-        caught = [warning for _, some in members for warning in some]
-        if method is BRIEF:
-            caught = [(CUT_SHORT if kind is ConvergenceWarning else message, kind) for message, kind in caught]
-        for message, category in dict.fromkeys(caught):
+            groups = (GROUPS * self.n_members)[: self.n_members]
+        networks += [new_network() for _ in groups[1:]]
+        models = [Model(network, likelihood, Prior(groups=name)) for network, name in zip(networks, groups)]
+
+        members = fit_members(models, (x, y), method, self.n_jobs, bool(self.verbose))
+        self._refit_trailing_members(members, models, (x, y), method)
+        for message, category in dict.fromkeys(warning for member in members for warning in member.warnings):
             warn(message, category)
-        self.posteriors_: list[LaplacePosterior] = [posterior for posterior, _ in members]
-        self.calibration_: Calibration = self._calibration(x, y) if self.calibrate else UNCALIBRATED
+        self.posteriors_: list[LaplacePosterior] = [member.posterior for member in members]
+        self.calibration_: Calibration = self._fit_calibration(x, y) if self.calibrate else UNCALIBRATED
 
-    def _fitted(self, models: list[Model], data: tuple[Tensor, Tensor], method: Laplace) -> list[Any]:
-        jobs, shown = max(1, min(len(models), effective_n_jobs(self.n_jobs))), bool(self.verbose)
-        tasks = (delayed(_fit_member)(model, data, method, shown and jobs == 1) for model in models)
-        results = Parallel(jobs, return_as="generator")(tasks)
-        return list(progress_bar("Networks", shown, results, total=len(models), unit=" networks"))
+    def _refit_trailing_members(
+        self, members: list[Member], models: list[Model], data: tuple[Tensor, Tensor], method: Laplace
+    ) -> None:
+        """Replace each member that useless columns misled by a fit with the prior of the first, which has ARD."""
+        x, y = data
+        if not is_long(x):
+            return
+        prior = models[0].prior
+        least = members[0].posterior.log_evidence - TRAILING * y.numel()
+        trailing = [
+            index
+            for index, member in enumerate(members)
+            if models[index].prior.groups != prior.groups and member.posterior.log_evidence < least
+        ]
+        again = [models[index].replace(prior=prior) for index in trailing]
+        for index, member in zip(trailing, fit_members(again, data, method, self.n_jobs, bool(self.verbose))):
+            members[index] = member
 
-    def _calibration(self, x: Tensor, y: Tensor) -> Calibration:
-        return calibrate_left_out([posterior._state for posterior in self.posteriors_], (x, y), bool(self.verbose))
+    @property
+    def _quadratics(self) -> list[LocalQuadratic]:
+        return [posterior._quadratic for posterior in self.posteriors_]
+
+    def _fit_calibration(self, x: Tensor, y: Tensor) -> Calibration:
+        return calibrate_by_leave_one_out(self._quadratics, (x, y), bool(self.verbose))
+
+    # Results
 
     @property
     def relevance_(self) -> dict[str, float]:
-        """By column: the prior width that ARD gave its weights, from 0 to 1 for the widest."""
+        """By column: the prior standard deviation that ARD gave its weights, from 0 to 1 for the largest."""
         check_is_fitted(self, "posteriors_")
-        state = max(self.posteriors_, key=lambda post: (post.model.grouping.inputs, post.log_evidence))._state
-        if not state.model.grouping.inputs:  # its one alpha is split at its weights, which tells inputs apart less well
-            model = state.model.replace(prior=Prior(float(state.model.alpha), groups="ard"))
-            state = tune_at_fixed_weights(replace(state, model=model), Rule(("beta",)), [])[0]
-        widths = state.model.alpha[: self.n_features_in_].rsqrt() * (self._inputs.scale != 0)
+        quadratic = max(self._quadratics, key=lambda member: (member.model.grouping.inputs, member.log_evidence))
+        if not quadratic.model.grouping.inputs:
+            # No member has ARD, so it is applied at this one's weights. That tells the inputs apart less well.
+            model = quadratic.model.replace(prior=Prior(float(quadratic.model.alpha), groups="ard"))
+            quadratic = tune_at_fixed_weights(replace(quadratic, model=model), fixed=("beta",))[0]
+        prior_std = quadratic.model.alpha[: self.n_features_in_].rsqrt() * (self._inputs.scale != 0)
         names = self._columns or [f"x{column}" for column in range(self.n_features_in_)]
-        return dict(zip(names, (widths / widths.max().clamp(min=1e-300)).tolist()))
+        return dict(zip(names, (prior_std / prior_std.max().clamp(min=1e-300)).tolist()))
 
     def standardise(self, X: Any) -> Tensor:
-        """X as the networks of `posteriors_` take it."""
+        """Return X as the networks of `posteriors_` take it."""
         check_is_fitted(self, "posteriors_")
         return self._inputs(read_inputs(self, X, self._columns, reset=False))
 
-    def _in_given_units(self, forecast: Forecast) -> Forecast:
-        return forecast
+    def _in_user_units(self, mixture: Any) -> OutputMixture:
+        """Turn a prediction of the standardised targets into one of the user's."""
+        return mixture
 
     def predictive(self, X: Any) -> Predictive:
-        """The whole distribution of the targets, in the units of `fit`. Classes are indices into `classes_`."""
-        x, states = self.standardise(X), [posterior._state for posterior in self.posteriors_]
-        return committee(states, x, bool(self.verbose), self.calibration_, self._in_given_units)
+        """Return the whole distribution of the targets, in the units of `fit`. Classes are indices into `classes_`."""
+        x = self.standardise(X)
+        return linearised_predictive(self._quadratics, x, bool(self.verbose), self.calibration_, self._in_user_units)
+
+    # Saving
+
+    def to_state(self) -> State:
+        check_is_fitted(self, "posteriors_")
+        state = super().to_state()
+        for name in state["fitted"].keys() & {"inputs", "targets"}:
+            state["fitted"][name] = tuple(state["fitted"][name])
+        return state | {"members": [posterior.to_state() for posterior in self.posteriors_]}
+
+    @classmethod
+    def from_state(cls, state: State, user_code: UserCode) -> Self:
+        fitted = dict(state["fitted"])
+        for name in fitted.keys() & {"inputs", "targets"}:
+            fitted[name] = Standardizer(*fitted[name])
+        estimator = super().from_state(state | {"fitted": fitted}, user_code)
+        estimator.posteriors_ = [restore(member, user_code) for member in state["members"]]
+        return estimator

@@ -1,24 +1,8 @@
 """The regressor and the classifier."""
 
-from dataclasses import replace
-from typing import Any, Self
-
-import numpy as np
-import torch
-from numpy import ndarray
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, column_or_1d
-from torch import Tensor
-
-from laplacebnn.core.runtime import unchanged_on_failure
-from laplacebnn.estimators.committee import ROWS_PER_COLUMN, Committee
-from laplacebnn.estimators.preprocessing import Standardizer, as_array, check_labels_present, numbers
-from laplacebnn.likelihoods.categorical import Bernoulli, Categorical
-from laplacebnn.likelihoods.gaussian import Gaussian
-from laplacebnn.prediction.forecast import Calibration, Forecast
-from laplacebnn.prediction.normal import NormalForecast
-
 
 class BayesianMLPRegressor(RegressorMixin, Committee):
     """A committee of networks with error bars, tuned by the evidence and calibrated by leave-one-out.
@@ -49,6 +33,8 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
     calibration_ : Calibration
     """
 
+    kind = "BayesianMLPRegressor"
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
@@ -56,35 +42,38 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
 
     @unchanged_on_failure
     def fit(self, X: Any, y: Any) -> Self:
-        """X is [rows, columns], and y is [rows] or [rows, outputs]."""
-        x, targets = self._read_training_inputs(X, y), numbers(y, "y", ensure_2d=False)
+        """Fit to X [rows, columns] and y [rows] or [rows, outputs]."""
+        x = self._read_training_inputs(X, y)
+        targets = as_numbers(y, "y", ensure_2d=False)
         check_consistent_length(x, targets)
-        self._flat, targets = targets.ndim == 1, targets.reshape(len(x), -1)
-        self._targets, outputs = Standardizer.of(targets), targets.shape[1]
-        self._fit_members(x, self._targets.for_fitting(targets), outputs, Gaussian([10.0] * outputs))
+        self._flat = targets.ndim == 1
+        targets = targets.reshape(len(x), -1)
+        outputs = targets.shape[1]
+        self._targets = Standardizer.of(targets)
+        self._fit_committee(x, self._targets.for_fitting(targets), outputs, Gaussian([10.0] * outputs))
         return self
 
-    def _calibration(self, x: Tensor, y: Tensor) -> Calibration:
-        """A row that is left out has still shaped the hidden units, and the more so the larger gamma / N is."""
-        found = super()._calibration(x, y)
-        share = sum(float(post.gamma.sum()) for post in self.posteriors_) / len(self.posteriors_) / y.numel()
-        hidden = len(self.posteriors_[0].model.function.slices) > 2
-        # On a wide table gamma is large because of the columns, which leaving a row out already allows for.
-        long = len(x) >= ROWS_PER_COLUMN * x.shape[1]
-        return replace(found, spread=found.spread * (1 - min(share, 0.4)) ** -1.5) if hidden and long else found
+    def _fit_calibration(self, x: Tensor, y: Tensor) -> Calibration:
+        calibration = super()._fit_calibration(x, y)
+        return replace(calibration, spread=calibration.spread * self._widening(x, y))
 
-    def _in_given_units(self, forecast: Forecast) -> Forecast:
-        assert isinstance(forecast, NormalForecast) and forecast.covariance is not None
-        centre, scale = self._targets
-        scale = scale.where(scale != 0, 1e-8 * centre.abs().clamp(min=1))
-        groups = scale.view(forecast.covariance.shape[2:4])
-        forecast.betas = 1 / (forecast.noise_variance()[:, 0] * scale.square())
-        forecast.centre = centre + self._targets.scale * forecast.centre
-        forecast.covariance = forecast.covariance * groups[:, None] * groups[..., None]
-        return forecast
+    def _widening(self, x: Tensor, y: Tensor) -> float:
+        """Return the factor by which leave-one-out understates the variance.
+
+        A row that is left out has still shaped the hidden units, and the more so the larger gamma / N is. On a wide
+        table gamma is large because of the columns, which leaving a row out already allows for.
+        """
+        has_hidden_layer = len(self.posteriors_[0].model.function.slices) > 2
+        if not (has_hidden_layer and is_long(x)):
+            return 1.0
+        gamma = sum(float(posterior.gamma.sum()) for posterior in self.posteriors_) / len(self.posteriors_)
+        return (1 - min(gamma / y.numel(), 0.4)) ** -1.5
+
+    def _in_user_units(self, mixture: Any) -> OutputMixture:
+        return mixture.rescaled(*self._targets)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The mean, and with `return_std` the standard deviation of a new target, noise included."""
+        """Return the mean, and with `return_std` the standard deviation of a new target, noise included."""
         predictive = self.predictive(X)
         column = 0 if self._flat else slice(None)
         mean = as_array(predictive.mean[:, column])
@@ -99,8 +88,10 @@ class BayesianMLPClassifier(ClassifierMixin, Committee):
     y is one column of labels, or several columns of 0 and 1.
     """
 
-    def _default_groups(self, small: bool) -> tuple[str, ...]:
-        return ("ard", "all") if small else ("all",)
+    kind = "BayesianMLPClassifier"
+
+    def _default_groups(self, full_structure: bool) -> tuple[str, ...]:
+        return ("ard", "all") if full_structure else ("all",)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -109,16 +100,18 @@ class BayesianMLPClassifier(ClassifierMixin, Committee):
 
     @unchanged_on_failure
     def fit(self, X: Any, y: Any) -> Self:
-        """X is [rows, columns]. y is labels of any type, or several columns of 0 and 1."""
-        x, labels = self._read_training_inputs(X, y), np.asarray(y)
+        """Fit to X [rows, columns] and y: labels of any type, or several columns of 0 and 1."""
+        x = self._read_training_inputs(X, y)
+        labels = np.asarray(y)
         check_consistent_length(x, labels)
         self._label_type = None
         if labels.ndim == 2 and labels.shape[1] > 1:
-            marks = numbers(y, "y")
+            marks = as_numbers(y, "y")
             if ((marks != 0) & (marks != 1)).any():
                 raise ValueError("Several columns of y must hold only 0 and 1. Fit one classifier for each column.")
-            self.classes_, self._label_type = np.arange(marks.shape[1]), labels.dtype.str
-            self._fit_members(x, marks, marks.shape[1], Bernoulli())
+            self.classes_ = np.arange(marks.shape[1])
+            self._label_type = labels.dtype.str
+            self._fit_committee(x, marks, marks.shape[1], Bernoulli())
             return self
         labels = column_or_1d(labels, warn=True)
         check_labels_present(labels)
@@ -126,17 +119,19 @@ class BayesianMLPClassifier(ClassifierMixin, Committee):
         self.classes_, indices = np.unique(labels, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(f"y has only one class, {self.classes_.tolist()[0]!r}. A classifier needs at least two.")
-        self._fit_members(x, torch.from_numpy(indices), len(self.classes_), Categorical())
+        self._fit_committee(x, torch.from_numpy(indices), len(self.classes_), Categorical())
         return self
 
     def predict_proba(self, X: Any) -> ndarray:
-        """The probability of each of `classes_`, or of a 1 in each column of y."""
+        """Return the probability of each of `classes_`, or of a 1 in each column of y."""
         return as_array(self.predictive(X).probs)
 
     def predict_log_proba(self, X: Any) -> ndarray:
         return np.log(self.predict_proba(X))
 
     def predict(self, X: Any) -> ndarray:
-        """The most probable label."""
+        """Return the most probable label."""
         probs = self.predict_proba(X)
-        return self.classes_[probs.argmax(1)] if self._label_type is None else (probs > 0.5).astype(self._label_type)
+        if self._label_type is None:
+            return self.classes_[probs.argmax(1)]
+        return (probs > 0.5).astype(self._label_type)

@@ -1,136 +1,98 @@
-"""MacKay's re-estimation of alpha and beta (PRML 5.178 and 5.180)."""
+"""MacKay's re-estimation of alpha and beta (PRML 5.178 and 5.180), and the test that it has reached a fixed point."""
 
-import math
-from dataclasses import dataclass
-from typing import NamedTuple
-
-import torch
-from torch import Tensor
-
-from laplacebnn.core.errors import check_choice, check_count
-from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.curvature.types import check_beta_can_change
-from laplacebnn.likelihoods.gaussian import NoiseLikelihood
-
-#: A group with less than this many well-determined weights is switched off, and its alpha rises no further.
-PRUNED = 1e-8
-#: Below this, a group whose alpha still rises is on its way there, and is left out of the stopping test.
-FADING = 1e-3
+#: alpha and beta stay between the inverse of this and this.
 LARGEST = 1e30
-
-
-@dataclass(frozen=True, kw_only=True)
-class Evidence:
-    """Choose alpha and beta from the training data by the evidence.
-
-    Parameters
-    ----------
-    keep : {"best", "last"}
-        Re-estimation does not climb the evidence: past a peak the network overfits. "best" takes the round
-        with the highest evidence, finds the mode there, and raises alpha while that helps. "last" iterates
-        to the textbook fixed point.
-    fixed : tuple of {"alpha", "beta"}
-        Hyperparameters to hold at their given values.
-    warmup : int
-        Rounds of weight updates before the first re-estimation.
-    max_rounds : int
-        The most rounds after the warm-up.
-    """
-
-    keep: str = "best"
-    fixed: tuple[str, ...] = ()
-    warmup: int = 0
-    max_rounds: int = 300
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "fixed", (self.fixed,) if isinstance(self.fixed, str) else tuple(self.fixed))
-        check_choice("keep", self.keep, ("best", "last"))
-        for name in self.fixed:
-            check_choice("fixed", name, ("alpha", "beta"))
-        check_count("warmup", self.warmup, minimum=0)
-        check_count("max_rounds", self.max_rounds)
-
-
-class Round(NamedTuple):
-    """One entry of a Laplace posterior's history. `stage` is round, retry, climb, prune, mode, tune or update."""
-
-    stage: str
-    alpha: Tensor
-    beta: float | Tensor | None
-    gamma: Tensor
-    error: float
-    log_evidence: float
-
-    @classmethod
-    def of(cls, stage: str, state: LocalQuadratic) -> "Round":
-        return cls(stage, state.model.alpha, state.model.beta, state.gamma, state.error, state.log_evidence)
+#: A group with a gamma below this is switched off, and its alpha rises no further.
+SWITCHED_OFF_GAMMA = 1e-8
+#: A group with a gamma below this, and an alpha that still rises, is on its way to being switched off.
+FADING_GAMMA = 1e-3
+#: alpha and beta have converged once one more update would change their logarithms by less than this.
+CONVERGED_CHANGE = 1e-3
 
 
 @dataclass(frozen=True)
-class Rule:
-    """One step of re-estimation, within limits."""
+class MacKayUpdate:
+    """One re-estimation at fixed weights. Calling it returns the expansion with the new alpha and beta.
+
+    Attributes
+    ----------
+    fixed : tuple of {"alpha", "beta"}
+    alpha_floor : float, or Tensor [groups]
+    beta_ceiling : float
+    """
 
     fixed: tuple[str, ...] = ()
     alpha_floor: Tensor | float = 1 / LARGEST
     beta_ceiling: float = LARGEST
 
-    def alpha(self, state: LocalQuadratic, tie_inputs: bool = False) -> Tensor:
-        old, gamma, squares = state.model.alpha, state.gamma.clone(), state.squared_weights.clone()
+    def __call__(self, quadratic: LocalQuadratic) -> LocalQuadratic:
+        alpha = self.alpha(quadratic.model.alpha, quadratic.gamma, quadratic.squared_weights)
+        return quadratic.at(alpha, self.beta(quadratic))
+
+    def alpha(self, old: Tensor, gamma: Tensor, squared_weights: Tensor) -> Tensor:
+        """Return alpha = gamma / w'w for each group (PRML 5.178)."""
         if "alpha" in self.fixed:
             return old
-        if tie_inputs:
-            inputs = slice(state.model.grouping.inputs)
-            gamma[inputs], squares[inputs] = gamma[inputs].sum(), squares[inputs].sum()
         # Weights that sit on the prior's mean, or that no output depends on, say nothing about alpha.
-        new = (gamma / squares).where((squares > 0) & (gamma > 0), old)
-        new = new.where(gamma > PRUNED, new.minimum(old))
-        return new.maximum(torch.as_tensor(self.alpha_floor, dtype=new.dtype, device=new.device)).clamp(max=LARGEST)
+        new = (gamma / squared_weights).where((squared_weights > 0) & (gamma > 0), old)
+        new = new.where(gamma > SWITCHED_OFF_GAMMA, new.minimum(old))
+        floor = torch.as_tensor(self.alpha_floor, dtype=new.dtype, device=new.device)
+        return new.maximum(floor).clamp(max=LARGEST)
 
-    def beta(self, state: LocalQuadratic) -> Tensor | None:
-        likelihood = state.model.likelihood
-        if "beta" in self.fixed or not isinstance(likelihood, NoiseLikelihood):
+    def beta(self, quadratic: LocalQuadratic) -> Tensor | None:
+        """Return beta = (N - gamma) / sum (y - t)^2 (PRML 5.180), or None if there is no beta to change."""
+        likelihood = quadratic.model.likelihood
+        if "beta" in self.fixed or not likelihood.has_beta:
             return None
-        old, gamma, count = state.model.betas, state.source.power * state.gamma_by_beta, state.misfit.count
-        squares = likelihood.weighted_squares(state.misfit)
-        # Only an approximate structure can have gamma >= N. The EM form has the same fixed point.
-        new = torch.where(gamma < count, (count - gamma) / squares, count / (squares + gamma / old))
+        old = quadratic.model.betas
+        count = quadratic.statistics.count
+        gamma = quadratic.curvature_type.beta_power * quadratic.gamma_by_beta
+        squares = likelihood.sum_of_squares(quadratic.statistics)
+        new = ((count - gamma) / squares).where(gamma < count, em_beta(old, count, gamma, squares))
         return new.where(squares > 0, old).clamp(1 / LARGEST, self.beta_ceiling)
 
-    def __call__(self, state: LocalQuadratic, tie_inputs: bool = False) -> LocalQuadratic:
-        return state.at(self.alpha(state, tie_inputs), self.beta(state))
+
+def em_beta(old: Tensor, count: Tensor, gamma: Tensor, squares: Tensor) -> Tensor:
+    """Return the EM form of the rule for beta, which has the same fixed point and stays positive when gamma >= N.
+
+    Only an approximate structure can give such a gamma.
+    """
+    return count / (squares + gamma / old)
+
+
+def hyperparameters(quadratic: LocalQuadratic) -> Tensor:
+    """Return the alphas and then the betas, as one vector."""
+    return torch.cat([quadratic.model.alpha, quadratic.model.betas])
 
 
 def log_change(old: LocalQuadratic, new: LocalQuadratic) -> Tensor:
-    return torch.cat([new.model.alpha / old.model.alpha, new.model.betas / old.model.betas]).log()
+    return (hyperparameters(new) / hyperparameters(old)).log()
 
 
-def distance(old: LocalQuadratic, new: LocalQuadratic) -> float:
-    """The largest relative change, apart from the alphas of groups that are being switched off."""
+def largest_change(old: LocalQuadratic, new: LocalQuadratic) -> float:
+    """Return the largest change of a log hyperparameter, apart from the alphas that are rising to infinity."""
     change = log_change(old, new)
-    fading = (old.gamma < FADING) & (change[: len(old.gamma)] > 0)
-    change[: len(old.gamma)][fading] = 0
+    alpha_change = change[: len(old.gamma)]
+    alpha_change[(old.gamma < FADING_GAMMA) & (alpha_change > 0)] = 0
     return float(change.abs().max())
 
 
-def tune_at_fixed_weights(state: LocalQuadratic, rule: Rule, history: list[Round]) -> tuple[LocalQuadratic, bool]:
-    """The evidence's maximum over alpha and beta, and whether it was reached.
+class FixedPointTest:
+    """A `stop` for the evidence loop, which is true once `update` hardly changes alpha and beta.
 
-    The weights do not follow, so the plain rule overshoots. Each step is shortened by a secant estimate.
+    That is a change below `tolerance`, or one below `CONVERGED_CHANGE` that rounding keeps from falling further.
     """
-    if "beta" not in rule.fixed:
-        check_beta_can_change(state.model.likelihood, state.source)
-    state, groups, previous = state.for_many_values(), len(state.model.groups), math.inf
-    last_change = last_step = state.scale.new_full((groups + len(state.scale),), math.nan)
-    for _ in range(100):
-        history.append(Round.of("tune", state))
-        proposed = rule(state)
-        left = distance(state, proposed)
-        # Factors in float32 leave a jitter that no further step removes.
-        if left < (1e-10 if state.spectral else 1e-7) or previous <= left < 1e-3:
-            return state, True
-        change, previous = log_change(state, proposed), left
-        share = (last_step / (last_change - change)).nan_to_num(2 / 3).clamp(0.3, 1.0)
-        last_change, last_step = change, share * change
-        moved = torch.cat([state.model.alpha, state.model.betas]) * last_step.exp()
-        state = state.at(moved[:groups], None if state.model.beta is None else moved[groups:])
-    return state, left < 1e-3
+
+    def __init__(self, update: Step, tolerance: float = CONVERGED_CHANGE) -> None:
+        self._update = update
+        self._tolerance = tolerance
+        self._change = math.inf
+
+    @property
+    def converged(self) -> bool:
+        return self._change < CONVERGED_CHANGE
+
+    def __call__(self, quadratic: LocalQuadratic) -> bool:
+        previous = self._change
+        self._change = largest_change(quadratic, self._update(quadratic))
+        return self._change < self._tolerance or (self.converged and self._change >= previous)

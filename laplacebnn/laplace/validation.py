@@ -1,106 +1,114 @@
 """Choosing alpha, beta and a calibration on held-out rows."""
 
-import math
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from typing import Any, NamedTuple
-
-import torch
-from torch import Tensor
-
-from laplacebnn.core.memory import batch_rows, check_memory, memory_limit
-from laplacebnn.curvature.jacobians.blocks import Jacobian
-from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.curvature.types import check_beta_can_change
-from laplacebnn.likelihoods.gaussian import Gaussian
-from laplacebnn.likelihoods.hessian_sqrt import IdentitySqrt
-from laplacebnn.model.distributed import read_problem
-from laplacebnn.prediction.calibration import VALIDATION_TEMPERATURES, Scored, calibrate, least_on_log_scale, loss
-from laplacebnn.prediction.forecast import Calibration
-from laplacebnn.prediction.linearised import jacobian_floats, jacobian_forecast, output_group
-
+VALIDATION_TEMPERATURES = (0.1, 10.0)
 #: The loss often flattens as alpha grows and the error bars vanish. Losses this close, in nats over all the rows,
 #: cannot be told apart, and the widest error bars among them are kept.
 TIE = 0.5
-DECADES = range(-4, 9)
+#: The powers of ten by which alpha and beta are multiplied in the search.
+ALPHA_DECADES = range(-4, 9)
+BETA_DECADES = range(-3, 4)
 
 
 class Trial(NamedTuple):
-    state: LocalQuadratic
+    """Hyperparameters and a calibration, with the negative log-likelihood of the validation rows under them."""
+
+    quadratic: LocalQuadratic
     calibration: Calibration
     loss: float
 
 
-class Validation:
-    """Held-out rows, with their Jacobians kept if there is room."""
+class ValidationSet:
+    """Held-out rows. Their Jacobians do not depend on alpha or beta, so they are kept if there is room."""
 
-    def __init__(self, state: LocalQuadratic, data: Any, tick: Callable[[], object]) -> None:
-        self._state, self._problem, self._tick = state, read_problem(state.model, data), tick
-        problem, device = self._problem, state.model.function.device
-        example, rows = problem.example_output[0], problem.data.expected_rows
-        group = output_group(state.model.likelihood, example)
-        what = "The covariances of the validation rows"
-        check_memory(8 * (rows or 0) * example.numel() * group, device, what, "Pass fewer rows.")
-        self._rows = batch_rows(
-            problem.row_numel + jacobian_floats(state, problem.example_batch.x, example.numel()), device
-        )
-        cost = state.curvature.jacobians.numel(state.model.weights, problem.example_batch.x)
-        held = (cost.inputs + example.numel() * (cost.direction + 1)) * example.element_size()
-        self._kept = list(self._jacobians()) if (rows or 0) * held < min(memory_limit(device) / 4, 2e9) else None
+    def __init__(self, quadratic: LocalQuadratic, data: Any, callback: Callback) -> None:
+        model = quadratic.model
+        problem = read_problem(model, data)
+        self._model = model
+        self._problem = problem
+        self._provider = quadratic.curvature.jacobians
+        self._callback = callback
+        example = problem.example_output[0]
+        rows = problem.data.expected_rows or 0
+        needed = 8 * rows * example.numel() * model.likelihood.covariance_block(example)
+        check_memory(needed, model.device, "The covariances of the validation rows", "Pass fewer rows.")
+        row_numel = problem.row_numel + covariance_numel(quadratic, problem.example_batch.x, example.numel())
+        self._batch_rows = batch_rows(row_numel, model.device)
+        numel = self._provider.numel(model.weights, problem.example_batch.x)
+        row_bytes = (numel.inputs + example.numel() * (numel.direction + 1)) * example.element_size()
+        has_room = rows * row_bytes < min(memory_limit(model.device) / 4, 2e9)
+        self._kept = list(self._jacobians()) if has_room else None
 
     def _jacobians(self) -> Iterable[tuple[Tensor, Jacobian, Tensor]]:
-        model = self._state.model
-        for batch in self._problem.data.batches(self._rows):
-            output, jacobian = self._state.curvature.jacobians(model.weights, batch.x, IdentitySqrt)
-            model.likelihood.check_shapes(output, batch.y)
+        """Yield each batch's output, Jacobian and targets."""
+        for batch in self._problem.data.batches(self._batch_rows):
+            output, jacobian = self._provider(self._model.weights, batch.x, IdentitySqrt)
+            self._model.likelihood.check_shapes(output, batch.y)
             yield output, jacobian, batch.y
 
     @torch.no_grad()
-    def trial(self, state: LocalQuadratic, calibration: Calibration | None = None) -> Trial:
-        """The loss at these hyperparameters, with the given calibration or else the best."""
-        rows = [Scored(jacobian_forecast(state, *found), y) for *found, y in self._kept or self._jacobians()]  # type: ignore[arg-type]
-        rows = self._problem.data.all_gather(rows)
-        self._tick()
-        state = replace(state)  # without its factor, which is large
+    def trial(self, quadratic: LocalQuadratic, calibration: Calibration | None = None) -> Trial:
+        """Return the loss at these hyperparameters, with the given calibration or else the best one."""
+        batches = [
+            HeldOut(mixture_from_jacobian(quadratic, output, jacobian), y)
+            for output, jacobian, y in self._kept or self._jacobians()
+        ]
+        batches = self._problem.data.all_gather(batches)
+        self._callback()
+        quadratic = replace(quadratic)  # a copy without the factorised A, which is large
         if calibration is None:
-            return Trial(state, *calibrate(rows, VALIDATION_TEMPERATURES))
-        return Trial(state, calibration, loss(rows, calibration))
+            return Trial(quadratic, *batches[0].mixture.fit_calibration(batches, VALIDATION_TEMPERATURES))
+        return Trial(quadratic, calibration, held_out_loss(batches, calibration))
 
+    def scan(self, quadratic: LocalQuadratic, name: str, decades: range) -> list[Trial]:
+        """Try "alpha" or "beta" times these powers of ten, and then near the best. Return all trials, smallest first."""
+        value = quadratic.model.alpha if name == "alpha" else quadratic.model.betas
+        trials: dict[float, Trial] = {}
 
-def _along(trial: Callable[[float], Trial], factors: list[float]) -> list[Trial]:
-    """Trials at these factors, and then between the neighbours of the best."""
-    trials = {factor: trial(factor) for factor in factors}
-    best = min(factors, key=lambda factor: trials[factor].loss)
-    least_on_log_scale(lambda factor: trials.setdefault(factor, trial(factor)).loss, best / 10, best * 10)
-    return [trials[factor] for factor in sorted(trials)]
+        def loss_at(factor: float) -> float:
+            if factor not in trials:
+                trials[factor] = self.trial(quadratic.at(**{name: value * factor}))
+            return trials[factor].loss
+
+        best = min((10.0**decade for decade in decades), key=loss_at)
+        minimize_on_log_scale(loss_at, best / 10, best * 10)
+        return [trials[factor] for factor in sorted(trials)]
 
 
 def tune_on_validation(
-    state: LocalQuadratic, calibration: Calibration, fixed: tuple[str, ...], data: Any, tick: Callable[[], object]
+    quadratic: LocalQuadratic, calibration: Calibration, fixed: tuple[str, ...], data: Any, callback: Callback
 ) -> Trial:
-    """The groups' alphas keep their ratios. The result is never worse on these rows than what was given."""
-    validation = Validation(state, data, tick)
-    before, best = validation.trial(state, calibration), validation.trial(state)
-    tune_beta = state.model.beta is not None and "beta" not in fixed
-    # Standardizer a Gaussian's alpha and beta together scales its predictive variance, as the calibration does.
-    by_spread = isinstance(state.model.likelihood, Gaussian) and state.source.power == 1 and "alpha" not in fixed
-    for _ in range(2 if tune_beta and not by_spread else 1):
-        if tune_beta and not by_spread:
-            check_beta_can_change(state.model.likelihood, state.source)
-            best = min(_scaling(validation, best.state, "beta", range(-3, 4)), key=lambda trial: trial.loss)
-        if "alpha" not in fixed:
-            trials = _scaling(validation, best.state, "alpha", DECADES)
-            least = min(trial.loss for trial in trials)
-            best = next(trial for trial in trials if trial.loss <= max(least, min(least + TIE, before.loss)))
-    if not best.loss < before.loss or not math.isfinite(best.loss):
-        return before
-    if tune_beta and by_spread:
-        model, spread = best.state.model, best.calibration.spread
-        state = best.state.at(model.alpha / spread, model.betas / spread)
-        return Trial(state, replace(best.calibration, spread=1.0), best.loss)
+    """Return the best trial on `data`, or the given values if none is better. The groups' alphas keep their ratios."""
+    validation = ValidationSet(quadratic, data, callback)
+    given = validation.trial(quadratic, calibration)
+    best = validation.trial(quadratic)
+    likelihood = quadratic.model.likelihood
+    tune_alpha = "alpha" not in fixed
+    tune_beta = likelihood.has_beta and "beta" not in fixed
+    # Dividing alpha and beta by one factor multiplies the predictive variance by it, as a calibration's spread does.
+    # The spread that is fitted in every trial then gives beta, with no search.
+    beta_from_spread = (
+        tune_alpha and tune_beta and likelihood.can_calibrate and quadratic.curvature_type.beta_power == 1
+    )
+    scan_beta = tune_beta and not beta_from_spread
+    if scan_beta:
+        quadratic.curvature_type.check_beta_can_change(likelihood)
+    for _ in range(2 if scan_beta else 1):
+        if scan_beta:
+            best = min(validation.scan(best.quadratic, "beta", BETA_DECADES), key=lambda trial: trial.loss)
+        if tune_alpha:
+            best = widest_of_best(validation.scan(best.quadratic, "alpha", ALPHA_DECADES), given.loss)
+    if not best.loss < given.loss or not math.isfinite(best.loss):
+        return given
+    if beta_from_spread:
+        model = best.quadratic.model
+        spread = best.calibration.spread
+        rescaled = best.quadratic.at(model.alpha / spread, model.betas / spread)
+        return Trial(rescaled, replace(best.calibration, spread=1.0), best.loss)
     return best
 
 
-def _scaling(validation: Validation, state: LocalQuadratic, name: str, decades: range) -> list[Trial]:
-    value = state.model.alpha if name == "alpha" else state.model.betas
-    return _along(lambda factor: validation.trial(state.at(**{name: value * factor})), [10.0**d for d in decades])
+def widest_of_best(trials: list[Trial], given_loss: float) -> Trial:
+    """Return the trial with the smallest alpha among those that tie for the least loss, and beat `given_loss`."""
+    least = min(trial.loss for trial in trials)
+    highest_allowed = max(least, min(least + TIE, given_loss))
+    return next(trial for trial in trials if trial.loss <= highest_allowed)

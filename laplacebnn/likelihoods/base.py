@@ -1,24 +1,21 @@
-"""What the library needs of a likelihood, all derived from a `torch.distributions` object."""
+"""The base class of the likelihoods, which derives all that the library needs from a `torch.distributions` object."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
-
-import torch
-from torch import Tensor
-from torch.distributions import Distribution, kl_divergence
-
-from laplacebnn.core.runtime import differentiable, seeded
-from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
-
-FISHER_DRAWS = 512
+#: With more classes or outputs than this, a prediction has their variances and not their covariance.
+LARGEST_COVARIANCE_BLOCK = 300
 
 
 @dataclass(frozen=True)
 class LossStatistics:
-    """What some rows contribute to the error, in a form that serves at any beta.
+    """Sums over some rows from which their negative log-likelihood follows at any beta.
 
-    `total` and `count` have one entry per beta, or one in all where there is none. `count` counts scalar
-    targets. `squares` keeps the squared residuals of a likelihood whose error is not linear in beta.
+    Attributes
+    ----------
+    total : Tensor [n_betas]
+        Half the sum of squared errors for Gaussian noise. With no beta, the negative log-likelihood itself.
+    count : Tensor [n_betas]
+        The number of scalar targets, N.
+    squares : list of Tensor
+        Every squared residual, kept only by a likelihood whose error is not linear in beta.
     """
 
     total: Tensor
@@ -27,6 +24,10 @@ class LossStatistics:
 
     def __add__(self, other: "LossStatistics") -> "LossStatistics":
         return LossStatistics(self.total + other.total, self.count + other.count, self.squares + other.squares)
+
+    def check_finite(self) -> None:
+        if not self.total.isfinite().all():
+            raise ValueError("The network's output is NaN or infinite on some rows. Check x and the network.")
 
 
 class Likelihood(ABC):
@@ -41,6 +42,16 @@ class Likelihood(ABC):
 
     #: Whether each target depends on its own output alone.
     elementwise = False
+    #: Whether the targets are class labels and the outputs are logits.
+    is_classification = False
+    #: The axis of the network's output that holds the classes, where that may not be the last.
+    class_dim: int | None = None
+    #: Whether there is a noise precision beta for the evidence to choose.
+    has_beta = False
+    #: Whether -ln p is beta times a function of the residuals, plus a constant.
+    error_is_linear_in_beta = True
+    #: Whether a `Calibration` changes the predictive distribution.
+    can_calibrate = False
 
     def __init_subclass__(cls) -> None:
         if "distribution" in vars(cls) and "log_prob" not in vars(cls) and cls.log_prob is not Likelihood.log_prob:
@@ -50,25 +61,32 @@ class Likelihood(ABC):
 
     @abstractmethod
     def distribution(self, output: Tensor) -> Distribution:
-        """The distribution of the targets, given outputs of shape [rows, ...]."""
+        """Return the distribution of the targets, given outputs of shape [rows, ...]."""
 
-    def adapted(self, output: Tensor, y: Tensor) -> "Likelihood":
-        """This likelihood, checked against a few rows, with whatever it leaves to the data filled in."""
+    # Reading the targets
+
+    def bind(self, output: Tensor, y: Tensor) -> "Likelihood":
+        """Check this likelihood against a few rows, and return it with any options that the data decide."""
         return self
 
     def target_shape(self, output: Tensor) -> torch.Size:
+        """Return the shape of the targets that belong to `output`."""
         distribution = self.distribution(output)
         return distribution.batch_shape + distribution.event_shape
 
     def targets(self, y: Tensor, output: Tensor) -> Tensor:
-        """`y` in the form that `log_prob` takes. `output` is a few rows of output, maybe of other inputs."""
-        y = fit_axes(y, self.target_shape(output)).to(output.dtype)
+        """Check `y`, and return it in the shape and dtype that `log_prob` takes.
+
+        `output` is only an example of the network's output, and may belong to other rows.
+        """
+        y = match_axes(y, self.target_shape(output)).to(output.dtype)
         support = self.distribution(output[:1]).support
         if support is not None and not support.check(y).all():
             raise ValueError(f"y has values outside the support of {type(self).__name__}, which is {support}.")
         return y
 
     def check_shapes(self, output: Tensor, y: Tensor) -> None:
+        """Refuse targets that would broadcast against the output instead of matching it."""
         expected = self.target_shape(output)
         if y.shape != expected:
             raise ValueError(
@@ -77,81 +95,109 @@ class Likelihood(ABC):
                 "Change the number of outputs, or the targets."
             )
 
+    def describe_targets(self, output: Tensor) -> str:
+        """Return a phrase, such as "3 classes", that is the same for all likelihoods of one task."""
+        support = self.distribution(output).support
+        kind = "counts" if support is not None and support.is_discrete else "real targets"
+        return f"{kind} of shape {tuple(self.target_shape(output)[1:])}"
+
+    # The error and its curvature
+
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
-        """ln p(y | output) of each row."""
+        """Return ln p(y | output) of each row, [rows]."""
         try:
             distribution = self.distribution(output)
         except ValueError:
-            # A trial step can overflow a scale or a rate. That step is bad; the model is not.
+            # A trial step of the optimiser can overflow a scale or a rate. It is then rejected for its infinite error.
             return output.flatten(1).sum(1) * 0 - torch.inf
         return distribution.log_prob(y).reshape(len(y), -1).sum(1)
 
-    def root(self, output: Tensor, y: Tensor) -> HessianSqrt:
-        """A root of the expected curvature of -ln p in the outputs, without the factor beta."""
-        with differentiable():
-            fisher = self._fisher_from_divergence(output.detach())
-            if fisher is None:
-                fisher = self._fisher_from_draws(output.detach())
-        values, vectors = torch.linalg.eigh(fisher)
-        return HessianSqrt((vectors * values.clamp(min=0).sqrt()[:, None]).mT)
+    def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
+        """Return B, where BB' is each row's expected Hessian of -ln p in its outputs, without the factor beta."""
+        return fisher_sqrt(self.distribution, output)
 
-    def _fisher_from_divergence(self, output: Tensor) -> Tensor | None:
-        """The Hessian of KL(p || q) at q = p, where torch has that divergence and it is smooth."""
-        moved = output.clone().requires_grad_()
-        fixed = self.distribution(output)
-        inner = getattr(fixed, "base_dist", fixed)
-        if isinstance(inner, torch.distributions.Laplace):
-            return None  # autograd sees no curvature at the kink of its divergence
-        try:
-            divergence = kl_divergence(fixed, self.distribution(moved)).sum()
-        except NotImplementedError:
-            return None
-        slope = torch.autograd.grad(divergence, moved, create_graph=True)[0].flatten(1).sum(0)
-        rows = [torch.autograd.grad(entry, moved, retain_graph=True)[0].flatten(1) for entry in slope]
-        fisher = torch.stack(rows, 1)
-        return fisher if fisher.isfinite().all() else None
-
-    def _fisher_from_draws(self, output: Tensor) -> Tensor:
-        scores = []
-        for seed, rows in enumerate(output.split(256)):
-            repeated = rows.repeat_interleave(FISHER_DRAWS, 0).requires_grad_()
-            distribution = self.distribution(repeated)
-            with seeded(seed, output.device):
-                score = torch.autograd.grad(distribution.log_prob(distribution.sample()).sum(), repeated)[0]
-            score = score.reshape(len(rows), FISHER_DRAWS, -1)
-            scores.append(score.mT @ score / FISHER_DRAWS)
-        return torch.cat(scores)
-
-    def cdf(self, output: Tensor, y: Tensor) -> Tensor:
-        """P(target <= y), elementwise. Without it, quantiles are read from samples."""
-        return self.distribution(output).cdf(y)
-
-    def misfit(self, output: Tensor, y: Tensor) -> LossStatistics:
+    def statistics(self, output: Tensor, y: Tensor) -> LossStatistics:
+        """Return the sums over these rows that `error` takes."""
         total = -self.log_prob(output, y).sum(dtype=torch.float64).reshape(1)
         return LossStatistics(total, torch.full_like(total, y.numel()))
 
-    def part(self, output: Tensor, y: Tensor, index: int) -> Tensor:
-        """The error that one beta multiplies, up to a constant."""
+    def error(self, statistics: LossStatistics) -> Tensor:
+        """Return -ln p(y | w) of the rows behind `statistics`, with every constant."""
+        return statistics.total.sum()
+
+    def error_per_beta(self, output: Tensor, y: Tensor, index: int) -> Tensor:
+        """Return the term of -ln p(y | w) that beta number `index` multiplies, up to a constant."""
         return -self.log_prob(output, y).sum()
 
-    def error(self, misfit: LossStatistics) -> Tensor:
-        """-ln p(y | w) of those rows, with every constant."""
-        return misfit.total.sum()
+    def with_error(self, statistics: LossStatistics, error: Tensor) -> LossStatistics:
+        """Return statistics of the same rows, shifted so that they give this `error`."""
+        shift = (error - self.error(statistics)) / len(statistics.total)
+        return replace(statistics, total=statistics.total + shift)
 
-    def with_error(self, misfit: LossStatistics, error: Tensor) -> LossStatistics:
-        """The misfit of the same rows, changed so that it gives this error."""
-        return replace(misfit, total=misfit.total + (error - self.error(misfit)) / len(misfit.total))
+    def explains_little(self, fitted: LossStatistics, constant: LossStatistics) -> bool:
+        """Return whether a fit gains less over a constant output than halving a Gaussian's variance would."""
+        gain = self.error(constant) - self.error(fitted)
+        return bool(gain < constant.count.sum() * math.log(2) / 2)
 
-    def scale(self, device: torch.device) -> Tensor:
-        """The factor on each part of the curvature: beta, or 1 where there is none."""
+    # The noise precision, for which see `NoiseLikelihood`
+
+    def betas(self, device: torch.device) -> Tensor:
+        """Return the betas as float64 [n_betas], or a single 1 where there is no beta."""
         return torch.ones(1, dtype=torch.float64, device=device)
+
+    def with_beta(self, beta: Any) -> Self:
+        """Return this likelihood with another beta."""
+        raise ValueError(f"{self!r} has no beta. Leave it out.")
+
+    def sum_of_squares(self, statistics: LossStatistics) -> Tensor:
+        """Return the sum of squared errors in PRML 5.180, [n_betas]."""
+        return 2 * statistics.total
+
+    # Prediction
+
+    def predictive(
+        self, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
+    ) -> OutputMixture:
+        """Return the distribution of the targets, given Gaussians over the outputs as `OutputMixture` describes."""
+        return OutputMixture(self, means, covariances, calibration)
+
+    def covariance_block(self, output: Tensor) -> int:
+        """Return how many neighbouring outputs a prediction needs the joint covariance of."""
+        return output.shape[-1] if output.shape[-1] <= LARGEST_COVARIANCE_BLOCK else 1
+
+    def cdf(self, output: Tensor, y: Tensor) -> Tensor:
+        """Return P(target <= y), elementwise. Where the distribution has none, quantiles are read from samples."""
+        return self.distribution(output).cdf(y)
+
+    def class_table(self, probs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Flatten a classifier's `probs` and `labels` to [n, classes] and [n], keeping the labels that count."""
+        raise TypeError(f"{self!r} is not a likelihood for classes.")
+
+    # Saving
+
+    def to_state(self) -> State:
+        """Return the entries of a state that describe this likelihood. A file has only the name of a user's own."""
+        beta = getattr(self, "beta", None) if self.has_beta else None
+        if is_option(self):
+            return {"likelihood": self, "beta": beta}
+        return {"likelihood": type(self).__name__, "beta": beta, "own": PickleOnly({"likelihood": self})}
+
+    @staticmethod
+    def from_state(state: State, user_code: UserCode) -> "Likelihood":
+        if isinstance(state["likelihood"], Likelihood):
+            return state["likelihood"]
+        name = state["likelihood"]
+        likelihood = user_object(state.get("own", {}), user_code, "likelihood", f"a {name}")
+        if type(likelihood).__name__ != name:
+            raise ValueError(f"likelihood= is a {type(likelihood).__name__}, but the model was fitted with a {name}.")
+        return likelihood.with_beta(state["beta"]) if likelihood.has_beta else likelihood
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
 
-def fit_axes(y: Tensor, shape: torch.Size) -> Tensor:
-    """Add or drop trailing axes of length 1, so that (N,) and (N, 1) are the same targets."""
+def match_axes(y: Tensor, shape: torch.Size) -> Tensor:
+    """Add or drop axes of length 1 so that `y` has as many as `shape`. So (N,) and (N, 1) are the same targets."""
     while y.ndim > len(shape) and y.shape[-1] == 1:
         y = y.squeeze(-1)
     if y.ndim + 1 == len(shape) and 1 in shape[1:]:

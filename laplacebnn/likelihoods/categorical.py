@@ -1,48 +1,9 @@
-"""Likelihoods for classes. The network outputs logits."""
-
-from dataclasses import dataclass, replace
-
-import torch
-from torch import Tensor, distributions
-from torch.nn import functional
-
-from laplacebnn.likelihoods.base import Likelihood, fit_axes
-from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt, SoftmaxSqrt
+"""One of several classes by the softmax, and the moderated probabilities."""
 
 
-def _describe(labels: Tensor) -> str:
-    values = [f"{value:g}" for value in labels.double().unique().tolist()]
-    return ", ".join(values if len(values) <= 6 else [*values[:3], "...", *values[-2:]])
-
-
-@dataclass(frozen=True)
-class Bernoulli(Likelihood):
-    """Labels 0 or 1, with one logit per label (PRML 5.181). Several outputs are independent labels."""
-
-    def distribution(self, output: Tensor) -> distributions.Distribution:
-        return distributions.Bernoulli(logits=output, validate_args=False)
-
-    def target_shape(self, output: Tensor) -> torch.Size:
-        return output.shape
-
-    def targets(self, y: Tensor, output: Tensor) -> Tensor:
-        y = fit_axes(y, output.shape).to(output.dtype)
-        if ((y != 0) & (y != 1)).any():
-            raise ValueError(
-                f"Bernoulli labels must be 0 or 1, but y holds {_describe(y)}. Recode them (y > 0 does it "
-                "for -1/+1), or use Categorical() for more than two classes."
-            )
-        return y
-
-    def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
-        return functional.logsigmoid(output * (2 * y - 1)).flatten(1).sum(1)
-
-    def root(self, output: Tensor, y: Tensor) -> HessianSqrt:
-        return DiagonalSqrt((output.sigmoid() * (-output).sigmoid()).sqrt())
-
-
+@loadable_option
 @dataclass(frozen=True, kw_only=True)
-class Categorical(Likelihood):
+class Categorical(ClassLikelihood):
     """One of C classes, by the softmax of C logits. Targets are indices from 0, or one-hot rows.
 
     Parameters
@@ -57,21 +18,22 @@ class Categorical(Likelihood):
     ignore_index: int = -100
     class_dim: int | None = None
 
-    def distribution(self, output: Tensor) -> distributions.Distribution:
+    def distribution(self, output: Tensor) -> Distribution:
         return distributions.Categorical(logits=output, validate_args=False)
 
-    def adapted(self, output: Tensor, y: Tensor) -> Likelihood:
+    def bind(self, output: Tensor, y: Tensor) -> Likelihood:
         if output.ndim == 2 and output.shape[1] < 2:
             raise ValueError("Categorical needs one output per class. For a single logit, use Bernoulli().")
         if output.ndim == 2 or self.class_dim is not None:
             return self
-        last, first = y.shape[1:] == output.shape[1:-1], y.shape[1:] == output.shape[2:]
-        if last == first:
+        classes_last = y.shape[1:] == output.shape[1:-1]
+        classes_first = y.shape[1:] == output.shape[2:]
+        if classes_last == classes_first:
             raise ValueError(
                 f"Outputs of shape {tuple(output.shape[1:])} and labels of shape {tuple(y.shape[1:])} do not "
                 "show which axis holds the classes. Pass Categorical(class_dim=1) or class_dim=-1."
             )
-        return replace(self, class_dim=-1 if last else 1)
+        return replace(self, class_dim=-1 if classes_last else 1)
 
     def target_shape(self, output: Tensor) -> torch.Size:
         return output.shape[:-1]
@@ -82,26 +44,124 @@ class Categorical(Likelihood):
         if y.ndim == output.ndim and y.shape[axis] == 1:
             y = y.squeeze(axis)
         elif y.ndim == output.ndim:
-            y = y.movedim(axis, -1).double()
-            if y.shape[-1] != classes or ((y != 0) & (y != 1)).any() or (y.sum(-1) != 1).any():
-                raise ValueError(
-                    f"y has {y.shape[-1]} columns, but its rows are not one-hot over the network's {classes} "
-                    "classes. Pass class indices, or use Bernoulli() for several labels per row."
-                )
-            y = y.argmax(-1)
+            y = _labels_of_one_hot(y.movedim(axis, -1).double(), classes)
         labels = y.long()
-        if ((labels != y) | (((labels < 0) | (labels >= classes)) & (labels != self.ignore_index))).any():
+        out_of_range = ((labels < 0) | (labels >= classes)) & (labels != self.ignore_index)
+        if ((labels != y) | out_of_range).any():
             raise ValueError(
                 f"The network has {classes} outputs, so labels must be whole numbers from 0 to {classes - 1}, "
-                f"but y holds {_describe(y)}. Recode them, or change the number of outputs."
+                f"but y holds {format_labels(y)}. Recode them, or change the number of outputs."
             )
         return labels
 
+    def describe_targets(self, output: Tensor) -> str:
+        return f"{output.shape[-1]} classes"
+
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
         counted = y != self.ignore_index
-        picked = output.log_softmax(-1).gather(-1, (y * counted)[..., None]).squeeze(-1)
-        return picked.where(counted, 0).reshape(len(y), -1).sum(1)
+        of_labels = output.log_softmax(-1).gather(-1, (y * counted)[..., None]).squeeze(-1)
+        return of_labels.where(counted, 0).reshape(len(y), -1).sum(1)
 
-    def root(self, output: Tensor, y: Tensor) -> HessianSqrt:
+    def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
         probs = output.softmax(-1).reshape(len(y), -1, output.shape[-1])
         return SoftmaxSqrt(probs, (y != self.ignore_index).reshape(len(y), -1))
+
+    def class_table(self, probs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        probs = probs.movedim(self.class_dim or -1, -1).flatten(0, -2)
+        labels = labels.flatten()
+        counted = labels != self.ignore_index
+        return probs[counted], labels[counted]
+
+    def predictive(
+        self, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
+    ) -> OutputMixture:
+        return CategoricalMixture(self, means, covariances, calibration)
+
+
+def _labels_of_one_hot(y: Tensor, classes: int) -> Tensor:
+    if y.shape[-1] != classes or ((y != 0) & (y != 1)).any() or (y.sum(-1) != 1).any():
+        raise ValueError(
+            f"y has {y.shape[-1]} columns, but its rows are not one-hot over the network's {classes} "
+            "classes. Pass class indices, or use Bernoulli() for several labels per row."
+        )
+    return y.argmax(-1)
+
+
+class SoftmaxSqrt(HessianSqrt):
+    """B with BB' = diag(p) - pp' at each position. That matrix has rank C - 1, so B has C - 1 directions.
+
+    `probs` is [rows, positions, C]. A position that is not `counted` [rows, positions] has B = 0.
+    """
+
+    def __init__(self, probs: Tensor, counted: Tensor) -> None:
+        self._probs = probs * counted[..., None]
+        self.count = probs.shape[1] * (probs.shape[2] - 1)
+
+    def dense(self) -> Tensor:
+        eye = torch.eye(self.count, dtype=self._probs.dtype, device=self._probs.device)
+        return self.mix(eye.expand(len(self._probs), -1, -1))
+
+    def mix(self, coefficients: Tensor) -> Tensor:
+        # A Householder reflection takes the first C - 1 axes to a basis orthogonal to sqrt(p).
+        sqrt_p = self._probs.sqrt()[:, None]
+        coefficients = coefficients.unflatten(2, (sqrt_p.shape[2], -1))
+        along = (coefficients * sqrt_p[..., :-1]).sum(-1, keepdim=True)
+        reflected = torch.cat([coefficients - along * sqrt_p[..., :-1] / (1 + sqrt_p[..., -1:]), -along], -1)
+        return (sqrt_p * reflected).flatten(2)
+
+    def by_position(self, positions: int) -> HessianSqrt:
+        probs = self._probs.reshape(len(self._probs) * positions, -1, self._probs.shape[2])
+        return SoftmaxSqrt(probs, probs.new_ones(()))
+
+    def matvec(self, vectors: Tensor) -> Tensor:
+        weighted = self._probs * vectors.view(self._probs.shape)
+        return (weighted - self._probs * weighted.sum(-1, keepdim=True)).flatten(1)
+
+    def total(self) -> Tensor:
+        probs = self._probs.transpose(0, 1)
+        total = torch.block_diag(*-(probs.mT @ probs))
+        total.diagonal().copy_(self.diagonal().sum(0))
+        return total
+
+    def diagonal(self) -> Tensor:
+        return (self._probs * (1 - self._probs)).flatten(1)
+
+
+def pairwise_log_probs(logits: Tensor, covariance: Tensor) -> Tensor:
+    """Return ln p_k, with p_k proportional to 1 / sum_i exp(-(a_k - a_i) / sqrt(1 + pi var(a_k - a_i) / 8)).
+
+    For two classes this is MacKay's rule (PRML 5.190). `logits` is [..., C], and `covariance` is [..., C, C], or
+    [..., C] for the variances alone.
+    """
+    joint = covariance.ndim > logits.ndim
+    variances = covariance.diagonal(dim1=-2, dim2=-1) if joint else covariance
+    half = 0.5 + math.pi / 8 * variances
+    moderation = half[..., None] + half[..., None, :]
+    if joint:
+        moderation.sub_(covariance, alpha=math.pi / 4)
+    differences = (logits[..., None, :] - logits[..., None]) * moderation.clamp(min=1).rsqrt()
+    return (-differences.logsumexp(-1)).log_softmax(-1)
+
+
+class CategoricalMixture(ClassMixture):
+    """The softmax, moderated by the variance of each difference of two logits."""
+
+    likelihood: Categorical
+
+    def row_numel(self, method: str) -> int:
+        # The pairwise differences are counted 16 times over, so that a batch of them stays in the cache.
+        pairs = 1 if self.covariances is None else 16 * self.means.shape[-1]
+        return max(super().row_numel(method), pairs * self.means[:, 0].numel())
+
+    def _log_probs(self) -> Tensor:
+        logits = self._logits()
+        if self.covariances is None:
+            return logits.log_softmax(-1)
+        shape = logits.shape if self.covariances.shape[-1] == 1 else (*logits.shape, -1)
+        return pairwise_log_probs(logits, self.covariances.reshape(shape))
+
+    def _probs_at_nodes(self) -> Tensor:
+        return self._sobol_outputs(self._logits()).softmax(-1)
+
+    def _counted(self, y: Tensor) -> Tensor:
+        return y != self.likelihood.ignore_index

@@ -1,62 +1,11 @@
-"""Likelihoods for real targets."""
+"""Gaussian noise, and its predictive distribution in closed form (PRML 5.172)."""
 
-import math
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Self
-
-import torch
-from scipy import special
-from torch import Tensor, distributions
-
-from laplacebnn.core.errors import check_positive, positive_values
-from laplacebnn.likelihoods.base import Likelihood, LossStatistics, fit_axes
-from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt, IdentitySqrt
+#: The range of a calibration's degrees of freedom. At the upper end the tails are taken as Gaussian.
+LEAST_DOF = 3.0
+MOST_DOF = 1000.0
 
 
-@dataclass(frozen=True)
-class NoiseLikelihood(Likelihood):
-    """Additive noise of precision beta, which the evidence can re-estimate."""
-
-    beta: Any = 10.0
-    elementwise = True
-
-    def __post_init__(self) -> None:
-        beta = positive_values("beta", self.beta)
-        object.__setattr__(self, "beta", beta[0] if isinstance(beta, tuple) and len(beta) == 1 else beta)
-
-    @property
-    def parts(self) -> int:
-        return len(self.beta) if isinstance(self.beta, tuple) else 1
-
-    def with_beta(self, beta: Any) -> Self:
-        return replace(self, beta=beta)
-
-    def precision(self, like: Tensor) -> Tensor:
-        # Filled on the device, where a copy from the host would wait for it.
-        return like.new_full((), self.beta) if self.parts == 1 else like.new_tensor(self.beta)
-
-    def scale(self, device: torch.device) -> Tensor:
-        return torch.tensor(self.beta, dtype=torch.float64, device=device).reshape(-1)
-
-    def adapted(self, output: Tensor, y: Tensor) -> Likelihood:
-        if self.parts not in (1, output.shape[-1]):
-            raise ValueError(
-                f"beta has {self.parts} values, but the network has {output.shape[-1]} outputs. "
-                "Give one beta, or one per output."
-            )
-        return self
-
-    def target_shape(self, output: Tensor) -> torch.Size:
-        return output.shape
-
-    def targets(self, y: Tensor, output: Tensor) -> Tensor:
-        return fit_axes(y, output.shape).to(output.dtype)
-
-    def weighted_squares(self, misfit: LossStatistics) -> Tensor:
-        """The sum of squared errors in PRML 5.180, one per beta."""
-        return 2 * misfit.total
-
-
+@loadable_option
 @dataclass(frozen=True)
 class Gaussian(NoiseLikelihood):
     """Gaussian noise of variance 1/beta around the network's output (PRML 5.161).
@@ -67,101 +16,215 @@ class Gaussian(NoiseLikelihood):
         One precision for all outputs, or one per output. The evidence starts from it.
     """
 
-    def distribution(self, output: Tensor) -> distributions.Distribution:
-        return distributions.Normal(output, self.precision(output).rsqrt(), validate_args=False)
+    can_calibrate = True
+
+    def distribution(self, output: Tensor) -> Distribution:
+        return distributions.Normal(output, self.beta_like(output).rsqrt(), validate_args=False)
 
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
-        beta = self.precision(output)
+        beta = self.beta_like(output)
         return -0.5 * torch.addcmul((2 * math.pi / beta).log(), (output - y).square(), beta).flatten(1).sum(1)
 
-    def root(self, output: Tensor, y: Tensor) -> HessianSqrt:
+    def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
         return IdentitySqrt(output)
 
-    def misfit(self, output: Tensor, y: Tensor) -> LossStatistics:
-        total = 0.5 * (output - y).double().square().reshape(-1, self.parts).sum(0)
-        return LossStatistics(total, torch.full_like(total, y.numel() // self.parts))
+    def statistics(self, output: Tensor, y: Tensor) -> LossStatistics:
+        total = 0.5 * (output - y).double().square().reshape(-1, self.n_betas).sum(0)
+        return LossStatistics(total, torch.full_like(total, y.numel() // self.n_betas))
 
-    def part(self, output: Tensor, y: Tensor, index: int) -> Tensor:
-        return 0.5 * (output - y).reshape(-1, self.parts)[:, index].square().sum()
+    def error(self, statistics: LossStatistics) -> Tensor:
+        beta = self.betas(statistics.total.device)
+        return beta @ statistics.total - 0.5 * statistics.count @ (beta / (2 * math.pi)).log()
 
-    def error(self, misfit: LossStatistics) -> Tensor:
-        beta = self.scale(misfit.total.device)
-        return beta @ misfit.total - 0.5 * misfit.count @ (beta / (2 * math.pi)).log()
+    def error_per_beta(self, output: Tensor, y: Tensor, index: int) -> Tensor:
+        return 0.5 * (output - y).reshape(-1, self.n_betas)[:, index].square().sum()
 
-    def with_error(self, misfit: LossStatistics, error: Tensor) -> LossStatistics:
-        beta, shares = self.scale(error.device), misfit.total.clamp(min=1e-200)
-        return replace(misfit, total=misfit.total + (error - self.error(misfit)) * shares / (beta @ shares))
+    def with_error(self, statistics: LossStatistics, error: Tensor) -> LossStatistics:
+        # Each output's sum of squares changes by the same factor.
+        shares = statistics.total.clamp(min=1e-200)
+        shift = (error - self.error(statistics)) * shares / (self.betas(error.device) @ shares)
+        return replace(statistics, total=statistics.total + shift)
 
+    def explains_little(self, fitted: LossStatistics, constant: LossStatistics) -> bool:
+        """Return whether a fit explains less than half of the variance."""
+        return bool(fitted.total.sum() > constant.total.sum() / 2)
 
-@dataclass(frozen=True)
-class StudentT(NoiseLikelihood):
-    """Noise with heavy tails, which outliers sway far less. Its curvature is the expected one.
-
-    Parameters
-    ----------
-    beta : float or sequence of float
-        The inverse of the squared scale, as in `Gaussian`. The noise variance is dof / (dof - 2) / beta.
-    dof : float
-        The degrees of freedom, which stay fixed.
-    """
-
-    _: KW_ONLY
-    dof: float = 4.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_positive("dof", self.dof)
-
-    def distribution(self, output: Tensor) -> distributions.Distribution:
-        width = self.precision(output).rsqrt()
-        return distributions.StudentT(output.new_full((), self.dof), output, width, validate_args=False)
-
-    def root(self, output: Tensor, y: Tensor) -> HessianSqrt:
-        return DiagonalSqrt(torch.full_like(output, math.sqrt((self.dof + 1) / (self.dof + 3))))
-
-    def cdf(self, output: Tensor, y: Tensor) -> Tensor:
-        z = (y - output) * self.precision(output).sqrt()
-        return z.new_tensor(special.stdtr(self.dof, z.detach().cpu().numpy()))
-
-    def misfit(self, output: Tensor, y: Tensor) -> LossStatistics:
-        squares = (output - y).double().square().reshape(-1, self.parts)
-        nothing = 0 * squares.sum(0)  # and NaN if an output is
-        return LossStatistics(nothing, torch.full_like(nothing, len(squares)), [squares])
-
-    def part(self, output: Tensor, y: Tensor, index: int) -> Tensor:
-        terms = -self.distribution(output).log_prob(y) / self.precision(output)
-        return terms.reshape(-1, self.parts)[:, index].sum()
-
-    def error(self, misfit: LossStatistics) -> Tensor:
-        residuals = torch.cat(misfit.squares).sqrt()
-        return misfit.total.sum() - self.log_prob(residuals, torch.zeros_like(residuals)).sum()
-
-    def weighted_squares(self, misfit: LossStatistics) -> Tensor:
-        squares = torch.cat(misfit.squares)
-        return ((self.dof + 1) * squares / (self.dof + self.precision(squares) * squares)).sum(0)
+    def predictive(
+        self, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
+    ) -> OutputMixture:
+        return GaussianMixture(self, means, covariances, calibration)
 
 
-@dataclass(frozen=True)
-class HeteroscedasticGaussian(Likelihood):
-    """Gaussian noise that depends on the input. For C targets the network outputs C means, then C log variances."""
+class GaussianMixture(OutputMixture):
+    """Each component is a Gaussian over the targets or, once calibrated, a Student-t of the same shape."""
 
-    def distribution(self, output: Tensor) -> distributions.Distribution:
-        mean, log_variance = output.chunk(2, -1)
-        return distributions.Normal(mean, (log_variance / 2).exp(), validate_args=False)
+    by_quadrature = ()
 
-    def adapted(self, output: Tensor, y: Tensor) -> Likelihood:
-        if output.shape[-1] % 2:
-            raise ValueError(
-                f"HeteroscedasticGaussian needs a mean and a log variance for each target, but the network has "
-                f"{output.shape[-1]} output(s). Give it twice as many as there are targets."
-            )
-        return self
+    @classmethod
+    def fit_calibration(
+        cls, batches: Sequence[HeldOut], temperature_bounds: tuple[float, float]
+    ) -> tuple[Calibration, float]:
+        """Fit a Student-t's scale and degrees of freedom by maximum likelihood."""
+        terms = []
+        for mixture, y in batches:
+            assert isinstance(mixture, GaussianMixture)
+            terms.append((*mixture.distances(y), mixture.dim))
+        n_targets = sum(y.numel() for _, y in batches)
 
-    def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
-        mean, log_variance = output.chunk(2, -1)
-        terms = log_variance + (mean - y).square() * (-log_variance).exp() + math.log(2 * math.pi)
-        return -0.5 * terms.flatten(1).sum(1)
+        def mean_loss(point: Sequence[float]) -> float:
+            log_spread, inverse_dof = point
+            total = 0.0
+            for distance, log_det, dim in terms:
+                scaled = distance / math.exp(log_spread)
+                log_probs = student_log_prob(scaled, log_det + dim * log_spread, dim, 1 / inverse_dof)
+                total += float((log_probs.logsumexp(0) - math.log(len(log_probs))).sum())
+            return -total / n_targets
 
-    def root(self, output: Tensor, y: Tensor) -> HessianSqrt:
-        log_variance = output.chunk(2, -1)[1]
-        return DiagonalSqrt(torch.cat([(-log_variance / 2).exp(), torch.full_like(log_variance, 0.5**0.5)], -1))
+        typical = torch.cat([distance.mean(0) / dim for distance, _, dim in terms]).median()
+        start = math.log(max(2 * float(typical), 1e-12))
+        bounds = [(start - 25, start + 25), (1 / MOST_DOF, 1 / LEAST_DOF)]
+        log_spread, inverse_dof = optimize.minimize(mean_loss, [start, 0.1], bounds=bounds).x
+        dof = math.inf if inverse_dof < 1.01 / MOST_DOF else 1 / float(inverse_dof)
+        calibration = Calibration(spread=math.exp(log_spread), dof=dof)
+        return calibration, held_out_loss(batches, calibration)
+
+    def rescaled(self, shift: Tensor, scale: Tensor) -> OutputMixture:
+        """Return the distribution of shift + scale y, for a linearised mixture. Both are [C]."""
+        assert self.covariances is not None
+        # A constant target has scale 0, and still needs a density.
+        std_scale = scale.where(scale != 0, 1e-8 * shift.abs().clamp(min=1))
+        by_block = std_scale.view(self.covariances.shape[2:4])
+        result = copy.copy(self)
+        result.means = shift + scale * self.means
+        result.covariances = self.covariances * by_block[:, None] * by_block[..., None]
+        result.betas = 1 / (self.noise_variances()[:, 0] * std_scale.square())
+        return result
+
+    @property
+    def dim(self) -> int:
+        """The number of targets in a row."""
+        return self.means[0, 0].numel()
+
+    def row_numel(self, method: str) -> int:
+        block_size = 1 if self.covariances is None else self.covariances.shape[-1]
+        return self.means[:, 0].numel() * block_size
+
+    def noise_variances(self) -> Tensor:
+        """Return 1/beta, in the shape of `means`."""
+        betas = self.likelihood.betas(self.means.device)[None] if self.betas is None else self.betas
+        return (1 / betas).view(len(betas), *[1] * (self.means.ndim - 2), -1).expand(self.means.shape)
+
+    def mean(self) -> Tensor:
+        return self.output_mean()
+
+    def variance_components(self) -> Tensor:
+        # A Student-t's variance is its squared scale times dof / (dof - 2).
+        widening = self.calibration.spread / (1 - 2 / self.calibration.dof)
+        epistemic = self.output_variance() + (widening - 1) * self.component_variances().mean(0)
+        aleatoric = widening * self.noise_variances().mean(0)
+        return torch.stack([epistemic.double(), aleatoric], -1)
+
+    def _scale_matrices(self) -> Tensor:
+        """Return each component's covariance of the targets [M, n, G, g, g], times the calibration's spread."""
+        noise = self.noise_variances()
+        if self.covariances is None:
+            return self.calibration.spread * noise.flatten(2)[..., None, None]
+        # Rounding can leave a variance that should be 0 just below it.
+        negative = self.covariances.diagonal(dim1=-2, dim2=-1).clamp(max=0)
+        return self.calibration.spread * (self.covariances + torch.diag_embed(noise.reshape(negative.shape) - negative))
+
+    def _cholesky(self) -> Tensor:
+        """Return the lower Cholesky factors of the scale matrices."""
+        matrices = self._scale_matrices()
+        if matrices.shape[-1] == 1:
+            return matrices.sqrt()
+        lower, failed = torch.linalg.cholesky_ex(matrices)
+        if not failed.any():
+            return lower
+        # A float32 covariance can be indefinite by more than a small noise variance.
+        jitter = matrices.shape[-1] * 1e-6 * matrices.diagonal(dim1=-2, dim2=-1) * failed[..., None].bool()
+        return torch.linalg.cholesky(matrices + torch.diag_embed(jitter))
+
+    def distances(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the squared Mahalanobis distance of the targets from each component, and its ln det, both [M, n]."""
+        lower = self._cholesky()
+        residual = (y.double() - self.means).reshape(*lower.shape[:-1], 1)
+        if lower.shape[-1] == 1:
+            whitened = residual / lower
+        else:
+            whitened = torch.linalg.solve_triangular(lower, residual, upper=False)
+        return whitened.square().flatten(2).sum(2), _log_det(lower)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        log_probs = student_log_prob(*self.distances(y), self.dim, self.calibration.dof)
+        return log_probs.logsumexp(0) - math.log(len(self.means))
+
+    def quantile(self, level: float) -> Tensor:
+        dof = self.calibration.dof
+        scales = (self.calibration.spread * (self.component_variances() + self.noise_variances())).sqrt()
+        standard = special.ndtri(level) if dof == math.inf else special.stdtrit(dof, level)
+        quantiles = self.means + scales * float(standard)
+        if len(quantiles) == 1:
+            return quantiles[0]
+
+        def cdf(y: Tensor) -> Tensor:
+            z = (y - self.means) / scales
+            if dof == math.inf:
+                return torch.special.ndtr(z).mean(0)
+            return z.new_tensor(special.stdtr(dof, z.cpu().numpy())).mean(0)
+
+        with torch.no_grad():
+            return invert_cdf(cdf, level, quantiles.amin(0), quantiles.amax(0), steps=45)
+
+    def sample(self, count: int) -> Tensor:
+        components = self._draw_components(count)
+        if self.covariances is None:
+            scales = self._of_components((self.calibration.spread * self.noise_variances()).sqrt(), components)
+            noise = scales * torch.randn_like(scales)
+        else:
+            noise = self._draw_noise(self._scale_matrices(), components)
+        dof = self.calibration.dof
+        if dof < math.inf:
+            one_per_row = (*components.shape, *[1] * (noise.ndim - 2))
+            chi_squared = distributions.Chi2(noise.new_tensor(dof)).sample(one_per_row)
+            noise = noise * (dof / chi_squared).sqrt()
+        return (self._of_components(self.means, components) + noise).transpose(0, 1)
+
+    def entropy(self) -> Tensor:
+        within = self._component_entropy(_log_det(self._cholesky())).mean(0)
+        if len(self.means) == 1:
+            return within
+        # Only what the mixing adds is estimated by Monte Carlo. It is small, and so is its error.
+        excess = torch.zeros_like(within)
+        for draw in range(DRAWS):
+            component = self._component(draw * len(self.means) // DRAWS)
+            y = component.sample(1)[:, 0]
+            excess = excess + component.log_prob(y) - self.log_prob(y)
+        return within + (excess / DRAWS).clamp(min=0)
+
+    def mutual_information(self) -> Tensor:
+        noise_log_det = (self.calibration.spread * self.noise_variances()).log().flatten(2).sum(2)
+        return (self.entropy() - self._component_entropy(noise_log_det).mean(0)).clamp(min=0)
+
+    def _component_entropy(self, log_det: Tensor) -> Tensor:
+        """Return the entropy of a Gaussian, or of the calibration's Student-t, with this ln det of its scale."""
+        dof = self.calibration.dof
+        peak = student_log_prob(torch.zeros_like(log_det), log_det, self.dim, dof)
+        if dof == math.inf:
+            return self.dim / 2 - peak
+        shape = (dof + self.dim) / 2
+        return shape * float(special.digamma(shape) - special.digamma(dof / 2)) - peak
+
+    def _component(self, index: int) -> Self:
+        component = copy.copy(self)
+        component.means = self.means[index, None]
+        if self.covariances is not None:
+            component.covariances = self.covariances[index, None]
+        if self.betas is not None:
+            component.betas = self.betas[index, None]
+        return component
+
+
+def _log_det(lower: Tensor) -> Tensor:
+    """Return each row's ln det [M, n], from the Cholesky factors [M, n, G, g, g] of its blocks."""
+    return 2 * lower.diagonal(dim1=-2, dim2=-1).log().flatten(2).sum(2)

@@ -9,27 +9,29 @@ from laplacebnn.likelihoods.base import Likelihood, fit_axes
 from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
 
 
+@loadable_option
 @dataclass(frozen=True)
 class Poisson(Likelihood):
     """Counts. The network outputs the logarithm of each one's rate."""
 
     elementwise = True
 
-    def distribution(self, output: Tensor) -> distributions.Distribution:
+    def distribution(self, output: Tensor) -> Distribution:
         return distributions.Poisson(output.exp(), validate_args=False)
 
     def targets(self, y: Tensor, output: Tensor) -> Tensor:
-        y = fit_axes(y, output.shape).to(output.dtype)
+        y = match_axes(y, output.shape).to(output.dtype)
         if ((y < 0) | (y != y.floor())).any():
             raise ValueError("Poisson targets must be counts, but y holds negative or fractional values.")
         return y
 
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
         # The terms are far larger than their sum, which float32 would lose for counts in the thousands.
-        output, y = output.double(), y.double()
+        output = output.double()
+        y = y.double()
         return (y * output - output.exp() - (y + 1).lgamma()).flatten(1).sum(1)
 
-    def root(self, output: Tensor, y: Tensor) -> HessianSqrt:
+    def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
         return DiagonalSqrt((output / 2).exp())
 
     def cdf(self, output: Tensor, y: Tensor) -> Tensor:

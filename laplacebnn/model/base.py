@@ -10,7 +10,7 @@ from laplacebnn.core.posterior import Immutable
 from laplacebnn.model.support import Range
 
 
-class BaseModel(Immutable, ABC):
+class BaseModel(Immutable, Stateful):
     """A space of unknowns to infer.
 
     The methods move through unconstrained *points*. `constrain` maps those to the *values* that the user sees.
@@ -57,6 +57,9 @@ class BaseModel(Immutable, ABC):
     def unconstrain(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """Return the points of values [S, dim], and whether each value [S] is inside the support."""
         return values, torch.ones(len(values), dtype=torch.bool, device=values.device)
+
+    def can_be_saved(self) -> bool:
+        return False
 
     def at_point(self, point: Tensor) -> Self:
         """Return the model that a posterior with this central point reports as its own."""

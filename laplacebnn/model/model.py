@@ -1,23 +1,12 @@
-"""One description of a problem, on which any inference method runs."""
+"""A network, a likelihood and a prior: the one description on which every inference method runs."""
 
-import copy
-import glob
-from functools import cached_property
-from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+class _LastLayerGuess(NamedTuple):
+    """Until data shows which layer runs last, "last_layer" is taken to be the one that was registered last."""
 
-from laplacebnn.core.devices import moved
-from laplacebnn.core.runtime import differentiable
-from laplacebnn.data.inputs import Inputs, as_tensor, check_finite, map_inputs
-from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.gaussian import Gaussian, NoiseLikelihood
-from laplacebnn.model.base import BaseModel
-from laplacebnn.model.network import Network, copy_module
-from laplacebnn.model.prior import Groups, Prior, find_groups, find_mean, matching
-from laplacebnn.model.subsets import Free, free_entries, kept_places, last_registered_layer, last_run_layers
+    unrestricted: "Model"
+    #: False once the user has restricted the guessed layer further, which a correction would undo.
+    can_correct: bool
 
 
 class Model(BaseModel):
@@ -33,40 +22,31 @@ class Model(BaseModel):
     prior : Prior, default Prior()
     """
 
+    kind = "model"
+    has_predictive = True
     likelihood: Likelihood
     prior: Prior
-    has_predictive = True
 
     @differentiable()
     def __init__(self, network: nn.Module, likelihood: Likelihood | None = None, prior: Prior | None = None):
-        likelihood = Gaussian() if likelihood is None else likelihood
-        prior = Prior() if prior is None else prior
-        for name, value, kind, example in (
-            ("network", network, nn.Module, "lb.mlp(8, (50,), 1)"),
-            ("likelihood", likelihood, Likelihood, "lb.Gaussian() or lb.Categorical()"),
-            ("prior", prior, Prior, "lb.Prior(alpha=1.0)"),
-        ):
-            if not isinstance(value, kind):
-                raise TypeError(f"{name} must be a {kind.__name__} such as {example}, but it is {value!r}.")
-        self.likelihood, self.prior = likelihood, prior
+        self.likelihood = Gaussian() if likelihood is None else likelihood
+        self.prior = Prior() if prior is None else prior
+        _check_type("network", network, nn.Module, "lb.mlp(8, (50,), 1)")
+        _check_type("likelihood", self.likelihood, Likelihood, "lb.Gaussian() or lb.Categorical()")
+        _check_type("prior", self.prior, Prior, "lb.Prior(alpha=1.0)")
+        #: Whether the network came in a DistributedDataParallel, under which rank 0's buffers stand for all.
+        self.replicated = isinstance(network, DistributedDataParallel) and network.broadcast_buffers
+        self._function = Network(copy_module(network)).with_classes_last(self.likelihood.class_dim or -1)
         self._columns: tuple[str, ...] | None = None
         self._example: Inputs | None = None
-        #: Whether the network came with the understanding that rank 0's buffers stand for all.
-        self.replicated = isinstance(network, DistributedDataParallel) and network.broadcast_buffers
-        self._function = Network(copy_module(network)).with_classes_last(getattr(likelihood, "class_dim", None) or -1)
-        #: Until data shows which layer runs last: the model before `restrict`, and the prior that it left, or
-        #: None if the guess has been restricted further.
-        self._unsettled: tuple[Model, Prior | None] | None = None
+        self._guess: _LastLayerGuess | None = None
         self._lay_out_prior()
 
     def _lay_out_prior(self) -> None:
+        """Find each weight's group and prior mean."""
         self._grouping = find_groups(self.prior.groups, self._function)
         self._mean = find_mean(self.prior.mean, self._function)
         self._check_alpha()
-
-    @cached_property
-    def _weights(self) -> Tensor:
-        return self._function.starting_weights()
 
     def _check_alpha(self) -> None:
         alpha = self.prior.alpha
@@ -75,6 +55,10 @@ class Model(BaseModel):
                 f"alpha has {len(alpha)} values, but the prior has {len(self.groups)} groups: "
                 f"{', '.join(self.groups)}. Give one alpha, or one per group."
             )
+
+    @cached_property
+    def _weights(self) -> Tensor:
+        return self._function.starting_weights()
 
     @property
     def weights(self) -> Tensor:
@@ -98,75 +82,35 @@ class Model(BaseModel):
     @property
     def alpha(self) -> Tensor:
         """The prior precision of each group."""
-        alpha = torch.tensor(self.prior.alpha, dtype=torch.float64, device=self._function.device)
+        alpha = torch.tensor(self.prior.alpha, dtype=torch.float64, device=self.device)
         return alpha.expand(len(self.groups)).clone()
 
     @property
     def beta(self) -> float | Tensor | None:
         """The noise precision: a number, one per output, or None where the likelihood has none."""
-        if not isinstance(self.likelihood, NoiseLikelihood):
+        if not self.likelihood.has_beta:
             return None
-        return self.betas if self.likelihood.parts > 1 else self.likelihood.beta
+        betas = self.betas
+        return betas if len(betas) > 1 else float(betas)
 
     def to_module(self) -> nn.Module:
-        """A copy of the network, in eval mode, that holds this model's weights."""
+        """Return a copy of the network, in eval mode, that holds this model's weights."""
         return self._function.to_module(self._weights)
 
     def by_name(self, vector: Tensor) -> dict[str, Tensor]:
-        """Split vectors [..., P] by parameter, each in its own shape, or flat if only part of it is free."""
+        """Split vectors [..., P] by parameter name. Each has its parameter's shape, or is flat if only part is free."""
         named = {}
-        for slot in self._function.slices:
-            piece = vector[..., slot.span]
-            named[slot.name] = piece.reshape(piece.shape[:-1] + slot.value.shape) if slot.index is None else piece
+        for parameter in self._function.slices:
+            piece = vector[..., parameter.span]
+            if parameter.index is None:
+                piece = piece.reshape(piece.shape[:-1] + parameter.value.shape)
+            named[parameter.name] = piece
         return named
-
-    @differentiable()
-    def restrict(self, subset: Any) -> "Model":
-        """A model that infers only some of these weights, and fixes the others at their present values.
-
-        Parameters
-        ----------
-        subset : "last_layer", one or several `fnmatch` patterns, indices into `weights`, or a boolean mask over it
-            "last_layer" is the last layer with a weight matrix to act on each output. Until a fit has run the
-            network, it is taken to be the one that was registered last.
-        """
-        if not (isinstance(subset, str) and subset == "last_layer"):
-            model = self._restricted(free_entries(self._function, subset))
-            model._unsettled = self._unsettled and (self._unsettled[0], None)
-            return model
-        if self._unsettled is not None:
-            return self
-        model = self._restricted(last_registered_layer(self._function))
-        model._unsettled = self, model.prior
-        return model
-
-    def _has_moved(self) -> bool:
-        return "_weights" in vars(self) and not torch.equal(self._weights, self._function.starting_weights())
-
-    def _restricted(self, free: Free) -> "Model":
-        wide, prior = self._function, self.prior
-        narrow = Network(self.to_module(), free) if self._has_moved() else wide.with_free(free)
-        places, groups = kept_places(wide, narrow), prior.groups
-        if not isinstance(groups, str):
-            members = {name: matching(wide.slices, patterns) for name, patterns in groups.items()}
-            kept = {name: [glob.escape(s.name) for s in slots if s.name in free] for name, slots in members.items()}
-            groups = {name: patterns for name, patterns in kept.items() if patterns}
-        alpha = prior.alpha
-        if isinstance(alpha, tuple):
-            grouping = find_groups(groups, narrow)
-            alpha = self.alpha.new_empty(len(grouping.names)).index_copy_(
-                0, grouping.index, self.prior_precision[places]
-            )
-        prior = Prior(alpha, groups=groups, mean=0.0 if self._mean is None else self._mean[places])
-        function = narrow.with_classes_last(wide.class_dim)
-        model = self._changed(_function=function, _weights=narrow.starting_weights(), prior=prior, _unsettled=None)
-        model._lay_out_prior()
-        return model
 
     def replace(
         self, *, weights: Any = None, alpha: Any = None, beta: Any = None, prior: Prior | None = None
     ) -> "Model":
-        """A model like this one, with other values of those that are given."""
+        """Return a model like this one, with new values for the arguments that are given."""
         changes: dict[str, Any] = {}
         if weights is not None:
             weights = as_tensor(weights, "weights").detach().to(self._weights, copy=True)
@@ -181,20 +125,98 @@ class Model(BaseModel):
         if alpha is not None:
             changes["prior"] = (prior or self.prior).with_alpha(alpha)
         if beta is not None:
-            if not isinstance(self.likelihood, NoiseLikelihood):
-                raise ValueError(f"{self.likelihood!r} has no beta. Leave it out.")
             changes["likelihood"] = self.likelihood.with_beta(beta)
-        model = self._changed(**changes)
-        model._check_alpha() if prior is None else model._lay_out_prior()
+        model = self._with(**changes)
+        if prior is None:
+            model._check_alpha()
+        else:
+            model._lay_out_prior()
         return model
 
-    def _changed(self, **changes: Any) -> "Model":
+    def _with(self, **attributes: Any) -> "Model":
+        """Return a shallow copy with these attributes, and without the cache that depends on them."""
         model = copy.copy(self)
-        model.__dict__.pop("prior_precision", None)
-        model.__dict__.update(changes)
+        vars(model).pop("prior_precision", None)
+        vars(model).update(attributes)
         return model
 
-    # The rest serves the inference methods.
+    # Subsets of the weights
+
+    @differentiable()
+    def restrict(self, subset: Any) -> "Model":
+        """Return a model that infers only some of these weights, and fixes the others at their present values.
+
+        Parameters
+        ----------
+        subset : "last_layer", one or several `fnmatch` patterns, indices into `weights`, or a boolean mask over it
+            "last_layer" is the last layer with a weight matrix to act on each output. Until a fit has run the
+            network, it is taken to be the one that was registered last.
+        """
+        if isinstance(subset, str) and subset == "last_layer":
+            if self._guess is not None:
+                return self
+            model = self._restricted(last_registered_layer(self._function))
+            model._guess = _LastLayerGuess(self, can_correct=True)
+            return model
+        model = self._restricted(free_entries(self._function, subset))
+        if self._guess is not None:
+            model._guess = self._guess._replace(can_correct=False)
+        return model
+
+    def _has_new_weights(self) -> bool:
+        """Return whether `replace` has set weights that differ from those in the module."""
+        return "_weights" in vars(self) and not torch.equal(self._weights, self._function.starting_weights())
+
+    def _restricted(self, free: Free) -> "Model":
+        network = Network(self.to_module(), free) if self._has_new_weights() else self._function.with_free(free)
+        model = self._with(
+            _function=network.with_classes_last(self._function.class_dim),
+            _weights=network.starting_weights(),
+            prior=self._prior_of_subset(network),
+            _guess=None,
+        )
+        model._lay_out_prior()
+        return model
+
+    def _prior_of_subset(self, subset: Network) -> Prior:
+        """Return the prior under which the free weights of `subset` keep their precisions and means."""
+        kept = kept_places(self._function, subset)
+        groups = self.prior.groups
+        if not isinstance(groups, str):
+            free = {parameter.name for parameter in subset.slices}
+            patterns = {
+                group: [glob.escape(p.name) for p in matching(self._function.slices, wanted) if p.name in free]
+                for group, wanted in groups.items()
+            }
+            groups = {group: names for group, names in patterns.items() if names}
+        alpha = self.prior.alpha
+        if isinstance(alpha, tuple):
+            grouping = find_groups(groups, subset)
+            alpha = self.alpha.new_empty(len(grouping.names)).index_copy_(0, grouping.index, self.prior_precision[kept])
+        return Prior(alpha, groups=groups, mean=0.0 if self._mean is None else self._mean[kept])
+
+    def with_last_layer_confirmed(self, example_inputs: Inputs) -> "Model":
+        """Run the network to see which layer is last, and return this model with "last_layer" meaning that one."""
+        if self._guess is None:
+            return self
+        unrestricted = self._guess.unrestricted
+        guessed = last_registered_layer(unrestricted.function)
+        found = last_run_layers(unrestricted.function, example_inputs)
+        if set(found) == set(guessed):
+            return self._with(_guess=None)
+        if not self._guess.can_correct or self._has_new_weights():
+            raise ValueError(f"The last layer turns out to be {', '.join(found)}. Restrict the model to those names.")
+        # Carry over whatever the user has changed since the guess.
+        as_guessed = unrestricted._restricted(guessed)
+        model = unrestricted._restricted(found)._with(likelihood=self.likelihood)
+        same_mean = torch.equal(self.offset(self._weights), as_guessed.offset(self._weights))
+        if not same_mean or self.prior.groups != as_guessed.prior.groups:
+            return model.replace(prior=self.prior)
+        if self.prior.alpha != as_guessed.prior.alpha:
+            return model.replace(alpha=self.prior.alpha)
+        return model
+
+    # What the inference methods use
 
     @property
     def dim(self) -> int:
@@ -204,15 +226,14 @@ class Model(BaseModel):
     def dtype(self) -> torch.dtype:
         return self._function.dtype
 
-    def at_point(self, point: Tensor) -> Any:
-        return self.replace(weights=point)
-
     @property
     def function(self) -> Network:
+        """The network as a function of the weight vector."""
         return self._function
 
     @property
     def grouping(self) -> Groups:
+        """The prior group of each weight."""
         return self._grouping
 
     @property
@@ -225,57 +246,45 @@ class Model(BaseModel):
         """Inputs with no rows, of the shapes and dtypes that the model was fitted on."""
         return self._example
 
-    def settled(self, probe: Inputs) -> "Model":
-        """This model, with "last_layer" confirmed or corrected by running the network."""
-        if self._unsettled is None:
-            return self
-        whole, prior = self._unsettled
-        free = last_run_layers(whole.function, probe)
-        if set(free) == set(last_registered_layer(whole.function)):
-            return self._changed(_unsettled=None)
-        if prior is None or self._has_moved():
-            raise ValueError(f"The last layer turns out to be {', '.join(free)}. Restrict the model to those names.")
-        model = whole._restricted(free)._changed(likelihood=self.likelihood)
-        if self.prior.mean is not prior.mean or self.prior.groups is not prior.groups:
-            return model.replace(prior=self.prior)
-        return model if self.prior.alpha == prior.alpha else model.replace(alpha=self.prior.alpha)
+    @cached_property
+    def prior_precision(self) -> Tensor:
+        """The alpha of each weight, [P]."""
+        if len(self.groups) == 1:
+            return self.alpha.expand(self.dim)
+        return self.alpha[self._grouping.index]
 
-    def adapted(self, likelihood: Likelihood, columns: tuple[str, ...] | None, x: Inputs) -> "Model":
-        """This model with what it learned from a first look at the data."""
-        function = self._function.with_classes_last(getattr(likelihood, "class_dim", None) or -1)
-        example = map_inputs(lambda tensor: tensor.new_empty(0, *tensor.shape[1:]), x)
-        return self._changed(
-            likelihood=likelihood, _function=function, _columns=columns or self._columns, _example=example
+    @property
+    def betas(self) -> Tensor:
+        """The betas as a tensor [n_betas], or a single 1 where the likelihood has none."""
+        return self.likelihood.betas(self.device)
+
+    def offset(self, weights: Tensor) -> Tensor:
+        """Return weights [..., P] minus the prior's mean."""
+        return weights if self._mean is None else weights - self._mean
+
+    def at_point(self, point: Tensor) -> Any:
+        return self.replace(weights=point)
+
+    def bind(self, likelihood: Likelihood, columns: tuple[str, ...] | None, x: Inputs) -> "Model":
+        """Return this model with the likelihood, column names and input shapes that its data showed."""
+        return self._with(
+            likelihood=likelihood,
+            _function=self._function.with_classes_last(likelihood.class_dim or -1),
+            _columns=columns or self._columns,
+            _example=map_inputs(lambda tensor: tensor.new_empty(0, *tensor.shape[1:]), x),
         )
 
     def copies_on(self, device: torch.device) -> dict[int, Any]:
         return self._function.copies_on(device)
 
     def with_buffers(self, buffers: list[Tensor]) -> "Model":
-        model = moved(self, self.device, self.copies_on(self.device)) if buffers else self
+        """Return a model whose network has these values in its buffers."""
+        if not buffers:
+            return self
+        model = moved(self, self.device, self.copies_on(self.device))
         for own, given in zip(model.function.module.buffers(), buffers):
             own.copy_(given)
         return model
-
-    def as_fitted(self, free: Free, class_dim: int, prior: Prior, columns: Any, example: Inputs | None) -> "Model":
-        """A new model, with what a saved one had been restricted to and had learned from its data."""
-        function = self._function.with_free(free).with_classes_last(class_dim)
-        model = self._changed(_function=function, prior=prior, _columns=columns, _example=example)
-        model._lay_out_prior()
-        return model
-
-    @cached_property
-    def prior_precision(self) -> Tensor:
-        """The prior precision of each weight, [P]."""
-        return self.alpha.expand(self._function.size) if len(self.groups) == 1 else self.alpha[self._grouping.index]
-
-    @property
-    def betas(self) -> Tensor:
-        return self.likelihood.scale(self._function.device)
-
-    def offset(self, weights: Tensor) -> Tensor:
-        """Weights [..., P] less the prior's mean."""
-        return weights if self._mean is None else weights - self._mean
 
     @property
     def description(self) -> str:
@@ -284,4 +293,36 @@ class Model(BaseModel):
     def __repr__(self) -> str:
         groups = "1 group" if len(self.groups) == 1 else f"{len(self.groups)} groups"
         network = type(self._function.module).__name__
-        return f"Model({network}, {self._function.size:,} weights in {groups}, {self.likelihood!r})"
+        return f"Model({network}, {self.dim:,} weights in {groups}, {self.likelihood!r})"
+
+    # Saving
+
+    def to_state(self) -> State:
+        state = super().to_state() | network_state(self._function, self._weights, self._example)
+        state |= self.likelihood.to_state()
+        state |= {"prior": self.prior, "columns": self._columns, "replicated": PickleOnly(self.replicated)}
+        if self._guess is not None:
+            can_correct = self._guess.can_correct and not self._has_new_weights()
+            state["guess"] = PickleOnly((self._guess.unrestricted.to_state(), can_correct))
+        return state
+
+    @classmethod
+    def from_state(cls, state: State, user_code: UserCode) -> Self:
+        model = object.__new__(cls)
+        model.likelihood = Likelihood.from_state(state, user_code)
+        model.prior = state["prior"]
+        model.replicated = state.get("replicated", False)
+        model._function = restore_network(state, user_code)
+        model._columns = state["columns"]
+        model._example = state["example"]
+        model._guess = None
+        if "guess" in state:
+            unrestricted, can_correct = state["guess"]
+            model._guess = _LastLayerGuess(Model.from_state(unrestricted, user_code), can_correct)
+        model._lay_out_prior()
+        return model
+
+
+def _check_type(name: str, value: Any, expected: type, example: str) -> None:
+    if not isinstance(value, expected):
+        raise TypeError(f"{name} must be a {expected.__name__} such as {example}, but it is {value!r}.")

@@ -1,1 +1,22 @@
-"""The search for w_MAP."""
+"""The search for w_MAP. Each optimiser is one file, and this is the table of their names."""
+
+OPTIMIZERS = {"cg": CG(), "lbfgs": LBFGS(), "adam": Adam()}
+
+
+def check_optimizer(option: Any) -> None:
+    if not isinstance(option, Optimizer):
+        check_choice("optimizer", option, ("auto", *OPTIMIZERS, None))
+
+
+def as_optimizer(option: str | Optimizer, problem: Problem) -> Optimizer:
+    """Return the object that `Laplace(optimizer=option)` stands for on this problem."""
+    if isinstance(option, Optimizer):
+        return option
+    if option == "auto":
+        return automatic_optimizer(problem)
+    return OPTIMIZERS[option]
+
+
+def automatic_optimizer(problem: Problem) -> Optimizer:
+    """Return conjugate gradients, or Adam for a non-smooth network, where Gauss-Newton steps stall at the kinks."""
+    return Adam() if problem.network_info.nonsmooth else CG()

@@ -1,91 +1,13 @@
-"""The three ways to look for w_MAP."""
+"""Adam, for non-smooth networks and for minibatches."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
-
-import torch
-from torch import Tensor
-
-from laplacebnn.core.errors import check_choice, check_count, check_positive
-from laplacebnn.core.memory import batch_rows
-from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.model.model import Model
-from laplacebnn.model.problem import Problem
-from laplacebnn.optimize.gauss_newton import TOLERANCE, Mode, Optimizer, Search
-from laplacebnn.optimize.objective import Objective
+#: A problem whose activations have at most this many numbers is taken as one batch.
+FULL_BATCH_NUMEL = 2**19
 
 
-@dataclass(frozen=True, kw_only=True)
-class CG(Optimizer):
-    """Damped Gauss-Newton steps, each solved by conjugate gradients.
-
-    Parameters
-    ----------
-    max_steps : int
-        The most Gauss-Newton steps that the search for the mode takes once alpha and beta are settled.
-    matrix_free : bool
-        Multiply by the curvature through the network, and not by a stored matrix. Every structure but
-        "full" does so anyway.
-    """
-
-    max_steps: int = 300
-    matrix_free: bool = False
-    description = "conjugate gradients (cg)"
-
-    def __post_init__(self) -> None:
-        check_count("max_steps", self.max_steps)
-
-    def start(self, objective: Objective, tick: Callable[[], object]) -> Search:
-        return _GaussNewton(objective, tick, self.max_steps, self.matrix_free)
-
-
-class _GaussNewton(Search):
-    def round(self, current: LocalQuadratic) -> Tensor:
-        guide = self.objective.as_guide(current)
-        return self._gauss_newton_step(guide, *self.objective.slope(guide.model, guide.model.weights.double()))[0]
-
-
-@dataclass(frozen=True, kw_only=True)
-class LBFGS(Optimizer):
-    """L-BFGS, preconditioned by the latest factor of A.
-
-    Parameters
-    ----------
-    steps : int
-        Its steps between two re-estimations.
-    max_steps : int
-        As in `CG`.
-    """
-
-    steps: int = 20
-    max_steps: int = 300
-    description = "L-BFGS (lbfgs)"
-
-    def __post_init__(self) -> None:
-        check_count("steps", self.steps)
-        check_count("max_steps", self.max_steps)
-
-    def start(self, objective: Objective, tick: Callable[[], object]) -> Search:
-        return _QuasiNewton(objective, tick, self)
-
-
-class _QuasiNewton(Search):
-    def __init__(self, objective: Objective, tick: Callable[[], object], options: LBFGS) -> None:
-        super().__init__(objective, tick, options.max_steps, matrix_free=False)
-        self._steps = options.steps
-
-    def round(self, current: LocalQuadratic) -> Tensor:
-        guide = self.objective.as_guide(current)
-        factor = self._damped_factor(guide)
-        self._damping /= 2
-        return self._lbfgs(guide, guide.model.weights.double(), factor, self._steps, TOLERANCE)
-
-
+@loadable_option
 @dataclass(frozen=True, kw_only=True)
 class Adam(Optimizer):
-    """Adam, for networks with kinks and for data that is best taken in minibatches.
+    """Adam, for non-smooth networks such as those with ReLU, and for data that is best taken in minibatches.
 
     Parameters
     ----------
@@ -112,75 +34,84 @@ class Adam(Optimizer):
         if self.batch_size is not None:
             check_count("batch_size", self.batch_size)
 
-    def start(self, objective: Objective, tick: Callable[[], object]) -> Search:
-        return _Adam(objective, tick, self)
+    def start(self, objective: Objective, callback: Callback) -> OptimizerState:
+        return AdamState(objective, callback, self)
 
 
-class _Adam(Search):
-    WHOLE_BATCH_FLOATS = 2**19
+def default_batch_size(problem: Problem) -> int:
+    """Return all the rows of a small table, or else 128, or fewer if those would not fit in memory."""
+    if problem.data.rows * problem.row_numel <= FULL_BATCH_NUMEL and problem.data.is_table:
+        return problem.data.rows
+    return min(128, 8 * batch_rows(problem.row_numel, problem.network.device))
 
-    def __init__(self, objective: Objective, tick: Callable[[], object], options: Adam) -> None:
-        super().__init__(objective, tick, options.max_steps, matrix_free=False)
-        problem, self._options = objective.problem, options
-        rows = problem.data.rows
-        small = rows * problem.row_numel <= self.WHOLE_BATCH_FLOATS and problem.data.is_table
-        default = rows if small else min(128, 8 * batch_rows(problem.row_numel, problem.network.device))
-        self._whole = (options.batch_size or default) >= rows
-        self._batches = problem.data.minibatches(options.batch_size or default)
+
+def gradient_scale(model: Model) -> float:
+    """Return 1/beta. Stepping on E / beta keeps Adam's moments valid when beta changes."""
+    return 1 / float(model.betas.mean())
+
+
+class AdamState(GaussNewtonState):
+    def __init__(self, objective: Objective, callback: Callback, options: Adam) -> None:
+        super().__init__(objective, callback, options.max_steps)
+        problem = objective.problem
+        batch_size = options.batch_size or default_batch_size(problem)
+        self.options = options
+        self._full_batch = batch_size >= problem.data.rows
+        self._batches = problem.data.minibatches(batch_size)
         self._weights = problem.model.weights.double()
         self._adam = torch.optim.Adam([self._weights], betas=(0.9, 0.99), fused=True)
 
-    def _run(self, model: Model, weights: Tensor, lr: float) -> Tensor:
+    def _run(self, model: Model, weights: Tensor, rate: float) -> Tensor:
+        """Return the weights after one round of steps from `weights`, in which the rate falls to 0 on a cosine."""
         self._weights.copy_(weights)
-        # Stepping on E / beta keeps the moments valid when beta changes.
-        shrink, steps = 1 / float(model.betas.mean()), self._options.steps
-        for step in range(steps):
-            self._adam.param_groups[0]["lr"] = lr * (1 + math.cos(math.pi * step / steps)) / 2
-            self._weights.grad = self.objective.estimated_slope(model, self._weights, self._batches).mul_(shrink)
+        scale = gradient_scale(model)
+        for step in range(self.options.steps):
+            self._adam.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * step / self.options.steps)) / 2
+            self._weights.grad = self.objective.minibatch_grad(model, self._weights, self._batches).mul_(scale)
             self._adam.step()
         if not self._weights.isfinite().all():
-            raise FloatingPointError(f"Adam diverged at a rate of {lr:g}. Pass a lower lb.Adam(learning_rate=).")
+            raise FloatingPointError(f"Adam diverged at a rate of {rate:g}. Pass a lower lb.Adam(learning_rate=).")
         return self._weights.clone()
 
-    def round(self, current: LocalQuadratic) -> Tensor:
-        return self._run(current.model, current.model.weights, self._options.learning_rate)
+    def step(self, quadratic: LocalQuadratic) -> Tensor:
+        return self._run(quadratic.model, quadratic.model.weights, self.options.learning_rate)
 
-    def finish(self, current: LocalQuadratic, tolerance: float = TOLERANCE) -> Mode:
-        objective, model, lr = self.objective, current.model, self._options.learning_rate
-        if self._whole and not objective.problem.network_info.nonsmooth:
-            return super().finish(objective.guide(model, self.round(current)), tolerance)
-        weights, error, fall = model.weights.double(), current.error, math.inf
-        # Gradients do not vanish at a kink or on a minibatch, so the test is that E has stopped falling.
-        slow = max(0.5, 1e-3 * float(current.misfit.count.sum()))
-        # Lower rates gain a few more nats by moving kinks onto single rows, which inflates gamma and the error
-        # bars. A rough search lowers the rate only until it is one at which E falls.
-        rough, stopped = tolerance > TOLERANCE, False
-        for _ in range(self._max_steps):
-            trial = self._run(model, weights, lr)
-            fall = error - objective.error(model, trial)
-            if fall > 0:
-                weights, error = trial, error - fall
-            self._tick()
-            if rough:
-                stopped = -max(20 * slow, tolerance) < fall < max(slow, tolerance)
-            else:
-                stopped = abs(fall) < slow / 50 and lr < self._options.learning_rate / 5
+    def minimize(self, quadratic: LocalQuadratic, tolerance: float = TOLERANCE) -> OptimizeResult:
+        """Run rounds at falling rates until E stops falling, since gradients do not vanish at kinks or on minibatches.
+
+        A smooth problem in one batch is finished by Gauss-Newton steps instead.
+        """
+        objective = self.objective
+        model = quadratic.model
+        if self._full_batch and not objective.problem.network_info.nonsmooth:
+            return super().minimize(objective.expand_ggn(model, self.step(quadratic)), tolerance)
+        weights = model.weights.double()
+        error = quadratic.error
+        rate = self.options.learning_rate
+        # A round that lowers E by less than this many nats calls for a lower rate.
+        small = max(0.5, 1e-3 * float(quadratic.statistics.count.sum()))
+        for _ in range(self.max_steps):
+            trial = self._run(model, weights, rate)
+            decrease = error - objective.value(model, trial)
+            if decrease > 0:
+                weights = trial
+                error -= decrease
+            self.callback()
+            stopped = self._should_stop(decrease, small, rate, tolerance)
             if stopped:
                 break
-            lr /= 3 if fall < slow else 1
-        gradient = objective.slope(model, weights)[1]
-        return Mode(objective.expand(model, weights), stopped or fall <= 0, float(gradient.norm()), max(fall, 0.0))
+            if decrease < small:
+                rate /= 3
+        gradient_norm = float(objective.value_and_grad(model, weights)[1].norm())
+        converged = stopped or decrease <= 0
+        return OptimizeResult(objective.expand(model, weights), converged, gradient_norm, max(decrease, 0.0))
 
+    def _should_stop(self, decrease: float, small: float, rate: float, tolerance: float) -> bool:
+        """Return whether a round at `rate` that lowered E by `decrease` ends the search.
 
-OPTIMIZERS = {"cg": CG(), "lbfgs": LBFGS(), "adam": Adam()}
-
-
-def check_optimizer(optimizer: Any) -> None:
-    if not isinstance(optimizer, Optimizer):
-        check_choice("optimizer", optimizer, ("auto", *OPTIMIZERS, None))
-
-
-def chosen_optimizer(optimizer: str | Optimizer, problem: Problem) -> Optimizer:
-    if optimizer == "auto":
-        optimizer = "adam" if problem.network_info.nonsmooth else "cg"
-    return OPTIMIZERS[optimizer] if isinstance(optimizer, str) else optimizer
+        Low rates gain a few more nats by moving kinks onto single rows, which inflates gamma and the error bars.
+        So under a loose `tolerance` the search ends at the first rate at which E no longer jumps.
+        """
+        if tolerance > TOLERANCE:
+            return -max(20 * small, tolerance) < decrease < max(small, tolerance)
+        return abs(decrease) < small / 50 and rate < self.options.learning_rate / 5

@@ -1,127 +1,153 @@
-"""What the evidence loop asks of an optimiser, and the finish that all of them share."""
+"""Damped Gauss-Newton steps (Levenberg-Marquardt), solved by conjugate gradients."""
 
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import NamedTuple
-
-import torch
-from torch import Tensor
-
-from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.curvature.structures.base import PosteriorPrecision
-from laplacebnn.optimize.objective import Objective
-from laplacebnn.optimize.solvers import conjugate_gradients, lbfgs
-
-#: A mode is found when a Gauss-Newton step promises less than this many nats: g'A^-1 g / 2.
-TOLERANCE = 0.01
+#: The damping that a network with hidden layers starts from.
 FIRST_DAMPING = 100.0
-STEPS_PER_CURVATURE = 25
+#: How often a step that raises E is tried again with more damping.
+MAX_REJECTIONS = 12
+#: The L-BFGS steps that follow each Gauss-Newton step of `minimize`.
+LBFGS_STEPS = 25
 
 
-class Mode(NamedTuple):
-    """Where a search ended. `remaining` is the fall in E, in nats, that is still in sight."""
+@loadable_option
+@dataclass(frozen=True, kw_only=True)
+class CG(Optimizer):
+    """Damped Gauss-Newton steps, each solved by conjugate gradients.
 
-    expansion: LocalQuadratic
-    converged: bool
-    gradient_norm: float
-    remaining: float
+    Parameters
+    ----------
+    max_steps : int
+        The most Gauss-Newton steps that the search for the mode takes once alpha and beta are settled.
+    matrix_free : bool
+        Multiply by the curvature through the network, and not by a stored matrix. Every structure but
+        "full" does so anyway.
+    """
+
+    max_steps: int = 300
+    matrix_free: bool = False
+    description = "conjugate gradients (cg)"
+
+    def __post_init__(self) -> None:
+        check_count("max_steps", self.max_steps)
+
+    def start(self, objective: Objective, callback: Callback) -> OptimizerState:
+        return GaussNewtonState(objective, callback, self.max_steps, self.matrix_free)
 
 
-class Optimizer(ABC):
-    """The options of a search for w_MAP."""
+class GaussNewtonState(OptimizerState):
+    """A Levenberg-Marquardt search. The other optimisers take their own `step`, and share this `minimize`."""
 
-    description: str
-    max_steps: int
+    def __init__(self, objective: Objective, callback: Callback, max_steps: int, matrix_free: bool = False) -> None:
+        self.objective = objective
+        self.callback = callback
+        self.max_steps = max_steps
+        self.matrix_free = matrix_free
+        self.damping = 0.0 if objective.linear else FIRST_DAMPING
 
-    @abstractmethod
-    def start(self, objective: Objective, tick: Callable[[], object]) -> "Search":
-        """A new search, which calls `tick` whenever it has made progress."""
+    def step(self, quadratic: LocalQuadratic) -> Tensor:
+        quadratic = self.objective.as_ggn(quadratic)
+        error, gradient = self.objective.value_and_grad(quadratic.model, quadratic.model.weights.double())
+        return self._damped_step(quadratic, error, gradient)[0]
 
+    def minimize(self, quadratic: LocalQuadratic, tolerance: float = TOLERANCE) -> OptimizeResult:
+        """Alternate one Gauss-Newton step with L-BFGS steps that its factorised A preconditions.
 
-class Search(ABC):
-    def __init__(self, objective: Objective, tick: Callable[[], object], max_steps: int, matrix_free: bool) -> None:
-        self.objective, self._tick, self._max_steps, self._matrix_free = (
-            objective,
-            tick,
-            max_steps,
-            matrix_free,
-        )
-        self._damping = 0.0 if objective.linear else FIRST_DAMPING
+        The L-BFGS steps are far cheaper, and they learn the part of the Hessian that Gauss-Newton leaves out.
+        """
+        objective = self.objective
+        quadratic = objective.as_ggn(quadratic)
+        if objective.linear:
+            tolerance *= torch.finfo(quadratic.model.dtype).eps
+        previous_error = math.inf
+        for step in range(self.max_steps + 1):
+            error, gradient = objective.value_and_grad(quadratic.model, quadratic.model.weights.double())
+            remaining = float(gradient @ self._solve(quadratic, gradient, 0.0, quadratic.precision, steps=100)) / 2
+            remaining = self._allow_for_kinks(remaining, previous_error - error)
+            if remaining < tolerance or step == self.max_steps or not error < previous_error:
+                break
+            weights, preconditioner = self._damped_step(quadratic, error, gradient)
+            if not (objective.linear and quadratic.curvature.is_full):
+                weights = self._lbfgs(quadratic, weights, preconditioner, LBFGS_STEPS, tolerance)
+            quadratic = objective.expand_ggn(quadratic.model, weights)
+            previous_error = error
+            self.callback()
+        converged = remaining < TOLERANCE
+        return OptimizeResult(objective.as_requested(quadratic), converged, float(gradient.norm()), remaining)
 
-    @abstractmethod
-    def round(self, current: LocalQuadratic) -> Tensor:
-        """Better weights, for the effort that is due between two re-estimations."""
+    def _allow_for_kinks(self, remaining: float, last_decrease: float) -> float:
+        """Judge a non-smooth network by the last decrease of E, since its gradient does not vanish at a kink."""
+        if self.objective.problem.network_info.nonsmooth and last_decrease < TOLERANCE:
+            return min(remaining, max(last_decrease, 0.0))
+        return remaining
 
-    def _damped_factor(self, guide: LocalQuadratic) -> PosteriorPrecision:
-        if not self._damping:
-            return guide.factor
-        return guide.curvature.factor(guide.model.prior_precision + self._damping, guide.scale)
+    def _damped_precision(self, quadratic: LocalQuadratic) -> PosteriorPrecision:
+        """Factorise A + damping I."""
+        if not self.damping:
+            return quadratic.precision
+        return quadratic.curvature.factor(quadratic.model.prior_precision + self.damping, quadratic.curvature_scale)
 
     def _solve(
-        self, guide: LocalQuadratic, gradient: Tensor, damping: float, factor: PosteriorPrecision, steps: int
+        self,
+        quadratic: LocalQuadratic,
+        gradient: Tensor,
+        damping: float,
+        preconditioner: PosteriorPrecision,
+        steps: int,
     ) -> Tensor:
-        """(A + damping I)^-1 g by conjugate gradients, preconditioned by what the structure keeps of it."""
-        diagonal = guide.model.prior_precision + damping
-        with self.objective.product(guide, self._matrix_free) as product:
+        """Return (A + damping I)^-1 g for the whole Gauss-Newton A, preconditioned by what the structure keeps."""
+        diagonal = quadratic.model.prior_precision + damping
+        with self.objective.ggn_matvec(quadratic, self.matrix_free) as matvec:
             return conjugate_gradients(
-                lambda v: product(v) + diagonal * v,
+                lambda vector: matvec(vector) + diagonal * vector,
                 gradient,
-                lambda v: factor.solve(v[None])[0],
+                lambda vector: preconditioner.solve(vector[None])[0],
                 steps,
                 tolerance=1e-8 if self.objective.linear else 1e-2,
             )
 
-    def _gauss_newton_step(
-        self, guide: LocalQuadratic, error: float, gradient: Tensor
+    def _damped_step(
+        self, quadratic: LocalQuadratic, error: float, gradient: Tensor
     ) -> tuple[Tensor, PosteriorPrecision]:
-        """A Levenberg-Marquardt step, and the factor of the damped A that it took."""
-        weights = guide.model.weights.double()
-        rounding = 10 * torch.finfo(self.objective.problem.network.dtype).eps * (1 + abs(error))
-        for _ in range(12):
-            factor = self._damped_factor(guide)
-            step = self._solve(guide, gradient, self._damping, factor, steps=50)
-            promised = float(gradient @ step + self._damping * step @ step) / 2
-            gained = error - self.objective.error(guide.model, weights - step)
-            if gained > 0 or promised <= rounding:
-                if promised > rounding:
-                    self._damping *= 1 / 3 if gained > 0.75 * promised else 1 if gained > 0.25 * promised else 2
-                return weights - step, factor
-            self._damping = max(4 * self._damping, float(guide.model.alpha.min()) / 10)
-        return weights, factor
+        """Take a Levenberg-Marquardt step and adapt the damping. Return the new weights and the damped A."""
+        model = quadratic.model
+        weights = model.weights.double()
+        rounding = 10 * torch.finfo(model.dtype).eps * (1 + abs(error))
+        for _ in range(MAX_REJECTIONS):
+            damped = self._damped_precision(quadratic)
+            step = self._solve(quadratic, gradient, self.damping, damped, steps=50)
+            predicted_decrease = float(gradient @ step + self.damping * step @ step) / 2
+            if predicted_decrease <= rounding:
+                return weights - step, damped
+            actual_decrease = error - self.objective.value(model, weights - step)
+            if actual_decrease > 0:
+                if actual_decrease > 0.75 * predicted_decrease:
+                    self.damping *= 1 / 3
+                elif actual_decrease <= 0.25 * predicted_decrease:
+                    self.damping *= 2
+                return weights - step, damped
+            self.damping = max(4 * self.damping, float(model.alpha.min()) / 10)
+        return weights, damped
 
     def _lbfgs(
-        self, guide: LocalQuadratic, weights: Tensor, factor: PosteriorPrecision, steps: int, tolerance: float
+        self,
+        quadratic: LocalQuadratic,
+        weights: Tensor,
+        preconditioner: PosteriorPrecision,
+        steps: int,
+        tolerance: float,
     ) -> Tensor:
-        def done(gradient: Tensor, smoothed: Tensor) -> bool:
-            # The damped fall is the smaller and is at hand, so it screens for the undamped one.
-            enough = tolerance * (1.6 if guide.curvature.complete else 0.02)
-            return bool(gradient @ smoothed < enough and gradient @ guide.factor.solve(gradient[None])[0] < enough)
+        """Return the weights after L-BFGS steps from `weights`, which stop early once g'A^-1 g is small."""
+        threshold = lbfgs_threshold(quadratic, tolerance)
 
-        def slope(point: Tensor) -> tuple[float, Tensor]:
-            return self.objective.slope(guide.model, point)
+        def converged(gradient: Tensor, preconditioned: Tensor) -> bool:
+            # The damped A gives a lower bound at no cost, so the undamped solve is seldom needed.
+            if not gradient @ preconditioned < threshold:
+                return False
+            return bool(gradient @ quadratic.precision.solve(gradient[None])[0] < threshold)
 
-        return lbfgs(slope, weights, lambda v: factor.solve(v[None])[0], steps, done).point
+        value_and_grad = partial(self.objective.value_and_grad, quadratic.model)
+        return lbfgs(value_and_grad, weights, lambda v: preconditioner.solve(v[None])[0], steps, converged).point
 
-    def finish(self, current: LocalQuadratic, tolerance: float = TOLERANCE) -> Mode:
-        """The mode at these hyperparameters.
 
-        Each Gauss-Newton step is followed by L-BFGS steps that its factor preconditions. They are far cheaper,
-        and learn the part of the Hessian that Gauss-Newton leaves out.
-        """
-        objective, guide, previous = self.objective, self.objective.as_guide(current), math.inf
-        if objective.linear:
-            tolerance *= torch.finfo(objective.problem.network.dtype).eps
-        for step in range(self._max_steps + 1):
-            error, gradient = objective.slope(guide.model, guide.model.weights.double())
-            remaining = float(gradient @ self._solve(guide, gradient, 0.0, guide.factor, steps=100)) / 2
-            if objective.problem.network_info.nonsmooth and previous - error < TOLERANCE:
-                remaining = min(remaining, max(previous - error, 0.0))
-            if remaining < tolerance or step == self._max_steps or not error < previous:
-                break
-            weights, factor = self._gauss_newton_step(guide, error, gradient)
-            if not (objective.linear and guide.curvature.complete):
-                weights = self._lbfgs(guide, weights, factor, STEPS_PER_CURVATURE, tolerance)
-            guide, previous = objective.guide(guide.model, weights), error
-            self._tick()
-        return Mode(objective.as_asked(guide), remaining < TOLERANCE, float(gradient.norm()), remaining)
+def lbfgs_threshold(quadratic: LocalQuadratic, tolerance: float) -> float:
+    """Return the g'A^-1 g at which L-BFGS stops: just under the goal, or far under if A is only approximate."""
+    return tolerance * (1.6 if quadratic.curvature.is_full else 0.02)

@@ -1,73 +1,83 @@
-"""The error E as a search for w_MAP sees it."""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from torch import Tensor
-
-from laplacebnn.curvature.operator import CurvatureOperator
-from laplacebnn.curvature.products import Product, curvature_product
-from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.curvature.types import Source
-from laplacebnn.data.batch import Batch
-from laplacebnn.model.model import Model
+"""The error E (PRML 5.176) and its derivatives, as an optimiser sees them."""
 
 
 class Objective:
-    """E and its derivatives. Vectors are float64, and `model` gives the hyperparameters."""
+    """E = -ln p(y | w) + w'diag(alpha) w / 2. Vectors are float64 [P], and each call's `model` gives alpha and beta.
 
-    def __init__(self, meter: CurvatureOperator) -> None:
-        self.problem, self.linear, self._meter = meter.problem, meter.problem.linear, meter
-        self._guide = (
-            meter if meter.source.guides else CurvatureOperator(meter.problem, Source(), meter.structure, meter.past)
-        )
+    Optimisers always step by the Gauss-Newton matrix, which is positive and so leads downhill, even where the
+    posterior is to use another curvature. Hence there are two kinds of expansion.
 
-    def _measured(self, meter: CurvatureOperator, model: Model) -> LocalQuadratic:
-        return meter(model)
+    Attributes
+    ----------
+    problem : Problem
+    linear : bool
+        Whether the network is linear in its free weights.
+    """
+
+    def __init__(self, operator: CurvatureOperator) -> None:
+        self.problem = operator.problem
+        self.linear = operator.problem.linear
+        self._operator = operator
+        self._ggn_operator = operator if operator.curvature_type.estimates_ggn else operator.with_type(GGN())
 
     def expand(self, model: Model, weights: Tensor | None = None) -> LocalQuadratic:
-        """With the curvature that was asked for."""
-        return self._measured(self._meter, model if weights is None else model.replace(weights=weights))
+        """Expand E about `weights`, by default the model's, with the curvature that the user asked for."""
+        return self._expand(self._operator, model if weights is None else model.replace(weights=weights))
 
-    def guide(self, model: Model, weights: Tensor | None = None) -> LocalQuadratic:
-        """With a Gauss-Newton curvature, which is positive and so gives steps that go downhill."""
-        return self._measured(self._guide, model if weights is None else model.replace(weights=weights))
+    def expand_ggn(self, model: Model, weights: Tensor | None = None) -> LocalQuadratic:
+        """Expand E about `weights`, by default the model's, with the Gauss-Newton curvature."""
+        return self._expand(self._ggn_operator, model if weights is None else model.replace(weights=weights))
 
-    def as_guide(self, expansion: LocalQuadratic) -> LocalQuadratic:
-        return expansion if expansion.source is self._guide.source else self.guide(expansion.model)
+    def as_ggn(self, quadratic: LocalQuadratic) -> LocalQuadratic:
+        """Return `quadratic` if it has the Gauss-Newton curvature, or else expand again."""
+        if quadratic.curvature_type is self._ggn_operator.curvature_type:
+            return quadratic
+        return self.expand_ggn(quadratic.model)
 
-    def as_asked(self, expansion: LocalQuadratic) -> LocalQuadratic:
-        return expansion if expansion.source is self._meter.source else self.expand(expansion.model)
+    def as_requested(self, quadratic: LocalQuadratic) -> LocalQuadratic:
+        """Return `quadratic` if it has the curvature that the user asked for, or else expand again."""
+        if quadratic.curvature_type is self._operator.curvature_type:
+            return quadratic
+        return self.expand(quadratic.model)
 
-    def _penalty(self, model: Model, weights: Tensor) -> tuple[Tensor, Tensor]:
+    def _expand(self, operator: CurvatureOperator, model: Model) -> LocalQuadratic:
+        return operator.expand(model)
+
+    def _prior_term(self, model: Model, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the prior's term of E, and its gradient."""
         offset = model.offset(weights)
-        slope = model.prior_precision * offset
-        return slope @ offset / 2, slope
+        gradient = model.prior_precision * offset
+        return gradient @ offset / 2, gradient
 
-    def error(self, model: Model, weights: Tensor) -> float:
-        misfit = self.problem.misfit(model.likelihood, weights)
-        return float(model.likelihood.error(misfit) + self._penalty(model, weights)[0])
+    def value(self, model: Model, weights: Tensor) -> float:
+        statistics = self.problem.statistics(model.likelihood, weights)
+        return float(model.likelihood.error(statistics) + self._prior_term(model, weights)[0])
 
-    def slope(self, model: Model, weights: Tensor) -> tuple[float, Tensor]:
-        """E and its gradient."""
+    def value_and_grad(self, model: Model, weights: Tensor) -> tuple[float, Tensor]:
         error, gradient = self.problem.error(model.likelihood, weights)
-        penalty, penalty_slope = self._penalty(model, weights)
-        return float(error + penalty), gradient + penalty_slope
+        prior_error, prior_gradient = self._prior_term(model, weights)
+        return float(error + prior_error), gradient + prior_gradient
 
-    def estimated_slope(self, model: Model, weights: Tensor, minibatches: Iterator[Batch]) -> Tensor:
+    def minibatch_grad(self, model: Model, weights: Tensor, minibatches: Iterator[Batch]) -> Tensor:
+        """Return an unbiased estimate of the gradient, from the next minibatch."""
+
         def term(batch: Batch) -> list[Tensor]:
             return self.problem.batch_error(model.likelihood, weights, batch)[1:]
 
-        return self._penalty(model, weights)[1].add_(*self.problem.data.estimate(term, minibatches))
-
-    def _stored(self, guide: LocalQuadratic, matrix_free: bool) -> bool:
-        return guide.curvature.complete and type(guide.source) is Source and not matrix_free
+        (gradient,) = self.problem.data.estimate(term, minibatches)
+        return self._prior_term(model, weights)[1].add_(gradient)
 
     @contextmanager
-    def product(self, guide: LocalQuadratic, matrix_free: bool) -> Iterator[Product]:
-        """v -> beta H v for the whole Gauss-Newton H, also where the structure keeps only part of it."""
-        if self._stored(guide, matrix_free):
-            yield lambda vector: guide.curvature.matvec(vector[None], guide.scale)[0]
+    def ggn_matvec(self, quadratic: LocalQuadratic, matrix_free: bool) -> Iterator[Matvec]:
+        """Yield v -> beta H v for the whole Gauss-Newton H, also where the structure keeps only part of it."""
+        if self._holds_whole_ggn(quadratic) and not matrix_free:
+            yield quadratic.matvec
         else:
-            with curvature_product(self.problem, guide.model, Source(), self._guide.jacobians) as product:
-                yield product
+            with self._matvec_through_network(quadratic.model) as matvec:
+                yield matvec
+
+    def _holds_whole_ggn(self, quadratic: LocalQuadratic) -> bool:
+        return quadratic.curvature.is_full and quadratic.curvature_type.is_ggn
+
+    def _matvec_through_network(self, model: Model) -> AbstractContextManager[Matvec]:
+        return curvature_product(self.problem, model, GGN(), self._ggn_operator.jacobians)

@@ -1,54 +1,46 @@
 """The error of new rows, with an earlier posterior in the place of the prior."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 
-import torch
-from torch import Tensor
+class SequentialObjective(Objective):
+    """E of all rows, in which the earlier rows and the prior are replaced by their quadratic expansion, `previous`.
 
-from laplacebnn.curvature.operator import CurvatureOperator
-from laplacebnn.curvature.products import Product, curvature_product
-from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.curvature.types import Source
-from laplacebnn.model.model import Model
-from laplacebnn.optimize.objective import Objective
+    alpha and beta cannot change.
+    """
 
+    def __init__(self, operator: CurvatureOperator, previous: LocalQuadratic) -> None:
+        super().__init__(operator)
+        self._previous = replace(previous, curvature=previous.curvature.clipped(previous.curvature_scale))
+        self._previous_weights = previous.model.weights.double()
 
-class Continued(Objective):
-    """E of all rows, in which the earlier ones are their quadratic expansion. alpha and beta cannot change."""
+    def _prior_term(self, model: Model, weights: Tensor) -> tuple[Tensor, Tensor]:
+        step = weights - self._previous_weights
+        gradient = self._previous.matvec(step) + model.prior_precision * step
+        return self._previous.error + gradient @ step / 2, gradient
 
-    def __init__(self, meter: CurvatureOperator, past: LocalQuadratic) -> None:
-        super().__init__(meter)
-        self._past = replace(past, curvature=past.curvature.positive(past.scale))
-        self._centre = past.model.weights.double()
+    def _expand(self, operator: CurvatureOperator, model: Model) -> LocalQuadratic:
+        new = operator.expand(model)
+        statistics = self._earlier_statistics(model) + new.statistics
+        return replace(new, statistics=statistics, curvature=self._previous.curvature + new.curvature)
 
-    def _past_times(self, vector: Tensor) -> Tensor:
-        return self._past.curvature.matvec(vector[None], self._past.scale)[0]
+    def _earlier_statistics(self, model: Model) -> LossStatistics:
+        """Return the earlier rows' loss statistics at the model's weights, as their expansion predicts them."""
+        previous = self._previous
+        weights = model.weights.double()
+        error = self._prior_term(model, weights)[0] - super()._prior_term(model, weights)[0]
+        statistics = previous.statistics
+        if len(previous.curvature_scale) > 1:
+            # Each output gets its own quadratic term. Its gradient was not kept, so `with_error` shares out the rest.
+            step = (weights - self._previous_weights)[None]
+            one_beta_each = torch.ones_like(previous.curvature_scale).diag()
+            terms = torch.stack([(previous.curvature.matvec(step, betas) * step).sum() for betas in one_beta_each])
+            statistics = replace(statistics, total=statistics.total + terms / 2)
+        return model.likelihood.with_error(statistics, error)
 
-    def _penalty(self, model: Model, weights: Tensor) -> tuple[Tensor, Tensor]:
-        step = weights - self._centre
-        slope = self._past_times(step) + model.prior_precision * step
-        return self._past.error + slope @ step / 2, slope
-
-    def _measured(self, meter: CurvatureOperator, model: Model) -> LocalQuadratic:
-        past, new, weights = self._past, meter(model), model.weights.double()
-        # What the earlier rows' error has become at these weights.
-        rise = self._penalty(model, weights)[0] - super()._penalty(model, weights)[0]
-        earlier = past.misfit
-        if len(past.scale) > 1:
-            # Each output's own share. Its slope at the old weights was not kept, and is left to `with_error`.
-            step, units = (weights - self._centre)[None], torch.ones_like(past.scale).diag()
-            shares = torch.stack([(past.curvature.matvec(step, unit) * step).sum() for unit in units])
-            earlier = replace(earlier, total=earlier.total + shares / 2)
-        misfit = model.likelihood.with_error(earlier, rise) + new.misfit
-        return replace(new, misfit=misfit, curvature=past.curvature.plus(new.curvature))
+    def _holds_whole_ggn(self, quadratic: LocalQuadratic) -> bool:
+        # A sum of two curvatures has one scale, so the earlier one must be linear in beta too.
+        return super()._holds_whole_ggn(quadratic) and self._previous.curvature_type.beta_power == 1
 
     @contextmanager
-    def product(self, guide: LocalQuadratic, matrix_free: bool) -> Iterator[Product]:
-        if self._stored(guide, matrix_free) and self._past.source.power == 1:
-            with super().product(guide, matrix_free) as product:
-                yield product
-        else:
-            with curvature_product(self.problem, guide.model, Source(), self._guide.jacobians) as product:
-                yield lambda vector: product(vector) + self._past_times(vector)
+    def _matvec_through_network(self, model: Model) -> Iterator[Matvec]:
+        with super()._matvec_through_network(model) as new_rows:
+            yield lambda vector: new_rows(vector) + self._previous.matvec(vector)

@@ -3,113 +3,136 @@
 scipy's versions would leave the device at each step, and its L-BFGS takes no preconditioner.
 """
 
-import math
-from collections.abc import Callable
-from typing import NamedTuple
+#: The most numbers that conjugate gradients keeps of its earlier residuals.
+RESIDUAL_NUMEL = 2**21
 
-import torch
-from torch import Tensor
-
-REMEMBERED_FLOATS = 2**21
-Map = Callable[[Tensor], Tensor]
-Slope = Callable[[Tensor], tuple[float, Tensor]]
+LinearMap: TypeAlias = Callable[[Tensor], Tensor]
+ValueAndGrad: TypeAlias = Callable[[Tensor], tuple[float, Tensor]]
 
 
-def conjugate_gradients(times: Map, target: Tensor, precondition: Map, steps: int, tolerance: float) -> Tensor:
-    """Solve A x = target, until the preconditioned residual has shrunk by `tolerance`.
+def conjugate_gradients(
+    matvec: LinearMap, target: Tensor, precondition: LinearMap, steps: int, tolerance: float
+) -> Tensor:
+    """Solve A x = target, where `matvec` multiplies by A, until the preconditioned residual shrinks by `tolerance`.
 
     Rounding brings back directions that were already searched, which slows the search and makes its result depend
-    on the order of the rows. Each residual is therefore made orthogonal to the earlier ones that there is room for.
+    on the order of the rows. Each residual is therefore reorthogonalised against the earlier ones that are kept.
     """
-    solution, residual = torch.zeros_like(target), target
-    direction = smoothed = precondition(residual)
-    earlier, duals = target.new_empty(2, min(steps, REMEMBERED_FLOATS // len(target)), len(target))
-    size = float(residual @ direction)
-    enough = tolerance**2 * size
+    solution = torch.zeros_like(target)
+    residual = target
+    direction = preconditioned = precondition(residual)
+    kept = min(steps, RESIDUAL_NUMEL // len(target))
+    residuals, duals = target.new_empty(2, kept, len(target))
+    squared_norm = float(residual @ preconditioned)
+    goal = tolerance**2 * squared_norm
     for step in range(steps):
-        image = times(direction)
-        bend = float(direction @ image)
-        if not bend > 0:
+        product = matvec(direction)
+        curvature = float(direction @ product)
+        if not curvature > 0:
             break
-        if step < len(earlier):
-            earlier[step], duals[step] = residual, smoothed / size
-        solution, residual = solution + size / bend * direction, residual - size / bend * image
-        residual = residual - duals[: step + 1] @ residual @ earlier[: step + 1]
-        smoothed = precondition(residual)
-        size, previous = float(residual @ smoothed), size
-        if size <= enough:
+        if step < kept:
+            residuals[step] = residual
+            duals[step] = preconditioned / squared_norm
+        step_size = squared_norm / curvature
+        solution = solution + step_size * direction
+        residual = residual - step_size * product
+        residual = residual - duals[: step + 1] @ residual @ residuals[: step + 1]
+        preconditioned = precondition(residual)
+        previous_norm = squared_norm
+        squared_norm = float(residual @ preconditioned)
+        if squared_norm <= goal:
             break
-        direction = smoothed + size / previous * direction
+        direction = preconditioned + squared_norm / previous_norm * direction
     return solution
 
 
-class Descent(NamedTuple):
+class Iterate(NamedTuple):
+    """A point, with the function's value and gradient there."""
+
     point: Tensor
     value: float
     gradient: Tensor
 
 
-class _Memory:
-    """The latest steps and gradient changes, applied in the compact form of Byrd, Nocedal and Schnabel 1994."""
+class _InverseHessian:
+    """The L-BFGS estimate of the inverse Hessian, in the compact form of Byrd, Nocedal and Schnabel (1994)."""
 
-    def __init__(self, like: Tensor, size: int) -> None:
-        # Each step s, the change y of the gradient, and that change preconditioned.
-        self._rows = like.new_empty(3, size, len(like))
+    def __init__(self, like: Tensor, memory: int) -> None:
+        # For each pair: the step s, the change y of the gradient, and y preconditioned.
+        self._pairs = like.new_empty(3, memory, len(like))
         self._count = 0
 
-    def add(self, step: Tensor, change: Tensor, smoothed_change: Tensor) -> None:
-        if self._count == self._rows.shape[1]:
+    def add(self, step: Tensor, change: Tensor, preconditioned_change: Tensor) -> None:
+        """Remember a pair. A full memory first drops its older half."""
+        if self._count == self._pairs.shape[1]:
             self._count //= 2
-            self._rows[:, : self._count] = self._rows[:, -self._count :].clone()
-        self._rows[:, self._count] = torch.stack([step, change, smoothed_change])
+            self._pairs[:, : self._count] = self._pairs[:, -self._count :].clone()
+        self._pairs[:, self._count] = torch.stack([step, change, preconditioned_change])
         self._count += 1
 
-    def apply(self, gradient: Tensor, smoothed: Tensor) -> Tensor:
+    def matvec(self, gradient: Tensor, preconditioned: Tensor) -> Tensor:
+        """Return the estimate times `gradient`. The two triangular solves are the usual two loops."""
         if not self._count:
-            return smoothed
-        steps, changes, smoothed_changes = self._rows[:, : self._count]
+            return preconditioned
+        steps, changes, preconditioned_changes = self._pairs[:, : self._count]
         overlaps = steps @ changes.T
-        scale = overlaps[-1, -1] / (changes[-1] @ smoothed_changes[-1])
+        scale = overlaps[-1, -1] / (changes[-1] @ preconditioned_changes[-1])
         first = torch.linalg.solve_triangular(overlaps, (steps @ gradient)[:, None], upper=True)[:, 0]
-        middle = scale * (smoothed - first @ smoothed_changes)
-        pulled = overlaps.diagonal() * first - changes @ middle
-        return middle + torch.linalg.solve_triangular(overlaps.T, pulled[:, None], upper=False)[:, 0] @ steps
+        middle = scale * (preconditioned - first @ preconditioned_changes)
+        right_side = overlaps.diagonal() * first - changes @ middle
+        second = torch.linalg.solve_triangular(overlaps.T, right_side[:, None], upper=False)[:, 0]
+        return middle + second @ steps
 
 
 def lbfgs(
-    slope: Slope, start: Tensor, precondition: Map, steps: int, done: Callable[[Tensor, Tensor], bool]
-) -> Descent:
-    """Descend until no step helps, the steps run out, or the gradient, plain and preconditioned, is `done`."""
-    here = Descent(start, *slope(start))
-    smoothed, memory = precondition(here.gradient), _Memory(start, 25 if len(start) < 10**5 else 10)
+    value_and_grad: ValueAndGrad,
+    start: Tensor,
+    precondition: LinearMap,
+    steps: int,
+    converged: Callable[[Tensor, Tensor], bool] = lambda gradient, preconditioned: False,
+) -> Iterate:
+    """Minimise until no step helps, the `steps` run out, or `converged(gradient, precondition(gradient))` is true."""
+    current = Iterate(start, *value_and_grad(start))
+    preconditioned = precondition(current.gradient)
+    inverse_hessian = _InverseHessian(start, memory=25 if len(start) < 10**5 else 10)
     for _ in range(steps):
-        direction = -memory.apply(here.gradient, smoothed)
-        rate = float(here.gradient @ direction)
-        there = _line_search(slope, here, direction, rate) if rate < 0 and not done(here.gradient, smoothed) else None
-        if there is None:
+        direction = -inverse_hessian.matvec(current.gradient, preconditioned)
+        derivative = float(current.gradient @ direction)
+        if not derivative < 0 or converged(current.gradient, preconditioned):
             break
-        step, change, previous = there.point - here.point, there.gradient - here.gradient, smoothed
-        here, smoothed = there, precondition(there.gradient)
-        if float(step @ change) > -1e-8 * rate:
-            memory.add(step, change, smoothed - previous)
-    return here
+        new = _line_search(value_and_grad, current, direction, derivative)
+        if new is None:
+            break
+        new_preconditioned = precondition(new.gradient)
+        step = new.point - current.point
+        change = new.gradient - current.gradient
+        if float(step @ change) > -1e-8 * derivative:
+            inverse_hessian.add(step, change, new_preconditioned - preconditioned)
+        current = new
+        preconditioned = new_preconditioned
+    return current
 
 
-def _line_search(slope: Slope, here: Descent, direction: Tensor, rate: float) -> Descent | None:
-    """A step that meets the weak Wolfe conditions, or failing that the longest that went downhill."""
-    length, too_long, found = 1.0, False, None
+def _line_search(value_and_grad: ValueAndGrad, start: Iterate, direction: Tensor, derivative: float) -> Iterate | None:
+    """Return a point that meets the weak Wolfe conditions, or else the lowest that was tried, or else None."""
+    length = 1.0
+    has_overshot = False
+    best = None
     for _ in range(25):
-        point = here.point + length * direction
-        trial = Descent(point, *slope(point))
-        if trial.value <= here.value + 1e-4 * length * rate and (found is None or trial.value < found.value):
-            found = trial
-            if too_long or float(trial.gradient @ direction) >= 0.9 * rate:
+        point = start.point + length * direction
+        trial = Iterate(point, *value_and_grad(point))
+        decreased = trial.value <= start.value + 1e-4 * length * derivative
+        if decreased and (best is None or trial.value < best.value):
+            best = trial
+            if has_overshot or float(trial.gradient @ direction) >= 0.9 * derivative:
                 break
             length *= 3
-        elif found is not None:
+        elif best is not None:
             break
         else:
-            excess = trial.value - here.value - length * rate
-            shrink = -length * rate / (2 * excess) if math.isfinite(excess) and excess > 0 else 0.1
-            length, too_long = length * min(0.5, max(0.1, shrink)), True
-    return found
+            # Shrink to the minimum of the parabola through the two values and the derivative.
+            excess = trial.value - start.value - length * derivative
+            shrink = -length * derivative / (2 * excess) if math.isfinite(excess) and excess > 0 else 0.1
+            length *= min(0.5, max(0.1, shrink))
+            has_overshot = True
+    return best

@@ -1,84 +1,65 @@
-"""Inputs to predict at, checked and cut into batches."""
-
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
-
-import torch
-from torch import Tensor
-
-from laplacebnn.core.memory import batch_rows
-from laplacebnn.curvature.products import check_input_derivatives
-from laplacebnn.data.dataset import as_loader, split_batch
-from laplacebnn.data.inputs import (
-    Inputs,
-    as_inputs,
-    column_names,
-    count_rows,
-    is_array,
-    map_inputs,
-    row_size,
-    take_rows,
-    tensors_of,
-)
-from laplacebnn.model.model import Model
-from laplacebnn.model.problem import check_columns, check_inputs
-from laplacebnn.model.tracing import activation_numel, example_rows, find_input_cast
+"""The inputs of a prediction, checked and cut into batches."""
 
 
 def _is_loader(x: Any) -> bool:
-    if isinstance(x, list):
-        first = x[0] if x else None
-        pair = isinstance(first, tuple | list) and len(first) > 0 and (is_array(first[0]) or _is_nested(first[0]))
-        return pair or isinstance(first, Mapping) or len(getattr(first, "shape", ())) > 1
-    return isinstance(x, Iterable) and not isinstance(x, tuple | Mapping | str | range) and not hasattr(x, "shape")
+    """Return whether `x` yields batches, as opposed to being the inputs themselves."""
+    if not isinstance(x, list):
+        return isinstance(x, Iterable) and not isinstance(x, tuple | Mapping | str | range) and not hasattr(x, "shape")
+    first = x[0] if x else None
+    if isinstance(first, tuple | list) and len(first) > 0:
+        return is_array(first[0]) or _holds_arrays(first[0])
+    return isinstance(first, Mapping) or len(getattr(first, "shape", ())) > 1
 
 
-def _is_nested(x: Any) -> bool:
+def _holds_arrays(x: Any) -> bool:
     return isinstance(x, Mapping) or (isinstance(x, tuple | list) and len(x) > 0 and is_array(x[0]))
 
 
 class InputBatches:
-    """One pass over the inputs.
+    """One pass over the inputs `x`, which may be a loader.
 
     Attributes
     ----------
-    probe, example : the first rows, and the network's output on them
-    graph : bool
-        Whether the answers are to be differentiable by the inputs.
+    example_inputs, example_output
+        The first few rows, and the network's output on them.
+    needs_graph : bool
+        Whether the results are to be differentiable with respect to the inputs.
     rows : int or None
-        How many there are, if that is known beforehand.
+        The number of rows, if it is known beforehand.
+    row_numel : int
+        About how many numbers a backward pass holds for each row.
     """
 
-    def __init__(self, model: Model, x: Any, grad_enabled: bool, linearised: bool = True) -> None:
+    def __init__(self, model: Model, x: Any, grad_enabled: bool) -> None:
         x = as_loader(x)
-        loader = _is_loader(x)
-        stream = (split_batch(batch)[0] for batch in x) if loader else iter([_without_labels(x)])
+        is_loader = _is_loader(x)
+        if is_loader:
+            stream: Iterator[Any] = (split_batch(batch)[0] for batch in x)
+        else:
+            stream = iter([split_batch(x)[0] if isinstance(x, Mapping) else x])
         raw = next(stream, None)
         if raw is None:
             raise ValueError("x has no rows. Pass at least one example.")
-        self._columns, first = column_names(raw), as_inputs(raw)
+        self._columns = column_names(raw)
+        first = as_inputs(raw)
         check_columns(model, self._columns)
         self._stream = itertools.chain([first], map(as_inputs, stream))
-        self.graph = grad_enabled and any(tensor.requires_grad for tensor in tensors_of(first))
-        self.rows = None if loader else count_rows(first)
-        self._reader, self.example = find_input_cast(model.function, model.weights, first)
-        self.example_batch = self._reader(example_rows(first))
-        if self.graph and linearised:
-            check_input_derivatives(model, self.example_batch)
-        self.row_numel = activation_numel(model.function, model.weights, self.example_batch) + row_size(first)
+        self.needs_graph = grad_enabled and any(tensor.requires_grad for tensor in tensors_of(first))
+        self.rows = None if is_loader else count_rows(first)
+        self._cast, self.example_output = find_input_cast(model.function, model.weights, first)
+        self.example_inputs = self._cast(example_rows(first))
+        self.row_numel = activation_numel(model.function, model.weights, self.example_inputs) + row_size(first)
 
     def batches(self, row_numel: float) -> Iterator[Inputs]:
-        done, rows = 0, batch_rows(row_numel, self.example.device)
+        """Yield checked batches, small enough for work that takes `row_numel` numbers for each row."""
+        rows = batch_rows(row_numel, self.example_output.device)
+        done = 0
         for given in self._stream:
-            step = max(1, rows * row_size(self.example_batch) // row_size(given))
+            if not self.needs_graph:
+                given = map_inputs(Tensor.detach, given)
+            step = max(1, rows * row_size(self.example_inputs) // row_size(given))
             for start in range(0, count_rows(given), step):
-                x = take_rows(given if self.graph else map_inputs(Tensor.detach, given), slice(start, start + step))
-                with torch.set_grad_enabled(self.graph):
-                    x = check_inputs(self._reader(x), done, self._columns)
+                with torch.set_grad_enabled(self.needs_graph):
+                    x = self._cast(take_rows(given, slice(start, start + step)))
+                yield check_inputs(x, done, self._columns)
                 done += count_rows(x)
-                yield x
-
-
-def _without_labels(x: Any) -> Any:
-    return split_batch(x)[0] if isinstance(x, Mapping) else x

@@ -1,157 +1,87 @@
-"""From a posterior and inputs to a `Predictive`: by linearising the network, or by sampling its weights."""
-
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
-
-import torch
-from torch import Tensor
-
-from laplacebnn.core.errors import check_count
-from laplacebnn.core.memory import check_memory
-from laplacebnn.core.runtime import differentiable, progress_bar
-from laplacebnn.curvature.jacobians.blocks import Jacobian
-from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.data.inputs import Inputs, byte_size, count_rows, map_inputs, tensors_of
-from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.categorical import Bernoulli, Categorical
-from laplacebnn.likelihoods.gaussian import Gaussian, HeteroscedasticGaussian
-from laplacebnn.likelihoods.hessian_sqrt import IdentitySqrt
-from laplacebnn.model.batched import BatchedNetwork
-from laplacebnn.model.model import Model
-from laplacebnn.prediction.classes import BernoulliForecast, CategoricalForecast
-from laplacebnn.prediction.forecast import Calibration, Forecast
-from laplacebnn.prediction.heteroscedastic import HeteroscedasticForecast
-from laplacebnn.prediction.input_batches import InputBatches
-from laplacebnn.prediction.normal import NormalForecast
-from laplacebnn.prediction.predictive import Chunk, Predictive
-
-KEPT_BYTES = 64 * 2**20
-#: With more classes or outputs than this, only their variances are found, and not their covariance.
-LARGEST_GROUP = 300
-UNCALIBRATED = Calibration()
-FORECASTS: dict[type, type[Forecast]] = {
-    Gaussian: NormalForecast,
-    Categorical: CategoricalForecast,
-    Bernoulli: BernoulliForecast,
-    HeteroscedasticGaussian: HeteroscedasticForecast,
-}
+"""Prediction by the network linearised at w_MAP: outputs N(y(x, w_MAP), J A^-1 J') (PRML 5.168 to 5.173)."""
 
 
-def forecast(likelihood: Likelihood, centre: Tensor, covariance: Tensor | None, calibration: Calibration) -> Forecast:
-    if not (centre.isfinite().all() and (covariance is None or covariance.sum().isfinite())):
-        raise ValueError("The network's output or its gradient is NaN or infinite on some rows. Check x.")
-    kind = next((kind for given, kind in FORECASTS.items() if isinstance(likelihood, given)), Forecast)
-    return kind(likelihood, centre, covariance, calibration)
+def linearised_inputs(quadratic: LocalQuadratic, x: Any, grad_enabled: bool) -> InputBatches:
+    """Read `x`, and check that the network's Jacobian can be differentiated by it, if that is wanted."""
+    inputs = InputBatches(quadratic.model, x, grad_enabled)
+    if inputs.needs_graph:
+        check_input_derivatives(quadratic.model, inputs.example_inputs)
+    return inputs
 
 
-def mixture(members: Sequence[Forecast]) -> Forecast:
-    """The equal mixture of linearised forecasts, whose noise levels may differ."""
-    first = members[0]
-    if len(members) == 1:
-        return first
-    centre, covariance = torch.cat([m.centre for m in members]), torch.cat([m.covariance for m in members])  # type: ignore[misc]
-    mixed = forecast(first.likelihood, centre, covariance, first.calibration)
-    if isinstance(mixed, NormalForecast):
-        mixed.betas = torch.stack([member.likelihood.scale(centre.device) for member in members])
-    return mixed
+def covariance_numel(quadratic: LocalQuadratic, example_inputs: Inputs, n_outputs: int) -> int:
+    """Return the numbers that one row's Jacobian and covariance take. Refuse a row that does not fit in memory."""
+    jacobians = quadratic.curvature.jacobians
+    numel = jacobians.numel(quadratic.model.weights, example_inputs)
+    block_size = n_outputs // numel.positions
+    # A wide last layer under a block-diagonal structure gives its variances with no C x C matrix.
+    if block_size > LARGEST_COVARIANCE_BLOCK and numel.direction == quadratic.precision.numel_per_output == 0:
+        block_size = 1
+    per_output = numel.direction + numel.squaring + quadratic.precision.numel_per_output
+    total = numel.inputs + n_outputs * (2 * per_output + block_size)
+    what = f"The Jacobian of one row's {n_outputs:,} outputs"
+    check_memory(16 * total, jacobians.network.device, what, "Predict by sampled weights, with samples=.")
+    return total
 
 
-def output_group(likelihood: Likelihood, output: Tensor) -> int:
-    """How many neighbouring outputs are predicted jointly."""
-    return 1 if isinstance(likelihood, Bernoulli) or output.shape[-1] > LARGEST_GROUP else output.shape[-1]
+def mixture_from_jacobian(
+    quadratic: LocalQuadratic, output: Tensor, jacobian: Jacobian, calibration: Calibration = UNCALIBRATED
+) -> OutputMixture:
+    """Return the predictive distribution of a batch, given its output and the Jacobian of that."""
+    likelihood = quadratic.model.likelihood
+    block_size = likelihood.covariance_block(output)
+    covariance = quadratic.precision.output_covariance(jacobian, block_size)
+    covariance = covariance.reshape(1, len(output), -1, block_size, block_size)
+    return likelihood.predictive(output[None], covariance, calibration)
 
 
-def jacobian_floats(state: LocalQuadratic, probe: Inputs, outputs: int) -> int:
-    """The working numbers that a row's Jacobian and covariance take."""
-    jacobians = state.curvature.jacobians
-    cost = jacobians.numel(state.model.weights, probe)
-    lazy = cost.direction == 0 and not state.curvature.complete and not state.factor.direction_floats()
-    each = cost.direction + cost.squaring + state.factor.direction_floats()
-    width = outputs // cost.positions
-    floats = cost.inputs + outputs * (2 * each + (1 if lazy and width > LARGEST_GROUP else width))
-    what = f"The Jacobian of one row's {outputs:,} outputs"
-    check_memory(16 * floats, jacobians.network.device, what, "Predict by sampled weights, with samples=.")
-    return floats
+def linearised_mixture(
+    quadratic: LocalQuadratic, x: Inputs, calibration: Calibration = UNCALIBRATED, needs_graph: bool = False
+) -> OutputMixture:
+    """Return the predictive distribution of one batch of inputs."""
+    with torch.set_grad_enabled(needs_graph):
+        output, jacobian = quadratic.curvature.jacobians(quadratic.model.weights, x, IdentitySqrt, needs_graph)
+        return mixture_from_jacobian(quadratic, output, jacobian, calibration)
 
 
-def jacobian_forecast(
-    state: LocalQuadratic, output: Tensor, jacobian: Jacobian, calibration: Calibration = UNCALIBRATED
-) -> Forecast:
-    group = output_group(state.model.likelihood, output)
-    covariance = state.factor.output_covariance(jacobian, group).reshape(1, len(output), -1, group, group)
-    return forecast(state.model.likelihood, output[None], covariance, calibration)
-
-
-def linearised_forecast(state: LocalQuadratic, calibration: Calibration, graph: bool, x: Inputs) -> Forecast:
-    with torch.set_grad_enabled(graph):
-        output, jacobian = state.curvature.jacobians(state.model.weights, x, IdentitySqrt, graph)
-        return jacobian_forecast(state, output, jacobian, calibration)
-
-
-def linearised(state: LocalQuadratic, x: Any, progress: bool, calibration: Calibration = UNCALIBRATED) -> Predictive:
-    return committee([state], x, progress, calibration, _unchanged)
-
-
-def _unchanged(forecast: Forecast) -> Forecast:
-    return forecast
-
-
-def _mixed(
-    states: Sequence[LocalQuadratic],
-    calibration: Calibration,
-    finish: Callable[[Forecast], Forecast],
-    graph: bool,
-    x: Inputs,
-) -> Forecast:
-    return finish(mixture([linearised_forecast(state, calibration, graph, x) for state in states]))
-
-
-def committee(
-    states: Sequence[LocalQuadratic],
+def linearised_predictive(
+    members: Sequence[LocalQuadratic],
     x: Any,
     progress: bool,
-    calibration: Calibration,
-    finish: Callable[[Forecast], Forecast],
+    calibration: Calibration = UNCALIBRATED,
+    transform: Callable[[Any], OutputMixture] = lambda mixture: mixture,
 ) -> Predictive:
-    """The equal mixture of linearised networks of one shape. `finish` may change its units."""
-    grad_enabled, state = torch.is_grad_enabled(), states[0]
+    """Return the equal mixture of one or more linearised networks of one shape.
+
+    `transform` is applied to each batch's mixture, for example to change its units.
+    """
+    grad_enabled = torch.is_grad_enabled()
     with differentiable():
-        feed = InputBatches(state.model, x, grad_enabled)
-        floats = feed.row_numel + jacobian_floats(state, feed.example_batch, feed.example[0].numel())
-        return _predictive(
-            state.model, feed, partial(_mixed, states, calibration, finish, feed.graph), floats, progress
-        )
+        inputs = linearised_inputs(members[0], x, grad_enabled)
+        needs_graph = inputs.needs_graph
+
+        def predict(batch: Inputs) -> OutputMixture:
+            mixtures = [linearised_mixture(member, batch, calibration, needs_graph) for member in members]
+            return transform(OutputMixture.of_members(mixtures))
+
+        n_outputs = inputs.example_output[0].numel()
+        row_numel = inputs.row_numel + covariance_numel(members[0], inputs.example_inputs, n_outputs)
+        return predict_in_batches(members[0].model.likelihood, inputs, predict, row_numel, progress)
 
 
 def sampled(model: Model, draw: Callable[..., Tensor], x: Any, samples: int, seed: int, progress: bool) -> Predictive:
+    """Return the mixture over `samples` weight vectors from `draw(samples, seed=seed)`, each run through the network."""
     check_count("samples", samples)
     grad_enabled = torch.is_grad_enabled()
     with differentiable():
-        feed = InputBatches(model, x, grad_enabled, linearised=False)
+        inputs = InputBatches(model, x, grad_enabled)
+        needs_graph = inputs.needs_graph
         weights = draw(samples, seed=seed)
-        ensemble = BatchedNetwork(model.function, weights[0], feed.example_batch, feed.row_numel)
+        network = BatchedNetwork(model.function, weights[0], inputs.example_inputs, inputs.row_numel)
 
-        def compute(batch: Inputs) -> Forecast:
-            with torch.set_grad_enabled(feed.graph):
-                return forecast(model.likelihood, ensemble(weights, batch), None, UNCALIBRATED)
+        def predict(batch: Inputs) -> OutputMixture:
+            with torch.set_grad_enabled(needs_graph):
+                return model.likelihood.predictive(network(weights, batch), None)
 
-        return _predictive(model, feed, compute, feed.row_numel + samples * feed.example[0].numel(), progress)
-
-
-def _predictive(
-    model: Model, feed: InputBatches, compute: Callable[[Inputs], Forecast], row_numel: int, progress: bool
-) -> Predictive:
-    chunks, kept, row_bytes = [], 0.0, 0.0
-    with progress_bar("Predicting", progress, total=feed.rows, unit=" rows") as bar:
-        for x in feed.batches(row_numel):
-            rows = count_rows(x)
-            if kept > KEPT_BYTES and not feed.graph and rows * row_bytes > 4 * byte_size(*tensors_of(x)):
-                chunks.append(Chunk(rows, partial(compute, map_inputs(Tensor.clone, x))))
-            else:
-                found = compute(x)
-                chunks.append(Chunk(rows, partial(found.take, slice(None))))
-                row_bytes = byte_size(found.centre, found.covariance) / rows
-                kept += rows * row_bytes
-            bar.update(rows)
-    return Predictive(model.likelihood, chunks, feed.example[:1], progress)
+        row_numel = inputs.row_numel + samples * inputs.example_output[0].numel()
+        return predict_in_batches(model.likelihood, inputs, predict, row_numel, progress)

@@ -1,75 +1,137 @@
-"""What every structure offers: a curvature H, and from it the factorised A = diag(alpha) + beta H."""
+"""The three classes that make a structure: the option, the curvature H, and the factorised A = diag(alpha) + beta H.
 
-from abc import ABC, abstractmethod
+Vectors are the rows of float64 tensors [S, P]. H never includes beta. With one beta for each output it is kept as one
+term for each, so `betas` is always a tensor [n_betas].
+"""
 
-from torch import Tensor
+from typing import TYPE_CHECKING
 
-from laplacebnn.curvature.jacobians.blocks import Jacobian
-from laplacebnn.curvature.jacobians.provider import JacobianProvider
+if TYPE_CHECKING:
+    from laplacebnn.curvature.operator import CurvatureOperator
+
+#: A factorisation holds the matrix, a scaled copy, its factor, the inverse and one product of them.
+WORKING_COPIES = 5
 
 
 class PosteriorPrecision(ABC):
-    """The posterior precision A, factorised. Vectors are the rows of float64 tensors [S, P]."""
+    """A = diag(alpha) + beta H, factorised."""
+
+    #: The numbers that `output_covariance` holds for each output of each row, beyond the Jacobian.
+    numel_per_output = 0
 
     @abstractmethod
     def log_det_ratio(self) -> Tensor:
-        """ln det A less the prior's ln det."""
+        """Return ln det A - ln det diag(alpha)."""
 
     @abstractmethod
     def gamma(self) -> tuple[Tensor, Tensor]:
-        """diag(A^-1 beta H) by weight, and its trace by beta. Only sums over a prior group are meaningful."""
+        """Return the diagonal [P] of A^-1 beta H, and the trace [n_betas] of each beta's term.
+
+        Only the diagonal's sum over a prior group is used, so its entries may be spread evenly within a group.
+        """
 
     @abstractmethod
     def solve(self, vectors: Tensor) -> Tensor:
-        """A^-1 v."""
+        """Return A^-1 v, from [S, P] to [S, P]."""
 
     @abstractmethod
     def sample(self, count: int) -> Tensor:
-        """Draws from N(0, A^-1)."""
+        """Draw from N(0, A^-1), [count, P]."""
 
     @abstractmethod
     def variances(self) -> Tensor:
-        """The diagonal of A^-1."""
+        """Return the diagonal of A^-1, [P]."""
 
     @abstractmethod
-    def output_covariance(self, jacobian: Jacobian, group: int) -> Tensor:
-        """The diagonal blocks [n, K / group, group, group] of each row's J A^-1 J'."""
-
-    @abstractmethod
-    def direction_floats(self) -> int:
-        """The working numbers that `output_covariance` takes for each direction of each row."""
+    def output_covariance(self, jacobian: Jacobian, block_size: int) -> Tensor:
+        """Return the diagonal blocks [n, K / block_size, block_size, block_size] of each row's J A^-1 J'."""
 
 
 class Curvature(ABC):
-    """H, without beta. With a beta per output it is kept in parts, and `scale` has an entry for each.
+    """What a structure keeps of H.
 
     Attributes
     ----------
+    jacobians : JacobianProvider
+        The operator's provider. Predictions use it too, so that their Jacobians have the same blocks.
     description : str
-    complete : bool
-        Whether the structure drops nothing of H.
+        For the posterior's summary.
+    is_full : bool
+        Whether nothing of H is dropped.
     """
 
     jacobians: JacobianProvider
     description: str
-    complete = False
+    is_full = False
 
     @abstractmethod
-    def factor(self, precision: Tensor, scale: Tensor) -> PosteriorPrecision:
-        """Factorise A, given the prior precision of each weight."""
+    def factor(self, prior_precision: Tensor, betas: Tensor) -> PosteriorPrecision:
+        """Factorise A, given the alpha [P] of each weight."""
 
     @abstractmethod
-    def spectrum(self, scale: Tensor) -> Tensor:
-        """The eigenvalues of beta H in any order, with some that are zero left out."""
+    def eigenvalues(self, betas: Tensor) -> Tensor:
+        """Return the eigenvalues of beta H, in any order. Negative ones are clipped, and zeros may be left out."""
 
     @abstractmethod
-    def matvec(self, vectors: Tensor, scale: Tensor) -> Tensor:
-        """beta H v."""
+    def matvec(self, vectors: Tensor, betas: Tensor) -> Tensor:
+        """Return beta H v, from [S, P] to [S, P]."""
 
     @abstractmethod
-    def plus(self, other: "Curvature") -> "Curvature":
-        """The curvature of both sets of rows."""
+    def __add__(self, other: Any) -> "Curvature":
+        """Return the curvature of both sets of rows. `other` comes from the same structure."""
 
-    def positive(self, scale: Tensor) -> "Curvature":
-        """The same, with any clipping of negative eigenvalues made final."""
+    def unclipped_eigenvalues(self, betas: Tensor) -> Tensor:
+        """Return the eigenvalues of beta H, with any negative ones."""
+        return self.eigenvalues(betas)
+
+    def clipped(self, betas: Tensor) -> "Curvature":
+        """Return this curvature with its negative eigenvalues set to zero for good."""
         return self
+
+    def warnings(self, model: Model, betas: Tensor) -> list[str]:
+        """Return the reasons, if any, why this structure may give wrong error bars for this model."""
+        return []
+
+    def to_state(self) -> State:
+        """Return what the structure's `restore` needs. Without the two, a posterior cannot be saved or pickled."""
+        raise TypeError(f"{type(self).__name__} has no to_state, so this posterior cannot be saved.")
+
+
+class Structure(ABC):
+    """An option for `Laplace(structure=)`, which computes a `Curvature`."""
+
+    name: ClassVar[str]
+    #: Whether its curvatures keep all of H.
+    is_full = False
+    #: Whether `compute` reads the data more than once.
+    takes_many_passes = False
+
+    def check_options(self, curvature_type: CurvatureType, n_betas: int) -> None:
+        """Refuse options that this structure cannot serve. By default that is the exact Hessian, which is not J'J."""
+        if curvature_type.is_exact:
+            raise ValueError(f'The exact Hessian has no "{self.name}" form. Use curvature="ggn", or structure="full".')
+
+    def check(self, operator: "CurvatureOperator") -> None:
+        """Refuse a problem that is too large, before any pass over the data."""
+        operator.check_jacobian_size()
+
+    @abstractmethod
+    def compute(self, operator: "CurvatureOperator", model: Model) -> tuple[LossStatistics, Curvature]:
+        """Return the loss statistics and the curvature at the model's weights, by `operator.sum` or `.matvec`."""
+
+    def restore(self, state: State, jacobians: JacobianProvider) -> Curvature:
+        """Rebuild a curvature from its `to_state()`."""
+        raise TypeError(f"{type(self).__name__} has no restore, so this posterior cannot be loaded.")
+
+
+def cholesky_of_identity_plus(matrix: Tensor) -> Tensor:
+    """Return the lower Cholesky factor of I + matrix, for a matrix that is positive semidefinite up to rounding."""
+    shifted = matrix.clone()
+    shifted.diagonal().add_(1)
+    lower, failed = torch.linalg.cholesky_ex(shifted)
+    if not failed:
+        return lower
+    # The eigenvalues span more than 1e16, so rounding has pushed the smallest below -1.
+    eigenvalues, eigenvectors = torch.linalg.eigh(matrix)
+    upper = torch.linalg.qr((eigenvectors * (1 + eigenvalues.clamp(min=0)).sqrt()).T, mode="r").R
+    return upper.T * upper.diagonal().sign()

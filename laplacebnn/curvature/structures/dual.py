@@ -1,182 +1,247 @@
-"""A curvature J'J kept as J, and factorised in the space of J's rows.
+"""The dual form: H = J'J is kept as J, and A is factorised through the Gram matrix J J' (PRML section 6.1).
 
-With fewer targets than weights this is the full structure, exactly. A low-rank curvature has the same form.
+With fewer targets than weights this is the full structure, exactly, and far cheaper. `LowRank` has the same form.
 """
 
-from functools import cached_property
-
-import torch
-from torch import Tensor
-
-from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, Jacobian, LayerBlock, grouped_product
-from laplacebnn.curvature.jacobians.provider import JacobianProvider
-from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision
-from laplacebnn.curvature.structures.full import Full, cholesky_of_identity_plus, outer_products
+#: The most entries of a Jacobian that is multiplied out into one matrix.
+LARGEST_DENSE_JACOBIAN = 2**20
 
 
-def _factors(block: Block) -> tuple[Tensor, Tensor] | None:
-    """a [n, I] and g [n, K, O], where the block is their outer product."""
-    return (block.a[:, 0], block.g[:, :, 0]) if isinstance(block, LayerBlock) and block.single else None
+def dual_size(operator: CurvatureOperator) -> int:
+    """Return the side of the Gram matrix, with the rows of any earlier curvature."""
+    size = (operator.expected_rows or 0) * operator.n_directions
+    if isinstance(operator.previous, DualCurvature):
+        size += operator.previous.size
+    return size
 
 
-def compact(jacobian: Jacobian) -> Jacobian:
-    """The form in which rows are kept: float64, with a layer's positions summed."""
-    blocks = [b if _factors(b) else DenseBlock(b.indices, b.dense()) for b in jacobian.to(torch.float64).blocks]
+def dual_bytes(operator: CurvatureOperator) -> int:
+    """Return the memory that the Gram matrix and the Jacobian take."""
+    numel = operator.jacobian_numel
+    per_direction = numel.direction + (operator.problem.network.size if numel.squaring else operator.n_outputs)
+    per_row = numel.inputs + operator.n_directions * per_direction
+    return 8 * (WORKING_COPIES * dual_size(operator) ** 2 + 2 * (operator.expected_rows or 0) * per_row)
+
+
+def compute_dual(operator: CurvatureOperator, model: Model) -> tuple[LossStatistics, Curvature]:
+    """Return the loss statistics and the curvature, which keeps every batch's Jacobian."""
+    row_numel = operator.n_directions * (operator.jacobian_numel.squaring + operator.n_outputs)
+    statistics, batches = operator.sum(model, lambda jacobian: [[_compact(jacobian)]], row_numel)
+    return statistics, DualCurvature(operator.jacobians, concatenate_jacobians(batches))
+
+
+def _outer_factors(block: Block) -> tuple[Tensor, Tensor] | None:
+    """Return a [n, I] and g [n, K, O] if the block is their outer product, as a linear layer's is."""
+    if isinstance(block, LayerBlock) and block.single:
+        return block.a[:, 0], block.g[:, :, 0]
+    return None
+
+
+def _compact(jacobian: Jacobian) -> Jacobian:
+    """Return the Jacobian in float64, with every block either an outer product or dense."""
+    blocks = [
+        block if _outer_factors(block) else DenseBlock(block.indices, block.dense())
+        for block in jacobian.to(torch.float64).blocks
+    ]
     return Jacobian(blocks, jacobian.rows, jacobian.count)
 
 
-def stacked(jacobians: list[Jacobian]) -> Jacobian:
-    """The rows of several compact Jacobians."""
+def concatenate_jacobians(jacobians: list[Jacobian]) -> Jacobian:
+    """Join the rows of compact Jacobians. If their numbers of directions differ, each direction becomes a row."""
     if len(jacobians) == 1:
         return jacobians[0]
-    alike = len({jacobian.count for jacobian in jacobians}) == 1
+    same_count = len({jacobian.count for jacobian in jacobians}) == 1
     blocks: list[Block] = []
     for pieces in zip(*(jacobian.blocks for jacobian in jacobians)):
-        factors = [pair for pair in map(_factors, pieces) if pair]
-        if alike and len(factors) == len(pieces):
+        indices = pieces[0].indices
+        factors = [pair for pair in map(_outer_factors, pieces) if pair]
+        if not same_count:
+            blocks.append(DenseBlock(indices, torch.cat([piece.dense().flatten(0, 1)[:, None] for piece in pieces])))
+        elif len(factors) == len(pieces):
             a, g = map(torch.cat, zip(*factors))
-            blocks.append(LayerBlock(pieces[0].indices, a[:, None], g[:, :, None]))
+            blocks.append(LayerBlock(indices, a[:, None], g[:, :, None]))
         else:
-            values = [piece.dense() if alike else piece.dense().flatten(0, 1)[:, None] for piece in pieces]
-            blocks.append(DenseBlock(pieces[0].indices, torch.cat(values)))
-    rows = sum(jacobian.rows * (1 if alike else jacobian.count) for jacobian in jacobians)
-    return Jacobian(blocks, rows, jacobians[0].count if alike else 1)
+            blocks.append(DenseBlock(indices, torch.cat([piece.dense() for piece in pieces])))
+    if same_count:
+        return Jacobian(blocks, sum(jacobian.rows for jacobian in jacobians), jacobians[0].count)
+    return Jacobian(blocks, sum(jacobian.rows * jacobian.count for jacobian in jacobians), 1)
 
 
-def _gram(first: Jacobian, second: Jacobian, variance: Tensor) -> Tensor:
-    """J1 diag(variance) J2'. Within a layer the prior varies only from input to input."""
-    gram = variance.new_zeros(first.rows, first.count, second.rows, second.count)
-    for one, other in zip(first.blocks, second.blocks):
-        left, right = _factors(one), _factors(other)
+def _gram(first: Jacobian, second: Jacobian, prior_variance: Tensor) -> Tensor:
+    """Return J1 diag(prior_variance) J2'. Within a layer, the prior may vary only from input to input."""
+    gram = prior_variance.new_zeros(first.rows, first.count, second.rows, second.count)
+    for first_block, second_block in zip(first.blocks, second.blocks):
+        left = _outer_factors(first_block)
+        right = _outer_factors(second_block)
+        variance = prior_variance[first_block.indices[0] if left and right else first_block.indices]
         if left and right:
-            inputs = (left[0] * variance[one.indices[0]]) @ right[0].T
+            inputs = (left[0] * variance) @ right[0].T
             outputs = left[1].flatten(0, 1) @ right[1].flatten(0, 1).T
             gram.addcmul_(outputs.view(gram.shape), inputs[:, None, :, None])
         else:
-            pushed = other.jvp((one.dense() * variance[one.indices]).flatten(0, 1))
-            gram += pushed.reshape(gram.shape)
+            gram += second_block.jvp((first_block.dense() * variance).flatten(0, 1)).reshape(gram.shape)
     return gram.view(first.rows * first.count, -1)
 
 
-class Dual(Curvature):
-    description, complete = "full, in the dual form", True
+class DualCurvature(Curvature):
+    """H = J'J, kept as the compact `jacobian` J."""
 
-    def __init__(self, jacobians: JacobianProvider, rows: Jacobian) -> None:
-        self.jacobians, self.rows = jacobians, rows
+    description = "full, in the dual form"
+    is_full = True
+    #: Its name in a saved state.
+    form = "dual"
+
+    def __init__(self, jacobians: JacobianProvider, jacobian: Jacobian) -> None:
+        self.jacobians = jacobians
+        self.jacobian = jacobian
+        #: The side of the Gram matrix.
+        self.size = jacobian.rows * jacobian.count
 
     @cached_property
-    def _plain_gram(self) -> Tensor:
-        ones = self.rows.order.new_ones(self.rows.size, dtype=torch.float64)
-        return _gram(self.rows, self.rows, ones)
+    def gram(self) -> Tensor:
+        """J J'."""
+        ones = self.jacobian.order.new_ones(self.jacobian.size, dtype=torch.float64)
+        return _gram(self.jacobian, self.jacobian, ones)
 
     @cached_property
-    def _eigenvalues(self) -> Tensor:
-        return torch.linalg.eigvalsh(self._plain_gram)
+    def _unscaled_eigenvalues(self) -> Tensor:
+        return torch.linalg.eigvalsh(self.gram)
 
-    def _row_scale(self, scale: Tensor) -> Tensor:
-        return scale.repeat(self.rows.rows * self.rows.count // len(scale))
+    def _row_betas(self, betas: Tensor) -> Tensor:
+        """Return the beta of each row of J."""
+        return betas.repeat(self.size // len(betas))
 
-    def _scaled_gram(self, precision: Tensor, roots: Tensor) -> Tensor:
-        if (precision == precision[0]).all():
-            return (self._plain_gram * (roots / precision[0])).mul_(roots[:, None])
-        return _gram(self.rows, self.rows, 1 / precision).mul_(roots).mul_(roots[:, None])
+    def _scaled_gram(self, prior_precision: Tensor, sqrt_betas: Tensor) -> Tensor:
+        """Return beta^1/2 J diag(alpha)^-1 J' beta^1/2."""
+        if (prior_precision == prior_precision[0]).all():
+            return (self.gram * (sqrt_betas / prior_precision[0])).mul_(sqrt_betas[:, None])
+        return _gram(self.jacobian, self.jacobian, 1 / prior_precision).mul_(sqrt_betas).mul_(sqrt_betas[:, None])
 
-    def factor(self, precision: Tensor, scale: Tensor) -> PosteriorPrecision:
-        roots = self._row_scale(scale).sqrt()
-        return DualFactor(self.rows, self._scaled_gram(precision, roots), precision, roots, len(scale))
+    def factor(self, prior_precision: Tensor, betas: Tensor) -> PosteriorPrecision:
+        sqrt_betas = self._row_betas(betas).sqrt()
+        gram = self._scaled_gram(prior_precision, sqrt_betas)
+        return DualPrecision(self.jacobian, gram, prior_precision, sqrt_betas, len(betas))
 
-    def spectrum(self, scale: Tensor) -> Tensor:
-        if len(scale) == 1:
-            return scale * self._eigenvalues.clamp(min=0)
-        gram = self._scaled_gram(scale.new_ones(1), self._row_scale(scale).sqrt())
+    def eigenvalues(self, betas: Tensor) -> Tensor:
+        if len(betas) == 1:
+            return betas * self._unscaled_eigenvalues.clamp(min=0)
+        gram = self._scaled_gram(betas.new_ones(1), self._row_betas(betas).sqrt())
         return torch.linalg.eigvalsh(gram).clamp(min=0)
 
-    def matvec(self, vectors: Tensor, scale: Tensor) -> Tensor:
-        return self.rows.vjp(self.rows.jvp(vectors) * self._row_scale(scale).view(self.rows.rows, -1))
+    def matvec(self, vectors: Tensor, betas: Tensor) -> Tensor:
+        return self.jacobian.vjp(self.jacobian.jvp(vectors) * self._row_betas(betas).view(self.jacobian.rows, -1))
 
-    def as_full(self, parts: int) -> Full:
-        return Full(self.jacobians, outer_products(self.rows, parts), self.rows.order)
+    def __add__(self, other: Any) -> Curvature:
+        if not isinstance(other, DualCurvature):
+            return other + self
+        return DualCurvature(self.jacobians, concatenate_jacobians([self.jacobian, other.jacobian]))
 
-    def plus(self, other: Curvature) -> Curvature:
-        if isinstance(other, Dual):
-            return Dual(self.jacobians, stacked([self.rows, other.rows]))
-        assert isinstance(other, Full)
-        return other.plus(self.as_full(len(other.matrices)))
+    def to_state(self) -> State:
+        blocks = [
+            [block.a, block.g] if isinstance(block, LayerBlock) else [block.dense()] for block in self.jacobian.blocks
+        ]
+        return {"form": self.form, "blocks": blocks, "shape": (self.jacobian.rows, self.jacobian.count)}
+
+    @classmethod
+    def from_state(cls, state: State, jacobians: JacobianProvider) -> Self:
+        blocks: list[Block] = [
+            LayerBlock(indices, *tensors) if len(tensors) == 2 else DenseBlock(indices, *tensors)
+            for indices, tensors in zip(jacobians.indices, state["blocks"], strict=True)
+        ]
+        return cls(jacobians, Jacobian(blocks, *state["shape"]))
 
 
-class DualFactor(PosteriorPrecision):
-    """By Woodbury's identity, from the factor L of I + beta J D^-1 J', with D the prior precision."""
+class DualPrecision(PosteriorPrecision):
+    """A^-1 = V - V J'(I + J V J')^-1 J V, by Woodbury's identity (PRML C.7).
 
-    def __init__(self, rows: Jacobian, gram: Tensor, precision: Tensor, roots: Tensor, parts: int) -> None:
-        self._rows, self._gram, self._roots, self._parts = rows, gram, roots, parts
-        self._variance = 1 / precision
+    V is the prior's variance, and J has each row scaled by the square root of its beta. `gram` is J V J'.
+    """
+
+    def __init__(
+        self, jacobian: Jacobian, gram: Tensor, prior_precision: Tensor, sqrt_betas: Tensor, n_betas: int
+    ) -> None:
+        self._jacobian = jacobian
+        self._gram = gram
+        self._sqrt_betas = sqrt_betas
+        self._n_betas = n_betas
+        self._prior_variance = 1 / prior_precision
         self._lower = cholesky_of_identity_plus(gram)
+        self.numel_per_output = 2 * len(gram)
 
     def log_det_ratio(self) -> Tensor:
         return 2 * self._lower.diagonal().log().sum()
 
     def gamma(self) -> tuple[Tensor, Tensor]:
         inverse = torch.cholesky_inverse(self._lower).T
-        split_by_beta = (inverse * self._gram).sum(1).view(-1, self._parts).sum(0)
-        inverse = inverse.mul_(self._roots).mul_(self._roots[:, None])
-        by_weight = torch.empty_like(self._variance)
-        rows, count = self._rows.rows, self._rows.count
-        for block in self._rows.blocks:
-            if factors := _factors(block):
-                a, g = factors[0], factors[1].flatten(0, 1)
-                mixed = (g @ g.T).mul_(inverse).reshape(rows, count, rows, count).sum((1, 3))
-                by_weight[block.indices] = ((mixed @ a) * a).sum(0) / len(block.indices)
+        by_beta = (inverse * self._gram).sum(1).view(-1, self._n_betas).sum(0)
+        inverse = inverse.mul_(self._sqrt_betas).mul_(self._sqrt_betas[:, None])
+        rows = self._jacobian.rows
+        count = self._jacobian.count
+        # The diagonal of J'(I + J V J')^-1 J.
+        diagonal = torch.empty_like(self._prior_variance)
+        for block in self._jacobian.blocks:
+            if factors := _outer_factors(block):
+                a = factors[0]
+                g = factors[1].flatten(0, 1)
+                by_rows = (g @ g.T).mul_(inverse).reshape(rows, count, rows, count).sum((1, 3))
+                diagonal[block.indices] = ((by_rows @ a) * a).sum(0) / len(block.indices)
             else:
                 values = block.dense().reshape(rows * count, -1)
-                by_weight[block.indices] = ((inverse @ values) * values).sum(0).view(block.indices.shape)
-        return by_weight * self._variance, split_by_beta
+                diagonal[block.indices] = ((inverse @ values) * values).sum(0).view(block.indices.shape)
+        return diagonal * self._prior_variance, by_beta
 
     @cached_property
     def _matrix(self) -> Tensor | None:
-        """J itself, where it is small: a search solves thousands of times, and one product beats many blocks."""
-        if len(self._roots) * len(self._variance) > 2**20:
+        """J as one matrix, if it is small. An optimiser solves thousands of times, and one product beats many."""
+        if len(self._gram) * len(self._prior_variance) > LARGEST_DENSE_JACOBIAN:
             return None
-        return self._rows.matrix().flatten(0, 1)[:, self._rows.order.argsort()]
+        return self._jacobian.matrix().flatten(0, 1)[:, self._jacobian.order.argsort()]
 
-    def _pull(self, vectors: Tensor) -> Tensor:
+    def _jvp(self, vectors: Tensor) -> Tensor:
         if self._matrix is not None:
-            return (vectors * self._roots) @ self._matrix
-        return self._rows.vjp((vectors * self._roots).reshape(len(vectors), self._rows.rows, -1))
+            return vectors @ self._matrix.T * self._sqrt_betas
+        return self._jacobian.jvp(vectors).flatten(1) * self._sqrt_betas
 
-    def _explained(self, vectors: Tensor, noise: Tensor | float = 0.0) -> Tensor:
-        pushed = self._rows.jvp(vectors).flatten(1) if self._matrix is None else vectors @ self._matrix.T
-        pushed = pushed * self._roots + noise
-        half = torch.linalg.solve_triangular(self._lower, pushed.T, upper=False)
-        return self._pull(torch.linalg.solve_triangular(self._lower.T, half, upper=True).T) * self._variance
+    def _vjp(self, vectors: Tensor) -> Tensor:
+        if self._matrix is not None:
+            return (vectors * self._sqrt_betas) @ self._matrix
+        return self._jacobian.vjp((vectors * self._sqrt_betas).reshape(len(vectors), self._jacobian.rows, -1))
+
+    def _regress(self, targets: Tensor) -> Tensor:
+        """Return V J'(I + J V J')^-1 t: the posterior mean of the weights, had the targets been t."""
+        half = torch.linalg.solve_triangular(self._lower, targets.T, upper=False)
+        return self._vjp(torch.linalg.solve_triangular(self._lower.T, half, upper=True).T) * self._prior_variance
+
+    def _chunk_size(self) -> int:
+        """Return how many vectors to multiply by J at once."""
+        widest = max(len(block.indices) for block in self._jacobian.blocks)
+        return max(1, 2**22 // max(len(self._prior_variance), self._jacobian.rows * widest))
 
     def solve(self, vectors: Tensor) -> Tensor:
-        vectors = vectors * self._variance
-        return vectors - self._explained(vectors)
-
-    def _chunk(self) -> int:
-        widest = max(len(block.indices) for block in self._rows.blocks)
-        return max(1, 2**22 // max(len(self._variance), self._rows.rows * widest))
+        vectors = vectors * self._prior_variance
+        return vectors - self._regress(self._jvp(vectors))
 
     def sample(self, count: int) -> Tensor:
-        # Matheron's rule: a prior draw, less what noisy observations of it would explain.
-        draws = self._variance.new_empty(count, len(self._variance)).normal_().mul_(self._variance.sqrt())
-        for chunk in draws.split(self._chunk()):
-            chunk -= self._explained(chunk, chunk.new_empty(len(chunk), len(self._roots)).normal_())
+        # Matheron's rule: a draw from the prior, minus its regression on noisy observations of itself.
+        draws = self._prior_variance.new_empty(count, len(self._prior_variance)).normal_()
+        draws.mul_(self._prior_variance.sqrt())
+        for chunk in draws.split(self._chunk_size()):
+            noise = chunk.new_empty(len(chunk), len(self._gram)).normal_()
+            chunk -= self._regress(self._jvp(chunk) + noise)
         return draws
 
     def variances(self) -> Tensor:
         eye = torch.eye(len(self._lower), dtype=torch.float64, device=self._lower.device)
         inverse = torch.linalg.solve_triangular(self._lower, eye, upper=False)
-        explained = sum(self._pull(chunk).square().sum(0) for chunk in inverse.split(self._chunk()))
-        return (self._variance - explained * self._variance.square()).clamp(min=0)
+        explained = sum(self._vjp(chunk).square().sum(0) for chunk in inverse.split(self._chunk_size()))
+        return (self._prior_variance - explained * self._prior_variance.square()).clamp(min=0)
 
-    def output_covariance(self, jacobian: Jacobian, group: int) -> Tensor:
-        jacobian = compact(jacobian)
-        prior = sum(b.covariance(self._variance[b.indices], None, None, group) for b in jacobian.blocks)
-        cross = _gram(self._rows, jacobian, self._variance) * self._roots[:, None]
+    def output_covariance(self, jacobian: Jacobian, block_size: int) -> Tensor:
+        jacobian = _compact(jacobian)
+        prior = sum(
+            block.covariance(self._prior_variance[block.indices], None, None, block_size) for block in jacobian.blocks
+        )
+        cross = _gram(self._jacobian, jacobian, self._prior_variance) * self._sqrt_betas[:, None]
         whitened = torch.linalg.solve_triangular(self._lower, cross, upper=False).T
         whitened = whitened.reshape(jacobian.rows, jacobian.count, -1)
-        return prior - grouped_product(whitened, whitened, group)
-
-    def direction_floats(self) -> int:
-        return 2 * len(self._roots)
+        return prior - grouped_product(whitened, whitened, block_size)

@@ -1,124 +1,166 @@
-"""The whole P x P curvature, in float64."""
-
-from functools import cached_property
-
-import torch
-from torch import Tensor
-
-from laplacebnn.curvature.jacobians.blocks import Jacobian, grouped_product, split_by_beta, symmetric_product
-from laplacebnn.curvature.jacobians.provider import JacobianProvider
-from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision
+"""The full structure: the whole P x P curvature, in float64."""
 
 
-def cholesky_of_identity_plus(matrix: Tensor) -> Tensor:
-    """The lower factor of I + matrix, for a matrix that is positive semidefinite but for rounding."""
-    shifted = matrix.clone()
-    shifted.diagonal().add_(1)
-    lower, failed = torch.linalg.cholesky_ex(shifted)
-    if not failed:
-        return lower
-    # Eigenvalues span more than 1e16, so rounding has pushed the smallest below -1.
-    values, vectors = torch.linalg.eigh(matrix)
-    upper = torch.linalg.qr((vectors * (1 + values.clamp(min=0)).sqrt()).T, mode="r").R
-    return upper.T * upper.diagonal().sign()
+class Full(Structure):
+    """Keep all of H: as a matrix, or in the dual form where there are fewer targets than weights."""
+
+    name = "full"
+    is_full = True
+
+    def check_options(self, curvature_type: CurvatureType, n_betas: int) -> None:
+        """Accept every option."""
+
+    def check(self, operator: CurvatureOperator) -> None:
+        size = operator.problem.network.size
+        if _dual_is_smaller(operator):
+            needed = dual_bytes(operator)
+        else:
+            needed = 8 * (WORKING_COPIES + 2 * operator.n_betas - 2) * size**2
+        what = f"The full Hessian of {size:,} weights ({size:,} x {size:,})"
+        remedy = 'Use structure="kron" or "diag" with curvature="ggn", or restrict the model to fewer weights.'
+        check_memory(needed, operator.problem.network.device, what, remedy)
+        if not operator.curvature_type.is_exact:
+            operator.check_jacobian_size()
+
+    def compute(self, operator: CurvatureOperator, model: Model) -> tuple[LossStatistics, Curvature]:
+        if operator.curvature_type.is_exact:
+            statistics = operator.problem.statistics(model.likelihood, model.weights)
+            order = operator.jacobians.order
+            hessians = exact_hessian(operator.problem, model)[:, order][:, :, order]
+            return statistics, FullCurvature(operator.jacobians, hessians, indefinite=True)
+        if _dual_is_smaller(operator):
+            return compute_dual(operator, model)
+        statistics, matrices = operator.sum(
+            model, lambda jacobian: [_outer_products(jacobian, operator.n_betas)], operator.n_directions * model.dim
+        )
+        return statistics, FullCurvature(operator.jacobians, matrices)
+
+    def restore(self, state: State, jacobians: JacobianProvider) -> Curvature:
+        if state["form"] == DualCurvature.form:
+            return DualCurvature.from_state(state, jacobians)
+        return FullCurvature(jacobians, state["matrices"], state["indefinite"])
 
 
-def outer_products(jacobian: Jacobian, parts: int) -> Tensor:
-    """J'J [parts, P, P], in the blocks' order."""
-    products = [symmetric_product(rows.flatten(0, 1)) for rows in split_by_beta(jacobian.matrix(), parts)]
-    return products[0][None] if parts == 1 else torch.stack(products)
+def _dual_is_smaller(operator: CurvatureOperator) -> bool:
+    if operator.expected_rows is None or operator.curvature_type.is_exact:
+        return False
+    if isinstance(operator.previous, FullCurvature):
+        return False
+    return dual_size(operator) < operator.problem.network.size
 
 
-class Full(Curvature):
-    """Matrices [parts, P, P] over the weights in `order`.
+def _outer_products(jacobian: Jacobian, n_betas: int) -> Tensor:
+    """Return J'J [n_betas, P, P], with the weights in the order of the Jacobian's blocks."""
+    products = [symmetric_product(rows.flatten(0, 1)) for rows in split_by_beta(jacobian.matrix(), n_betas)]
+    return products[0][None] if n_betas == 1 else torch.stack(products)
+
+
+class FullCurvature(Curvature):
+    """H as matrices [n_betas, P, P], with the weights in the order of the Jacobians' blocks.
 
     An exact Hessian may be `indefinite`. Its negative eigenvalues are then taken as zero.
     """
 
-    description, complete = "full", True
+    description = "full"
+    is_full = True
 
-    def __init__(self, jacobians: JacobianProvider, matrices: Tensor, order: Tensor, indefinite: bool = False) -> None:
-        self.jacobians, self.matrices, self.order, self.indefinite = jacobians, matrices, order, indefinite
-        self._clipped: tuple[Tensor, Tensor] | None = None
+    def __init__(self, jacobians: JacobianProvider, matrices: Tensor, indefinite: bool = False) -> None:
+        self.jacobians = jacobians
+        self.matrices = matrices
+        self.indefinite = indefinite
+        self._order = jacobians.order
+        # The ratios of the betas at which the matrices were last clipped, and the result.
+        self._clipping: tuple[Tensor, Tensor] | None = None
 
-    def _parts(self, scale: Tensor) -> Tensor:
+    def _clipped_matrices(self, betas: Tensor) -> Tensor:
+        """Return the matrices, projected on the eigenvectors of beta H that have positive eigenvalues."""
         if not self.indefinite:
             return self.matrices
-        mix = scale / scale.sum()
-        if self._clipped is None or not torch.equal(self._clipped[0], mix):
-            values, vectors = torch.linalg.eigh(torch.tensordot(mix, self.matrices, 1))
-            kept = vectors[:, values > 0]
-            self._clipped = mix, kept @ (kept.T @ self.matrices @ kept) @ kept.T
-        return self._clipped[1]
+        ratios = betas / betas.sum()
+        if self._clipping is None or not torch.equal(self._clipping[0], ratios):
+            eigenvalues, eigenvectors = torch.linalg.eigh(torch.tensordot(ratios, self.matrices, 1))
+            kept = eigenvectors[:, eigenvalues > 0]
+            self._clipping = (ratios, kept @ (kept.T @ self.matrices @ kept) @ kept.T)
+        return self._clipping[1]
 
-    def factor(self, precision: Tensor, scale: Tensor) -> PosteriorPrecision:
-        return FullFactor(self._parts(scale), self.order, precision, scale)
+    def clipped(self, betas: Tensor) -> Curvature:
+        return FullCurvature(self.jacobians, self._clipped_matrices(betas))
+
+    def factor(self, prior_precision: Tensor, betas: Tensor) -> PosteriorPrecision:
+        return FullPrecision(self._clipped_matrices(betas), self._order, prior_precision, betas)
 
     @cached_property
-    def _eigenvalues(self) -> Tensor:
+    def _unscaled_eigenvalues(self) -> Tensor:
         return torch.linalg.eigvalsh(self.matrices[0])
 
-    def signed_spectrum(self, scale: Tensor) -> Tensor:
-        if len(scale) == 1:
-            return scale * self._eigenvalues
-        return torch.linalg.eigvalsh(torch.tensordot(scale, self.matrices, 1))
+    def unclipped_eigenvalues(self, betas: Tensor) -> Tensor:
+        if len(betas) == 1:
+            return betas * self._unscaled_eigenvalues
+        return torch.linalg.eigvalsh(torch.tensordot(betas, self.matrices, 1))
 
-    def spectrum(self, scale: Tensor) -> Tensor:
-        return self.signed_spectrum(scale).clamp(min=0)
+    def eigenvalues(self, betas: Tensor) -> Tensor:
+        return self.unclipped_eigenvalues(betas).clamp(min=0)
 
-    def matvec(self, vectors: Tensor, scale: Tensor) -> Tensor:
-        product = torch.tensordot(scale, vectors[:, self.order] @ self._parts(scale), 1)
-        return torch.empty_like(product).index_copy_(1, self.order, product)
+    def matvec(self, vectors: Tensor, betas: Tensor) -> Tensor:
+        product = torch.tensordot(betas, vectors[:, self._order] @ self._clipped_matrices(betas), 1)
+        return torch.empty_like(product).index_copy_(1, self._order, product)
 
-    def positive(self, scale: Tensor) -> Curvature:
-        return Full(self.jacobians, self._parts(scale), self.order)
+    def __add__(self, other: "FullCurvature | DualCurvature") -> Curvature:
+        if isinstance(other, DualCurvature):
+            other = FullCurvature(self.jacobians, _outer_products(other.jacobian, len(self.matrices)))
+        return FullCurvature(self.jacobians, self.matrices + other.matrices, self.indefinite or other.indefinite)
 
-    def plus(self, other: Curvature) -> Curvature:
-        if not isinstance(other, Full):
-            return other.plus(self)
-        indefinite = self.indefinite or other.indefinite
-        return Full(self.jacobians, self.matrices + other.matrices, self.order, indefinite)
+    def to_state(self) -> State:
+        return {"form": "full", "matrices": self.matrices, "indefinite": self.indefinite}
 
 
-class FullFactor(PosteriorPrecision):
-    """A = D^1/2 L L' D^1/2 with D the prior precision, so that alphas far apart cost no accuracy."""
+class FullPrecision(PosteriorPrecision):
+    """A = D^1/2 L L' D^1/2, where D = diag(alpha) and L L' = I + D^-1/2 beta H D^-1/2.
 
-    def __init__(self, matrices: Tensor, order: Tensor, precision: Tensor, scale: Tensor) -> None:
-        self._matrices, self._order, self._scale = matrices, order, scale
-        self._restore = order.argsort()
-        self._width = precision[order].rsqrt()
-        self._lower = cholesky_of_identity_plus(sum(map(self._whitened, range(1, len(scale))), self._whitened(0)))
+    Scaling by the prior first means that alphas far apart cost no accuracy.
+    """
 
-    def _whitened(self, part: int) -> Tensor:
-        return (self._matrices[part] * (self._scale[part] * self._width)).mul_(self._width[:, None])
+    def __init__(self, matrices: Tensor, order: Tensor, prior_precision: Tensor, betas: Tensor) -> None:
+        self._matrices = matrices
+        self._betas = betas
+        self._order = order
+        self._inverse_order = order.argsort()
+        self._prior_std = prior_precision[order].rsqrt()
+        self.numel_per_output = 3 * len(order)
+        whitened = self._whitened(0)
+        for index in range(1, len(betas)):
+            whitened += self._whitened(index)
+        self._lower = cholesky_of_identity_plus(whitened)
+
+    def _whitened(self, index: int) -> Tensor:
+        """Return D^-1/2 beta H D^-1/2 for one beta's term of H."""
+        return (self._matrices[index] * (self._betas[index] * self._prior_std)).mul_(self._prior_std[:, None])
+
+    def _unwhiten(self, columns: Tensor) -> Tensor:
+        """Return D^-1/2 L'^-1 times `columns` [P, S], as rows [S, P] in the weights' own order."""
+        solved = torch.linalg.solve_triangular(self._lower.T, columns, upper=True)
+        return (solved.T * self._prior_std)[:, self._inverse_order]
 
     def log_det_ratio(self) -> Tensor:
         return 2 * self._lower.diagonal().log().sum()
 
     def gamma(self) -> tuple[Tensor, Tensor]:
         inverse = torch.cholesky_inverse(self._lower).T
-        by_weight = torch.stack([self._whitened(part).mul_(inverse).sum(1) for part in range(len(self._scale))])
-        return by_weight.sum(0)[self._restore], by_weight.sum(1)
-
-    def _unwhiten(self, indices: Tensor) -> Tensor:
-        solved = torch.linalg.solve_triangular(self._lower.T, indices, upper=True)
-        return (solved.T * self._width)[:, self._restore]
+        diagonals = torch.stack([self._whitened(index).mul_(inverse).sum(1) for index in range(len(self._betas))])
+        return diagonals.sum(0)[self._inverse_order], diagonals.sum(1)
 
     def solve(self, vectors: Tensor) -> Tensor:
-        scaled = vectors[:, self._order] * self._width
+        scaled = vectors[:, self._order] * self._prior_std
         return self._unwhiten(torch.linalg.solve_triangular(self._lower, scaled.T, upper=False))
 
     def sample(self, count: int) -> Tensor:
-        return self._unwhiten(self._width.new_empty(count, len(self._width)).normal_().T)
+        return self._unwhiten(self._prior_std.new_empty(count, len(self._prior_std)).normal_().T)
 
     def variances(self) -> Tensor:
-        return (torch.cholesky_inverse(self._lower).diagonal() * self._width.square())[self._restore]
+        return (torch.cholesky_inverse(self._lower).diagonal() * self._prior_std.square())[self._inverse_order]
 
-    def output_covariance(self, jacobian: Jacobian, group: int) -> Tensor:
-        scaled = jacobian.matrix().flatten(0, 1) * self._width
+    def output_covariance(self, jacobian: Jacobian, block_size: int) -> Tensor:
+        scaled = jacobian.matrix().flatten(0, 1) * self._prior_std
         whitened = torch.linalg.solve_triangular(self._lower, scaled.T, upper=False).T
         whitened = whitened.reshape(jacobian.rows, jacobian.count, -1)
-        return grouped_product(whitened, whitened, group)
-
-    def direction_floats(self) -> int:
-        return 3 * len(self._width)
+        return grouped_product(whitened, whitened, block_size)

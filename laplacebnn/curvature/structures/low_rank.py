@@ -1,91 +1,134 @@
-"""The largest eigenpairs of a curvature, found from its products with vectors."""
-
-from collections.abc import Callable
-from dataclasses import dataclass
-
-import torch
-from torch import Tensor
-
-from laplacebnn.core.errors import ConvergenceWarning, check_count, warn
-from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, Jacobian
-from laplacebnn.curvature.jacobians.provider import JacobianProvider
-from laplacebnn.curvature.structures.base import Curvature
-from laplacebnn.curvature.structures.dual import Dual, stacked
+"""The low-rank structure: the largest eigenpairs of H, found from its products with vectors."""
 
 MAX_RESTARTS = 50
 
 
+@loadable_option
 @dataclass(frozen=True)
-class LowRank:
+class LowRank(Structure):
     """Keep the `rank` largest eigenpairs of H. Every other direction keeps the prior's variance."""
 
     rank: int
+    name = "low_rank"
+    takes_many_passes = True
 
     def __post_init__(self) -> None:
         check_count("rank", self.rank)
 
     @property
-    def block(self) -> int:
-        """The vectors that one pass over the data multiplies."""
+    def block_size(self) -> int:
+        """The number of vectors that one pass over the data multiplies."""
         return min(self.rank + 4, 32)
 
     @property
-    def basis(self) -> int:
-        """The most vectors that the search holds."""
-        return 2 * self.rank + 3 * self.block
+    def basis_size(self) -> int:
+        """The most vectors that the Lanczos iteration holds."""
+        return 2 * self.rank + 3 * self.block_size
+
+    def check_options(self, curvature_type: CurvatureType, n_betas: int) -> None:
+        if curvature_type.is_random:
+            raise ValueError(
+                'LowRank needs the same curvature on every pass, and not a sampled one. Use curvature="ggn".'
+            )
+        if n_betas > 1:
+            raise ValueError(
+                f"A beta per output cannot be told apart in {self}. "
+                'Use one beta, or structure="full", "kron" or "diag".'
+            )
+
+    def check(self, operator: CurvatureOperator) -> None:
+        network = operator.problem.network
+        needed = 32 * network.size * min(network.size, self.basis_size)
+        what = f"A search for {self.rank:,} eigenvectors of {network.size:,} weights"
+        check_memory(needed, network.device, what, 'Lower the rank, or use "kron".')
+
+    def compute(self, operator: CurvatureOperator, model: Model) -> tuple[LossStatistics, Curvature]:
+        statistics = operator.problem.statistics(model.likelihood, model.weights)
+        statistics.check_finite()
+        with operator.matvec(model, self.block_size) as matvec:
+            rows = self._lanczos(matvec, model.weights)
+        return statistics, LowRankCurvature.of_rows(operator.jacobians, rows)
+
+    def restore(self, state: State, jacobians: JacobianProvider) -> Curvature:
+        return LowRankCurvature.from_state(state, jacobians)
+
+    def _lanczos(self, matvec: Callable[[Tensor], Tensor], weights: Tensor) -> Tensor:
+        """Return R [rank, P], where R'R is the best approximation to H of that rank.
+
+        This is block Lanczos with thick restarts. scipy's Lanczos takes a pass over the data for each vector, and
+        misses the copies of a repeated eigenvalue.
+        """
+        size = len(weights)
+        rank = min(self.rank, size)
+        eps = torch.finfo(weights.dtype).eps
+        generator = torch.Generator().manual_seed(0)
+        # An orthonormal basis, its products with H, and the vectors that are to extend it.
+        basis = products = candidates = weights.new_empty(0, size, dtype=torch.float64)
+        for _ in range(MAX_RESTARTS * self.basis_size // self.block_size):
+            room = min(self.block_size, size - len(basis))
+            candidates = candidates[:room]
+            if len(basis) < rank or not len(candidates):
+                random = torch.randn(room - len(candidates), size, generator=generator, device="cpu")
+                candidates = torch.cat([candidates, random.to(basis)])
+            added = _orthonormalise(candidates, basis)
+            basis = torch.cat([basis, added])
+            products = torch.cat([products, matvec(added)])
+
+            # The Ritz pairs, largest first. The residuals of those that have not converged extend the basis.
+            values, coefficients = torch.linalg.eigh(basis @ products.T)
+            values = values.flip(0)
+            coefficients = coefficients.T.flip(0)
+            vectors = coefficients[:rank] @ basis
+            residuals = coefficients[:rank] @ products - values[:rank, None] * vectors
+            tolerance = eps**0.35 * values[:rank].abs() + 20 * eps * values.abs().max()
+            candidates = residuals[residuals.norm(dim=1) > tolerance]
+            if len(basis) == size or (len(basis) >= rank and not len(candidates)):
+                break
+            if len(basis) + self.block_size > self.basis_size:
+                kept = coefficients[: rank + self.block_size]
+                basis = kept @ basis
+                products = kept @ products
+        else:
+            warn('The eigenvectors of LowRank did not converge. Try another rank, or "kron".', ConvergenceWarning)
+        return vectors * values[:rank, None].clamp(min=0).sqrt()
 
 
-def _extension(basis: Tensor, vectors: Tensor) -> Tensor:
+def _orthonormalise(vectors: Tensor, basis: Tensor) -> Tensor:
+    """Return orthonormal rows that span the part of `vectors` outside `basis`."""
     for _ in range(3):  # a vector that the basis nearly spans leaves only rounding, which must be projected again
         vectors = torch.linalg.qr((vectors - vectors @ basis.T @ basis).T).Q.T
     return vectors
 
 
-def lanczos(times: Callable[[Tensor], Tensor], options: LowRank, weights: Tensor) -> Tensor:
-    """Rows R [rank, P] with R'R the best approximation of that rank, by block Lanczos with thick restarts.
+class LowRankCurvature(DualCurvature):
+    """H = R'R, in the dual form with R [rank, P] in the place of the Jacobian."""
 
-    scipy's takes one vector for each pass over the data, and misses the copies of a repeated eigenvalue.
-    """
-    size, eps = len(weights), torch.finfo(weights.dtype).eps
-    rank, generator = min(options.rank, size), torch.Generator().manual_seed(0)
-    basis = images = waiting = weights.new_empty(0, size, dtype=torch.float64)
-    for _ in range(MAX_RESTARTS * options.basis // options.block):
-        missing = min(options.block, size - len(basis))
-        waiting = waiting[:missing]
-        if len(basis) < rank or not len(waiting):
-            fresh = torch.randn(missing - len(waiting), size, generator=generator, device="cpu")
-            waiting = torch.cat([waiting, fresh.to(basis)])
-        added = _extension(basis, waiting)
-        basis, images = torch.cat([basis, added]), torch.cat([images, times(added)])
-        values, mixes = torch.linalg.eigh(basis @ images.T)
-        values, mixes = values.flip(0), mixes.T.flip(0)
-        vectors = mixes[:rank] @ basis
-        residuals = mixes[:rank] @ images - values[:rank, None] * vectors
-        waiting = residuals[residuals.norm(dim=1) > eps**0.35 * values[:rank].abs() + 20 * eps * values.abs().max()]
-        if len(basis) == size or (len(basis) >= rank and not len(waiting)):
-            break
-        if len(basis) + options.block > options.basis:
-            kept = mixes[: rank + options.block]
-            basis, images = kept @ basis, kept @ images
-    else:
-        warn('The eigenvectors of LowRank did not converge. Try another rank, or "kron".', ConvergenceWarning)
-    return vectors * values[:rank, None].clamp(min=0).sqrt()
+    is_full = False
+    form = "low_rank"
 
-
-class Truncated(Dual):
-    complete = False
+    def __init__(self, jacobians: JacobianProvider, jacobian: Jacobian) -> None:
+        super().__init__(jacobians, jacobian)
+        self.description = f"rank {self.size}"
 
     @classmethod
-    def of(cls, jacobians: JacobianProvider, rows: Tensor) -> "Truncated":
+    def of_rows(cls, jacobians: JacobianProvider, rows: Tensor) -> Self:
         blocks: list[Block] = [DenseBlock(indices, rows[:, None, indices]) for indices in jacobians.indices]
         return cls(jacobians, Jacobian(blocks, len(rows), 1))
 
-    @property
-    def description(self) -> str:  # type: ignore[override]
-        return f"rank {self.rows.rows}"
+    def __add__(self, other: "LowRankCurvature") -> Curvature:
+        """Return the sum, cut back to this rank."""
+        both = DualCurvature(self.jacobians, concatenate_jacobians([self.jacobian, other.jacobian]))
+        largest = torch.linalg.eigh(both.gram).eigenvectors.T[-self.size :]
+        return self.of_rows(self.jacobians, both.jacobian.vjp(largest[..., None]))
 
-    def plus(self, other: Curvature) -> Curvature:
-        assert isinstance(other, Truncated)
-        both = Dual(self.jacobians, stacked([self.rows, other.rows]))
-        mixes = torch.linalg.eigh(both._plain_gram).eigenvectors.T[-self.rows.rows :]
-        return self.of(self.jacobians, both.rows.vjp(mixes[..., None]))
+    def warnings(self, model: Model, betas: Tensor) -> list[str]:
+        if self.size >= model.dim:
+            return []
+        smallest = float(self.eigenvalues(betas).min())
+        alpha = float(model.alpha.min())
+        if smallest <= alpha:
+            return []
+        return [
+            f"The smallest eigenvalue that LowRank kept is {smallest:.3g}, above alpha = {alpha:.3g}, so it may have "
+            'dropped directions that the data determine. That widens the error bars. Raise the rank, or use "kron".'
+        ]

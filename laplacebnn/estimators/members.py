@@ -1,0 +1,78 @@
+"""The networks of a committee: which method suits a table of a given size, and fitting them in parallel."""
+
+from joblib import Parallel, delayed, effective_n_jobs
+
+#: The full structure is used while its matrix has at most this side, and takes at most this many products to form.
+FULL_SIDE = 1300
+FULL_COST = 2e10
+#: Beyond this many columns, Kronecker factors give way to a diagonal.
+WIDE_COLUMNS = 1500
+#: Beyond this many rows, L-BFGS on all the rows gives way to Adam on minibatches.
+LONG_ROWS = 50_000
+#: Beyond this many products the search is cut short. On a table with hardly any noise it would gain for an hour.
+COSTLY = 5e9
+SHORT_SEARCH = Laplace(optimizer=CG(max_steps=20), tune=Evidence(max_rounds=100))
+CUT_SHORT = (
+    "The table is large, so the search stopped at its budget while it was still gaining. The fit is usable, and "
+    "lb.fit on a lb.Model would take it further."
+)
+
+
+class Member(NamedTuple):
+    """A fitted network, with the messages and categories of the warnings that its fit gave."""
+
+    posterior: LaplacePosterior
+    warnings: list[tuple[str, type[Warning]]]
+
+
+def choose_method(weights: int, rows: int, columns: int, outputs: int, structure: Any, smooth: bool) -> Laplace:
+    """Return the method for a network and a table of these sizes. `structure` may be "auto"."""
+    if structure == "auto":
+        targets = rows * outputs
+        side = min(weights, targets)
+        # In the dual form, a layer's share of the matrix costs its width and not its number of weights.
+        cost = side**2 * (targets if weights <= targets else columns + targets)
+        if side > FULL_SIDE or cost > FULL_COST:
+            structure = "kron" if columns <= WIDE_COLUMNS else "diag"
+        elif smooth and cost > COSTLY:
+            return SHORT_SEARCH
+        else:
+            structure = "full"
+    if as_structure(structure).is_full or not smooth:
+        return Laplace(structure=structure)
+    return Laplace(structure=structure, optimizer=Adam(batch_size=512) if rows > LONG_ROWS else LBFGS())
+
+
+def fit_members(
+    models: list[Model], data: tuple[Tensor, Tensor], method: Laplace, n_jobs: int | None, progress: bool
+) -> list[Member]:
+    """Fit each model, on up to `n_jobs` workers."""
+    jobs = max(1, min(len(models), effective_n_jobs(n_jobs)))
+    tasks = (delayed(_fit_member)(model, data, method, progress and jobs == 1) for model in models)
+    results = Parallel(jobs, return_as="generator")(tasks)
+    return list(progress_bar("Networks", progress, results, total=len(models), unit=" networks"))
+
+
+def _fit_member(model: Model, data: tuple[Tensor, Tensor], method: Laplace, progress: bool) -> Member:
+    """Fit one model. Its warnings are returned with it, since another process cannot raise them."""
+    # One thread is as fast on a small table, and its rounding does not depend on n_jobs or the machine's cores.
+    threads = 1 if len(data[0]) * model.dim < 2e6 else torch.get_num_threads()
+    with warnings.catch_warnings(record=True) as caught, _torch_threads(threads):
+        warnings.simplefilter("always")
+        posterior = fit(model, data, method, progress=progress)
+    posterior._problem = None
+    member = Member(posterior, [])
+    for warning in caught:
+        stopped_at_budget = method == SHORT_SEARCH and warning.category is ConvergenceWarning
+        member.warnings.append((CUT_SHORT if stopped_at_budget else str(warning.message), warning.category))
+    return member
+
+
+@contextmanager
+def _torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

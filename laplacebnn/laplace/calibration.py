@@ -1,0 +1,66 @@
+"""Calibrating a Laplace posterior on its training rows, each predicted as if it had been left out."""
+
+#: The linearised classifier is underconfident on its training rows, and separable rows would push on for ever.
+TRAINING_TEMPERATURES = (1.0, 3.0)
+
+
+def calibrate_by_leave_one_out(members: Sequence[LocalQuadratic], data: Any, progress: bool) -> Calibration:
+    """Return the best calibration of the equal mixture of these posteriors, which were all fitted on `data`."""
+    model = members[0].model
+    if not model.likelihood.can_calibrate:
+        raise ValueError(
+            f"leave_one_out calibrates Gaussian, Bernoulli and Categorical, not {model.likelihood!r}. Use validation=."
+        )
+    problem = read_problem(model, data)
+    n_outputs = problem.example_output[0].numel()
+    row_numel = problem.row_numel + covariance_numel(members[0], problem.example_batch.x, n_outputs)
+    batches = problem.data.batches(batch_rows(row_numel, model.device))
+    held_out = []
+    for batch in progress_bar("Calibrating", progress, batches, unit=" batches"):
+        mixture = OutputMixture.of_members([leave_one_out_mixture(member, batch) for member in members])
+        held_out.append(HeldOut(mixture, batch.y))
+    held_out = problem.data.all_gather(held_out)
+    return held_out[0].mixture.fit_calibration(held_out, TRAINING_TEMPERATURES)[0]
+
+
+def leave_one_out_mixture(quadratic: LocalQuadratic, batch: Batch) -> OutputMixture:
+    """Return what the linearised network would predict for each of these training rows, had it not seen that row.
+
+    With S = J A^-1 J' and L the Hessian of the row's error in its outputs, the covariance becomes (I - S L)^-1 S.
+    The output moves by that covariance times the gradient of the row's error.
+    """
+    mixture = linearised_mixture(quadratic, batch.x)
+    assert mixture.covariances is not None
+    likelihood = mixture.likelihood
+    output = mixture.means[0].double()
+    covariance = mixture.covariances[0].double()
+    likelihood.check_shapes(output, batch.y)
+    # Any other A does not hold L in full, so taking L out could leave a negative precision.
+    if quadratic.curvature.is_full and quadratic.curvature_type.is_ggn:
+        covariance = _without_own_row(quadratic, output, covariance, batch.y)
+    with torch.enable_grad():
+        variable = output.clone().requires_grad_()
+        gradient = torch.autograd.grad(-likelihood.log_prob(variable, batch.y).sum(), variable)[0]
+    shift = covariance @ gradient.reshape(*covariance.shape[:-1], 1)
+    mixture.means = (output + shift.view(output.shape))[None]
+    mixture.covariances = covariance[None]
+    return mixture
+
+
+def _without_own_row(quadratic: LocalQuadratic, output: Tensor, covariance: Tensor, y: Tensor) -> Tensor:
+    """Return (I - S L)^-1 S, for the blocks S [n, G, g, g] of `covariance`."""
+    blocks, block_size = covariance.shape[1:3]
+    hessian_sqrt = quadratic.model.likelihood.hessian_sqrt(output, y)
+    eye = torch.eye(block_size, device=output.device).to(output)
+    # Column k of every block of L, from one product with the k-th unit vector of every block.
+    units = eye.repeat(1, blocks)[:, None].expand(-1, len(output), -1)
+    columns = [(hessian_sqrt.matvec(unit).view(output.shape) * quadratic.curvature_scale).flatten(1) for unit in units]
+    hessian = torch.stack(columns, -1).view(covariance.shape)
+    widened = torch.linalg.solve_ex((1 + 1e-9) * eye - covariance @ hessian, covariance).result
+
+    # Leaving out a row that was in the fit can only raise its variances.
+    variances = covariance.diagonal(dim1=-2, dim2=-1)
+    possible = (widened.diagonal(dim1=-2, dim2=-1) >= 0.99 * variances - 1e-12).all(-1)
+    if (~possible).sum() > max(1, possible.numel() // 20):
+        raise ValueError("leave_one_out needs the rows that the posterior was fitted on. Use validation= instead.")
+    return ((widened + widened.mT) / 2).where(possible[..., None, None], covariance)

@@ -1,0 +1,192 @@
+"""Cures for the known failures of the evidence loop. Each wraps its `update` or its `stop`, or takes its result."""
+
+#: The evidence has peaked after this many rounds without a gain of `GAIN` nats.
+PATIENCE = 10
+GAIN = 0.1
+TIED_ROUNDS = 10
+#: The tolerance of a search that may yet be rejected, in nats for each well-determined weight.
+LOOSE_TOLERANCE = 0.005
+CLIMB_FACTOR = 1.5
+MAX_CLIMBS = 6
+#: An input whose removal would raise E by more than this many nats is not worth a trial without it.
+NEEDED_INPUT = 15.0
+#: The Occam factor, in nats, of an alpha that had to be found among many orders of magnitude (MacKay 1992).
+ALPHA_COST = 3.0
+SWITCHED_OFF_ALPHA = 1e12
+RETRY_ALPHA = 0.01
+RETRY_BETA = 100.0
+RETRY_WARMUP = 20
+#: The rounds of one step each with which `keep="last"` begins, before it finds w_MAP in every round.
+SINGLE_STEP_ROUNDS = 30
+
+#: Finds w_MAP from an expansion, at its hyperparameters.
+Minimize: TypeAlias = Callable[[LocalQuadratic], OptimizeResult]
+#: Adds an expansion to the history, under the name of a stage.
+Record: TypeAlias = Callable[[str, LocalQuadratic], None]
+
+
+# Limits on the update
+
+
+def beta_ceiling(moments: DataMoments) -> float:
+    """Return the largest beta to allow. On data with no noise, beta would rise until rounding decides the fit."""
+    return min(LARGEST, 1e10 / (moments.target_mean_square or 1.0))
+
+
+def output_alpha_floor(problem: Problem, moments: DataMoments) -> Tensor:
+    """Return the least alpha of each group: 1 for a group within the output layer, and none for the others.
+
+    Left free, that alpha drifts to 0 as the output weights grow and the hidden ones shrink.
+    """
+    model = problem.model
+    layers = problem.network_info.layers
+    is_hidden = torch.ones_like(model.prior_precision)
+    for parameter in model.function.slices:
+        is_hidden[parameter.span] = len(layers) < 2 or parameter.layer != layers[-1]
+    within_output_layer = model.grouping.sum(is_hidden) == 0
+    floor = min(1.0, 2 / (moments.target_mean_square or 1.0))
+    return torch.full_like(model.alpha, 1 / LARGEST).masked_fill(within_output_layer, floor)
+
+
+# Wrappers of the update
+
+
+def tied_rounds(problem: Problem) -> int:
+    """Return for how many rounds the inputs share one alpha."""
+    return TIED_ROUNDS if problem.model.grouping.inputs > 1 and not problem.linear else 0
+
+
+def tie_input_alphas(update: MacKayUpdate, rounds: int) -> Step:
+    """Return an update that gives all inputs one alpha on its first `rounds` calls.
+
+    ARD would otherwise switch off an input whose weights are still small, before it could prove useful.
+    """
+    calls = itertools.count()
+
+    def tied_update(quadratic: LocalQuadratic) -> LocalQuadratic:
+        if next(calls) >= rounds:
+            return update(quadratic)
+        inputs = slice(quadratic.model.grouping.inputs)
+        gamma = quadratic.gamma.clone()
+        squared_weights = quadratic.squared_weights.clone()
+        gamma[inputs] = gamma[inputs].sum()
+        squared_weights[inputs] = squared_weights[inputs].sum()
+        return quadratic.at(update.alpha(quadratic.model.alpha, gamma, squared_weights), update.beta(quadratic))
+
+    return tied_update
+
+
+def shorten_by_secant(update: Step) -> Step:
+    """Return an update that shortens each step by a secant estimate. At fixed weights the plain rule overshoots."""
+    last_change: Tensor | float = math.nan
+    last_step: Tensor | float = math.nan
+
+    def shortened_update(quadratic: LocalQuadratic) -> LocalQuadratic:
+        nonlocal last_change, last_step
+        change = log_change(quadratic, update(quadratic))
+        step = (last_step / (last_change - change)).nan_to_num(2 / 3).clamp(0.3, 1.0) * change
+        last_change = change
+        last_step = step
+        alpha, beta = (hyperparameters(quadratic) * step.exp()).tensor_split([len(quadratic.model.groups)])
+        return quadratic.at(alpha, beta if quadratic.model.likelihood.has_beta else None)
+
+    return shortened_update
+
+
+# The stopping rule
+
+
+class BestRound:
+    """A `stop` that is true once the evidence has peaked. `best` is then the round with the highest evidence.
+
+    The first `skip` rounds cannot be the best, unless the loop ends with them.
+    """
+
+    best: LocalQuadratic
+
+    def __init__(self, skip: int) -> None:
+        self._skip = skip
+        self._round = -1
+        self._last_gain = 0
+        self._level = -math.inf
+
+    def __call__(self, quadratic: LocalQuadratic) -> bool:
+        self._round += 1
+        starting = self._round <= self._skip
+        if starting or quadratic.log_evidence > self.best.log_evidence:
+            self.best = quadratic
+        if starting or quadratic.log_evidence > self._level + GAIN:
+            self._level = quadratic.log_evidence
+            self._last_gain = self._round
+        return self._round - self._last_gain >= PATIENCE
+
+
+# What follows the loop
+
+
+def loose_tolerance(quadratic: LocalQuadratic) -> float:
+    """Return the tolerance for a search that may be rejected. The last fraction of a nat takes most of the time."""
+    return max(TOLERANCE, LOOSE_TOLERANCE * float(quadratic.gamma.sum()))
+
+
+def climb(result: OptimizeResult, minimize: Minimize, update: MacKayUpdate, record: Record) -> OptimizeResult:
+    """Multiply alpha by 1.5 and find w_MAP again, for as long as the evidence rises.
+
+    Fully optimised weights can overfit small, noisy data.
+    """
+    for _ in range(MAX_CLIMBS):
+        current = result.quadratic
+        record("climb", current)
+        trial = minimize(current.at(CLIMB_FACTOR * current.model.alpha, update.beta(current)))
+        if trial.quadratic.log_evidence < current.log_evidence + TOLERANCE:
+            record("climb", trial.quadratic)
+            break
+        result = trial
+    return result
+
+
+def prune(result: OptimizeResult, minimize: Minimize, objective: Objective, record: Record) -> OptimizeResult:
+    """Fit without the inputs that ARD hardly needs. If the evidence falls, try the less needed half, and so on.
+
+    One hidden unit can latch on to chance structure in a noise input, and re-estimation then keeps that input's
+    alpha near the others'. Only a trial without the input shows that the evidence is no worse.
+    """
+    groups = _hardly_needed_inputs(result.quadratic)
+    while groups:
+        trial = minimize(objective.expand_ggn(_without_inputs(result.quadratic.model, groups)))
+        record("prune", trial.quadratic)
+        if trial.quadratic.log_evidence > result.quadratic.log_evidence - ALPHA_COST * len(groups):
+            return trial
+        groups = groups[: len(groups) // 2]
+    return result
+
+
+def _hardly_needed_inputs(quadratic: LocalQuadratic) -> list[int]:
+    """Return the groups of such inputs, sorted by the rise in E without them, when the other weights may adapt."""
+    model = quadratic.model
+    offset = model.offset(model.weights).double()
+    rises = {}
+    for group in (quadratic.gamma[: model.grouping.inputs] > 0.5).nonzero()[:, 0].tolist():
+        indices = (model.grouping.index == group).nonzero()[:, 0]
+        covariance = quadratic.precision.solve(functional.one_hot(indices, model.dim).double())[:, indices]
+        rises[group] = float(offset[indices] @ torch.linalg.solve(covariance, offset[indices])) / 2
+    return sorted((group for group in rises if rises[group] < NEEDED_INPUT), key=rises.__getitem__)
+
+
+def _without_inputs(model: Model, groups: list[int]) -> Model:
+    alpha = model.alpha
+    alpha[groups] = SWITCHED_OFF_ALPHA
+    dropped = torch.isin(model.grouping.index, model.grouping.index.new_tensor(groups))
+    return model.replace(alpha=alpha, weights=model.weights - model.offset(model.weights) * dropped)
+
+
+def retry_start(problem: Problem, result: OptimizeResult, fixed: tuple[str, ...], moments: DataMoments) -> Model | None:
+    """Return a start with a weak prior and little noise if the fit collapsed to about a constant, or else None."""
+    model = problem.model
+    alpha = None if "alpha" in fixed else RETRY_ALPHA
+    beta = None
+    if model.likelihood.has_beta and "beta" not in fixed:
+        beta = torch.full_like(model.betas, RETRY_BETA / (moments.target_variance or 1.0))
+    if problem.linear or (alpha is None and beta is None) or not explains_little(problem, result.quadratic):
+        return None
+    return model.replace(alpha=alpha, beta=beta)

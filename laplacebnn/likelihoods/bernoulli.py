@@ -1,0 +1,64 @@
+"""Labels of 0 and 1, and MacKay's moderated output."""
+
+
+@loadable_option
+@dataclass(frozen=True)
+class Bernoulli(ClassLikelihood):
+    """Labels 0 or 1, with one logit per label (PRML 5.181). Several outputs are independent labels."""
+
+    def distribution(self, output: Tensor) -> Distribution:
+        return distributions.Bernoulli(logits=output, validate_args=False)
+
+    def target_shape(self, output: Tensor) -> torch.Size:
+        return output.shape
+
+    def targets(self, y: Tensor, output: Tensor) -> Tensor:
+        y = match_axes(y, output.shape).to(output.dtype)
+        if ((y != 0) & (y != 1)).any():
+            raise ValueError(
+                f"Bernoulli labels must be 0 or 1, but y holds {format_labels(y)}. Recode them (y > 0 does it "
+                "for -1/+1), or use Categorical() for more than two classes."
+            )
+        return y
+
+    def describe_targets(self, output: Tensor) -> str:
+        shape = tuple(output.shape[1:])
+        return "2 classes" if shape == (1,) else f"labels of shape {shape}"
+
+    def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
+        return functional.logsigmoid(output * (2 * y - 1)).flatten(1).sum(1)
+
+    def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
+        return DiagonalSqrt((output.sigmoid() * (-output).sigmoid()).sqrt())
+
+    def covariance_block(self, output: Tensor) -> int:
+        return 1
+
+    def class_table(self, probs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.stack([1 - probs.flatten(), probs.flatten()], 1), labels.flatten().long()
+
+    def predictive(
+        self, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
+    ) -> OutputMixture:
+        return BernoulliMixture(self, means, covariances, calibration)
+
+
+class BernoulliMixture(ClassMixture):
+    """Each label is two classes, and P(y = 1) is sigmoid(a / sqrt(1 + pi s2 / 8)) (PRML 5.190)."""
+
+    def row_numel(self, method: str) -> int:
+        return 2 * super().row_numel(method)
+
+    def _log_probs(self) -> Tensor:
+        moderated = self._logits() * (1 + math.pi / 8 * self.component_variances()).rsqrt()
+        return functional.logsigmoid(torch.stack([-moderated, moderated], -1))
+
+    def _probs_at_nodes(self) -> Tensor:
+        logits = self._sobol_outputs(self._logits())
+        return torch.stack([-logits, logits], -1).sigmoid()
+
+    def _reported(self, by_class: Tensor) -> Tensor:
+        return by_class[..., 1]
+
+    def sample(self, count: int) -> Tensor:
+        return super().sample(count).to(self.means.dtype)

@@ -1,0 +1,99 @@
+"""What the likelihoods for classes share. The network outputs logits."""
+
+
+class ClassLikelihood(Likelihood):
+    """The base class of `Bernoulli` and `Categorical`."""
+
+    is_classification = True
+    can_calibrate = True
+
+    def explains_little(self, fitted: LossStatistics, constant: LossStatistics) -> bool:
+        """Return whether a fit removes less than half of the cross-entropy of a constant output."""
+        return bool(fitted.total.sum() > constant.total.sum() / 2)
+
+
+class ClassMixture(OutputMixture, ABC):
+    """Class probabilities, moderated by the uncertainty of the logits. A row may have several labels."""
+
+    by_quadrature = ("variance_components", "quantile", "mutual_information")
+
+    @classmethod
+    def fit_calibration(
+        cls, batches: Sequence[HeldOut], temperature_bounds: tuple[float, float]
+    ) -> tuple[Calibration, float]:
+        """Fit a temperature by maximum likelihood."""
+
+        def loss_at(temperature: float) -> float:
+            return held_out_loss(batches, Calibration(temperature))
+
+        temperature, loss = minimize_on_log_scale(loss_at, *temperature_bounds)
+        return Calibration(temperature), loss
+
+    def _logits(self) -> Tensor:
+        return self.calibration.temperature * self.means
+
+    @abstractmethod
+    def _log_probs(self) -> Tensor:
+        """Return the moderated log probability of each class under each component, [M, n, ..., classes]."""
+
+    @abstractmethod
+    def _probs_at_nodes(self) -> Tensor:
+        """Return the probabilities [S, n, ..., classes] at quasi-random logits."""
+
+    def _reported(self, by_class: Tensor) -> Tensor:
+        """Return the part of a table [..., classes] that the user sees."""
+        return by_class
+
+    def _counted(self, y: Tensor) -> Tensor:
+        """Return which labels count towards the likelihood."""
+        return torch.ones_like(y, dtype=torch.bool)
+
+    def probs(self) -> Tensor:
+        return self._reported(self._log_probs().exp().mean(0))
+
+    def mean(self) -> Tensor:
+        return self.probs()
+
+    def variance_components(self) -> Tensor:
+        # The moderated p fixes the total, p (1 - p). Quadrature says only how it divides.
+        probs = self.probs().double()
+        nodes = self._reported(self._probs_at_nodes())
+        between = nodes.var(0, correction=0)
+        within = (nodes * (1 - nodes)).mean(0)
+        share = between / (between + within).clamp(min=1e-300)
+        return (probs * (1 - probs))[..., None] * torch.stack([share, 1 - share], -1)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        counted = self._counted(y)
+        log_probs = self._log_probs()
+        labels = (y.long() * counted).expand(log_probs.shape[:-1])
+        of_labels = log_probs.gather(-1, labels[..., None])[..., 0].where(counted, 0)
+        of_rows = of_labels.reshape(*log_probs.shape[:2], -1).sum(2)
+        return of_rows.logsumexp(0) - math.log(len(log_probs))
+
+    def quantile(self, level: float) -> Tensor:
+        nodes = self._reported(self._probs_at_nodes())
+        return nodes.kthvalue(math.ceil(level * len(nodes)), 0).values
+
+    def sample(self, count: int) -> Tensor:
+        log_probs = self._of_components(self._log_probs(), self._draw_components(count))
+        return distributions.Categorical(logits=log_probs).sample().transpose(0, 1)
+
+    def entropy(self) -> Tensor:
+        return _entropy(self._log_probs().exp().mean(0)[None])[0]
+
+    def mutual_information(self) -> Tensor:
+        nodes = self._probs_at_nodes()
+        information = _entropy(nodes.mean(0)[None])[0] - _entropy(nodes).mean(0)
+        return information.clamp(min=0).minimum(self.entropy().double())
+
+
+def _entropy(probs: Tensor) -> Tensor:
+    """Return the entropy [S, n] of probabilities [S, n, ..., classes], summed over a row's labels."""
+    return -(probs * probs.clamp(min=torch.finfo(probs.dtype).tiny).log()).flatten(2).sum(2)
+
+
+def format_labels(labels: Tensor) -> str:
+    """List the distinct labels, for an error message."""
+    values = [f"{value:g}" for value in labels.double().unique().tolist()]
+    return ", ".join(values if len(values) <= 6 else [*values[:3], "...", *values[-2:]])

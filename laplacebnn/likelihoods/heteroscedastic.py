@@ -1,0 +1,100 @@
+"""Gaussian noise whose variance the network predicts, and its predictive distribution."""
+
+
+@loadable_option
+@dataclass(frozen=True)
+class HeteroscedasticGaussian(Likelihood):
+    """Gaussian noise that depends on the input. For C targets the network outputs C means, then C log variances."""
+
+    def distribution(self, output: Tensor) -> Distribution:
+        mean, log_variance = output.chunk(2, -1)
+        return distributions.Normal(mean, (log_variance / 2).exp(), validate_args=False)
+
+    def bind(self, output: Tensor, y: Tensor) -> Likelihood:
+        if output.shape[-1] % 2:
+            raise ValueError(
+                f"HeteroscedasticGaussian needs a mean and a log variance for each target, but the network has "
+                f"{output.shape[-1]} output(s). Give it twice as many as there are targets."
+            )
+        return self
+
+    def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
+        mean, log_variance = output.chunk(2, -1)
+        terms = log_variance + (mean - y).square() * (-log_variance).exp() + math.log(2 * math.pi)
+        return -0.5 * terms.flatten(1).sum(1)
+
+    def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
+        # The Fisher information is 1 / variance for a mean, and 1/2 for a log variance.
+        log_variance = output.chunk(2, -1)[1]
+        return DiagonalSqrt(torch.cat([(-log_variance / 2).exp(), torch.full_like(log_variance, 0.5**0.5)], -1))
+
+    def predictive(
+        self, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
+    ) -> OutputMixture:
+        return HeteroscedasticMixture(self, means, covariances, calibration)
+
+
+class HeteroscedasticMixture(OutputMixture):
+    """Given the log variances the targets are Gaussian, so only the log variances are integrated by quadrature."""
+
+    by_quadrature = ("log_prob", "quantile", "entropy", "mutual_information")
+
+    def row_numel(self, method: str) -> int:
+        return super().row_numel(method) * self.means.shape[-1]
+
+    def mean(self) -> Tensor:
+        return self.output_mean().chunk(2, -1)[0]
+
+    def variance_components(self) -> Tensor:
+        epistemic = self.output_variance().chunk(2, -1)[0].double()
+        # The noise variance is log-normal, with mean exp(mu + s2 / 2).
+        aleatoric = (self.means + self.component_variances() / 2).chunk(2, -1)[1].double().exp().mean(0)
+        return torch.stack([epistemic, aleatoric], -1)
+
+    def _factorises_over_blocks(self, block_size: int) -> bool:
+        return block_size > 1
+
+    def _has_one_block(self) -> bool:
+        """Return whether all of a row's outputs have a joint covariance, as `_conditionals` needs."""
+        return self.covariances is not None and self.means.ndim == 3 and self.covariances.shape[2] == 1
+
+    def _conditionals(self) -> tuple[Tensor, Tensor]:
+        """Return the targets' means [S, n, C] and covariances [S, n, C, C] at S quasi-random log variances.
+
+        This is the conditional of a partitioned Gaussian (PRML 2.81 and 2.82), plus the noise.
+        """
+        assert self.covariances is not None
+        size = self.means.shape[-1] // 2
+        covariance = self.covariances[:, :, 0].double()
+        sqrt = covariance_sqrt(covariance[..., size:, size:])
+        regression = covariance[..., :size, size:] @ torch.linalg.pinv(sqrt).mT
+        z = sobol_normal(size, sqrt.device)
+        outputs = self.means + torch.einsum("mnij,sj->smni", torch.cat([regression, sqrt], -2), z)
+        mean, log_variance = outputs.chunk(2, -1)
+        residual_sqrt = covariance_sqrt(covariance[..., :size, :size] - regression @ regression.mT)
+        noise = log_variance.clamp(-300, 300).exp().diag_embed()
+        return mean.flatten(0, 1), (residual_sqrt @ residual_sqrt.mT + noise).flatten(0, 1)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        if not self._has_one_block():
+            return super().log_prob(y)
+        mean, covariance = self._conditionals()
+        lower = torch.linalg.cholesky(covariance)
+        distance = torch.linalg.solve_triangular(lower, (y - mean)[..., None], upper=False).square().sum((-2, -1))
+        log_det = 2 * lower.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        log_probs = student_log_prob(distance, log_det, mean.shape[-1], math.inf)
+        return log_probs.logsumexp(0) - math.log(len(log_probs))
+
+    @torch.no_grad()
+    def quantile(self, level: float) -> Tensor:
+        if not self._has_one_block():
+            return super().quantile(level)
+        mean, covariance = self._conditionals()
+        std = covariance.diagonal(dim1=-2, dim2=-1).sqrt()
+
+        def cdf(y: Tensor) -> Tensor:
+            return torch.special.ndtr((y - mean) / std).mean(0)
+
+        guess = (mean + std * torch.special.ndtri(mean.new_tensor(level))).median(0).values
+        margin = std.median(0).values
+        return invert_cdf(cdf, level, guess - margin, guess + margin, steps=40)

@@ -1,0 +1,250 @@
+"""The predictive distribution of a batch under any likelihood, by quadrature over the network's outputs."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from laplacebnn.likelihoods.base import Likelihood
+
+#: The number of draws behind a Monte Carlo estimate.
+DRAWS = 256
+#: The most outputs over which `log_prob` searches for the integrand's peak.
+LARGEST_INTEGRAL = 300
+
+
+class OutputMixture:
+    """An equal mixture of M Gaussians, or of M points, over the outputs of n rows, passed through a likelihood.
+
+    A linearised network gives one Gaussian, a committee one for each member, and sampled weights one point each.
+    The methods are those of `Predictive`, for one batch. A likelihood with closed forms overrides them in a subclass.
+
+    Parameters
+    ----------
+    likelihood : Likelihood
+    means : Tensor [M, n, ...]
+    covariances : Tensor [M, n, G, g, g], or None for points
+        A row's flattened outputs fall into G blocks of g, and the blocks are taken as independent.
+    calibration : Calibration
+    """
+
+    #: The methods that use quadrature, and so take far more memory for each row.
+    by_quadrature: tuple[str, ...] = (
+        "mean",
+        "variance_components",
+        "log_prob",
+        "quantile",
+        "entropy",
+        "mutual_information",
+    )
+    #: Each component's own beta, [M, 1 or C], where they differ from the likelihood's.
+    betas: Tensor | None = None
+
+    def __init__(
+        self, likelihood: "Likelihood", means: Tensor, covariances: Tensor | None, calibration: Calibration
+    ) -> None:
+        if not (means.isfinite().all() and (covariances is None or covariances.sum().isfinite())):
+            raise ValueError("The network's output or its gradient is NaN or infinite on some rows. Check x.")
+        self.likelihood = likelihood
+        self.means = means
+        self.covariances = covariances
+        self.calibration = calibration
+
+    @staticmethod
+    def of_members(members: Sequence["OutputMixture"]) -> "OutputMixture":
+        """Return the equal mixture of several linearised networks' predictions. Their betas may differ."""
+        first = members[0]
+        if len(members) == 1:
+            return first
+        means = torch.cat([member.means for member in members])
+        covariances = torch.cat([member.covariances for member in members if member.covariances is not None])
+        mixture = first.likelihood.predictive(means, covariances, first.calibration)
+        mixture.betas = torch.stack([member.likelihood.betas(means.device) for member in members])
+        return mixture
+
+    @classmethod
+    def fit_calibration(
+        cls, batches: Sequence[HeldOut], temperature_bounds: tuple[float, float]
+    ) -> tuple[Calibration, float]:
+        """Return the calibration with the least loss on held-out batches, and that loss. By default there is none."""
+        return UNCALIBRATED, held_out_loss(batches, UNCALIBRATED)
+
+    @property
+    def rows(self) -> int:
+        return self.means.shape[1]
+
+    def take(self, rows: slice) -> Self:
+        """Return the mixture of these rows."""
+        part = copy.copy(self)
+        part.means = self.means[:, rows]
+        if self.covariances is not None:
+            part.covariances = self.covariances[:, rows]
+        return part
+
+    def row_numel(self, method: str) -> int:
+        """Return about how many numbers the named method holds for each row, which sets the size of a batch."""
+        nodes = NODES if self.covariances is not None and method in self.by_quadrature else 1
+        return self.means[:, 0].numel() * nodes
+
+    # Moments
+
+    def component_variances(self) -> Tensor:
+        """Return the variance of each output within each component, in the shape of `means`."""
+        if self.covariances is None:
+            return torch.zeros_like(self.means)
+        return self.covariances.diagonal(dim1=-2, dim2=-1).clamp(min=0).reshape(self.means.shape)
+
+    def output_mean(self) -> Tensor:
+        return self.means.mean(0)
+
+    def output_variance(self) -> Tensor:
+        return (self.component_variances() + (self.means - self.means.mean(0)).square()).mean(0)
+
+    def mean(self) -> Tensor:
+        return self._moments()[0]
+
+    def variance_components(self) -> Tensor:
+        """Return the epistemic and the aleatoric variance of each target, stacked on a last axis."""
+        return torch.stack(self._moments()[1:], -1)
+
+    def probs(self) -> Tensor:
+        raise AttributeError(f"probs is for classes, and the likelihood is {self.likelihood!r}. Use mean.")
+
+    def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return E[E[y | f]], Var[E[y | f]] and E[Var[y | f]], over the outputs f."""
+        outputs, weights = self._quadrature_rule()
+        distribution = self.likelihood.distribution(outputs.flatten(0, 1))
+        means = distribution.mean.unflatten(0, (len(outputs), -1))
+        variances = distribution.variance.unflatten(0, (len(outputs), -1))
+        mean = torch.tensordot(weights, means, 1)
+        epistemic = torch.tensordot(weights, (means - mean).square(), 1)
+        aleatoric = torch.tensordot(weights, variances, 1)
+        return mean, epistemic, aleatoric
+
+    def _quadrature_rule(self, nodes: int = NODES) -> tuple[Tensor, Tensor]:
+        """Return outputs [S, n, ...] and weights [S] that give each target's marginal distribution."""
+        one_dimensional = self.means[0, 0].numel() == 1 or self.likelihood.elementwise
+        if self.covariances is None or not one_dimensional:
+            outputs = self._sobol_outputs(self.means)
+            return outputs, outputs.new_full((len(outputs),), 1 / len(outputs))
+        # The trapezoid rule converges geometrically under a Gaussian weight, and reaches far into the tails.
+        z = torch.linspace(-10, 10, nodes, dtype=torch.float64, device=self.means.device)
+        outputs = self.means + z.view(-1, *[1] * self.means.ndim) * self.component_variances().sqrt()
+        weights = (-z.square() / 2).repeat_interleave(len(self.means)).softmax(0)
+        return outputs.flatten(0, 1), weights
+
+    def _sobol_outputs(self, means: Tensor) -> Tensor:
+        """Return equally weighted, quasi-random outputs [S, n, ...] of the mixture, centred on `means`."""
+        if self.covariances is None:
+            return means.double()
+        blocks = self.covariances.shape[2:4]
+        noise = sobol_normal(blocks.numel(), means.device).view(NODES, 1, 1, *blocks)
+        offsets = torch.einsum("mngij,smngj->smngi", covariance_sqrt(self.covariances.double()), noise)
+        return (means + offsets.reshape(NODES, *means.shape)).flatten(0, 1)
+
+    # Densities
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        if self.covariances is None:
+            log_probs = self._log_likelihoods(self.means.double(), y)
+        else:
+            log_probs = self._component_log_probs(self.covariances.double(), y.double())
+        return log_probs.logsumexp(0) - math.log(len(log_probs))
+
+    def _log_likelihoods(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Return ln p(y | output) [S, n] at outputs [S, n, ...]. `y` is [n, ...] or [S, n, ...]."""
+        target_axes = len(self.likelihood.target_shape(self.means[0, :1])) - 1
+        y = y.expand(*outputs.shape[:2], *y.shape[y.ndim - target_axes :]).flatten(0, 1)
+        return self.likelihood.log_prob(outputs.flatten(0, 1), y.to(outputs)).view(len(outputs), -1)
+
+    def _factorises_over_blocks(self, block_size: int) -> bool:
+        """Return whether each target depends on the outputs of one covariance block alone."""
+        return self.likelihood.elementwise
+
+    def _component_log_probs(self, covariances: Tensor, y: Tensor) -> Tensor:
+        """Return ln p(y) [M, n] under each component, or at each quasi-random output if the integral is too large."""
+        blocks, block_size = covariances.shape[2:4]
+        dim = blocks * block_size
+        means = self.means.double()
+        sqrt = covariance_sqrt(covariances)
+        y = y.expand(len(means), *y.shape)
+        if self._factorises_over_blocks(block_size):
+            sqrt = sqrt.flatten(0, 2)
+            means = means.reshape(len(sqrt), -1)
+            y = y.reshape(len(sqrt), -1)
+        elif dim <= LARGEST_INTEGRAL:
+            eye = torch.eye(blocks, device=sqrt.device).to(sqrt)
+            sqrt = torch.einsum("mngij,gh->mngihj", sqrt, eye).reshape(-1, dim, dim)
+            means = means.flatten(0, 1)
+            y = y.flatten(0, 1)
+        else:
+            return self._log_likelihoods(self._sobol_outputs(self.means), y[0])
+        log_probs = MarginalLikelihood(self.likelihood, means, sqrt, y).log_integral()
+        return log_probs.view(*covariances.shape[:2], -1).sum(2)
+
+    # Samples, and what is estimated from them
+
+    def sample(self, count: int) -> Tensor:
+        """Draw targets, [n, count, ...]."""
+        return self._draw(count)[1].transpose(0, 1)
+
+    def _draw_components(self, count: int) -> Tensor:
+        """Draw the index of a component for each sample and row, [S, n]."""
+        return torch.randint(len(self.means), (count, self.rows), device=self.means.device)
+
+    def _of_components(self, values: Tensor, components: Tensor) -> Tensor:
+        """Return the entries [S, n, ...] of `values` [M, n, ...] that belong to `components` [S, n]."""
+        return values[components, torch.arange(self.rows, device=values.device)]
+
+    def _draw_noise(self, covariances: Tensor, components: Tensor) -> Tensor:
+        """Draw zero-mean Gaussians [S, n, ...] with the covariances of `components` [S, n]."""
+        sqrts = covariance_sqrt(covariances.double())
+        standard = sqrts.new_empty(len(components), *sqrts.shape[1:-1]).normal_()
+        noise = torch.zeros_like(standard)
+        for index, sqrt in enumerate(sqrts):
+            noise = noise.where(components[..., None, None] != index, torch.einsum("ngij,sngj->sngi", sqrt, standard))
+        return noise.reshape(len(components), *self.means.shape[1:])
+
+    def _draw(self, count: int) -> tuple[Tensor, Tensor]:
+        """Draw outputs [S, n, ...], and a target for each."""
+        components = self._draw_components(count)
+        outputs = self._of_components(self.means, components).double()
+        if self.covariances is not None:
+            outputs = outputs + self._draw_noise(self.covariances, components)
+        targets = self.likelihood.distribution(outputs.flatten(0, 1)).sample()
+        return outputs, targets.unflatten(0, (count, -1))
+
+    def quantile(self, level: float) -> Tensor:
+        outputs, weights = self._quadrature_rule(NODES // 4)
+        flat = outputs.flatten(0, 1)
+        support = self.likelihood.distribution(flat[:1]).support
+        discrete = support is not None and support.is_discrete
+
+        def cdf(y: Tensor) -> Tensor:
+            if discrete:
+                y = y.floor()
+            y = y.expand(len(outputs), *y.shape).flatten(0, 1)
+            return torch.tensordot(weights, self.likelihood.cdf(flat, y).unflatten(0, (len(outputs), -1)), 1)
+
+        draws = self._draw(DRAWS)[1].double()
+        try:
+            quantile = invert_cdf(cdf, level, draws.amin(0) - int(discrete), draws.amax(0), steps=36)
+        except (NotImplementedError, ValueError):  # no cdf, or one that refuses values off its support
+            return self._draw(16 * NODES)[1].kthvalue(math.ceil(level * 16 * NODES), 0).values
+        return quantile.floor() if discrete else quantile
+
+    def mutual_information(self) -> Tensor:
+        return self._entropy_terms()[0]
+
+    def entropy(self) -> Tensor:
+        return torch.add(*self._entropy_terms())
+
+    def _entropy_terms(self) -> tuple[Tensor, Tensor]:
+        """Return I(y; f) and H(y | f) for the outputs f, by Monte Carlo. They add up to the entropy of y."""
+        outputs, y = self._draw(DRAWS)
+        conditional = self._log_likelihoods(outputs, y)
+        marginal = torch.stack([self.log_prob(targets) for targets in y])
+        information = (conditional - marginal).mean(0).clamp(min=0)
+        try:
+            entropies = self.likelihood.distribution(outputs.flatten(0, 1)).entropy()
+        except NotImplementedError:
+            return information, -conditional.mean(0)
+        return information, entropies.reshape(DRAWS, self.rows, -1).sum(2).mean(0)

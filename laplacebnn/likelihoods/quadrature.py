@@ -1,0 +1,142 @@
+"""Numerical integration over Gaussian outputs, and quantiles by bisection."""
+
+#: The number of points of a quadrature rule.
+NODES = 1024
+#: The longest step of the search for an integrand's peak, in standard deviations of the outputs.
+LONGEST_STEP = 4.0
+SEARCH_STEPS = 50
+
+
+def covariance_sqrt(covariance: Tensor) -> Tensor:
+    """Return R with RR' = `covariance` [..., D, D], which may be singular."""
+    lower, failed = torch.linalg.cholesky_ex(covariance)
+    if not failed.any():
+        return lower
+    eigenvalues, eigenvectors = torch.linalg.eigh(covariance)
+    return eigenvectors * eigenvalues.clamp(min=0).sqrt()[..., None, :]
+
+
+def sobol_normal(dim: int, device: torch.device) -> Tensor:
+    """Return quasi-random points [NODES, dim] of a standard normal, in antithetic pairs."""
+    with CPU:
+        engine = torch.quasirandom.SobolEngine(min(dim, 4096), scramble=True, seed=0)
+        uniform = engine.draw(NODES // 2, dtype=torch.float64).clamp(1e-9, 1 - 1e-9).to(device)
+    points = torch.special.ndtri(uniform)[:, torch.arange(dim, device=device) % 4096]
+    return torch.cat([points, -points])
+
+
+def standard_normal_log_prob(z: Tensor) -> Tensor:
+    """Return ln N(z | 0, I), over the last axis."""
+    return -(z.square() + math.log(2 * math.pi)).sum(-1) / 2
+
+
+def student_log_prob(distance: Tensor, log_det: Tensor, dim: int, dof: float) -> Tensor:
+    """Return the log density of a multivariate Student-t, or of a Gaussian if `dof` is infinite.
+
+    `distance` is the squared Mahalanobis distance, and `log_det` belongs to the scale matrix.
+    """
+    if dof == math.inf:
+        return -(distance + log_det + dim * math.log(2 * math.pi)) / 2
+    constant = math.lgamma((dof + dim) / 2) - math.lgamma(dof / 2) - dim / 2 * math.log(dof * math.pi)
+    return constant - log_det / 2 - (dof + dim) / 2 * (distance / dof).log1p()
+
+
+def invert_cdf(cdf: Callable[[Tensor], Tensor], level: float, low: Tensor, high: Tensor, steps: int) -> Tensor:
+    """Return the least y with cdf(y) >= level, elementwise, by bisection. [low, high] is widened if it misses y."""
+    for _ in range(200):
+        below = cdf(low) >= level
+        above = cdf(high) < level
+        if not (below | above).any():
+            break
+        width = (high - low).clamp(min=1e-12)
+        low = low - 2 * width * below
+        high = high + 2 * width * above
+    for _ in range(steps):
+        middle = (low + high) / 2
+        reached = cdf(middle) >= level
+        low = low.where(reached, middle)
+        high = middle.where(reached, high)
+    return high
+
+
+class MarginalLikelihood:
+    """The integral of p(y | mean + R z) N(z | 0, I) over z, for each of n rows.
+
+    The likelihood can be far narrower than the outputs' Gaussian. Points spread over that Gaussian would miss its
+    peak, so they are placed where the product has its mass.
+
+    Parameters
+    ----------
+    likelihood : Likelihood
+    mean : Tensor [n, ...]
+        The mean of each row's D outputs.
+    sqrt : Tensor [n, D, D]
+        R, a square root of their covariance.
+    y : Tensor [n, ...]
+    """
+
+    def __init__(self, likelihood: Any, mean: Tensor, sqrt: Tensor, y: Tensor) -> None:
+        self._likelihood = likelihood
+        self._mean = mean
+        self._sqrt = sqrt
+        self._y = y
+
+    def log_integral(self) -> Tensor:
+        """Return the logarithm of each row's integral, [n]."""
+        peak, lower = self._find_peak()
+        if peak.shape[1] == 1:
+            return self._by_trapezoid_rule(peak, lower)
+        return self._by_importance_sampling(peak, lower)
+
+    def _outputs(self, z: Tensor) -> Tensor:
+        return self._mean + torch.einsum("nij,snj->sni", self._sqrt, z).reshape(len(z), *self._mean.shape)
+
+    def _log_integrand(self, z: Tensor) -> Tensor:
+        """Return its value [S, n] at points [S, n, D]."""
+        y = self._y.expand(len(z), *self._y.shape).flatten(0, 1)
+        log_likelihood = self._likelihood.log_prob(self._outputs(z).flatten(0, 1), y)
+        return log_likelihood.view(len(z), -1) + standard_normal_log_prob(z)
+
+    @torch.no_grad()
+    def _find_peak(self) -> tuple[Tensor, Tensor]:
+        """Return the integrand's maximum [n, D], by Fisher scoring, and the Cholesky factor of its curvature there."""
+        sqrt = self._sqrt
+        rows = torch.arange(len(sqrt), device=sqrt.device)
+        eye = torch.eye(sqrt.shape[1], device=sqrt.device).to(sqrt)
+        step_sizes = sqrt.new_tensor([0, *(0.5**power for power in range(16))])[:, None, None]
+        z = torch.zeros_like(sqrt[:, 0])
+        for _ in range(SEARCH_STEPS):
+            with torch.enable_grad():
+                variable = z.clone().requires_grad_()
+                gradient = torch.autograd.grad(self._log_integrand(variable[None]).sum(), variable)[0]
+            directions = self._likelihood.hessian_sqrt(self._outputs(z[None])[0], self._y).dense()
+            whitened = (directions @ sqrt).nan_to_num(0, 0, 0)
+            # The curvature is I + W'W. QR factorises it without forming the sum, in which rounding can lose the I.
+            lower = torch.linalg.qr(torch.cat([whitened, eye.expand_as(sqrt)], 1), mode="r").R.mT
+            step = torch.cholesky_solve(gradient[..., None], lower)[..., 0].nan_to_num(0, 0, 0)
+            trials = z + step_sizes * step / (step.norm(dim=1, keepdim=True) / LONGEST_STEP).clamp(min=1)
+            heights = self._log_integrand(trials).nan_to_num(-math.inf)
+            height, best = heights.max(0)
+            z = trials[best, rows]
+            if not (height - heights[0] > 1e-4).any():
+                break
+        return z, lower
+
+    def _by_trapezoid_rule(self, peak: Tensor, lower: Tensor) -> Tensor:
+        """Integrate on a sinh grid, which is finest at the peak and spans the whole Gaussian."""
+        width = 1 / lower[:, 0].abs()
+        end = ((peak.abs() + 10) / width).asinh()
+        t = torch.linspace(-1, 1, NODES, device=end.device).to(end)[:, None, None] * end
+        spacing = width * t.cosh() * 2 * end / (NODES - 1)
+        return (self._log_integrand(peak + width * t.sinh()) + spacing[..., 0].log()).logsumexp(0)
+
+    def _by_importance_sampling(self, peak: Tensor, lower: Tensor) -> Tensor:
+        """Put three quarters of the points at the peak, and the rest on the Gaussian, which bounds the weights."""
+        dim = peak.shape[1]
+        wide, narrow = sobol_normal(dim, peak.device).view(2, -1, dim).tensor_split([NODES // 8], 1)
+        near_peak = peak + torch.linalg.solve_triangular(lower.mT, narrow.flatten(0, 1).T, upper=True).permute(2, 0, 1)
+        z = torch.cat([wide.flatten(0, 1)[:, None].expand(-1, len(peak), -1), near_peak])
+        log_det = lower.diagonal(dim1=1, dim2=2).abs().log().sum(1)
+        at_peak = standard_normal_log_prob(torch.einsum("nji,snj->sni", lower, z - peak)) + log_det
+        proposal = torch.logaddexp(standard_normal_log_prob(z) + math.log(1 / 4), at_peak + math.log(3 / 4))
+        return (self._log_integrand(z) - proposal).logsumexp(0) - math.log(NODES)

@@ -1,0 +1,64 @@
+"""The saved state of a network. A file holds no code, so the user's own module is passed back, and is checked."""
+
+
+def network_state(network: Network, weights: Tensor, example: Inputs | None) -> State:
+    """Return the state of `network` at `weights`. `example` has the shapes and dtypes of its inputs."""
+    module = network.to_module(weights)
+    layers = describe_layers(module)
+    return {
+        "name": type(module).__name__,
+        "layers": layers,
+        "net": PickleOnly(module if layers is None else None),
+        # With the module's own tensors, a pickle stores each only once.
+        "state": module.state_dict(keep_vars=True),
+        "double": network.dtype == torch.float64,
+        "trainable": list(network.trainable),
+        "free": {parameter.name: parameter.index for parameter in network.slices},
+        "class_dim": network.class_dim,
+        "example": example,
+        "fingerprint": _fingerprint(network, weights, example),
+    }
+
+
+def restore_network(state: State, user_code: UserCode) -> Network:
+    """Rebuild a network from `network_state`, and refuse a module that is not the one that was saved."""
+    module = _empty_module(state, user_code).to(torch.float64 if state["double"] else torch.float32)
+    load_weights(module, state["state"], "net")
+    parameters = dict(module.named_parameters())
+    if missing := set(state["trainable"]) - set(parameters):
+        raise ValueError(f"net= is not the network that was saved: {min(missing)} is not a parameter of its own.")
+    for name, parameter in parameters.items():
+        parameter.requires_grad_(name in state["trainable"])
+    network = Network(module, state["free"]).with_classes_last(state["class_dim"])
+    if state["fingerprint"] is not None:
+        found = _fingerprint(network, network.starting_weights(), state["example"])
+        if not matches_saved(state["fingerprint"], found):
+            raise ValueError("net= is not the network that was saved: with the same weights it gives other outputs.")
+    return network
+
+
+def _empty_module(state: State, user_code: UserCode) -> nn.Module:
+    """Return a module for the saved weights: a rebuilt multilayer perceptron, or a copy of the user's own."""
+    if user_code.get("net") is None and state["layers"]:
+        return build_layers(state["layers"], next(iter(state["state"].values())).device)
+    net = user_object(state, user_code, "net", f"a {state['name']} of the same architecture")
+    if not isinstance(net, nn.Module):
+        raise TypeError(f"net= must be a torch.nn.Module, not a {type(net).__name__}.")
+    return copy_module(net)
+
+
+@torch.no_grad()
+def _fingerprint(network: Network, weights: Tensor, example: Inputs | None) -> Tensor | None:
+    """Return the output on two made-up rows, which tells apart networks that have the same parameters."""
+
+    def made_up(like: Tensor) -> Tensor:
+        counter = torch.arange(2 * like.shape[1:].numel(), device=like.device).view(2, *like.shape[1:])
+        values = counter.double().square().sin() if like.is_floating_point() else torch.ones_like(counter)
+        return values.to(like.dtype)
+
+    if example is None:
+        return None
+    try:
+        return network(weights, map_inputs(made_up, example)).flatten()[:1000]
+    except Exception:  # a network may refuse such inputs in any way
+        return None

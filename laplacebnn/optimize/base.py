@@ -1,0 +1,39 @@
+"""What the evidence loop asks of an optimiser."""
+
+#: w_MAP is found once a Gauss-Newton step would lower E by less than this many nats: g'A^-1 g / 2.
+TOLERANCE = 0.01
+
+#: Called whenever a search has made progress, to move the progress bar.
+Callback: TypeAlias = Callable[[], object]
+
+
+class OptimizeResult(NamedTuple):
+    """Where a search ended. `remaining` is an estimate of how much further E could fall, in nats."""
+
+    quadratic: LocalQuadratic
+    converged: bool
+    gradient_norm: float
+    remaining: float
+
+
+class OptimizerState(ABC):
+    """A search in progress, with what it carries from one step to the next, such as a damping or Adam's moments."""
+
+    @abstractmethod
+    def step(self, quadratic: LocalQuadratic) -> Tensor:
+        """Return better weights [P], after the little work that is due between two re-estimations."""
+
+    @abstractmethod
+    def minimize(self, quadratic: LocalQuadratic, tolerance: float = TOLERANCE) -> OptimizeResult:
+        """Find w_MAP to within `tolerance` nats, from the weights and at the hyperparameters of `quadratic`."""
+
+
+class Optimizer(ABC):
+    """The options of a search for w_MAP."""
+
+    description: str
+    max_steps: int
+
+    @abstractmethod
+    def start(self, objective: Objective, callback: Callback) -> OptimizerState:
+        """Begin a new search."""

@@ -1,0 +1,41 @@
+"""L-BFGS as the optimiser between two re-estimations."""
+
+
+@loadable_option
+@dataclass(frozen=True, kw_only=True)
+class LBFGS(Optimizer):
+    """L-BFGS, preconditioned by the latest factorisation of A.
+
+    Parameters
+    ----------
+    steps : int
+        Its steps between two re-estimations.
+    max_steps : int
+        As in `CG`.
+    """
+
+    steps: int = 20
+    max_steps: int = 300
+    description = "L-BFGS (lbfgs)"
+
+    def __post_init__(self) -> None:
+        check_count("steps", self.steps)
+        check_count("max_steps", self.max_steps)
+
+    def start(self, objective: Objective, callback: Callback) -> OptimizerState:
+        return LBFGSState(objective, callback, self)
+
+
+class LBFGSState(GaussNewtonState):
+    #: The factor on the preconditioner's damping after each round.
+    DAMPING_DECAY = 0.5
+
+    def __init__(self, objective: Objective, callback: Callback, options: LBFGS) -> None:
+        super().__init__(objective, callback, options.max_steps)
+        self.steps = options.steps
+
+    def step(self, quadratic: LocalQuadratic) -> Tensor:
+        quadratic = self.objective.as_ggn(quadratic)
+        preconditioner = self._damped_precision(quadratic)
+        self.damping *= self.DAMPING_DECAY
+        return self._lbfgs(quadratic, quadratic.model.weights.double(), preconditioner, self.steps, TOLERANCE)

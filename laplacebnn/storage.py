@@ -1,0 +1,164 @@
+"""`save` and `load`: one safetensors file that holds a result's state, without pickle."""
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+FORMAT = "laplacebnn"
+
+
+def save(result: Any, path: str | os.PathLike) -> None:
+    """Write any method's posterior, a fitted estimator or a topic model to one safetensors file, atomically."""
+    if isinstance(result, str | os.PathLike):
+        raise TypeError("The path comes second, as in save(posterior, path).")
+    if not isinstance(result, Stateful) or not result.can_be_saved():
+        raise TypeError(
+            f"save takes the result of a fit, or one of our fitted estimators, not a {type(result).__name__}."
+        )
+    with differentiable():
+        write_state(result.to_state(), path)
+
+
+def load(
+    path: str | os.PathLike,
+    *,
+    net: nn.Module | None = None,
+    likelihood: Any = None,
+    density: Any = None,
+    base: Any = None,
+    encoder: nn.Module | None = None,
+    decoder: nn.Module | None = None,
+    prior: Any = None,
+) -> Any:
+    """Read what `save` wrote. No code is run from the file, so your own code is passed back, and is not changed.
+
+    Parameters
+    ----------
+    net : torch.nn.Module, optional
+        A network that `mlp` does not build. Its weights come from the file. The result is on its device, or the CPU.
+    likelihood, density : optional
+        Your own `Likelihood`, or the `Density`.
+    base, encoder, decoder, prior : optional
+        A flow's base that is not one of our posteriors, a VAE's own modules, or the prior of likelihood-free VI.
+    """
+    user_code = {
+        "net": net,
+        "likelihood": likelihood,
+        "density": density,
+        "base": base,
+        "encoder": encoder,
+        "decoder": decoder,
+        "prior": prior,
+    }
+    device = _device_of(density, net, encoder, decoder)
+    # Building a module draws weights, which must not move the user's generator.
+    with differentiable(), seeded(0, device):
+        try:
+            return restore(read_state(path, device), user_code)
+        except (KeyError, IndexError) as error:
+            raise ValueError(f"{path} is not a valid laplacebnn file: it has no entry or class {error}.") from error
+
+
+def _device_of(*user_objects: Any) -> torch.device:
+    """Return the device of the first of the user's objects that has one, or else the CPU."""
+    for value in user_objects:
+        if isinstance(value, BaseModel):
+            return value.device
+        if isinstance(value, nn.Module):
+            for parameter in value.parameters():
+                return parameter.device
+    return CPU
+
+
+def write_state(state: Any, path: str | os.PathLike) -> None:
+    """Write a state. The file at `path` is replaced only once the new one is whole and on the disk."""
+    tensors: dict[str, Tensor] = {}
+    tree = json.dumps(_encode(state, tensors), separators=(",", ":"))
+    metadata = {"format": FORMAT, "version": str(VERSION), "tree": tree, "crc32": _checksum(tree, tensors)}
+    target = Path(path).expanduser().resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"The folder {target.parent} does not exist. Create it first.")
+    temporary = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        temporary.touch()
+        mode = (target if target.exists() else temporary).stat().st_mode
+        save_file(tensors, temporary, metadata)
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        temporary.chmod(mode)
+        os.replace(temporary, target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read_state(path: str | os.PathLike, device: torch.device) -> Any:
+    """Read a state, with its tensors on `device`."""
+    path = Path(path).expanduser()
+    path.open("rb").close()  # for the usual errors about a missing file or a folder
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT or not metadata.get("version", "").isdecimal():
+                raise ValueError(f"{path} is a safetensors file, but not one that laplacebnn saved.")
+            check_version(int(metadata["version"]), path)
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated, or is not a safetensors file from lb.save ({error}).") from error
+    if metadata.get("crc32") != _checksum(metadata.get("tree", ""), tensors):
+        raise ValueError(f"{path} is corrupt: its checksum does not match. Copy or save it again.")
+    tensors = {key: tensor.to(device) for key, tensor in tensors.items()}
+    return json.loads(metadata["tree"], object_hook=partial(_decode, tensors))
+
+
+def _checksum(tree: str, tensors: dict[str, Tensor]) -> str:
+    return f"{crc32(*(tensors[key] for key in sorted(tensors)), start=zlib.crc32(tree.encode())):08x}"
+
+
+def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """Return `value` as JSON data, and add its tensors to `tensors`.
+
+    Every JSON object in the result is a tag, so no key of the user's can be taken for one.
+    """
+    if isinstance(value, Tensor):
+        # The order of the axes in memory decides the rounding of products, so it is kept.
+        axes = sorted(range(value.ndim), key=value.stride().__getitem__, reverse=True)
+        key = str(len(tensors))
+        tensors[key] = value.detach().permute(axes).cpu().clone(memory_format=torch.contiguous_format)
+        return {"tensor": key, "axes": axes}
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind in "bif":
+            return {"array": _encode(torch.tensor(np.ascontiguousarray(value), device="cpu"), tensors)}
+        plain = value.astype(np.int64) if value.dtype.kind in "mM" else value
+        return {"items": _encode(plain.tolist(), tensors), "dtype": value.dtype.str}
+    if isinstance(value, np.generic):
+        return _encode(value.item(), tensors)
+    if is_option(value):
+        return {"class": type(value).__name__, "fields": _encode(option_fields(value), tensors)}
+    if isinstance(value, Mapping):
+        kept = [(key, item) for key, item in value.items() if not isinstance(item, PickleOnly)]
+        return {"dict": [[_encode(key, tensors), _encode(item, tensors)] for key, item in kept]}
+    if isinstance(value, list | tuple):
+        items = [_encode(item, tensors) for item in value]
+        return items if isinstance(value, list) else {"tuple": items}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise TypeError(f"A value of type {type(value).__name__} cannot be saved, since files hold no code.")
+
+
+def _decode(tensors: dict[str, Tensor], tag: dict[str, Any]) -> Any:
+    """Return the value that one JSON object stands for. Its own entries are decoded already."""
+    match tag:
+        case {"tensor": key, "axes": axes}:
+            return tensors[key].permute(sorted(range(len(axes)), key=axes.__getitem__))
+        case {"array": tensor}:
+            return tensor.cpu().numpy()
+        case {"items": items, "dtype": dtype}:
+            return np.array(items, dtype=dtype)
+        case {"class": name, "fields": fields}:
+            return OPTION_CLASSES[name](**fields)
+        case {"dict": pairs}:
+            return dict(pairs)
+        case {"tuple": items}:
+            return tuple(items)
+    return float(tag["float"])
