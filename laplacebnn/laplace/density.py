@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -10,14 +11,19 @@ from torch import Tensor
 from laplacebnn.core.errors import ConvergenceWarning, warn
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import listed, outcome
+from laplacebnn.core.serialize import State, UserCode, restore
 from laplacebnn.data.inputs import as_tensor
 from laplacebnn.model.density import Density
 from laplacebnn.model.log_joint import DensityLogJoint
 from laplacebnn.optimize.solvers import lbfgs
 from laplacebnn.optimize.whitening import Whitening
-from laplacebnn.prediction.sampled import SampledPosterior, log_prob_of
+from laplacebnn.prediction.sampled import SampledPosterior, log_prob_of_values
 
-ROUNDS = 30
+#: The search for the mode takes at most this many rounds, each of at most this many L-BFGS steps.
+MAX_ROUNDS = 30
+STEPS_PER_ROUND = 50
+#: The search has converged if a Newton step would gain less than this many nats.
+TOLERANCE = 0.01
 
 
 class DensityLaplace(SampledPosterior):
@@ -26,101 +32,151 @@ class DensityLaplace(SampledPosterior):
     Attributes
     ----------
     log_evidence : float
-        The estimate of ln Z.
+        The estimate of ln Z, the log of the density's normalising constant.
     history : tuple of float
         The log density after each round of the search.
     """
 
+    kind = "density_laplace"
     gaussian = True
 
-    def __init__(self, model: Density, frame: Whitening, converged: bool, history: Sequence[float]) -> None:
-        super().__init__(model, frame.centre, converged, history)
-        self._frame = frame
-        self.log_evidence = history[-1] - float(frame.log_normal(torch.zeros_like(frame.centre)))
+    def __init__(self, model: Density, whitening: Whitening, converged: bool, history: Sequence[float]) -> None:
+        super().__init__(model, whitening.loc, converged, history)
+        self._whitening = whitening
+        log_q_at_mode = float(whitening.log_normal(torch.zeros_like(whitening.loc)))
+        self.log_evidence = history[-1] - log_q_at_mode
 
     @property
     def mode(self) -> Tensor:
-        """On the density's own scale."""
-        return self._values(self._centre[None])[0].clone()
-
-    def _draw(self, count: int) -> Tensor:
-        return self._frame(self._frame.noise(count))
-
-    def _log_q(self, points: Tensor) -> Tensor:
-        return self._frame.log_normal(self._frame.inverse(points))
+        """The mode [dim], on the density's own scale."""
+        return self._values(self._central_point[None])[0].clone()
 
     def log_prob(self, weights: Any) -> Tensor:
-        """The log density at points of shape [..., dim]."""
-        return log_prob_of(self.model, self._log_q, as_tensor(weights, "weights").to(self._centre))
+        """Return the log density of the approximation at points of shape [..., dim]."""
+        return log_prob_of_values(self.model, self._log_q, as_tensor(weights, "weights").to(self._central_point))
 
     def covariance(self) -> Tensor:
-        """[dim, dim], of the unconstrained coordinates."""
-        return self._frame.root @ self._frame.root.T
+        """Return the covariance [dim, dim] of the unconstrained coordinates."""
+        return self._whitening.scale @ self._whitening.scale.T
 
     def std(self) -> Tensor:
-        """[dim], of the unconstrained coordinates."""
-        return self._frame.root.norm(dim=1)
+        """Return the standard deviations [dim] of the unconstrained coordinates."""
+        return self._whitening.scale.norm(dim=1)
 
     def elbo(self, *, samples: int = 1000, seed: int | None = 0) -> float:
-        """A Monte Carlo estimate of this Gaussian's lower bound on ln Z."""
+        """Return a Monte Carlo estimate of this Gaussian's lower bound on ln Z."""
 
         def draw(count: int) -> tuple[Tensor, Tensor]:
-            noise = self._frame.noise(count)
-            return self._frame(noise), self._frame.log_normal(noise)
+            noise = self._whitening.noise(count)
+            return self._whitening(noise), self._whitening.log_normal(noise)
 
         return DensityLogJoint(self.model).elbo(draw, samples, seed)
+
+    def _draw(self, count: int) -> Tensor:
+        return self._whitening(self._whitening.noise(count))
+
+    def _log_q(self, points: Tensor) -> Tensor:
+        return self._whitening.log_normal(self._whitening.inverse(points))
 
     def _summary(self) -> tuple[str, dict[str, str]]:
         mode = f"{listed(self.mode)} ({outcome(self.converged)})"
         return "Laplace", {"mode": mode, "log evidence": f"{self.log_evidence:,.3f}"}
 
+    def to_state(self) -> State:
+        return super().to_state() | {"centre": self._whitening.loc, "root": self._whitening.scale}
 
-def _axes(target: DensityLogJoint, point: Tensor) -> tuple[Tensor, Tensor]:
-    """The Hessian of -ln p as V^-T diag(values) V^-1, with each coordinate first scaled by its own curvature."""
-    hessian = torch.autograd.functional.hessian(lambda z: -target.value(z[None])[0], point).nan_to_num(0, 0, 0)
-    diagonal = hessian.diagonal().abs()
-    scale = diagonal.where(diagonal > 1e-100, 1).rsqrt()
-    values, vectors = torch.linalg.eigh(hessian * scale * scale[:, None])
-    return values, scale[:, None] * vectors
+    @classmethod
+    def from_state(cls, state: State, user_code: UserCode) -> Self:
+        model = restore(state["model"], user_code)
+        whitening = Whitening(state["centre"], state["root"])
+        posterior = cls(model, whitening, state["converged"], state["history"].tolist())
+        posterior._seconds = state["seconds"]
+        return posterior
 
 
-def fit_density(target: DensityLogJoint, search: bool) -> DensityLaplace:
-    """Rounds of L-BFGS, each preconditioned by the exact Hessian where the last one ended."""
-    target.require_gradient("Laplace")
-    point, history = target.start, []
-    check_memory(48 * len(point) ** 2, point.device, f"The Hessian of {len(point):,} coordinates", "Use lb.VI().")
+class _LocalGaussian(NamedTuple):
+    """The second-order expansion of ln p at a point, with Hessian -H."""
 
-    def slope(z: Tensor) -> tuple[float, Tensor]:
-        value, gradient = target.slope(z[None])
-        return -float(value) if value.isfinite() and gradient.isfinite().all() else math.inf, -gradient[0]
+    point: Tensor
+    log_prob: float
+    #: A square root [P, P] of H^-1. Negative eigenvalues of H count by their size.
+    scale: Tensor
+    positive_definite: bool
+    #: What a Newton step would add to ln p.
+    newton_gain: float
 
-    for rounds in range(ROUNDS + 1):
-        (error, gradient), (values, axes) = slope(point), _axes(target, point)
-        history.append(-error)
-        curved = bool(values[0] > 1e-13) and math.isfinite(error)
-        root = axes * values.abs().clamp(min=1e-14 if curved else 1e-3).rsqrt()
-        remaining = float((gradient @ root).square().sum()) / 2
+
+def fit_density(log_joint: DensityLogJoint, search: bool) -> DensityLaplace:
+    """Return the Laplace approximation at the mode, or at the starting point if `search` is false.
+
+    The search runs rounds of L-BFGS, each preconditioned by the exact Hessian where the last one ended.
+    """
+    log_joint.require_gradient("Laplace")
+    size = len(log_joint.start)
+    check_memory(48 * size**2, log_joint.start.device, f"The Hessian of {size:,} coordinates", "Use lb.VI().")
+    local = _expand(log_joint, log_joint.start)
+    history = [local.log_prob]
+    for _ in range(MAX_ROUNDS if search else 0):
         stalled = len(history) > 1 and history[-1] <= history[-2]
-        if not search or rounds == ROUNDS or (curved and (remaining < 1e-16 or stalled)):
+        if local.positive_definite and (local.newton_gain < 1e-16 or stalled):
             break
-        if not curved and not remaining > 1e-8:  # a saddle, or a point with no gradient, such as the centre of a ring
-            point = point + 0.01 * root @ torch.randn_like(point)
-        # Far from the mode a Newton step can be vast, so the first is at most one width long.
-        metric = root @ root.T / max(1, math.sqrt(remaining) if remaining < math.inf else 1)
-        point = lbfgs(slope, point, metric.mv, 50, lambda *_: False).point
-    if not curved:
+        local = _expand(log_joint, _search_round(log_joint, local))
+        history.append(local.log_prob)
+    if not local.positive_definite:
         raise ValueError(
-            f"The density has no peak with a finite width where the search ended, at {point[:8].tolist()}: it is flat, "
-            "kinked or unbounded there. Pass another init=, or use lb.VI or lb.HMC, which need no mode."
+            f"The density has no peak with a finite width where the search ended, at {local.point[:8].tolist()}: it is "
+            "flat, kinked or unbounded there. Pass another init=, or use lb.VI or lb.HMC, which need no mode."
         )
-    found, frame = remaining < 0.01 or not search, Whitening(point, root)
-    if not found:
+    converged = local.newton_gain < TOLERANCE or not search
+    if not converged:
         warn(
-            f"The search for the mode stopped {remaining:.2g} nats short, at step {rounds}. Pass init=.",
+            f"The search for the mode stopped {local.newton_gain:.2g} nats short, at step {len(history) - 1}. "
+            "Pass init=.",
             ConvergenceWarning,
         )
-    # One width from a Gaussian's peak the density has fallen by half a nat.
-    falls = -error - target.log_prob(point + torch.cat([root.T, -root.T])).view(2, -1).mean(0)
-    if found and not ((falls > 0.01) & (falls < 100)).all():
+    elif not _is_roughly_gaussian(log_joint, local):
         warn("The density is far from Gaussian within one standard deviation of the mode. Use lb.VI or lb.HMC.")
-    return DensityLaplace(target.model, frame, found, history)
+    return DensityLaplace(log_joint.model, Whitening(local.point, local.scale), converged, history)
+
+
+def _loss_and_grad(log_joint: DensityLogJoint, point: Tensor) -> tuple[float, Tensor]:
+    """Return -ln p at one point [P], and its gradient. The loss is infinite if either is not finite."""
+    value, gradient = log_joint.value_and_grad(point[None])
+    if not (value.isfinite() and gradient.isfinite().all()):
+        return math.inf, -gradient[0]
+    return -float(value), -gradient[0]
+
+
+def _expand(log_joint: DensityLogJoint, point: Tensor) -> _LocalGaussian:
+    loss, gradient = _loss_and_grad(log_joint, point)
+    hessian = torch.autograd.functional.hessian(lambda z: -log_joint.model.unconstrained_log_prob(z[None])[0], point)
+    hessian = hessian.nan_to_num(0, 0, 0)
+    # Scaled to a unit diagonal, the eigenvalues do not depend on the units of the coordinates.
+    diagonal = hessian.diagonal().abs()
+    units = diagonal.where(diagonal > 1e-100, 1).rsqrt()
+    eigenvalues, eigenvectors = torch.linalg.eigh(hessian * units * units[:, None])
+    positive_definite = bool(eigenvalues[0] > 1e-13) and math.isfinite(loss)
+    floor = 1e-14 if positive_definite else 1e-3
+    scale = units[:, None] * eigenvectors * eigenvalues.abs().clamp(min=floor).rsqrt()
+    newton_gain = float((gradient @ scale).square().sum()) / 2
+    return _LocalGaussian(point, -loss, scale, positive_definite, newton_gain)
+
+
+def _search_round(log_joint: DensityLogJoint, local: _LocalGaussian) -> Tensor:
+    """Return the point that one round of L-BFGS reaches from `local.point`."""
+    point = local.point
+    if not local.positive_definite and not local.newton_gain > 1e-8:
+        # Step off a saddle, or off a point with no gradient, such as the centre of a ring.
+        point = point + 0.01 * local.scale @ torch.randn_like(point)
+    preconditioner = local.scale @ local.scale.T
+    if 1 < local.newton_gain < math.inf:
+        # Far from the mode a Newton step can be vast, so the first is cut to about one standard deviation.
+        preconditioner = preconditioner / math.sqrt(local.newton_gain)
+    return lbfgs(partial(_loss_and_grad, log_joint), point, preconditioner.mv, STEPS_PER_ROUND, lambda *_: False).point
+
+
+def _is_roughly_gaussian(log_joint: DensityLogJoint, mode: _LocalGaussian) -> bool:
+    """Return whether ln p falls, one standard deviation along each axis, by anything like a Gaussian's half a nat."""
+    neighbours = mode.point + torch.cat([mode.scale.T, -mode.scale.T])
+    falls = mode.log_prob - log_joint.log_prob(neighbours).view(2, -1).mean(0)
+    return bool(((falls > 0.01) & (falls < 100)).all())

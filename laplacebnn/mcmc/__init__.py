@@ -1,1 +1,1 @@
-"""Hamiltonian Monte Carlo, as the referee for the approximations."""
+"""Hamiltonian Monte Carlo, as the reference against which to check the approximations."""

@@ -1,4 +1,4 @@
-"""A batch of Hamiltonian chains, and their adaptation."""
+"""A batch of Hamiltonian chains, and the adaptation of their step sizes and mass matrix."""
 
 import math
 from collections.abc import Callable
@@ -10,92 +10,161 @@ from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.optimize.whitening import Whitening
 
 #: An error in the energy beyond this marks a divergence.
-DIVERGENCE = 1000.0
-LARGEST_DENSE_MASS = 100
+MAX_ENERGY_ERROR = 1000.0
+#: The most coordinates for which the warm-up adapts a full mass matrix.
+MAX_DENSE_MASS = 100
+#: Each stage of the warm-up: its share of the iterations, and whether the mass matrix is adapted at its end.
+WARMUP_STAGES = ((0.15, False), (0.1, True), (0.2, True), (0.4, True), (0.15, False))
+MIN_DRAWS_FOR_MASS = 10
 
 
-class StepSizes:
-    """Each chain's dual averaging towards an acceptance rate (Hoffman and Gelman 2014)."""
+class DualAveraging:
+    """Adapts each chain's step size towards a target acceptance rate (Hoffman and Gelman 2014, section 3.2)."""
 
-    def __init__(self, start: Tensor, acceptance: float) -> None:
-        self._anchor, self._goal, self._count = (2 * start).log(), acceptance, 0
-        self._shortfall, self._mean = torch.zeros_like(start), start.log()
+    # The paper's constants.
+    GAMMA = 0.1
+    T0 = 10
+    KAPPA = 0.75
 
-    def next(self, accepted: Tensor) -> Tensor:
+    def __init__(self, step_size: Tensor, target_acceptance: float) -> None:
+        self._target_acceptance = target_acceptance
+        self._mu = (2 * step_size).log()
+        self._count = 0
+        self._mean_shortfall = torch.zeros_like(step_size)
+        self._mean_log_step_size = step_size.log()
+
+    def update(self, acceptance: Tensor) -> Tensor:
+        """Take the last transition's acceptance probabilities [chains, 1], and return the next step sizes."""
         self._count += 1
-        self._shortfall = self._shortfall.lerp(self._goal - accepted.to(self._shortfall), 1 / (self._count + 10))
-        log_size = self._anchor - math.sqrt(self._count) / 0.1 * self._shortfall
-        self._mean = self._mean.lerp(log_size, self._count**-0.75)
-        return log_size.exp()
+        shortfall = self._target_acceptance - acceptance.to(self._mean_shortfall)
+        self._mean_shortfall = self._mean_shortfall.lerp(shortfall, 1 / (self._count + self.T0))
+        log_step_size = self._mu - math.sqrt(self._count) / self.GAMMA * self._mean_shortfall
+        self._mean_log_step_size = self._mean_log_step_size.lerp(log_step_size, self._count**-self.KAPPA)
+        return log_step_size.exp()
 
     @property
-    def final(self) -> Tensor:
-        return self._mean.exp()
+    def final_step_size(self) -> Tensor:
+        """The averaged step sizes [chains, 1], to keep once the adaptation ends."""
+        return self._mean_log_step_size.exp()
 
 
 class Chains:
-    """The frame's root R gives the inverse mass matrix R R'. Momenta are kept in the frame's coordinates."""
+    """Hamiltonian chains that move together, each with its own step size.
 
-    def __init__(self, target: LogJoint, frame: Whitening, points: Tensor, max_leapfrog: int) -> None:
-        self.target, self.frame, self.points, self._max_leapfrog = target, frame, points, max_leapfrog
-        self.value, self._gradient = target.slope(points)
+    The inverse mass matrix is R R', where R is the whitening's scale. Momenta are kept in whitened coordinates.
+
+    Attributes
+    ----------
+    points : Tensor [chains, P]
+    log_prob : Tensor [chains]
+        The log joint at `points`.
+    step_size : Tensor [chains, 1]
+    leapfrogs : int
+        The leapfrog steps taken so far.
+    """
+
+    def __init__(self, log_joint: LogJoint, whitening: Whitening, points: Tensor, max_leapfrog: int) -> None:
+        self.log_joint = log_joint
+        self.whitening = whitening
+        self.points = points
+        self.log_prob, self._gradient = log_joint.value_and_grad(points)
         self.step_size = points.new_full((len(points), 1), 0.5 * points.shape[1] ** -0.25)
-        # Uniform up to half a period of the widest direction, a path leaves no correlation along it.
-        self._longest, self.leapfrogs = math.pi, 0
-
-    def _path_steps(self) -> int:
-        most = min(self._max_leapfrog, self._longest / float(self.step_size.median()) + 1)
-        return max(1, math.ceil(most * float(torch.rand((), device="cpu"))))
+        self.leapfrogs = 0
+        self._max_leapfrog = max_leapfrog
+        # Path lengths are uniform up to half a period of the widest direction, which leaves no correlation along it.
+        self._max_path_length = math.pi
 
     def advance(self) -> tuple[Tensor, Tensor]:
-        """One transition. Returns each chain's probability of acceptance, and whether it diverged."""
-        frame, points, value, gradient = self.frame, self.points, self.value, self._gradient
-        momentum, steps = frame.noise(len(points)), self._path_steps()
-        size = self.step_size * torch.empty_like(self.step_size).uniform_(0.8, 1.2)
-        energy = momentum.square().sum(1, dtype=torch.float64) / 2 - value
-        momentum = torch.addcmul(momentum, size, frame.vjp(gradient), value=0.5)
+        """Make one transition. Return each chain's probability of acceptance, and whether its path diverged."""
+        momentum = self.whitening.noise(len(self.points))
+        steps = self._draw_path_steps()
+        step_size = self.step_size * torch.empty_like(self.step_size).uniform_(0.8, 1.2)
+        initial_energy = _energy(momentum, self.log_prob)
+        points, momentum, log_prob, gradient = self._leapfrog(momentum, step_size, steps)
+        self.leapfrogs += steps
+
+        energy_error = (_energy(momentum, log_prob) - initial_energy).nan_to_num(math.inf, math.inf, math.inf)
+        probability = (-energy_error).clamp(max=0).exp()
+        accepted = torch.rand_like(probability) < probability
+        self.points = points.where(accepted[:, None], self.points)
+        self.log_prob = log_prob.where(accepted, self.log_prob)
+        self._gradient = gradient.where(accepted[:, None], self._gradient)
+        return probability, energy_error > MAX_ENERGY_ERROR
+
+    def _draw_path_steps(self) -> int:
+        max_steps = min(self._max_leapfrog, self._max_path_length / float(self.step_size.median()) + 1)
+        return max(1, math.ceil(max_steps * float(torch.rand((), device="cpu"))))
+
+    def _leapfrog(self, momentum: Tensor, step_size: Tensor, steps: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Integrate from the present points. Return the last points and momenta, and ln p and its gradient there."""
+        points = self.points
+        momentum = torch.addcmul(momentum, step_size, self.whitening.vjp(self._gradient), value=0.5)
         for step in range(1, steps + 1):
-            points = torch.addcmul(points, size, frame.stretch(momentum))
-            value, gradient = self.target.slope(points)
-            momentum = torch.addcmul(momentum, size, frame.vjp(gradient), value=1 if step < steps else 0.5)
-        error = (momentum.square().sum(1, dtype=torch.float64) / 2 - value - energy).nan_to_num(
-            math.inf, math.inf, math.inf
-        )
-        probability = (-error).clamp(max=0).exp()
-        taken = torch.rand_like(probability) < probability
-        self.points, self.value = points.where(taken[:, None], self.points), value.where(taken, self.value)
-        self._gradient, self.leapfrogs = gradient.where(taken[:, None], self._gradient), self.leapfrogs + steps
-        return probability, error > DIVERGENCE
+            points = torch.addcmul(points, step_size, self.whitening.jvp(momentum))
+            log_prob, gradient = self.log_joint.value_and_grad(points)
+            fraction = 1 if step < steps else 0.5
+            momentum = torch.addcmul(momentum, step_size, self.whitening.vjp(gradient), value=fraction)
+        return points, momentum, log_prob, gradient
 
-    def warm_up(self, iterations: int, acceptance: float, tick: Callable[[], object]) -> None:
-        """A first stretch finds the step size, three that double in length the mass, and a last the step size again."""
-        for stage, share in enumerate((0.15, 0.1, 0.2, 0.4, 0.15)):
-            sizes, visited = StepSizes(self.step_size, acceptance), []
+    def warm_up(self, iterations: int, target_acceptance: float, callback: Callable[[], object]) -> None:
+        """Adapt the step sizes and the mass matrix, and call `callback` after each iteration.
+
+        Every stage adapts the step sizes afresh. The middle three double in length, and each ends with a new mass.
+        """
+        for share, adapts_mass in WARMUP_STAGES:
+            adaptation = DualAveraging(self.step_size, target_acceptance)
+            draws = []
             for _ in range(round(share * iterations)):
-                self.step_size = sizes.next(self.advance()[0][:, None])
-                visited.append(self.points)
-                tick()
-            self.step_size = sizes.final
-            if 1 <= stage <= 3 and len(visited) >= 10:
-                self._adapt_mass(torch.stack(visited))
+                acceptance, _diverged = self.advance()
+                self.step_size = adaptation.update(acceptance[:, None])
+                draws.append(self.points)
+                callback()
+            self.step_size = adaptation.final_step_size
+            if adapts_mass and len(draws) >= MIN_DRAWS_FOR_MASS:
+                self._adapt_mass(torch.stack(draws))
 
-    def _adapt_mass(self, visited: Tensor) -> None:
-        """From the spread within each chain, since chains may sit in different modes."""
-        frame = self.frame
-        u = frame.inverse(visited.flatten(0, 1)).view(visited.shape)
+    def _adapt_mass(self, draws: Tensor) -> None:
+        """Fit the whitening to the covariance of draws [n, chains, P]."""
+        u = self.whitening.inverse(draws.flatten(0, 1)).view(draws.shape)
+        # Each chain is centred on its own mean, since chains may sit in different modes.
         u = (u - u.mean(0)).flatten(0, 1).double()
-        (count, size), variances = u.shape, u.square().mean(0)
-        scales = ((count * variances + 5 * variances.median().clamp(min=1e-6)) / (count + 5)).sqrt()
-        u = u / scales
-        if size <= LARGEST_DENSE_MASS and not self.target.hidden:
-            trust = count / (count + 5 * size)
-            values, vectors = torch.linalg.eigh(u.T @ u / count)
-            kept = trust * values + 1 - trust
-            root = (frame.root if frame.dense else frame.root.diag()) * scales @ (vectors * kept.sqrt())
-            widest = float((values / kept).max())
+        count, size = u.shape
+        variances = u.square().mean(0)
+        # Shrink each variance towards the median, with the weight of five draws.
+        std = ((count * variances + 5 * variances.median().clamp(min=1e-6)) / (count + 5)).sqrt()
+        if size <= MAX_DENSE_MASS and not self.log_joint.nonlinear:
+            correlation_root, max_variance = _shrunk_correlation_root(u / std)
+            old_scale = self.whitening.scale if self.whitening.dense else self.whitening.scale.diag()
+            scale = (old_scale * std) @ correlation_root
         else:
-            root, widest = frame.root * scales, float(torch.linalg.eigvalsh(u.T @ u if size < count else u @ u.T)[-1])
-            # Independent draws alone would give this largest eigenvalue, by the Marchenko-Pastur law.
-            widest /= count * (1 + math.sqrt(size / count)) ** 2
-        self.frame, self._longest = Whitening(frame.centre, root), math.pi * math.sqrt(max(widest, 1))
-        self.step_size = self.step_size / scales.log().mean().exp().to(self.step_size)
+            max_variance = _largest_variance(u / std)
+            scale = self.whitening.scale * std
+        self.whitening = Whitening(self.whitening.loc, scale)
+        self._max_path_length = math.pi * math.sqrt(max(max_variance, 1))
+        self.step_size = self.step_size / std.log().mean().exp().to(self.step_size)
+
+
+def _energy(momentum: Tensor, log_prob: Tensor) -> Tensor:
+    """Return the Hamiltonian [chains]: the kinetic energy minus ln p."""
+    return momentum.square().sum(1, dtype=torch.float64) / 2 - log_prob
+
+
+def _shrunk_correlation_root(u: Tensor) -> tuple[Tensor, float]:
+    """Return a square root of the correlation of standardised draws u [n, P], shrunk towards the identity.
+
+    The second result is the largest variance that the draws have in any direction, once whitened by that root.
+    """
+    count, size = u.shape
+    weight = count / (count + 5 * size)
+    eigenvalues, eigenvectors = torch.linalg.eigh(u.T @ u / count)
+    shrunk = weight * eigenvalues + 1 - weight
+    return eigenvectors * shrunk.sqrt(), float((eigenvalues / shrunk).max())
+
+
+def _largest_variance(u: Tensor) -> float:
+    """Estimate the largest variance in any direction, from standardised draws u [n, P]."""
+    count, size = u.shape
+    gram = u.T @ u if size < count else u @ u.T
+    # Uncorrelated coordinates would give this largest eigenvalue by chance, by the Marchenko-Pastur law.
+    by_chance = count * (1 + math.sqrt(size / count)) ** 2
+    return float(torch.linalg.eigvalsh(gram)[-1]) / by_chance

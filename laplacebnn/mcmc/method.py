@@ -1,7 +1,7 @@
 """Hamiltonian Monte Carlo, as a method for `fit`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,34 +10,54 @@ from laplacebnn.core.errors import ConvergenceWarning, check_count, warn
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Method
 from laplacebnn.core.runtime import progress_bar
+from laplacebnn.core.serialize import loadable_option
 from laplacebnn.mcmc.chains import Chains
-from laplacebnn.mcmc.diagnostics import effective_size, r_hat, spread_size
+from laplacebnn.mcmc.diagnostics import effective_size, folded_effective_size, r_hat
 from laplacebnn.mcmc.posterior import ChainDiagnostics, HMCPosterior
-from laplacebnn.model.log_joint import LogJoint, NetworkLogJoint, make_log_joint
+from laplacebnn.model.log_joint import LogJoint, make_log_joint
 from laplacebnn.optimize.whitening import Whitening, find_whitening
 
-#: With no `samples` given, chains grow by a block at a time, to an effective size or to a limit. A network's draws
-#: cost far more, and its predictions average over many directions at once.
+#: With no `samples` given, the chains grow by this many draws at a time, until they meet their goal.
 BLOCK = 250
-GOALS = {False: (2000, 4000), True: (200, 1000)}
-WORST_R_HAT, LEAST_ESS, MOST_DIVERGENT = 1.05, 100, 0.005
+#: A run has converged if it stays within these limits.
+MAX_R_HAT = 1.05
+MIN_ESS = 100
+MAX_DIVERGENT_SHARE = 0.005
+#: The most chains on a density that each search for a mode of their own before they start.
+MAX_SEARCHING_CHAINS = 16
 
 
+class _Goal(NamedTuple):
+    """When chains of no given length stop: at this effective sample size and R-hat, or after `max_draws`."""
+
+    ess: int
+    r_hat: float
+    max_draws: int
+
+
+_DEFAULT_GOAL = _Goal(ess=2000, r_hat=1.01, max_draws=4000)
+#: A network's draws cost far more, and its predictions average over many directions at once.
+_NONLINEAR_GOAL = _Goal(ess=200, r_hat=MAX_R_HAT, max_draws=1000)
+
+
+@loadable_option
 @dataclass(frozen=True, kw_only=True)
 class HMC(Method):
-    """Batched chains on the whole data, with paths of random length and an adapted step size and mass matrix.
+    """Hamiltonian Monte Carlo on the whole data, with paths of random length and an adapted step size and mass matrix.
 
     Parameters
     ----------
     chains : int
+        The number of chains. They run together, as one batch.
     warmup : int
-        The iterations that adapt, and are dropped.
+        The first iterations, which adapt the step size and the mass matrix, and are then dropped.
     samples : int, optional
-        The draws of each chain. By default they go on until there are enough, or until a limit.
+        The draws of each chain. By default the chains run until the effective sample size is large enough, or until
+        a limit.
     acceptance : float
-        The rate that the step size aims for. Raise it against divergences.
+        The acceptance rate that the step size aims for. Raise it if paths diverge.
     max_leapfrog : int
-        The most steps in one path.
+        The most leapfrog steps in one path.
     """
 
     chains: int = 4
@@ -55,72 +75,93 @@ class HMC(Method):
         if not 0 < self.acceptance < 1:
             raise ValueError(f"acceptance must lie strictly between 0 and 1, but it is {self.acceptance!r}.")
 
-    def _start(self, target: LogJoint) -> tuple[Whitening, Tensor]:
-        """Chains start apart, so that R-hat can show a second mode."""
-        frame = find_whitening(target, dense=True)
-        centres = frame.centre.repeat(self.chains, 1)
-        if not isinstance(target, NetworkLogJoint):
-            given = target.model.starts
-            starts = given[torch.arange(self.chains, device=given.device) % len(given)]
-            starts = starts + 2 * frame.noise(self.chains, paired=True) * (len(given) == 1)
-            for chain in target.log_prob(starts).isfinite().nonzero()[:16, 0].tolist():
-                centres[chain] = find_whitening(target, dense=False, start=starts[chain]).centre
-        spread = frame.stretch(frame.noise(self.chains)) * (frame.reach if target.hidden else 2)
-        for shrink in range(30):
-            points = centres + spread / 2**shrink
-            if all(part.isfinite().all() for part in target.slope(points)):
-                return frame, points
-        raise ValueError("The log density or its gradient is NaN or infinite at the start. Pass init= or support=.")
-
     def run(self, model: Any, data: Any, progress: bool) -> HMCPosterior:
-        target = make_log_joint(model, data)
-        target.require_gradient("HMC")
-        enough, most = GOALS[target.hidden]
-        most = self.samples or most
-        needed = 3 * self.chains * max(most, self.warmup) * target.start.nbytes
-        what = f"{self.chains} chains of {most:,} draws of {len(target.start):,} weights"
-        check_memory(needed, target.start.device, what, "Lower samples, or restrict the model.")
-        chains = Chains(target, *self._start(target), self.max_leapfrog)
-        points, records = list[Tensor](), list[Tensor]()
-        with progress_bar("HMC", progress, total=self.warmup + most, unit=" iterations") as bar:
+        log_joint = make_log_joint(model, data)
+        log_joint.require_gradient("HMC")
+        goal = _NONLINEAR_GOAL if log_joint.nonlinear else _DEFAULT_GOAL
+        max_draws = self.samples or goal.max_draws
+        self._check_memory(log_joint.start, max_draws)
+        whitening = find_whitening(log_joint, dense=True)
+        chains = Chains(log_joint, whitening, self._initial_points(log_joint, whitening), self.max_leapfrog)
+
+        points: list[Tensor] = []
+        statistics: list[Tensor] = []
+        with progress_bar("HMC", progress, total=self.warmup + max_draws, unit=" iterations") as bar:
             chains.warm_up(self.warmup, self.acceptance, bar.update)
-            while len(points) < most:
+            while len(points) < max_draws:
                 for _ in range(self.samples or BLOCK):
-                    records.append(torch.stack([*chains.advance(), chains.value]))
+                    acceptance, diverged = chains.advance()
+                    statistics.append(torch.stack([acceptance, diverged, chains.log_prob]))
                     points.append(chains.points)
                     bar.update()
-                draws, record = torch.stack(points, 1), torch.stack(records, 2)
-                health = _health(chains, draws, record)
-                if health.least_ess >= enough and health.worst_r_hat < (WORST_R_HAT if target.hidden else 1.01):
+                draws = torch.stack(points, 1)
+                acceptance, diverged, log_prob = torch.stack(statistics, 2)
+                health = _diagnose(chains, draws, acceptance, diverged)
+                if health.least_ess >= goal.ess and health.worst_r_hat < goal.r_hat:
                     break
-        return HMCPosterior(target.model, draws, health, _verdict(health, record[1]), record[2].mean(0).tolist())
+        converged = _check_convergence(health, diverged)
+        return HMCPosterior(log_joint.model, draws, health, converged, log_prob.mean(0).tolist())
+
+    def _check_memory(self, point: Tensor, max_draws: int) -> None:
+        needed = 3 * self.chains * max(max_draws, self.warmup) * point.nbytes
+        what = f"{self.chains} chains of {max_draws:,} draws of {len(point):,} weights"
+        check_memory(needed, point.device, what, "Lower samples, or restrict the model.")
+
+    def _initial_points(self, log_joint: LogJoint, whitening: Whitening) -> Tensor:
+        """Return a point for each chain, [chains, P]. They lie apart, so that R-hat can show a second mode."""
+        means = self._initial_means(log_joint, whitening)
+        spread = whitening.reach if log_joint.nonlinear else 2
+        offsets = whitening.jvp(whitening.noise(self.chains)) * spread
+        for halvings in range(30):
+            points = means + offsets / 2**halvings
+            log_prob, gradient = log_joint.value_and_grad(points)
+            if log_prob.isfinite().all() and gradient.isfinite().all():
+                return points
+        raise ValueError("The log density or its gradient is NaN or infinite at the start. Pass init= or support=.")
+
+    def _initial_means(self, log_joint: LogJoint, whitening: Whitening) -> Tensor:
+        """Return the point around which each chain starts: the bulk nearest to its own start, where it has one."""
+        means = whitening.loc.repeat(self.chains, 1)
+        given = log_joint.starts
+        if given is None:
+            return means
+        starts = given[torch.arange(self.chains, device=given.device) % len(given)]
+        jitter = 2.0 if len(given) == 1 else 0.0
+        starts = starts + jitter * whitening.noise(self.chains, paired=True)
+        usable = log_joint.log_prob(starts).isfinite().nonzero()[:, 0]
+        for chain in usable[:MAX_SEARCHING_CHAINS].tolist():
+            means[chain] = find_whitening(log_joint, dense=False, start=starts[chain]).loc
+        return means
 
 
-def _health(chains: Chains, draws: Tensor, record: Tensor) -> ChainDiagnostics:
-    target, (accepted, diverged, _) = chains.target, record
-    if isinstance(target, NetworkLogJoint) and target.hidden:
-        draws = target.monitored_outputs(draws.flatten(0, 1)).unflatten(0, draws.shape[:2])
-    moving = (draws != draws[0, 0]).flatten(0, 1).any(0)
-    draws = draws[..., moving] if moving.any() else draws
+def _diagnose(chains: Chains, draws: Tensor, acceptance: Tensor, diverged: Tensor) -> ChainDiagnostics:
+    """Summarise draws [chains, n, P], with the acceptance probability and divergence [chains, n] of each."""
+    monitored = chains.log_joint.monitored(draws.flatten(0, 1)).unflatten(0, draws.shape[:2])
+    # A constant has no R-hat.
+    varies = (monitored != monitored[0, 0]).flatten(0, 1).any(0)
+    if varies.any():
+        monitored = monitored[..., varies]
     return ChainDiagnostics(
-        "outputs" if target.hidden else "coordinates",
-        float(r_hat(draws).max()),
-        float(effective_size(draws).minimum(spread_size(draws)).min()),
-        int(diverged.sum()),
-        float(accepted.mean()),
-        float(chains.step_size.median()),
-        chains.leapfrogs,
+        judged="outputs" if chains.log_joint.nonlinear else "coordinates",
+        worst_r_hat=float(r_hat(monitored).max()),
+        least_ess=float(effective_size(monitored).minimum(folded_effective_size(monitored)).min()),
+        divergences=int(diverged.sum()),
+        acceptance=float(acceptance.mean()),
+        step_size=float(chains.step_size.median()),
+        leapfrogs=chains.leapfrogs,
     )
 
 
-def _verdict(health: ChainDiagnostics, diverged: Tensor) -> bool:
+def _check_convergence(health: ChainDiagnostics, diverged: Tensor) -> bool:
+    """Return whether the chains converged, and warn if they did not."""
     faults = []
-    if health.divergences > MOST_DIVERGENT * diverged.numel():
+    if health.divergences > MAX_DIVERGENT_SHARE * diverged.numel():
+        first_step = int(diverged.any(0).nonzero()[0]) + 1
         faults.append(
-            f"{health.divergences:,} of {diverged.numel():,} paths diverged, first at step "
-            f"{int(diverged.any(0).nonzero()[0]) + 1}. Raise acceptance, reparameterise, or pass support=."
+            f"{health.divergences:,} of {diverged.numel():,} paths diverged, first at step {first_step}. "
+            "Raise acceptance, reparameterise, or pass support=."
         )
-    if not (health.worst_r_hat < WORST_R_HAT and health.least_ess >= LEAST_ESS):
+    if not (health.worst_r_hat < MAX_R_HAT and health.least_ess >= MIN_ESS):
         faults.append(
             f"R-hat is up to {health.worst_r_hat:.3f} and the effective sample size down to {health.least_ess:.0f} "
             f"over the {health.judged}. Raise samples or max_leapfrog; the chains may also be in different modes."

@@ -2,17 +2,32 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
 from laplacebnn.core.posterior import outcome
+from laplacebnn.core.serialize import State, UserCode, restore
 from laplacebnn.mcmc.diagnostics import effective_size, r_hat
 from laplacebnn.prediction.sampled import EmpiricalPosterior
 
 
 class ChainDiagnostics(NamedTuple):
-    """How a run went. The worst R-hat and the least effective size are over the quantities that it was `judged` by."""
+    """The diagnostics of a run of HMC.
+
+    Attributes
+    ----------
+    judged : {"coordinates", "outputs"}
+        The quantities over which `worst_r_hat` and `least_ess` were taken.
+    worst_r_hat, least_ess : float
+        The largest R-hat, and the smallest effective sample size.
+    divergences : int
+        The paths that diverged after the warm-up.
+    acceptance, step_size : float
+        The mean probability of acceptance, and the median step size of the chains.
+    leapfrogs : int
+        The leapfrog steps of one chain, with those of the warm-up.
+    """
 
     judged: str
     worst_r_hat: float
@@ -35,15 +50,19 @@ class HMCPosterior(EmpiricalPosterior):
         The chains' mean log density at each draw.
     """
 
+    kind = "hmc"
+
     def __init__(
         self, model: Any, draws: Tensor, health: ChainDiagnostics, converged: bool, history: Sequence[float]
     ) -> None:
         super().__init__(model, draws.flatten(0, 1), converged, history)
-        self.health, self.divergences, self._chains = health, health.divergences, len(draws)
+        self.health = health
+        self.divergences = health.divergences
+        self._chains = len(draws)
 
     @property
     def draws(self) -> Tensor:
-        """[chains, draws, P]."""
+        """The draws on the model's own scale, [chains, draws, P]."""
         return self._values(self._points).unflatten(0, (self._chains, -1)).clone()
 
     @cached_property
@@ -65,3 +84,15 @@ class HMCPosterior(EmpiricalPosterior):
             "divergences": f"{health.divergences:,}",
             "steps": f"size {health.step_size:.3g}, acceptance {health.acceptance:.2f}, {health.leapfrogs:,} leapfrogs",
         }
+
+    def to_state(self) -> State:
+        draws = self._points.unflatten(0, (self._chains, -1))
+        return super().to_state() | {"draws": draws, "health": self.health._asdict()}
+
+    @classmethod
+    def from_state(cls, state: State, user_code: UserCode) -> Self:
+        model = restore(state["model"], user_code)
+        health = ChainDiagnostics(**state["health"])
+        posterior = cls(model, state["draws"], health, state["converged"], state["history"].tolist())
+        posterior._seconds = state["seconds"]
+        return posterior

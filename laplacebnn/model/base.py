@@ -50,6 +50,19 @@ class BaseModel(Immutable, ABC):
         """The range of each discrete coordinate. These come last in a point."""
         return []
 
+    @property
+    def is_unconstrained(self) -> bool:
+        """Whether points and values are the same, so that `constrain` changes nothing."""
+        return True
+
+    def has_same_points(self, other: "BaseModel") -> bool:
+        """Return whether a point is known to stand for the same value in `other` as in this model."""
+        return other.is_unconstrained
+
+    def by_name(self, vector: Tensor) -> Any:
+        """Split vectors [..., P] by the names of the unknowns. Where they have no names, return the vectors."""
+        return vector
+
     def constrain(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Return the values [S, dim] of points [S, unconstrained_dim], and the map's log determinant [S]."""
         return points, points.new_zeros(len(points))

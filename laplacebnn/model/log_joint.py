@@ -24,38 +24,91 @@ from laplacebnn.model.problem import Problem
 
 #: The numbers in the activations of a default minibatch, below which a step costs little more than its overhead.
 STEP_NUMEL = 2**14
+MIN_BATCH_ROWS = 128
+#: The most weight vectors that `log_prob` sends through the network at once.
+MAX_STACKED_POINTS = 64
+#: The most draws that an estimate of the ELBO holds at once.
+MAX_ELBO_DRAWS = 4096
+#: The training rows whose outputs are monitored, and about how many of those outputs are kept.
+MONITORED_ROWS = 32
+MONITORED_OUTPUTS = 64
+
+_BatchTerm = Callable[[Tensor, Batch], list[Tensor]]
 
 
 class LogJoint(ABC):
-    """Points are [S, size], and values are float64.
+    """The unnormalised log posterior ln p(y, w), as a function of points w [S, P]. Its values are float64.
+
+    Whatever a method does differently for a network and for a density follows from the attributes below.
 
     Attributes
     ----------
     model : Model or Density
-    start : Tensor [size]
-    smooth : bool
-        Whether there is a gradient.
-    hidden : bool
-        Whether there are hidden units, whose symmetries make single weights meaningless.
+    problem : Problem or None
+        The network with its training rows. A density has none.
+    start : Tensor [P]
+        The point at which a search starts.
+    starts : Tensor [n, P] or None
+        A density's starting points, over which chains and particles spread. The first is `start`.
+    has_gradient : bool
+        Whether `value_and_grad` can be used.
+    nonlinear : bool
+        Whether this is a network with hidden units, whose symmetries make single weights meaningless.
+    can_anneal : bool
+        Whether VI may fade ln p in. Tempering a network's likelihood would undo the fit that it starts from.
+    has_gaussian_prior : bool
+        Whether `likelihood_value_and_grad` and `kl_to_prior` can be used.
+    has_factors : bool
+        Whether `local_log_probs` can be used.
+    n_batches : float
+        The number of minibatches in one pass over the data.
+    cheap_points : int
+        How many points one step can evaluate at little more than the cost of one.
     """
 
     model: Any
     problem: Problem | None = None
     start: Tensor
-    smooth, hidden = True, False
-    #: The minibatches in one pass over the data, and how many points one step can take at little extra cost.
-    batches, cheap_points = 1.0, 128
+    starts: Tensor | None = None
+    has_gradient = True
+    nonlinear = False
+    can_anneal = False
+    has_gaussian_prior = False
+    has_factors = False
+    n_batches = 1.0
+    cheap_points = 128
 
     @abstractmethod
     def log_prob(self, points: Tensor, *, minibatch: bool = False) -> Tensor:
-        """ln p(y, w) [S], or an unbiased estimate of it from the next minibatch. It is detached."""
+        """Return ln p(y, w) [S], detached. With `minibatch`, return an unbiased estimate from the next minibatch."""
 
     @abstractmethod
-    def slope(self, points: Tensor, *, minibatch: bool = False) -> tuple[Tensor, Tensor]:
-        """That, and its gradient."""
+    def value_and_grad(self, points: Tensor, *, minibatch: bool = False) -> tuple[Tensor, Tensor]:
+        """Return `log_prob` [S] and its gradient [S, P], both detached."""
+
+    def likelihood_value_and_grad(self, points: Tensor, *, minibatch: bool = False) -> tuple[Tensor, Tensor]:
+        """Return ln p(y | w) [S] and its gradient [S, P], without the prior."""
+        raise NotImplementedError
+
+    def kl_to_prior(self, mean: Tensor, variances: Tensor, half_log_det: Tensor) -> Tensor:
+        """Return KL(q || prior) for a Gaussian q with this mean [P], marginal variances [P] and ln det(Sigma) / 2."""
+        raise NotImplementedError
+
+    def local_log_probs(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Return ln p [S], and for each entry of the points the sum of the terms that depend on it, [S, P]."""
+        raise NotImplementedError
+
+    def fit_beta(self, points: Tensor) -> None:
+        """Give `model` the beta that maximises the ELBO, from draws of q. For Student-t noise, take one EM step."""
+        raise NotImplementedError
+
+    def monitored(self, points: Tensor) -> Tensor:
+        """Return the quantities [S, n] by which to judge whether chains agree. By default they are the points."""
+        return points
 
     def require_gradient(self, method: str) -> None:
-        if not self.smooth:
+        """Raise an error that names `method`, if there is no gradient."""
+        if not self.has_gradient:
             raise ValueError(
                 f"{method} needs a gradient, but the density is discrete, or autograd's gradient of it is missing "
                 'or wrong. Write it with torch operations, or use lb.VI("mean_field"), which needs none.'
@@ -63,180 +116,224 @@ class LogJoint(ABC):
 
     @full_precision()
     def elbo(self, draw: Callable[[int], tuple[Tensor, Tensor]], samples: int, seed: int | None) -> float:
-        """The mean of ln p - ln q, where `draw` gives points and their ln q."""
+        """Estimate E_q[ln p - ln q] from `samples` draws. `draw(count)` returns points [count, P] and their ln q."""
         check_count("samples", samples)
-        together, total = min(4096, batch_rows(len(self.start), self.start.device)), 0.0
-        seed = self.problem.data.common_seed(seed) if self.problem else seed
+        chunk = min(MAX_ELBO_DRAWS, batch_rows(len(self.start), self.start.device))
+        if self.problem is not None:
+            seed = self.problem.data.common_seed(seed)
+        total = 0.0
         with torch.no_grad(), seeded(seed, self.start.device):
-            for done in range(0, samples, together):
-                points, log_q = draw(min(together, samples - done))
+            for done in range(0, samples, chunk):
+                points, log_q = draw(min(chunk, samples - done))
                 total += float((self.log_prob(points) - log_q).sum())
         return total / samples
 
 
 @differentiable()
 def make_log_joint(model: Model | Density, data: Any, batch_size: int | None = None) -> LogJoint:
+    """Return the log joint of a model. `data` is what `fit` takes, or the `Problem` of an earlier fit."""
     if isinstance(model, Density):
         return DensityLogJoint(model, data)
+    if isinstance(data, Problem):
+        return NetworkLogJoint(model, data, batch_size)
     # A loader draws from the generator, which must not make the fit differ from one on the same rows as tensors.
-    with seeded(0, model.function.device):
+    with seeded(0, model.device):
         problem = read_problem(model, data)
         problem.data.require_second_pass("this method")
         return NetworkLogJoint(problem.model, problem.cached(), batch_size)
 
 
 class NetworkLogJoint(LogJoint):
+    """ln p(y | w) + ln p(w) of a `Model` on its training rows."""
+
     problem: Problem
+    has_gaussian_prior = True
 
     @differentiable()
     def __init__(self, model: Model, problem: Problem, batch_size: int | None = None) -> None:
-        self.model, self.problem, self.start, self.hidden = model, problem, model.weights, not problem.linear
-        self._ensemble = BatchedNetwork(problem.network, self.start, problem.example_batch.x, problem.row_numel)
-        rows = min(problem.data.rows, batch_size or max(128, STEP_NUMEL // problem.row_numel))
-        self.batches, self.cheap_points = problem.data.rows / rows, 2 * STEP_NUMEL // (rows * problem.row_numel)
+        self.model = model
+        self.problem = problem
+        self.start = model.weights
+        self.nonlinear = not problem.linear
+        self._network = BatchedNetwork(problem.network, self.start, problem.example_batch.x, problem.row_numel)
+        if batch_size is None:
+            batch_size = max(MIN_BATCH_ROWS, STEP_NUMEL // problem.row_numel)
+        rows = min(problem.data.rows, batch_size)
+        self.n_batches = problem.data.rows / rows
+        self.cheap_points = 2 * STEP_NUMEL // (rows * problem.row_numel)
         self._minibatches = problem.data.minibatches(rows)
-
-    def _values(self, points: Tensor, batch: Batch) -> Tensor:
-        output, y = self._ensemble(points, batch.x), batch.y
-        if y.ndim > 2 or output.ndim > 3:  # only then can shapes differ from the probe's
-            self.model.likelihood.check_shapes(output[0], y)
-        each = self.model.likelihood.log_prob(output.flatten(0, 1), y.expand(len(points), *y.shape).flatten(0, 1))
-        return each.view(len(points), -1).sum(1, dtype=torch.float64)
-
-    def _slopes_together(self, points: Tensor, batch: Batch) -> list[Tensor]:
-        points = points.detach().requires_grad_()
-        values = self._values(points, batch)
-        return [values.detach(), *torch.autograd.grad(values.sum(), points)]
-
-    def _slopes_in_turn(self, points: Tensor, batch: Batch) -> list[Tensor]:
-        each = [self.problem.batch_error(self.model.likelihood, point, batch) for point in points]
-        return [-torch.stack(parts) for parts in zip(*each)]
-
-    @cached_property
-    def _slopes(self) -> Callable[[Tensor, Batch], list[Tensor]]:
-        """A checkpointed block, for one, reads its weights again in the backward pass."""
-        trial = torch.stack([self.start, 0.9 * self.start, 0.8 * self.start + 0.01])
-        expected = self._slopes_in_turn(trial, self.problem.example_batch)[1]
-        try:
-            agree = not differ(expected, self._slopes_together(trial, self.problem.example_batch)[1])
-        except RuntimeError:
-            agree = False
-        return self._slopes_together if agree else self._slopes_in_turn
-
-    def _sum(self, term: Callable[[Tensor, Batch], list[Tensor]], points: Tensor, minibatch: bool) -> list[Tensor]:
-        if not minibatch:
-            return self.problem.sum(lambda batch: term(points, batch), copies=min(len(points), 64))
-        return self.problem.data.estimate(lambda batch: term(points, batch), self._minibatches)
-
-    def likelihood_slope(self, points: Tensor, minibatch: bool) -> list[Tensor]:
-        return self._sum(self._slopes, points, minibatch)
-
-    def _prior_slope(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        offset = self.model.offset(points)
-        slope = offset * -self.model.prior_precision
-        return (slope * offset).sum(1) / 2 + self._prior_constant, slope
-
-    @cached_property
-    def _prior_constant(self) -> Tensor:
-        return (self.model.prior_precision / (2 * math.pi)).log().sum() / 2
 
     @torch.no_grad()
     def log_prob(self, points: Tensor, *, minibatch: bool = False) -> Tensor:
-        parts = points.to(self.start).split(64)
-        each = [self._sum(lambda some, batch: [self._values(some, batch)], part, minibatch)[0] for part in parts]
-        return torch.cat(each) + self._prior_slope(points)[0]
+        def term(chunk: Tensor, batch: Batch) -> list[Tensor]:
+            return [self._log_likelihood(chunk, batch)]
 
-    def slope(self, points: Tensor, *, minibatch: bool = False) -> tuple[Tensor, Tensor]:
-        value, gradient = self.likelihood_slope(points, minibatch)
-        prior, prior_gradient = self._prior_slope(points.detach())
-        return value + prior, gradient.add_(prior_gradient)
+        chunks = points.to(self.start).split(MAX_STACKED_POINTS)
+        log_likelihood = torch.cat([self._sum_over_rows(term, chunk, minibatch)[0] for chunk in chunks])
+        log_prior, _ = self._prior_value_and_grad(points)
+        return log_likelihood + log_prior
+
+    def value_and_grad(self, points: Tensor, *, minibatch: bool = False) -> tuple[Tensor, Tensor]:
+        log_likelihood, gradient = self.likelihood_value_and_grad(points, minibatch=minibatch)
+        log_prior, prior_gradient = self._prior_value_and_grad(points.detach())
+        return log_likelihood + log_prior, gradient.add_(prior_gradient)
+
+    def likelihood_value_and_grad(self, points: Tensor, *, minibatch: bool = False) -> tuple[Tensor, Tensor]:
+        value, gradient = self._sum_over_rows(self._batch_value_and_grad, points, minibatch)
+        return value, gradient
+
+    def kl_to_prior(self, mean: Tensor, variances: Tensor, half_log_det: Tensor) -> Tensor:
+        precision = self.model.prior_precision
+        offset = self.model.offset(mean)
+        expected_squares = (torch.addcmul(variances, offset, offset) * precision).sum()
+        return 0.5 * expected_squares - half_log_det - 0.5 * (len(precision) + precision.log().sum())
 
     def fit_beta(self, points: Tensor) -> None:
-        """Take the beta that maximises the ELBO, given draws from q. For Student-t noise, take one EM step."""
-        noise = self.model.likelihood
-        assert isinstance(noise, NoiseLikelihood)
-        first, *rest = (self.problem.misfit(noise, point) for point in points.detach())
+        likelihood = self.model.likelihood
+        assert isinstance(likelihood, NoiseLikelihood)
+        first, *rest = (self.problem.misfit(likelihood, point) for point in points.detach())
         misfit = sum(rest, first)
-        self.model = self.model.replace(beta=(misfit.count / noise.weighted_squares(misfit)).nan_to_num(1.0, 1e30))
+        beta = misfit.count / likelihood.weighted_squares(misfit)
+        self.model = self.model.replace(beta=beta.nan_to_num(nan=1.0, posinf=1e30))
 
     @torch.no_grad()
-    def monitored_outputs(self, points: Tensor) -> Tensor:
-        """Some outputs [S, n] on the training rows, in which all symmetric copies of a network agree."""
-        outputs = self._ensemble(points, self.problem.data.some_rows(32).x).flatten(1)
-        return outputs[:, :: max(1, outputs.shape[1] // 64)]
+    def monitored(self, points: Tensor) -> Tensor:
+        """With hidden units, return some outputs on training rows, since symmetric copies of a network share them."""
+        if not self.nonlinear:
+            return points
+        outputs = self._network(points, self.problem.data.some_rows(MONITORED_ROWS).x).flatten(1)
+        stride = max(1, outputs.shape[1] // MONITORED_OUTPUTS)
+        return outputs[:, ::stride]
+
+    def _sum_over_rows(self, term: _BatchTerm, points: Tensor, minibatch: bool) -> list[Tensor]:
+        """Sum `term(points, batch)` over all rows, or estimate that sum from the next minibatch."""
+        if minibatch:
+            return self.problem.data.estimate(lambda batch: term(points, batch), self._minibatches)
+        return self.problem.sum(lambda batch: term(points, batch), copies=min(len(points), MAX_STACKED_POINTS))
+
+    def _log_likelihood(self, points: Tensor, batch: Batch) -> Tensor:
+        """Return ln p(y | w) [S] of one batch."""
+        likelihood = self.model.likelihood
+        output = self._network(points, batch.x)
+        if batch.y.ndim > 2 or output.ndim > 3:  # only then can the shapes differ from the example batch's
+            likelihood.check_shapes(output[0], batch.y)
+        y = batch.y.expand(len(points), *batch.y.shape)
+        by_row = likelihood.log_prob(output.flatten(0, 1), y.flatten(0, 1))
+        return by_row.view(len(points), -1).sum(1, dtype=torch.float64)
+
+    def _stacked_value_and_grad(self, points: Tensor, batch: Batch) -> list[Tensor]:
+        points = points.detach().requires_grad_()
+        values = self._log_likelihood(points, batch)
+        (gradient,) = torch.autograd.grad(values.sum(), points)
+        return [values.detach(), gradient]
+
+    def _looped_value_and_grad(self, points: Tensor, batch: Batch) -> list[Tensor]:
+        errors, gradients = zip(*(self.problem.batch_error(self.model.likelihood, point, batch) for point in points))
+        return [-torch.stack(errors), -torch.stack(gradients)]
+
+    @cached_property
+    def _batch_value_and_grad(self) -> _BatchTerm:
+        """The stacked gradient if it is right on the example batch, or else the slower loop over points.
+
+        It is wrong, for one, where a checkpointed block reads its weights again in the backward pass.
+        """
+        points = torch.stack([self.start, 0.9 * self.start, 0.8 * self.start + 0.01])
+        _, expected = self._looped_value_and_grad(points, self.problem.example_batch)
+        try:
+            _, found = self._stacked_value_and_grad(points, self.problem.example_batch)
+        except RuntimeError:
+            return self._looped_value_and_grad
+        return self._looped_value_and_grad if differ(expected, found) else self._stacked_value_and_grad
+
+    def _prior_value_and_grad(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        offset = self.model.offset(points)
+        gradient = offset * -self.model.prior_precision
+        return (gradient * offset).sum(1) / 2 + self._log_prior_at_mean, gradient
+
+    @cached_property
+    def _log_prior_at_mean(self) -> Tensor:
+        return (self.model.prior_precision / (2 * math.pi)).log().sum() / 2
 
 
 class DensityLogJoint(LogJoint):
+    """The log of a `Density` in its unconstrained coordinates, with the Jacobian."""
+
+    can_anneal = True
+
     def __init__(self, density: Density, data: Any = None) -> None:
         if data is not None:
             raise ValueError("A Density takes no data. Pass the method by name, as in fit(density, method=lb.HMC()).")
-        self.model, self.space, self.start = density, density.space, density.starts[0]
-        # More rows than coordinates, so that a sum over the wrong axis shows.
-        values = self.space.constrain(self.start.repeat(density.dim + 1 if density.dim < 64 else 3, 1))[0]
-        with torch.no_grad():
-            found = density.checked_terms(density.log_prob(values), values).sum(1)
-        if not found.isfinite().all():
+        self.model = density
+        self.starts = density.starts
+        self.start = density.starts[0]
+        self.has_factors = bool(density.factors)
+        self._check_start()
+
+    @torch.no_grad()
+    def _check_start(self) -> None:
+        """Check that the user's function gives a finite result of the right shape at the start."""
+        density = self.model
+        # The number of rows differs from the number of coordinates, so that a sum over the wrong axis shows.
+        rows = density.dim + 1 if density.dim < 64 else 3
+        values, _ = density.constrain(self.start.repeat(rows, 1))
+        log_prob = density.check_terms(density.log_prob(values), values).sum(1)
+        if not log_prob.isfinite().all():
+            fault = "NaN" if log_prob.isnan().any() else "infinite"
             raise ValueError(
-                f"log_prob is {'NaN' if found.isnan().any() else 'infinite'} at the start, {values[0, :8].tolist()}. "
+                f"log_prob is {fault} at the start, {values[0, :8].tolist()}. "
                 "Pass init= with a point where it is finite, and support= if it is not defined everywhere."
             )
 
-    def _terms(self, values: Tensor) -> Tensor:
-        try:
-            result = self.model.log_prob(values.clone())
-        except (ValueError, torch.linalg.LinAlgError):
-            # A trial step can overflow a scale, which `torch.distributions` refuses. That point is bad, not the rest.
-            if len(values) > 1:
-                return torch.cat([self._terms(row) for row in values.split(1)])
-            return (values[:, :1] * 0 - torch.inf).expand(1, len(self.model.factors or [0]))
-        return self.model.checked_terms(result, values)
-
-    def value(self, points: Tensor) -> Tensor:
-        """ln p with its graph."""
-        if self.space.plain:
-            return self._terms(points).sum(1)
-        values, log_det = self.space.constrain(points)
-        return self._terms(values).sum(1) + log_det
-
     @torch.no_grad()
     def log_prob(self, points: Tensor, *, minibatch: bool = False) -> Tensor:
-        return self.value(points.detach())
+        return self.model.unconstrained_log_prob(points.detach())
 
-    def slope(self, points: Tensor, *, minibatch: bool = False) -> tuple[Tensor, Tensor]:
+    def value_and_grad(self, points: Tensor, *, minibatch: bool = False) -> tuple[Tensor, Tensor]:
         points = points.detach().requires_grad_()
-        value = self.value(points)
-        return value.detach(), torch.autograd.grad(value.sum(), points)[0]
-
-    @cached_property
-    def _holders(self) -> Tensor:
-        pairs = [(t, p) for t, held in enumerate(self.model.factors) for c in held for p in self.space.places(c)]
-        return torch.tensor(sorted(set(pairs)), device=self.start.device).T
+        value = self.model.unconstrained_log_prob(points)
+        (gradient,) = torch.autograd.grad(value.sum(), points)
+        return value.detach(), gradient
 
     @torch.no_grad()
     def local_log_probs(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """ln p [S], and for each entry of the points the sum of the terms that hold it, [S, size]."""
-        values, log_det = self.space.constrain(points)
-        terms, (term, place) = self._terms(values), self._holders
-        local = torch.zeros_like(points).index_add_(1, place, terms[:, term])
-        local[:, : self.space.continuous] += log_det[:, None]
+        values, log_det = self.model.constrain(points)
+        terms = self.model.log_terms(values)
+        term_index, point_index = self._dependencies
+        local = torch.zeros_like(points).index_add_(1, point_index, terms[:, term_index])
+        local[:, : self.model.space.n_continuous] += log_det[:, None]
         return terms.sum(1) + log_det, local
 
     @cached_property
-    def smooth(self) -> bool:  # type: ignore[override]
-        """Whether autograd agrees with finite differences. It does not, where part of log_prob leaves torch."""
-        if self.space.ranges:
+    def _dependencies(self) -> Tensor:
+        """The pairs [2, n] of a term and an entry of the point on which that term depends."""
+        pairs = {
+            (term, index)
+            for term, coordinates in enumerate(self.model.factors)
+            for coordinate in coordinates
+            for index in self.model.space.point_indices(coordinate)
+        }
+        return torch.tensor(sorted(pairs), device=self.start.device).T
+
+    @cached_property
+    def has_gradient(self) -> bool:  # type: ignore[override]
+        """Whether autograd agrees with finite differences. It does not where part of log_prob leaves torch."""
+        if self.model.discrete_ranges:
             return False
         with seeded(0, self.start.device):
-            direction, jitter = self.start.new_empty(2, 8, len(self.start)).normal_()
+            directions, jitter = self.start.new_empty(2, 8, len(self.start)).normal_()
         points = self.start + 1e-3 * jitter
         try:
-            value, gradient = self.slope(points)
+            value, gradient = self.value_and_grad(points)
         except (RuntimeError, TypeError):
             return False
-        expected = (gradient * direction).sum(1)
+        by_autograd = (gradient * directions).sum(1)
         for step in (1e-3, 1e-5, 1e-7):
-            found = (self.log_prob(points + step * direction) - self.log_prob(points - step * direction)) / (2 * step)
-            wrong = (found - expected).abs() > 0.01 * (found.abs() + expected.abs()) + 1e-14 * (1 + value.abs()) / step
-            if wrong.sum() <= 2:
+            ahead = self.log_prob(points + step * directions)
+            behind = self.log_prob(points - step * directions)
+            by_difference = (ahead - behind) / (2 * step)
+            rounding = 1e-14 * (1 + value.abs()) / step
+            tolerance = 0.01 * (by_difference.abs() + by_autograd.abs()) + rounding
+            # Two of the eight may disagree, since a difference can cross a kink.
+            if ((by_difference - by_autograd).abs() > tolerance).sum() <= 2:
                 return True
         return False

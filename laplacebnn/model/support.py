@@ -1,4 +1,4 @@
-"""The map between a density's own coordinates and those that the methods move in."""
+"""The map between a density's own coordinates (values) and those that the methods move in (points)."""
 
 import math
 from collections.abc import Sequence
@@ -11,75 +11,108 @@ from torch.distributions.constraints import Constraint
 
 
 class Range(NamedTuple):
-    """The whole numbers that a discrete coordinate can take. `high` may be infinite."""
+    """The whole numbers that a discrete coordinate can take, from `low` to `high`, which may be infinite."""
 
     low: int
     high: float
 
 
 class _Block(NamedTuple):
+    """The continuous coordinates that share one constraint. They take up `size` entries of a point."""
+
     coordinates: list[int]
     constraint: Constraint
     transform: Transform
-    width: int
+    size: int
 
 
 class Support:
-    """A point holds `continuous` unconstrained reals, then the discrete coordinates, one for each of `ranges`."""
+    """The set on which a density lives, with its map from unconstrained points.
+
+    A point holds `n_continuous` unconstrained reals, and then one discrete coordinate for each of `ranges`.
+
+    Attributes
+    ----------
+    dim, size : int
+        The lengths of a value and of a point. They differ on a simplex.
+    is_unconstrained : bool
+        Whether every coordinate is a free real number, so that the map is the identity.
+    """
 
     def __init__(self, support: Any, dim: int) -> None:
-        self.dim, self.ranges = dim, list[Range]()
-        self._blocks, self._discrete = list[_Block](), list[int]()
-        for constraint, coordinates in _grouped(support, dim).items():
+        self.dim = dim
+        self.ranges: list[Range] = []
+        self._blocks: list[_Block] = []
+        self._discrete: list[int] = []
+        groups = _group_by_constraint(support, dim)
+        for constraint, coordinates in groups.items():
             if constraint.is_discrete:
-                self.ranges += _ranges(constraint, len(coordinates))
+                self.ranges += _discrete_ranges(constraint, len(coordinates))
                 self._discrete += coordinates
-                continue
-            if constraint.event_dim > 1 or type(constraint) not in biject_to._registry:
-                raise ValueError(f"The support {constraint} is not a range of numbers or a simplex. Reparameterise it.")
-            transform = biject_to(constraint)
-            width = transform.inverse_shape((len(coordinates),))[0]
-            self._blocks.append(_Block(coordinates, constraint, transform, width))
-        self.continuous = sum(block.width for block in self._blocks)
-        self.size = self.continuous + len(self.ranges)
-        self.plain = list(_grouped(support, dim)) == [constraints.real]
+            else:
+                self._blocks.append(_continuous_block(constraint, coordinates))
+        self.n_continuous = sum(block.size for block in self._blocks)
+        self.size = self.n_continuous + len(self.ranges)
+        self.is_unconstrained = list(groups) == [constraints.real]
         order = [coordinate for block in self._blocks for coordinate in block.coordinates] + self._discrete
-        self._restore = sorted(range(dim), key=order.__getitem__)
+        # Where each of the density's coordinates stands, when they are listed block by block.
+        self._positions = sorted(range(dim), key=order.__getitem__)
 
-    def places(self, coordinate: int) -> Sequence[int]:
-        """The entries of a point on which this coordinate depends."""
-        position = self._restore[coordinate]
-        return [position] if self.size == self.dim else range(self.size)
+    def point_indices(self, coordinate: int) -> Sequence[int]:
+        """Return the entries of a point on which this coordinate of the value depends."""
+        if self.size == self.dim:
+            return [self._positions[coordinate]]
+        return range(self.size)
 
     def constrain(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The density's coordinates [S, dim], and the log determinant of the map [S]."""
+        """Return the values [S, dim] of points [S, size], and the log determinant of the map [S]."""
         log_det = points.new_zeros(len(points))
-        if self.plain:
+        if self.is_unconstrained:
             return points, log_det
-        parts = list(points.split([block.width for block in self._blocks] + [len(self.ranges)], 1))
-        for index, block in enumerate(self._blocks):
-            free, parts[index] = parts[index], block.transform(parts[index])
-            log_det = log_det + block.transform.log_abs_det_jacobian(free, parts[index]).reshape(len(free), -1).sum(1)
-        return torch.cat(parts, 1)[:, self._restore], log_det
+        *continuous, discrete = points.split([block.size for block in self._blocks] + [len(self.ranges)], 1)
+        parts = []
+        for block, unconstrained in zip(self._blocks, continuous):
+            constrained = block.transform(unconstrained)
+            log_jacobian = block.transform.log_abs_det_jacobian(unconstrained, constrained)
+            log_det = log_det + log_jacobian.reshape(len(points), -1).sum(1)
+            parts.append(constrained)
+        return torch.cat([*parts, discrete], 1)[:, self._positions], log_det
 
-    def free(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The points of values [S, dim], and whether each is inside the support. Those outside give the origin."""
+    def unconstrain(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the points of values [S, dim], and whether each value [S] is inside the support.
+
+        A value outside the support gives the origin.
+        """
         discrete = values[:, self._discrete]
         low, high = values.new_tensor(self.ranges).reshape(-1, 2).T
         inside = ((discrete == discrete.round()) & (low <= discrete) & (discrete <= high)).all(1)
-        parts = [block.transform.inv(values[:, block.coordinates]) for block in self._blocks]
-        for block, part in zip(self._blocks, parts):
-            allowed = block.constraint.check(values[:, block.coordinates]).reshape(len(values), -1)
-            inside = inside & allowed.all(1) & part.isfinite().all(1)
-        return torch.cat([*parts, discrete], 1).where(inside[:, None], self.origin(values)), inside
+        parts = []
+        for block in self._blocks:
+            constrained = values[:, block.coordinates]
+            unconstrained = block.transform.inv(constrained)
+            allowed = block.constraint.check(constrained).reshape(len(values), -1)
+            inside = inside & allowed.all(1) & unconstrained.isfinite().all(1)
+            parts.append(unconstrained)
+        points = torch.cat([*parts, discrete], 1)
+        return points.where(inside[:, None], self.origin(values)), inside
 
     def origin(self, like: Tensor) -> Tensor:
-        return torch.cat([like.new_zeros(self.continuous), like.new_tensor([span.low for span in self.ranges])])
+        """Return the point [size] whose continuous entries are 0 and whose discrete ones are at their lowest."""
+        lowest = like.new_tensor([span.low for span in self.ranges])
+        return torch.cat([like.new_zeros(self.n_continuous), lowest])
 
 
-def _grouped(support: Any, dim: int) -> dict[Constraint, list[int]]:
+def _or_real(constraint: Constraint | None) -> Constraint:
+    """Return `constraints.real` itself for None and for a copy of it, such as a pickle makes."""
+    if constraint is None or type(constraint) is type(constraints.real):
+        return constraints.real
+    return constraint
+
+
+def _group_by_constraint(support: Any, dim: int) -> dict[Constraint, list[int]]:
+    """Check the user's `support`, and return the coordinates under each of its constraints."""
     if support is None or isinstance(support, Constraint):
-        return {support or constraints.real: list(range(dim))}
+        return {_or_real(support): list(range(dim))}
     if not isinstance(support, Sequence) or not all(item is None or isinstance(item, Constraint) for item in support):
         raise TypeError("support must be one of torch.distributions.constraints, or a list with one per coordinate.")
     if len(support) != dim:
@@ -88,16 +121,25 @@ def _grouped(support: Any, dim: int) -> dict[Constraint, list[int]]:
     for coordinate, constraint in enumerate(support):
         if constraint is not None and constraint.event_dim:
             raise ValueError(f"The support {constraint} ties coordinates together, so it must be the only one given.")
-        groups.setdefault(constraint or constraints.real, []).append(coordinate)
+        groups.setdefault(_or_real(constraint), []).append(coordinate)
     return groups
 
 
-def _ranges(constraint: Any, count: int) -> list[Range]:
+def _continuous_block(constraint: Constraint, coordinates: list[int]) -> _Block:
+    if constraint.event_dim > 1 or type(constraint) not in biject_to._registry:
+        raise ValueError(f"The support {constraint} is not a range of numbers or a simplex. Reparameterise it.")
+    transform = biject_to(constraint)
+    (size,) = transform.inverse_shape((len(coordinates),))
+    return _Block(coordinates, constraint, transform, size)
+
+
+def _discrete_ranges(constraint: Any, count: int) -> list[Range]:
+    """Return the range of each of the `count` coordinates under a discrete constraint."""
     constraint = getattr(constraint, "base_constraint", constraint)
-    if constraint is constraints.boolean:
+    if type(constraint) is type(constraints.boolean):
         return [Range(0, 1)] * count
     if not hasattr(constraint, "lower_bound"):
         raise ValueError(f"The discrete support {constraint} is not offered. Use boolean, or integers from a bound up.")
-    bounds = constraint.lower_bound, getattr(constraint, "upper_bound", math.inf)
-    low, high = (torch.as_tensor(bound, device="cpu").expand(count).tolist() for bound in bounds)
-    return [Range(int(start), float(end)) for start, end in zip(low, high)]
+    lows = torch.as_tensor(constraint.lower_bound, device="cpu").expand(count)
+    highs = torch.as_tensor(getattr(constraint, "upper_bound", math.inf), device="cpu").expand(count)
+    return [Range(int(low), float(high)) for low, high in zip(lows.tolist(), highs.tolist())]

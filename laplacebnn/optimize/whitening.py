@@ -1,175 +1,265 @@
-"""Coordinates in which a target is roughly a standard normal, so that one step size serves every problem."""
+"""Coordinates in which a posterior is roughly a standard normal, so that one step size serves every problem."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.types import SampledFisher, Source
-from laplacebnn.model.log_joint import LogJoint, NetworkLogJoint
+from laplacebnn.model.log_joint import LogJoint
+from laplacebnn.model.model import Model
+from laplacebnn.model.problem import Problem
 from laplacebnn.optimize.adam import CG
 from laplacebnn.optimize.objective import Objective
 from laplacebnn.optimize.solvers import lbfgs
 
-#: Up to this size a frame may be a full matrix.
-LARGEST_DENSE = 2000
+#: The most weights of a network for which a whitening may be a full matrix.
+MAX_DENSE_WEIGHTS = 2000
+#: The most coordinates of a density for which a whitening may be a full matrix.
+MAX_DENSE_COORDINATES = 500
+#: The most coordinates for which finite differences stand in for a missing gradient.
+MAX_DIFFERENCED_COORDINATES = 50
+#: With more outputs to a row than this, one sampled Fisher direction stands in for the Gauss-Newton matrix.
+MAX_EXACT_OUTPUTS = 100
 #: The first descent of a network's error takes at most this many steps, and reads at most this many rows in all.
-DESCENT_STEPS, DESCENT_ROWS = 200, 2_000_000
+DESCENT_STEPS = 200
+DESCENT_ROWS = 2_000_000
+#: The share of their own size by which the weights of a network with hidden units keep moving.
+REACH_SHARE = 0.4
 
 
 class Whitening(nn.Module):
-    """The affine map u -> centre + root u, where `root` is a vector of scales or a matrix.
+    """The affine map w = loc + scale u, from whitened coordinates u [S, P] to points w [S, P].
 
-    `reach` is how far each coordinate may have to travel, in units of its scale.
+    It also stands for the Gaussian N(loc, scale scale'), which is the image of a standard normal u.
+
+    Attributes
+    ----------
+    loc : Tensor [P]
+    scale : Tensor [P] or [P, P]
+        Standard deviations, or a square root of the covariance.
+    reach : Tensor [P]
+        How far each coordinate may have to travel during a fit, in units of its scale. It is 1 by default.
+    log_det : Tensor
+        ln |det scale|.
     """
 
-    centre: Tensor
-    root: Tensor
+    loc: Tensor
+    scale: Tensor
     reach: Tensor
     log_det: Tensor
 
-    def __init__(self, centre: Tensor, root: Tensor, reach: Tensor | None = None) -> None:
+    def __init__(self, loc: Tensor, scale: Tensor, reach: Tensor | None = None) -> None:
         super().__init__()
-        log_det = root.double().log().sum() if root.ndim == 1 else torch.linalg.slogdet(root.double()).logabsdet
-        reach = torch.ones_like(centre) if reach is None else reach
-        for name, value in (("centre", centre), ("root", root), ("reach", reach), ("log_det", log_det)):
-            self.register_buffer(name, value.to(centre))
+        if reach is None:
+            reach = torch.ones_like(loc)
+        log_det = scale.double().log().sum() if scale.ndim == 1 else torch.linalg.slogdet(scale.double()).logabsdet
+        self.register_buffer("loc", loc)
+        self.register_buffer("scale", scale.to(loc))
+        self.register_buffer("reach", reach.to(loc))
+        self.register_buffer("log_det", log_det.to(loc))
 
     @classmethod
-    def of_covariance(cls, centre: Tensor, covariance: Tensor) -> "Whitening":
-        """Along the principal axes of the correlation, which scales far apart cannot blur."""
-        scale = covariance.diagonal().sqrt()
-        values, vectors = torch.linalg.eigh(covariance / scale / scale[:, None])
-        return cls(centre, scale[:, None] * vectors * values.clamp(min=1e-15).sqrt())
+    def from_covariance(cls, loc: Tensor, covariance: Tensor) -> "Whitening":
+        """Return the whitening of N(loc, covariance).
+
+        It diagonalises the correlation matrix, which stays accurate when the variances are far apart.
+        """
+        std = covariance.diagonal().sqrt()
+        eigenvalues, eigenvectors = torch.linalg.eigh(covariance / std / std[:, None])
+        return cls(loc, std[:, None] * eigenvectors * eigenvalues.clamp(min=1e-15).sqrt())
 
     @property
     def dense(self) -> bool:
-        return self.root.ndim == 2
-
-    def stretch(self, u: Tensor) -> Tensor:
-        return u @ self.root.T if self.dense else u * self.root
+        """Whether `scale` is a matrix."""
+        return self.scale.ndim == 2
 
     def forward(self, u: Tensor) -> Tensor:
-        return torch.addmm(self.centre, u, self.root.T) if self.dense else torch.addcmul(self.centre, u, self.root)
+        """Return the points loc + scale u."""
+        if self.dense:
+            return torch.addmm(self.loc, u, self.scale.T)
+        return torch.addcmul(self.loc, u, self.scale)
 
     def inverse(self, points: Tensor) -> Tensor:
-        offset = points - self.centre
-        return torch.linalg.solve(self.root, offset.T).T if self.dense else offset / self.root
+        """Return the whitened coordinates u of points [S, P]."""
+        offset = points - self.loc
+        return torch.linalg.solve(self.scale, offset.T).T if self.dense else offset / self.scale
+
+    def jvp(self, u: Tensor) -> Tensor:
+        """Return scale u, the step in the points for a step u [S, P]."""
+        return u @ self.scale.T if self.dense else u * self.scale
 
     def vjp(self, gradient: Tensor) -> Tensor:
-        """A gradient by the points, as one by u."""
-        return gradient @ self.root if self.dense else gradient * self.root
+        """Turn a gradient [S, P] with respect to the points into one with respect to u."""
+        return gradient @ self.scale if self.dense else gradient * self.scale
 
     def noise(self, count: int, paired: bool = False) -> Tensor:
-        """Standard normal u. Opposite pairs cancel the odd part of whatever is averaged over them."""
-        noise = self.centre.new_empty((count + 1) // 2 if paired else count, len(self.centre)).normal_()
-        return torch.cat([noise, -noise])[:count] if paired else noise
+        """Draw standard normal u [count, P]. With `paired`, the draws are antithetic: they come as u and -u."""
+        if not paired:
+            return self.loc.new_empty(count, len(self.loc)).normal_()
+        half = self.noise((count + 1) // 2)
+        return torch.cat([half, -half])[:count]
 
-    def log_normal(self, noise: Tensor) -> Tensor:
-        """The log density of the point to which this frame takes a standard normal draw."""
-        return -0.5 * noise.square().sum(-1) - (self.log_det + noise.shape[-1] * math.log(2 * math.pi) / 2)
-
-
-def find_whitening(target: LogJoint, dense: bool, start: Tensor | None = None) -> Whitening:
-    """With `dense`, the frame undoes correlations too, where that is affordable and safe."""
-    if isinstance(target, NetworkLogJoint):
-        return _network_frame(target, dense)
-    return _density_frame(target, dense, target.start if start is None else start)
+    def log_normal(self, u: Tensor) -> Tensor:
+        """Return the log density [S] of N(loc, scale scale') at the points whose whitened coordinates are u."""
+        return -0.5 * u.square().sum(-1) - (self.log_det + u.shape[-1] * math.log(2 * math.pi) / 2)
 
 
-def _network_frame(target: NetworkLogJoint, dense: bool) -> Whitening:
-    """At the mode, or on the way to it, with the scales of the Gauss-Newton curvature there."""
-    problem, model = target.problem, target.model
-    many_outputs = problem.example_output[0].numel() > 100 and len(model.betas) == 1
-    meter = CurvatureOperator(problem, SampledFisher(1) if many_outputs else Source(), "diag")
+def find_whitening(log_joint: LogJoint, dense: bool, start: Tensor | None = None) -> Whitening:
+    """Return a rough Gaussian fit to the posterior, as a whitening.
+
+    Parameters
+    ----------
+    dense : bool
+        Undo correlations too, where that is affordable and safe.
+    start : Tensor [P], optional
+        Where the search on a density starts, in place of `log_joint.start`.
+    """
+    if log_joint.problem is not None:
+        return _from_curvature(log_joint, log_joint.problem, dense)
+    return _from_elbo(log_joint, dense, log_joint.start if start is None else start)
+
+
+def _from_curvature(log_joint: LogJoint, problem: Problem, dense: bool) -> Whitening:
+    """Whiten a network by its Gauss-Newton curvature at the mode, or on the way to the mode."""
+    model = log_joint.model
+    many_outputs = problem.example_output[0].numel() > MAX_EXACT_OUTPUTS and len(model.betas) == 1
+    diagonal = CurvatureOperator(problem, SampledFisher(1) if many_outputs else Source(), "diag")
     if not problem.misfit(model.likelihood, model.weights).total.isfinite().all():
         raise ValueError("The log-likelihood is NaN or infinite at the start. Check the network, and the data's scale.")
-    if not target.hidden and model.function.size <= LARGEST_DENSE:
+    if not log_joint.nonlinear and model.dim <= MAX_DENSE_WEIGHTS:
         objective = Objective(CurvatureOperator(problem, Source(), "full"))
         mode = CG().start(objective, lambda: None).finish(objective.guide(model)).expansion
         model = mode.model
         if dense:
-            return Whitening.of_covariance(
-                model.weights, mode.factor.solve(model.prior_precision.new_ones(len(target.start)).diag())
-            )
+            identity = model.prior_precision.new_ones(model.dim).diag()
+            return Whitening.from_covariance(model.weights, mode.factor.solve(identity))
     else:
-        objective, steps = Objective(meter), min(DESCENT_STEPS, DESCENT_ROWS // problem.data.rows)
-        # One scale for all weights, since a unit that is idle at the start has no curvature to go by.
-        scale = meter(model).factor.variances().min()
-        found = lbfgs(lambda w: objective.slope(model, w), model.weights.double(), scale.mul, steps, lambda *_: False)
-        model = model.replace(weights=found.point)
-    weights, scales = model.weights, meter(model).factor.variances().sqrt()
-    if not target.hidden:
-        return Whitening(weights, scales)
-    # Hidden units keep moving by a share of their own size, however sharp the posterior is around them.
-    sizes = torch.cat([part.square().mean().sqrt().expand(len(part)) for part in model.function.split(weights)])
-    return Whitening(weights, scales, (0.4 * sizes / scales).clamp(min=1))
+        model = _first_descent(model, problem, diagonal)
+    std = diagonal(model).factor.variances().sqrt()
+    reach = _reach(model, std) if log_joint.nonlinear else None
+    return Whitening(model.weights, std, reach)
+
+
+def _first_descent(model: Model, problem: Problem, diagonal: CurvatureOperator) -> Model:
+    """Return the model after a limited number of L-BFGS steps towards the mode."""
+    objective = Objective(diagonal)
+    steps = min(DESCENT_STEPS, DESCENT_ROWS // problem.data.rows)
+    # One step size for all weights, since a unit that is idle at the start has no curvature to go by.
+    step_size = diagonal(model).factor.variances().min()
+    result = lbfgs(partial(objective.slope, model), model.weights.double(), step_size.mul, steps, lambda *_: False)
+    return model.replace(weights=result.point)
+
+
+def _reach(model: Model, std: Tensor) -> Tensor:
+    """Return how far each weight [P] may have to travel, in units of `std`.
+
+    Hidden units keep moving by a share of their own size, however sharp the posterior is around them.
+    """
+    tensors = model.function.split(model.weights)
+    root_mean_square = torch.cat([tensor.square().mean().sqrt().expand(len(tensor)) for tensor in tensors])
+    return (REACH_SHARE * root_mean_square / std).clamp(min=1)
+
+
+def _from_elbo(log_joint: LogJoint, dense: bool, start: Tensor) -> Whitening:
+    """Whiten a density by the Gaussian with the best ELBO. Unlike a mode, that exists in a funnel and on a kink."""
+    size = len(start)
+    n_discrete = len(log_joint.model.discrete_ranges)
+    if n_discrete or (not log_joint.has_gradient and size > MAX_DIFFERENCED_COORDINATES):
+        continuous = start[: size - n_discrete]
+        return Whitening(continuous, torch.ones_like(continuous))
+    whitening = _best_diagonal_gaussian(log_joint, start)
+    max_dense = MAX_DENSE_COORDINATES if log_joint.has_gradient else MAX_DIFFERENCED_COORDINATES
+    if dense and 1 < size <= max_dense:
+        return _with_correlations(log_joint, whitening)
+    return whitening
+
+
+def _best_diagonal_gaussian(log_joint: LogJoint, start: Tensor) -> Whitening:
+    """Maximise the ELBO on a few fixed draws, by rounds of L-BFGS over the mean and the log standard deviations."""
+    negative_elbo = partial(_negative_elbo, log_joint, _balanced_noise(start, pairs=32))
+    parameters = _finite_start(negative_elbo, start)
+    loss, gradient = negative_elbo(parameters)
+    mean, log_std = parameters.chunk(2)
+    total_steps = 0
+    for steps in (10, 10, 20, 40, 80, 160, 320):
+        # The inverse Fisher information of the Gaussian, shrunk where the gradient is steep.
+        preconditioner = torch.cat([(2 * log_std).exp(), torch.full_like(start, 0.5)])
+        preconditioner /= (gradient * preconditioner.sqrt()).abs().max().clamp(min=1)
+        previous_loss = loss
+        parameters, loss, gradient = lbfgs(negative_elbo, parameters, preconditioner.mul, steps, lambda *_: False)
+        mean, log_std = parameters.chunk(2)
+        total_steps += steps
+        if log_std.max() > 40 or mean.abs().max() > 1e20:
+            raise RuntimeError(
+                f"The search for the density's scale diverged by step {total_steps}, so it seems not to be "
+                "normalisable. Check the sign of log_prob, give every coordinate a proper prior, and pass support= "
+                "for bounded ones."
+            )
+        if previous_loss - loss < 1e-4 and total_steps > 40:
+            break
+    return Whitening(mean, log_std.exp())
+
+
+def _negative_elbo(log_joint: LogJoint, noise: Tensor, parameters: Tensor) -> tuple[float, Tensor]:
+    """Return minus the ELBO, up to a constant, and its gradient. `parameters` [2P] is the mean, then ln std."""
+    mean, log_std = parameters.chunk(2)
+    std = log_std.exp()
+    offsets = noise * std
+    value, gradient = _value_and_any_grad(log_joint, mean + offsets, std)
+    loss = -float(value.mean() + log_std.sum())
+    loss_gradient = -torch.cat([gradient.mean(0), (gradient * offsets).mean(0) + 1])
+    if not (math.isfinite(loss) and loss_gradient.isfinite().all()):
+        return math.inf, loss_gradient
+    return loss, loss_gradient
+
+
+def _finite_start(negative_elbo: Callable[[Tensor], tuple[float, Tensor]], mean: Tensor) -> Tensor:
+    """Return the parameters of a Gaussian at `mean` that is narrow enough to have a finite ELBO."""
+    for attempt in range(12):
+        parameters = torch.cat([mean, torch.full_like(mean, -2.0 * attempt)])
+        loss, _ = negative_elbo(parameters)
+        if loss < math.inf:
+            return parameters
+    raise ValueError("log_prob or its gradient is NaN or infinite right beside the start. Pass init= or support=.")
+
+
+def _with_correlations(log_joint: LogJoint, diagonal: Whitening) -> Whitening:
+    """Add correlations to a diagonal whitening, from the mean Hessian, with the damping that gives the best ELBO."""
+    noise = _balanced_noise(diagonal.loc, pairs=max(64, 2 * len(diagonal.loc)))
+    _, gradient = _value_and_any_grad(log_joint, diagonal(noise), diagonal.scale)
+    # Stein's identity: for standard normal u, the mean Hessian of f is E[grad f(u) u'].
+    hessian = -diagonal.vjp(gradient).T @ noise / len(noise)
+    if not hessian.isfinite().all():
+        return diagonal
+    eigenvalues, eigenvectors = torch.linalg.eigh((hessian + hessian.T) / 2)
+    candidates = [diagonal]
+    for damping in (0, 1e-4, 1e-3, 0.01, 0.1, 1):
+        if eigenvalues[0] + damping > 0:
+            scale = diagonal.scale[:, None] * eigenvectors * (eigenvalues + damping).rsqrt()
+            candidates.append(Whitening(diagonal.loc, scale))
+
+    def elbo(candidate: Whitening) -> float:
+        return float((log_joint.log_prob(candidate(noise)).mean() + candidate.log_det).nan_to_num(-math.inf))
+
+    return max(candidates, key=elbo)
 
 
 def _balanced_noise(like: Tensor, pairs: int) -> Tensor:
-    """Opposite pairs with unit variance, and with no correlation if there are enough of them."""
+    """Draw antithetic noise [2 pairs, P] with exactly unit variance, and with no correlation if pairs >= P."""
     noise = like.new_empty(pairs, len(like)).normal_()
     noise = torch.linalg.qr(noise).Q if pairs >= len(like) else noise / noise.norm(dim=0)
     return torch.cat([noise, -noise]) * math.sqrt(pairs)
 
 
-def _any_slope(target: LogJoint, points: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    if target.smooth:
-        return target.slope(points)
-    steps = (1e-3 * scales).diag()
-    ahead, behind = (target.log_prob((points[:, None] + sign * steps).flatten(0, 1)) for sign in (1, -1))
-    return target.log_prob(points), (ahead - behind).view(points.shape) / (2e-3 * scales)
-
-
-def _density_frame(target: LogJoint, dense: bool, start: Tensor) -> Whitening:
-    """The best diagonal Gaussian on a few fixed draws. Unlike a mode, that exists in a funnel and on a kink."""
-    size, space = len(start), target.model.space
-    if space.ranges or not (target.smooth or size <= 50):
-        return Whitening(start[: space.continuous], start.new_ones(space.continuous))
-    noise = _balanced_noise(start, 32)
-
-    def slope(state: Tensor) -> tuple[float, Tensor]:
-        mean, log_scale = state.chunk(2)
-        spread = noise * log_scale.exp()
-        value, gradient = _any_slope(target, mean + spread, log_scale.exp())
-        error = -float(value.mean() + log_scale.sum())
-        both = -torch.cat([gradient.mean(0), (gradient * spread).mean(0) + 1])
-        return error if math.isfinite(error) and both.isfinite().all() else math.inf, both
-
-    trials = (torch.cat([start, torch.full_like(start, -2.0 * shrink)]) for shrink in range(12))
-    state = next((trial for trial in trials if slope(trial)[0] < math.inf), None)
-    if state is None:
-        raise ValueError("log_prob or its gradient is NaN or infinite right beside the start. Pass init= or support=.")
-    (error, gradient), taken = slope(state), 0
-    for steps in (10, 10, 20, 40, 80, 160, 320):
-        metric = torch.cat([(2 * state[size:]).exp(), torch.full_like(start, 0.5)])
-        metric /= (gradient * metric.sqrt()).abs().max().clamp(min=1)
-        state, now, gradient = lbfgs(slope, state, metric.mul, steps, lambda *_: False)
-        taken += steps
-        if state[size:].max() > 40 or state[:size].abs().max() > 1e20:
-            raise RuntimeError(
-                f"The search for the density's scale diverged by step {taken}, so it seems not to be normalisable. "
-                "Check the sign of log_prob, give every coordinate a proper prior, and pass support= for bounded ones."
-            )
-        if error - now < 1e-4 and taken > 40:
-            break
-        error = now
-    frame = Whitening(state[:size], state[size:].exp())
-    return _with_correlations(target, frame) if dense and 1 < size <= (500 if target.smooth else 50) else frame
-
-
-def _with_correlations(target: LogJoint, frame: Whitening) -> Whitening:
-    """From the mean Hessian, by Stein's identity, damped as far as raises the ELBO."""
-    noise = _balanced_noise(frame.centre, max(64, 2 * len(frame.centre)))
-    bend = -frame.vjp(_any_slope(target, frame(noise), frame.root)[1]).T @ noise / len(noise)
-    if not bend.isfinite().all():
-        return frame
-    values, vectors = torch.linalg.eigh((bend + bend.T) / 2)
-    dampings = (0, 1e-4, 1e-3, 0.01, 0.1, 1)
-    roots = (frame.root[:, None] * vectors * (values + d).rsqrt() for d in dampings if values[0] + d > 0)
-
-    def bound(trial: Whitening) -> float:
-        return float((target.log_prob(trial(noise)).mean() + trial.log_det).nan_to_num(-math.inf))
-
-    return max([frame, *(Whitening(frame.centre, root) for root in roots)], key=bound)
+def _value_and_any_grad(log_joint: LogJoint, points: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
+    """Return ln p [S] and its gradient [S, P]: autograd's, or else central differences in proportion to `std`."""
+    if log_joint.has_gradient:
+        return log_joint.value_and_grad(points)
+    steps = (1e-3 * std).diag()
+    ahead = log_joint.log_prob((points[:, None] + steps).flatten(0, 1))
+    behind = log_joint.log_prob((points[:, None] - steps).flatten(0, 1))
+    return log_joint.log_prob(points), (ahead - behind).view(points.shape) / (2e-3 * std)

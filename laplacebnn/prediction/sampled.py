@@ -12,111 +12,124 @@ from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Posterior
 from laplacebnn.core.runtime import seeded
-from laplacebnn.model.density import Density
-from laplacebnn.model.log_joint import DensityLogJoint, LogJoint, NetworkLogJoint, make_log_joint
+from laplacebnn.core.serialize import State
+from laplacebnn.model.base import BaseModel
+from laplacebnn.model.log_joint import LogJoint, make_log_joint
 from laplacebnn.model.problem import Problem
 from laplacebnn.prediction.linearised import sampled
 from laplacebnn.prediction.predictive import Predictive
 
-#: The draws behind a default prediction, and the most numbers that they may hold.
-PREDICTIVE_DRAWS, PREDICTIVE_FLOATS = 1000, 2**26
+#: A default prediction takes this many draws, or fewer if they would hold more than `PREDICTIVE_NUMEL` numbers.
+PREDICTIVE_DRAWS = 1000
+MIN_PREDICTIVE_DRAWS = 20
+PREDICTIVE_NUMEL = 2**26
 
 
-class _ForNetworks:
-    """A method that a `Density`'s posterior does not have."""
+class _OnlyWithPredictive:
+    """Decorates a method that exists only where the model predicts targets, so that `hasattr` tells the truth."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 
     def __get__(self, posterior: Any, owner: type) -> Any:
-        if posterior is not None and isinstance(posterior.model, Density):
-            raise AttributeError(f"The posterior of a Density has no {self._function.__name__}. Use sample().")
+        if posterior is not None and not posterior.model.has_predictive:
+            model_class = type(posterior.model).__name__
+            raise AttributeError(f"The posterior of a {model_class} has no {self._function.__name__}. Use sample().")
         return self._function.__get__(posterior, owner)
 
 
 def training_log_joint(model: Any, problem: Problem | None, data: Any) -> LogJoint:
-    """What an ELBO is taken over: the given rows, or else those of the fit."""
-    if data is not None:
-        return make_log_joint(model, data)
-    if isinstance(model, Density):
-        return DensityLogJoint(model)
-    if problem is None:
+    """Return the log joint over which a posterior takes its ELBO: that of `data`, or else of the fit's `problem`."""
+    if data is None and problem is None and model.has_predictive:
         raise ValueError(
             "This posterior does not hold its training rows, since it was loaded, moved, updated or fitted on a "
             "one-shot iterator. Pass them all as data=."
         )
-    return NetworkLogJoint(model, problem)
+    return make_log_joint(model, problem if data is None else data)
 
 
 @full_precision()
-def log_prob_of(model: Any, log_q: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
-    """A log density over points, as one over values [..., dim] on the model's own scale."""
-    dim = model.dim if isinstance(model, Density) else model.function.size
-    if values.shape[-1] != dim:
-        raise ValueError(f"The points must have shape (..., {dim}), not {tuple(values.shape)}.")
-    flat = values.reshape(-1, dim)
-    if not isinstance(model, Density) or model.space.plain:
-        return log_q(flat).reshape(values.shape[:-1])
-    points, inside = model.space.free(flat)
-    return (log_q(points) - model.space.constrain(points)[1]).where(inside, -torch.inf).reshape(values.shape[:-1])
+def log_prob_of_values(model: BaseModel, log_q: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    """Return the log density [...] at values [..., dim] on the model's own scale, given `log_q` over its points."""
+    if values.shape[-1] != model.dim:
+        raise ValueError(f"The points must have shape (..., {model.dim}), not {tuple(values.shape)}.")
+    rows = values.reshape(-1, model.dim)
+    if model.is_unconstrained:
+        return log_q(rows).reshape(values.shape[:-1])
+    points, inside = model.unconstrain(rows)
+    _, log_det = model.constrain(points)
+    return (log_q(points) - log_det).where(inside, -torch.inf).reshape(values.shape[:-1])
 
 
 class SampledPosterior(Posterior):
-    """Its points are a `Model`'s weights, or a `Density`'s unconstrained coordinates."""
+    """A posterior that can draw points: a `Model`'s weights, or a `Density`'s unconstrained coordinates."""
 
-    def __init__(self, model: Any, centre: Tensor, converged: bool, history: Sequence[float]) -> None:
-        self.model = model if isinstance(model, Density) else model.replace(weights=centre)
-        self.converged, self.history, self._centre = converged, tuple(history), centre
-
-    @abstractmethod
-    def _draw(self, count: int) -> Tensor:
-        """Independent points."""
-
-    def _values(self, points: Tensor) -> Tensor:
-        return self.model.space.constrain(points)[0] if isinstance(self.model, Density) else points
+    def __init__(self, model: BaseModel, central_point: Tensor, converged: bool, history: Sequence[float]) -> None:
+        self.model = model.at_point(central_point)
+        self.converged = converged
+        self.history = tuple(history)
+        self._central_point = central_point
 
     def sample(self, n: int, *, seed: int | None = None) -> Tensor:
         """Draw weights, or a density's coordinates, of shape [n, P]."""
-        return self._checked_draws(self._draw, n, seed)
+        return self._sample_with(self._draw, n, seed)
+
+    @_OnlyWithPredictive
+    def predictive(self, x: Any, *, samples: int | None = None, seed: int = 0, progress: bool = True) -> Predictive:
+        """Return the distribution of the targets at `x`: a mixture over `samples` draws, by default 1,000."""
+        if samples is None:
+            samples = self._default_samples()
+        return sampled(self.model, self._low_variance_sample, x, samples, seed, progress)
+
+    @abstractmethod
+    def _draw(self, count: int) -> Tensor:
+        """Draw independent points [count, P]."""
+
+    def _values(self, points: Tensor) -> Tensor:
+        """Return points [S, P] on the model's own scale."""
+        values, _ = self.model.constrain(points)
+        return values
 
     @torch.no_grad()
     @full_precision()
-    def _checked_draws(self, draw: Callable[[int], Tensor], n: int, seed: int | None) -> Tensor:
+    def _sample_with(self, draw: Callable[[int], Tensor], n: int, seed: int | None) -> Tensor:
+        """Check `n`, and return the values of the points that `draw(n)` gives under the seed."""
         check_count("n", n)
-        check_memory(24 * n * len(self._centre), self._centre.device, f"{n:,} samples", "Draw fewer at a time.")
-        with seeded(seed, self._centre.device):
+        device = self._central_point.device
+        check_memory(24 * n * len(self._central_point), device, f"{n:,} samples", "Draw fewer at a time.")
+        with seeded(seed, device):
             return self._values(draw(n))
 
-    def _default_draws(self) -> int:
-        return max(20, min(PREDICTIVE_DRAWS, PREDICTIVE_FLOATS // len(self._centre)))
+    def _default_samples(self) -> int:
+        affordable = PREDICTIVE_NUMEL // len(self._central_point)
+        return max(MIN_PREDICTIVE_DRAWS, min(PREDICTIVE_DRAWS, affordable))
 
-    def _spread(self, n: int, *, seed: int | None) -> Tensor:
-        """Draws that stand for the posterior better than independent ones, where it has such."""
+    def _low_variance_sample(self, n: int, *, seed: int | None) -> Tensor:
+        """Draw weights [n, P] for a prediction. A subclass may make them dependent, to lower the Monte Carlo error."""
         return self.sample(n, seed=seed)
 
-    @_ForNetworks
-    def predictive(self, x: Any, *, samples: int | None = None, seed: int = 0, progress: bool = True) -> Predictive:
-        """The distribution of the targets at `x`: a mixture over `samples` draws of the weights, by default 1,000."""
-        draws = self._default_draws() if samples is None else samples
-        return sampled(self.model, self._spread, x, draws, seed, progress)
+    def to_state(self) -> State:
+        history = torch.tensor(self.history, dtype=torch.float64, device="cpu")
+        return super().to_state() | {"converged": self.converged, "history": history}
 
 
 class EmpiricalPosterior(SampledPosterior):
     """Equally weighted points, which `sample` draws with replacement."""
 
-    def __init__(self, model: Any, points: Tensor, converged: bool, history: Sequence[float]) -> None:
-        # The mean of networks in different modes is no network, so one of them stands for the rest.
-        central = points[(points - points.mean(0)).square().sum(1).argmin()]
-        super().__init__(model, central, converged, history)
+    def __init__(self, model: BaseModel, points: Tensor, converged: bool, history: Sequence[float]) -> None:
+        # The mean of networks in different modes fits nothing, so the point nearest to it stands for the rest.
+        squared_distances = (points - points.mean(0)).square().sum(1)
+        super().__init__(model, points[squared_distances.argmin()], converged, history)
         self._points = points
 
     def _draw(self, count: int) -> Tensor:
         return self._points[torch.randint(len(self._points), (count,), device=self._points.device)]
 
-    def _default_draws(self) -> int:
-        return min(len(self._points), 2 * super()._default_draws())
+    def _default_samples(self) -> int:
+        return min(len(self._points), 2 * super()._default_samples())
 
-    def _spread(self, n: int, *, seed: int | None) -> Tensor:
+    def _low_variance_sample(self, n: int, *, seed: int | None) -> Tensor:
+        """Draw without replacement, and start again once every point has been used."""
         with seeded(seed, self._points.device):
             order = torch.randperm(len(self._points), device=self._points.device)
         return self._points[order[torch.arange(n, device=order.device) % len(order)]]

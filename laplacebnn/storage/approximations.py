@@ -15,6 +15,7 @@ from laplacebnn.variational.flows import FlowApproximation
 from laplacebnn.variational.likelihood_free import FittedState, LikelihoodFreePosterior
 from laplacebnn.variational.posterior import VariationalPosterior
 from laplacebnn.variational.refining import GivenBase
+from laplacebnn.variational.saved_names import from_saved_names, to_saved_names
 from laplacebnn.variational.svgd import SVGDPosterior
 from laplacebnn.variational.training import Run
 from laplacebnn.variational.vae import VAE, FittedVAE
@@ -32,7 +33,7 @@ def _run(saved: Saved) -> Run:
 
 
 def describe_density_laplace(posterior: DensityLaplace) -> Saved:
-    return {**_describe_run(posterior), "centre": posterior._frame.centre, "root": posterior._frame.root}
+    return {**_describe_run(posterior), "centre": posterior._whitening.loc, "root": posterior._whitening.scale}
 
 
 def restored_density_laplace(saved: Saved, model: Density) -> DensityLaplace:
@@ -64,14 +65,18 @@ def given_base(posterior: VariationalPosterior) -> Any:
 
 
 def describe_vi(posterior: VariationalPosterior) -> Saved:
-    fitted = {"state": posterior._q.state_dict(), "centre": posterior._centre, "elbo": posterior.final_elbo}
+    fitted = {
+        "state": to_saved_names(posterior._q.state_dict()),
+        "centre": posterior._central_point,
+        "elbo": posterior.final_elbo,
+    }
     return {**_describe_run(posterior), "family": posterior.family, **fitted}
 
 
 def restored_vi(saved: Saved, model: Any, base: Any = None) -> VariationalPosterior:
     state, ranges = saved["state"], model.space.ranges if isinstance(model, Density) else []
     q = saved["family"].build(Whitening(state["frame.centre"], state["frame.root"]), ranges)
-    fill(q, state, "density" if isinstance(model, Density) else "net")
+    fill(q, from_saved_names(state), "density" if isinstance(model, Density) else "net")
     if base is not None and isinstance(q, FlowApproximation):
         q.base = GivenBase(base, model, saved["centre"])
     return VariationalPosterior(model, saved["family"], q, saved["centre"], _run(saved), saved["elbo"])
@@ -93,12 +98,16 @@ def restored_vae(saved: Saved, own: Own) -> FittedVAE:
 
 
 def describe_likelihood_free(posterior: LikelihoodFreePosterior) -> Saved:
-    return {"sizes": posterior._state.sizes, "state": posterior._state.state_dict(), "mean": posterior.mean}
+    return {
+        "sizes": posterior._state.sizes,
+        "state": to_saved_names(posterior._state.state_dict()),
+        "mean": posterior.mean,
+    }
 
 
 def restored_likelihood_free(saved: Saved, own: Own) -> LikelihoodFreePosterior:
     state = FittedState(**saved["sizes"])
-    state.load_state_dict(saved["state"])
+    state.load_state_dict(from_saved_names(saved["state"]))
     posterior = LikelihoodFreePosterior(passed_back(own, "prior", "the prior"), state)
     if not ((posterior.mean - saved["mean"].cpu()).abs() <= 0.1 * posterior.std).all():
         raise ValueError("prior= is not the prior that was fitted with: its support differs.")

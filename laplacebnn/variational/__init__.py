@@ -1,4 +1,4 @@
-"""Variational inference: the families for `VI`, and the methods that need no p(y | x, w)."""
+"""Variational inference: the families for `VI`, and the models that have their own `fit`."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ __all__ = ["VAE", "FullRank", "GaussianProcess", "Hierarchical", "LikelihoodFree
 
 
 def __getattr__(name: str) -> Any:
-    """`LDA` needs scikit-learn and numba, which are slow to load."""
+    """Import `LDA` on first use, since it needs scikit-learn and numba, which are slow to load."""
     if name != "LDA":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from laplacebnn.variational.topics.lda import LDA

@@ -1,7 +1,7 @@
 """Mean-field factors whose parameters are themselves random, and the bound that makes that tractable.
 
-The parameters are a function of a component k and of noise xi ~ N(0, I). With a learned r, the ELBO is at least
-E[ln p(z) - ln q(z | k, xi) - ln q(k, xi) + ln r(k, xi | z)] (Ranganath et al. 2016).
+The parameters are a function of a component k and of noise xi ~ N(0, I). With a learned reverse model r, the ELBO is
+at least E[ln p(z) - ln q(z | k, xi) - ln q(k, xi) + ln r(k, xi | z)] (Ranganath et al. 2016).
 """
 
 import math
@@ -15,105 +15,152 @@ from laplacebnn.model.support import Range
 from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.variational.discrete import Factors
 from laplacebnn.variational.family import Approximation, Draw, scale_of
-from laplacebnn.variational.objectives import centred
+from laplacebnn.variational.objectives import subtract_baseline
 from laplacebnn.variational.training import with_gradient
 
-HIDDEN = 32
+#: The size of the reverse model's hidden layer, and the bound on the size of its log standard deviations.
+HIDDEN_UNITS = 32
+MAX_LOG_STD = 8
 
 
-def _log_normal(noise: Tensor) -> Tensor:
+def _log_standard_normal(noise: Tensor) -> Tensor:
     return -0.5 * (noise.square() + math.log(2 * math.pi)).sum(-1)
 
 
 class Reverse(nn.Module):
-    """r(k, xi | z): a softmax, and for each k a diagonal Gaussian, from one hidden layer and a linear path."""
+    """The reverse model r(k, xi | z): a softmax over k, and for each k a diagonal Gaussian over xi.
+
+    Their parameters come from one hidden layer and a linear path. `first` and `last` are the two layers' weights.
+    """
 
     def __init__(self, size: int, components: int, latent: int, like: Tensor) -> None:
         super().__init__()
-        self.first = nn.Parameter(like.new_empty(size, HIDDEN).normal_())
-        self.bias = nn.Parameter(like.new_empty(HIDDEN).normal_())
-        self.last = nn.Parameter(like.new_zeros(HIDDEN + size + 1, components, 2 * latent + 1))
+        self.first = nn.Parameter(like.new_empty(size, HIDDEN_UNITS).normal_())
+        self.bias = nn.Parameter(like.new_empty(HIDDEN_UNITS).normal_())
+        self.last = nn.Parameter(like.new_zeros(HIDDEN_UNITS + size + 1, components, 2 * latent + 1))
 
     def forward(self, features: Tensor, component: Tensor, xi: Tensor) -> Tensor:
+        """Return ln r [S] of the components [S] and xi [S, latent], given the features [S, size] of z."""
         features = features * features.shape[1] ** -0.5
-        hidden = torch.addmm(self.bias, features, self.first).tanh() * (2 * HIDDEN**-0.5)
-        outputs = torch.tensordot(torch.cat([hidden, features, torch.ones_like(hidden[:, :1])], 1), self.last, 1)
+        hidden = torch.addmm(self.bias, features, self.first).tanh() * (2 * HIDDEN_UNITS**-0.5)
+        inputs = torch.cat([hidden, features, torch.ones_like(hidden[:, :1])], 1)
+        # For each component: a logit, the mean of xi, and its log standard deviation.
+        outputs = torch.tensordot(inputs, self.last, 1)
         chosen = outputs[torch.arange(len(xi), device=xi.device), component]
-        mean, raw = chosen[:, 1:].chunk(2, 1)
-        log_scale = 8 * (raw / 8).tanh()
-        choice = chosen[:, 0] - outputs[..., 0].logsumexp(1)
-        return choice + _log_normal((xi - mean) / log_scale.exp()) - log_scale.sum(1)
+        mean, raw_log_std = chosen[:, 1:].chunk(2, 1)
+        log_std = MAX_LOG_STD * (raw_log_std / MAX_LOG_STD).tanh()
+        log_component = chosen[:, 0] - outputs[..., 0].logsumexp(1)
+        return log_component + _log_standard_normal((xi - mean) / log_std.exp()) - log_std.sum(1)
 
 
 class AuxiliaryApproximation(Approximation):
-    """The factors' parameters [width] are the continuous coordinates' means, then the discrete ones' logits."""
+    """A q whose factors have `n_parameters` random parameters: the continuous means, then the discrete logits.
 
-    def __init__(self, frame: Whitening, ranges: list[Range], components: int, latent: int) -> None:
+    Attributes
+    ----------
+    offsets : Parameter [components, n_parameters]
+        Each component's parameters, before xi perturbs them.
+    rho : Parameter [components, continuous coordinates]
+        The scales of the Gaussian factors.
+    logits : Parameter [components]
+        The mixing weights.
+    """
+
+    def __init__(self, whitening: Whitening, ranges: list[Range], components: int, latent: int) -> None:
         super().__init__()
-        like, self.frame, self.factors = frame.centre, frame, Factors(ranges)
-        self.width = len(like) + self.factors.size
-        self.latent = min(latent, self.width)
+        like = whitening.loc
+        self.whitening = whitening
+        self.factors = Factors(ranges)
+        self.n_parameters = len(like) + self.factors.n_parameters
+        self.latent = min(latent, self.n_parameters)
         # Components start in opposite pairs, so that they can fall into different modes.
-        apart = like.new_empty((components + 1) // 2, self.width).normal_() * (components > 1)
-        self.offsets = nn.Parameter(torch.cat([apart, -apart])[:components] * min(1, 4 / self.width) ** 0.5)
+        half = like.new_empty((components + 1) // 2, self.n_parameters).normal_()
+        spread = min(1, 4 / self.n_parameters) ** 0.5 if components > 1 else 0.0
+        self.offsets = nn.Parameter(torch.cat([half, -half])[:components] * spread)
         self.rho = nn.Parameter(like.new_zeros(components, len(like)))
         self.logits = nn.Parameter(like.new_zeros(components))
         self.reverse = Reverse(len(like) + len(ranges), components, self.latent, like)
 
     @abstractmethod
-    def spread(self, component: Tensor, xi: Tensor) -> tuple[Tensor, Tensor | None]:
-        """What xi adds to the factors' parameters [S, width], and the variance [S, 1] that is still left in them."""
+    def perturbation(self, component: Tensor, xi: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the mean [S, n_parameters] of what xi adds to the parameters, and its variance [S, 1] or None."""
 
     @torch.no_grad()
-    def start_at(self, values: Tensor) -> None:
-        self.offsets[:, len(self.frame.centre) :] += self.factors.start(values)
-
-    def _given(self, component: Tensor, path: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """Points, ln q(z | k, xi), and ln r(k, xi | z) - ln q(k, xi)."""
-        frame, size = self.frame, len(self.frame.centre)
-        xi = frame.centre.new_empty(len(component), self.latent).normal_()
-        (moved, variance), offsets = self.spread(component, xi), self.offsets[component]
-        (scale, log_scale), shift = scale_of(self.rho), self.offsets[:, :size] * frame.reach
-        mean, width = torch.addcmul(shift[component], scale[component], moved[:, :size]), scale[component]
-        log_width, logits = log_scale.sum(1)[component], offsets[:, size:] + moved[:, size:]
-        if variance is not None:
-            # What is left integrates out of a Gaussian factor. For a discrete one, r takes it from q.
-            width, log_width = width * (1 + variance).sqrt(), log_width + size / 2 * variance[:, 0].log1p()
-            logits = logits + variance.sqrt() * torch.randn_like(logits)
-        noise = frame.noise(len(component))
-        u = torch.addcmul(mean, width, noise)
-        if not path:
-            u = u.detach()
-            noise = (u - mean) / width
-        points, log_q, features = frame(u), frame.log_normal(noise) - log_width, (u - shift.mean(0)) / scale.mean(0)
-        if self.factors.count:
-            whole = self.factors.sample(logits)
-            log_q = log_q + self.factors.log_probs(logits, whole).sum(1)
-            points, features = torch.cat([points, whole], 1), torch.cat([features, 2 * self.factors.levels(whole)], 1)
-        prior = _log_normal(xi) + self.logits.log_softmax(0)[component]
-        return points, log_q, self.reverse(features / 2, component, xi) - prior
+    def start_discrete_at(self, values: Tensor) -> None:
+        self.offsets[:, len(self.whitening.loc) :] += self.factors.initial_parameters(values)
 
     def draw(self, count: int, paired: bool = False) -> Draw:
-        points, log_q, correction = self._given(self.logits.softmax(0).multinomial(count, replacement=True), path=True)
+        component = self.logits.softmax(0).multinomial(count, replacement=True)
+        points, log_q, correction = self.draw_from(component, reparameterised=True)
         return Draw(points, log_q - correction)
 
+    def draw_from(self, component: Tensor, reparameterised: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """Draw a point from each of the components [S].
 
-def auxiliary_bound(q: Approximation, target: LogJoint, count: int, heat: float = 1.0, path: bool = True) -> Tensor:
-    """The components share the draws equally and are summed by weight, so that the weights have gradients."""
+        Return the points z [S, P], ln q(z | k, xi) [S], and the correction ln r(k, xi | z) - ln q(k, xi) [S].
+        """
+        size = len(self.whitening.loc)
+        xi = self.whitening.loc.new_empty(len(component), self.latent).normal_()
+        perturbation, variance = self.perturbation(component, xi)
+
+        # The parameters of the factors, given k and xi.
+        offsets = self.offsets[component]
+        scale, log_scale = scale_of(self.rho)
+        shift = self.offsets[:, :size] * self.whitening.reach
+        mean = torch.addcmul(shift[component], scale[component], perturbation[:, :size])
+        std = scale[component]
+        log_det = log_scale.sum(1)[component]
+        logits = offsets[:, size:] + perturbation[:, size:]
+        if variance is not None:
+            # A Gaussian factor absorbs this variance exactly. For a discrete one it is drawn, and r takes it from q.
+            std = std * (1 + variance).sqrt()
+            log_det = log_det + size / 2 * variance[:, 0].log1p()
+            logits = logits + variance.sqrt() * torch.randn_like(logits)
+
+        noise = self.whitening.noise(len(component))
+        u = torch.addcmul(mean, std, noise)
+        if not reparameterised:
+            u = u.detach()
+            noise = (u - mean) / std
+        points = self.whitening(u)
+        log_q = self.whitening.log_normal(noise) - log_det
+        features = (u - shift.mean(0)) / scale.mean(0)
+        if self.factors.n_coordinates:
+            discrete = self.factors.sample(logits)
+            log_q = log_q + self.factors.log_probs(logits, discrete).sum(1)
+            points = torch.cat([points, discrete], 1)
+            features = torch.cat([features, 2 * self.factors.features(discrete)], 1)
+
+        log_prior = _log_standard_normal(xi) + self.logits.log_softmax(0)[component]
+        return points, log_q, self.reverse(features / 2, component, xi) - log_prior
+
+
+def auxiliary_bound(
+    q: Approximation, log_joint: LogJoint, count: int, inverse_temperature: float = 1.0, reparameterised: bool = True
+) -> Tensor:
+    """Estimate the auxiliary bound on the ELBO, with the pathwise gradient or else the score function's.
+
+    The components share the draws equally and are summed by weight, so that the weights have gradients.
+    """
     assert isinstance(q, AuxiliaryApproximation)
     components = len(q.logits)
-    each = max(1 if path else 2, count // components)
-    points, log_q, correction = q._given(torch.arange(components, device=q.logits.device).repeat(each), path)
-    if path:
-        value, gradient = target.slope(points, minibatch=True)
-        surrogate = heat * with_gradient(value, (points * gradient).sum(1)) - log_q + correction
+    min_draws = 1 if reparameterised else 2
+    draws = max(min_draws, count // components)
+    component = torch.arange(components, device=q.logits.device).repeat(draws)
+    points, log_q, correction = q.draw_from(component, reparameterised)
+    if reparameterised:
+        log_p, gradient = log_joint.value_and_grad(points, minibatch=True)
+        surrogate = inverse_temperature * with_gradient(log_p, (points * gradient).sum(1)) - log_q + correction
     else:
-        value = target.log_prob(points, minibatch=True)
-        surrogate = heat * value - log_q.detach() + correction
-        surrogate = surrogate + (log_q - log_q.detach()) * centred(surrogate.view(each, -1)).flatten()
-    # While the density fades in, a component that is slow to find its mode must not lose all its weight.
-    weights = q.logits.softmax(0) if heat == 1 else q.logits.softmax(0).detach()
-    bound, surrogate = (
-        (term.view(each, -1).mean(0) * weights).sum() for term in (value - log_q + correction, surrogate)
-    )
-    return with_gradient(bound, surrogate)
+        log_p = log_joint.log_prob(points, minibatch=True)
+        surrogate = inverse_temperature * log_p - log_q.detach() + correction
+        surrogate = surrogate + (log_q - log_q.detach()) * subtract_baseline(surrogate.view(draws, -1)).flatten()
+    weights = q.logits.softmax(0)
+    if inverse_temperature != 1:
+        # While the density fades in, a component that is slow to find its mode must not lose all its weight.
+        weights = weights.detach()
+
+    def expectation(values: Tensor) -> Tensor:
+        return (values.view(draws, -1).mean(0) * weights).sum()
+
+    return with_gradient(expectation(log_p - log_q + correction), expectation(surrogate))

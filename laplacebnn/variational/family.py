@@ -11,69 +11,71 @@ from torch.nn.functional import softplus
 from laplacebnn.model.support import Range
 from laplacebnn.optimize.whitening import Whitening
 
-#: A scale is WIDEST softplus(rho) in the frame's units. It starts at 1, where the softplus is still exponential.
-WIDEST = 100.0
-UNIT_RHO = math.log(math.expm1(1 / WIDEST))
+#: In whitened units, a scale is SOFTPLUS_SCALE * softplus(rho + UNIT_RHO). That is 1 at rho = 0, where the softplus is
+#: still exponential, and it grows only linearly beyond SOFTPLUS_SCALE.
+SOFTPLUS_SCALE = 100.0
+UNIT_RHO = math.log(math.expm1(1 / SOFTPLUS_SCALE))
 
 
 def log_softplus(rho: Tensor) -> Tensor:
-    """Finite also where the softplus rounds to 0."""
+    """Return ln softplus(rho), which stays finite where the softplus itself rounds to 0."""
     return softplus(rho.clamp(min=-30)).log() + (rho + 30).clamp(max=0)
 
 
 def scale_of(rho: Tensor) -> tuple[Tensor, Tensor]:
-    """A scale that is 1 at rho = 0, and its logarithm."""
-    log_scale = log_softplus(rho + UNIT_RHO) + math.log(WIDEST)
+    """Return the positive scale that an unconstrained rho stands for, and its logarithm. The scale is 1 at rho = 0."""
+    log_scale = log_softplus(rho + UNIT_RHO) + math.log(SOFTPLUS_SCALE)
     return log_scale.exp(), log_scale
 
 
 class Draw(NamedTuple):
-    """Points [S, P], and ln q of each, or for an auxiliary bound the term that takes its place."""
+    """Points [S, P] with their ln q [S]. For an auxiliary bound, `log_q` is the term that takes the place of ln q."""
 
     points: Tensor
     log_q: Tensor
 
 
 class Approximation(nn.Module, ABC):
-    """A member of a family, with its parameters."""
+    """A distribution q from a family, with its trainable parameters. These are in the units of `whitening`."""
 
-    frame: Whitening
+    whitening: Whitening
 
     @abstractmethod
     def draw(self, count: int, paired: bool = False) -> Draw:
-        """Reparameterised draws, independent or in opposite pairs."""
+        """Draw reparameterised points. With `paired` they are antithetic, where the family can do that."""
 
     def log_probs(self, points: Tensor) -> Tensor:
-        """ln q by independent part, [S, P] or [S, 1]."""
+        """Return ln q of each coordinate, [S, P], if they are independent, or else of each point, [S, 1]."""
         raise ValueError("This family has no density in closed form, only a bound. Use sample() and elbo().")
 
-    def start_at(self, values: Tensor) -> None:
+    def start_discrete_at(self, values: Tensor) -> None:
         """Move the discrete coordinates near these values."""
         raise TypeError("This family has no discrete coordinates.")
 
     @torch.no_grad()
-    def centre(self) -> Tensor:
-        """The mean, exact or estimated."""
+    def mean(self) -> Tensor:
+        """Return the mean [P]. Unless a family knows it, it is estimated from 256 draws."""
         return torch.stack([self.draw(16, paired=True).points.mean(0) for _ in range(16)]).mean(0)
 
 
 class Family(ABC):
-    """The options of a family, and the training that suits it."""
+    """The options of a variational family. Its class attributes describe the training that suits it."""
 
     name: ClassVar[str]
-    #: Whether it can use a frame that undoes correlations, and whether it has discrete members.
-    dense: ClassVar[bool] = True
-    discrete: ClassVar[bool] = False
-    rate: ClassVar[float] = 0.03
-    #: The most draws in a step, the least steps, and the steps over which a density's logarithm is faded in.
-    draws: ClassVar[int] = 32
-    least: ClassVar[int] = 300
-    annealing: ClassVar[int] = 0
+    #: Whether it can use a whitening that undoes correlations.
+    dense_whitening: ClassVar[bool] = True
+    supports_discrete: ClassVar[bool] = False
+    learning_rate: ClassVar[float] = 0.03
+    #: The most draws in one step, by default.
+    max_draws: ClassVar[int] = 32
+    #: On a density: the fewest steps at the full learning rate, and the steps over which ln p is faded in.
+    min_steps: ClassVar[int] = 300
+    annealing_steps: ClassVar[int] = 0
 
     @abstractmethod
-    def floats(self, size: int) -> int:
-        """About how many parameters a member has."""
+    def numel(self, size: int) -> int:
+        """Return about how many parameters an approximation over `size` coordinates has."""
 
     @abstractmethod
-    def build(self, frame: Whitening, ranges: list[Range]) -> Approximation:
-        """A member near the frame's own Gaussian, with discrete coordinates over these ranges."""
+    def build(self, whitening: Whitening, ranges: list[Range]) -> Approximation:
+        """Return an approximation near the whitening's own Gaussian, with discrete coordinates over `ranges`."""

@@ -10,53 +10,64 @@ from torch.linalg import vecdot
 from torch.nn.functional import softplus
 
 from laplacebnn.core.errors import check_count
+from laplacebnn.core.serialize import loadable_option
 from laplacebnn.model.support import Range
 from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.variational.family import Approximation, Draw, Family, scale_of
 
-#: The least slope of a layer, so that its determinant never rounds to 0.
+#: The floor under a layer's positive parameters, so that its determinant never rounds to 0.
 FLOOR = 1e-6
+#: The steps that invert a planar layer.
+BISECTION_STEPS = 36
+NEWTON_STEPS = 2
 
 
 def _positive(raw: Tensor) -> Tensor:
-    """A softplus that is 1 at 0."""
+    """Map real numbers to numbers above `FLOOR`, by a softplus that is 1 at 0."""
     return FLOOR + (1 - FLOOR) * softplus(raw + math.log(math.e - 1))
 
 
 @dataclass(frozen=True)
 class FlowFamily(Family, ABC):
-    """Raw parameters are [layers, ..., width], and broadcast against points [..., D]."""
+    """A kind of flow. It holds no parameters: its methods take them as one unconstrained tensor, `raw`.
+
+    `raw` is [layers, ..., n], with n numbers for each layer. Its middle axes broadcast against points [..., D].
+    """
 
     layers: int = 8
-    rate, draws, least, annealing = 0.02, 128, 3000, 1500
+    learning_rate = 0.02
+    max_draws = 128
+    min_steps = 3000
+    annealing_steps = 1500
 
     def __post_init__(self) -> None:
         check_count("layers", self.layers)
 
-    def floats(self, size: int) -> int:
+    def numel(self, size: int) -> int:
         return 4 * (self.layers + 1) * size
 
-    def build(self, frame: Whitening, ranges: list[Range]) -> Approximation:
-        return FlowApproximation(frame, Flow(self, frame.centre))
+    def build(self, whitening: Whitening, ranges: list[Range]) -> Approximation:
+        return FlowApproximation(whitening, Flow(self, whitening.loc))
 
     @abstractmethod
     def identity(self, like: Tensor) -> Tensor:
-        """Random raw parameters [layers, width] at which every layer leaves points like this as they are."""
+        """Return random raw parameters [layers, n] at which the flow is the identity on points like `like` [D]."""
 
     @abstractmethod
     def forward(self, raw: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        """The image of z, and the log determinant there."""
+        """Return the image [..., D] of z under the flow, and the log determinant of its Jacobian [...]."""
 
     @abstractmethod
     def inverse(self, raw: Tensor, z: Tensor) -> Tensor:
-        """The point whose image is z."""
+        """Return the points [..., D] whose image is z."""
 
 
+@loadable_option
 @dataclass(frozen=True)
 class Planar(FlowFamily):
-    """`layers` maps z + u tanh(w'z + b), each with w'u > -1.
+    """A flow of `layers` maps z + u tanh(w'z + b), each with w'u > -1.
 
-    A layer's raw parameters are sqrt(D) u, sqrt(D) w and b, and u is then moved along w to keep that bound.
+    A layer's raw parameters are sqrt(D) u, sqrt(D) w and b. Then u is moved along w to keep that bound.
     """
 
     name = "planar"
@@ -67,44 +78,57 @@ class Planar(FlowFamily):
         return raw
 
     def _constrained(self, raw: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """u, w, b, and the slope 1 + w'u."""
+        """Return each layer's u, w and b, and 1 + w'u, which is its determinant where w'z + b = 0."""
         size = raw.shape[-1] // 2
-        (u, w), b = (raw[..., :-1] * size**-0.5).chunk(2, -1), raw[..., -1:]
-        overlap = vecdot(w, u)[..., None]
-        slope = _positive(overlap)
-        return u + (slope - 1 - overlap) * w / vecdot(w, w)[..., None].clamp(min=1e-20), w, b, slope
+        u, w = (raw[..., :-1] * size**-0.5).chunk(2, -1)
+        b = raw[..., -1:]
+        w_dot_u = vecdot(w, u)[..., None]
+        central_det = _positive(w_dot_u)
+        u = u + (central_det - 1 - w_dot_u) * w / vecdot(w, w)[..., None].clamp(min=1e-20)
+        return u, w, b, central_det
 
     def forward(self, raw: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        *layers, slope = self._constrained(raw)
-        heights = []
-        for u, w, b in zip(*layers):
-            heights.append(
-                (torch.addmv(b, z, w)[:, None] if raw.ndim == z.ndim == 2 else vecdot(z, w)[..., None] + b).tanh()
-            )
-            z = torch.addcmul(z, heights[-1], u)
-        squares = torch.cat(heights, -1).square()
-        return z, (squares + slope[..., 0].movedim(0, -1) * (1 - squares)).log().sum(-1)
+        all_u, all_w, all_b, central_dets = self._constrained(raw)
+        shared_parameters = raw.ndim == z.ndim == 2
+        activations = []
+        for u, w, b in zip(all_u, all_w, all_b):
+            a = torch.addmv(b, z, w)[:, None] if shared_parameters else vecdot(z, w)[..., None] + b
+            activation = a.tanh()
+            z = torch.addcmul(z, activation, u)
+            activations.append(activation)
+        squares = torch.cat(activations, -1).square()
+        determinants = squares + central_dets[..., 0].movedim(0, -1) * (1 - squares)
+        return z, determinants.log().sum(-1)
 
     def inverse(self, raw: Tensor, z: Tensor) -> Tensor:
-        for u, w, b, slope in reversed(list(zip(*self._constrained(raw)))):
-            # a + (slope - 1) tanh(a) rises with a, so bisection finds it. Newton's steps polish, and carry gradients.
-            goal, gain = vecdot(z, w)[..., None] + b, slope - 1
-            with torch.no_grad():
-                a, step = goal.clone(), gain.abs()
-                for _ in range(36):
-                    step = step / 2
-                    a -= step * (a + gain * a.tanh() - goal).sign()
-            for _ in range(2):
-                a = a - (a + gain * a.tanh() - goal) / (1 + gain * (1 - a.tanh().square()))
+        for u, w, b, central_det in reversed(list(zip(*self._constrained(raw)))):
+            a = _solve_planar(vecdot(z, w)[..., None] + b, central_det - 1)
             z = z - a.tanh() * u
         return z
 
 
+def _solve_planar(image: Tensor, w_dot_u: Tensor) -> Tensor:
+    """Solve a + w'u tanh(a) = image for a.
+
+    The left side rises with a, so bisection finds the root. Newton steps then polish it, and carry the gradients.
+    """
+    with torch.no_grad():
+        a = image.clone()
+        step = w_dot_u.abs()
+        for _ in range(BISECTION_STEPS):
+            step = step / 2
+            a -= step * (a + w_dot_u * a.tanh() - image).sign()
+    for _ in range(NEWTON_STEPS):
+        a = a - (a + w_dot_u * a.tanh() - image) / (1 + w_dot_u * (1 - a.tanh().square()))
+    return a
+
+
+@loadable_option
 @dataclass(frozen=True)
 class Radial(FlowFamily):
-    """`layers` maps z + b (z - z0) / (a + |z - z0|), each with a > 0 and b > -a.
+    """A flow of `layers` maps z + b (z - z0) / (a + |z - z0|), each with a > 0 and b > -a.
 
-    A layer's raw parameters are z0, a and a + b. The last two go through a softplus that is 1 at 0.
+    A layer's raw parameters are z0, a and c = a + b. The last two go through a softplus that is 1 at 0.
     """
 
     name = "radial"
@@ -115,23 +139,29 @@ class Radial(FlowFamily):
         return raw
 
     def _constrained(self, raw: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """z0, a, and a + b."""
+        """Return each layer's z0, a and c."""
         return raw[..., :-2], _positive(raw[..., -2:-1]), _positive(raw[..., -1:])
 
     def forward(self, raw: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        layers, radii = self._constrained(raw), []
-        for origin, a, c in zip(*layers):
+        origins, all_a, all_c = self._constrained(raw)
+        radii = []
+        for origin, a, c in zip(origins, all_a, all_c):
             offset = z - origin
-            radii.append(torch.linalg.vector_norm(offset, dim=-1, keepdim=True))
-            z = torch.addcmul(origin, offset, (c + radii[-1]) / (a + radii[-1]))
-        r, (a, c) = torch.cat(radii, -1), (value[..., 0].movedim(0, -1) for value in layers[1:])
-        along = (r * (r + 2 * a) + a * c).log() - 2 * (a + r).log()
-        return z, (along + (z.shape[-1] - 1) * ((c + r) / (a + r)).log()).sum(-1)
+            r = torch.linalg.vector_norm(offset, dim=-1, keepdim=True)
+            z = torch.addcmul(origin, offset, (c + r) / (a + r))
+            radii.append(r)
+        # The determinants of all layers at once, with the layers along the last axis.
+        r = torch.cat(radii, -1)
+        a = all_a[..., 0].movedim(0, -1)
+        c = all_c[..., 0].movedim(0, -1)
+        log_radial_stretch = (r * (r + 2 * a) + a * c).log() - 2 * (a + r).log()
+        log_tangential_stretch = ((c + r) / (a + r)).log()
+        return z, (log_radial_stretch + (z.shape[-1] - 1) * log_tangential_stretch).sum(-1)
 
     def inverse(self, raw: Tensor, z: Tensor) -> Tensor:
         for origin, a, c in reversed(list(zip(*self._constrained(raw)))):
             image = torch.linalg.vector_norm(z - origin, dim=-1, keepdim=True)
-            # The positive root of r^2 + (c - image) r - a image, in the form that does not cancel.
+            # The radius is the positive root of r^2 + (c - image) r - a image, in the form that does not cancel.
             larger = ((c - image).abs() + ((c - image).square() + 4 * a * image).sqrt()) / 2
             r = larger.where(image > c, a * image / larger)
             z = origin + (z - origin) * (a + r) / (c + r)
@@ -139,53 +169,68 @@ class Radial(FlowFamily):
 
 
 class Flow(nn.Module):
-    """An invertible map of points [S, D]: the family's layers, then a shift and a scale for each coordinate."""
+    """An invertible map of points [S, D]: the family's layers, then a shift and a scale for each coordinate.
+
+    It starts as the identity. In both directions, `reach` multiplies the shift, as in `Whitening`.
+    """
 
     def __init__(self, family: FlowFamily, like: Tensor) -> None:
         super().__init__()
-        self.family, self.raw = family, nn.Parameter(family.identity(like))
-        self.moves = nn.Parameter(like.new_zeros(2, len(like)))
+        self.family = family
+        self.raw = nn.Parameter(family.identity(like))
+        self.shift_and_rho = nn.Parameter(like.new_zeros(2, len(like)))
 
     def forward(self, z: Tensor, reach: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
-        """The image of z, and the log determinant there [S]."""
-        (z, log_det), (scale, log_scale) = self.family.forward(self.raw, z), scale_of(self.moves[1])
-        return torch.addcmul(self.moves[0] * reach, z, scale), log_det + log_scale.sum()
+        """Return the image [S, D] of z, and the log determinant of the Jacobian [S]."""
+        z, log_det = self.family.forward(self.raw, z)
+        scale, log_scale = scale_of(self.shift_and_rho[1])
+        shift = self.shift_and_rho[0] * reach
+        return torch.addcmul(shift, z, scale), log_det + log_scale.sum()
 
     def inverse(self, z: Tensor, reach: Tensor | float = 1.0) -> Tensor:
-        return self.family.inverse(self.raw, (z - self.moves[0] * reach) / scale_of(self.moves[1])[0])
+        """Return the points [S, D] whose image is z."""
+        centred = z - self.shift_and_rho[0] * reach
+        scale, _ = scale_of(self.shift_and_rho[1])
+        return self.family.inverse(self.raw, centred / scale)
 
 
 class Base(ABC):
     """A distribution over points, for a flow to start from."""
 
     @abstractmethod
-    def sample(self, count: int) -> Tensor: ...
+    def sample(self, count: int) -> Tensor:
+        """Draw points [count, P]."""
 
     @abstractmethod
-    def log_prob(self, points: Tensor) -> Tensor: ...
+    def log_prob(self, points: Tensor) -> Tensor:
+        """Return the log density [S] at points [S, P]."""
 
 
 class FlowApproximation(Approximation):
-    """The flow acts inside the frame, on a standard normal or on the draws of `base`.
+    """A flow in whitened coordinates, applied to a standard normal or to the draws of `base`.
 
-    Its last shift and scale make that a learned diagonal base, in a form that needs no step size of its own.
+    The flow's last shift and scale do the work of a learned diagonal base, and need no step size of their own.
     """
 
-    def __init__(self, frame: Whitening, flow: Flow, base: Base | None = None) -> None:
+    def __init__(self, whitening: Whitening, flow: Flow, base: Base | None = None) -> None:
         super().__init__()
-        self.frame, self.flow, self.base = frame, flow, base
+        self.whitening = whitening
+        self.flow = flow
+        self.base = base
 
     def draw(self, count: int, paired: bool = False) -> Draw:
         if self.base is None:
-            start = self.frame.noise(count, paired)
-            log_q = self.frame.log_normal(start)
+            start = self.whitening.noise(count, paired)
+            log_base = self.whitening.log_normal(start)
         else:
             points = self.base.sample(count)
-            start, log_q = self.frame.inverse(points), self.base.log_prob(points)
-        end, log_det = self.flow(start, self.frame.reach)
-        return Draw(self.frame(end), log_q - log_det)
+            start = self.whitening.inverse(points)
+            log_base = self.base.log_prob(points)
+        end, log_det = self.flow(start, self.whitening.reach)
+        return Draw(self.whitening(end), log_base - log_det)
 
     def log_probs(self, points: Tensor) -> Tensor:
-        start = self.flow.inverse(self.frame.inverse(points), self.frame.reach)
-        log_q = self.frame.log_normal(start) if self.base is None else self.base.log_prob(self.frame(start))
-        return (log_q - self.flow(start)[1])[:, None]
+        start = self.flow.inverse(self.whitening.inverse(points), self.whitening.reach)
+        log_base = self.whitening.log_normal(start) if self.base is None else self.base.log_prob(self.whitening(start))
+        _, log_det = self.flow(start)
+        return (log_base - log_det)[:, None]

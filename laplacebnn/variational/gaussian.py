@@ -7,151 +7,191 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from laplacebnn.core.serialize import loadable_option
 from laplacebnn.model.support import Range
 from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.variational.discrete import Factors
 from laplacebnn.variational.family import Approximation, Draw, Family, scale_of
+from laplacebnn.variational.training import with_gradient
 
 
 class GaussianApproximation(Approximation):
-    """`moves` holds the shift of the mean and rho, both in the frame's units."""
+    """A Gaussian q. `shift_and_rho` [2, P] holds the mean and the rho of each scale, in whitened units."""
 
-    def __init__(self, frame: Whitening) -> None:
+    def __init__(self, whitening: Whitening) -> None:
         super().__init__()
-        self.frame, self.moves = frame, nn.Parameter(frame.centre.new_zeros(2, len(frame.centre)))
+        self.whitening = whitening
+        self.shift_and_rho = nn.Parameter(whitening.loc.new_zeros(2, len(whitening.loc)))
 
-    def _parts(self) -> tuple[Tensor, Tensor, Tensor]:
-        shift, rho = self.moves.unbind()
-        return shift * self.frame.reach, *scale_of(rho)
+    def _shift_and_scale(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the mean, the scale and the log scale in whitened coordinates, each [P]."""
+        shift, rho = self.shift_and_rho.unbind()
+        shift = shift * self.whitening.reach
+        scale, log_scale = scale_of(rho)
+        return shift, scale, log_scale
 
     @torch.no_grad()
-    def centre(self) -> Tensor:
-        return self.frame(self._parts()[0][None])[0]
+    def mean(self) -> Tensor:
+        shift, _, _ = self._shift_and_scale()
+        return self.whitening(shift[None])[0]
 
     @abstractmethod
-    def covariance(self) -> Tensor: ...
+    def covariance(self) -> Tensor:
+        """Return the covariance [P, P]."""
 
     @abstractmethod
-    def variances(self) -> Tensor: ...
+    def variances(self) -> Tensor:
+        """Return the marginal variances [P]."""
 
     @abstractmethod
     def draw_with_moments(self, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For a diagonal frame: paired points, the mean, the variances, and half the covariance's log determinant."""
+        """Return antithetic points [count, P], the mean [P], the variances [P] and ln det(covariance) / 2.
+
+        The whitening must be diagonal.
+        """
 
 
 class DiagonalGaussian(GaussianApproximation):
+    """A Gaussian with independent coordinates."""
+
     def draw_with_moments(self, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        shift, scale, log_scale = self._parts()
-        mean, width = self.frame(shift), scale * self.frame.root
-        points = torch.addcmul(mean, width, self.frame.noise(count, paired=True))
-        return points, mean, width.square(), log_scale.sum() + self.frame.log_det
+        shift, scale, log_scale = self._shift_and_scale()
+        mean = self.whitening(shift)
+        std = scale * self.whitening.scale
+        points = torch.addcmul(mean, std, self.whitening.noise(count, paired=True))
+        return points, mean, std.square(), log_scale.sum() + self.whitening.log_det
 
     def draw(self, count: int, paired: bool = False) -> Draw:
-        (shift, scale, log_scale), noise = self._parts(), self.frame.noise(count, paired)
-        return Draw(self.frame(torch.addcmul(shift, scale, noise)), self.frame.log_normal(noise) - log_scale.sum())
+        shift, scale, log_scale = self._shift_and_scale()
+        noise = self.whitening.noise(count, paired)
+        points = self.whitening(torch.addcmul(shift, scale, noise))
+        return Draw(points, self.whitening.log_normal(noise) - log_scale.sum())
 
     def log_probs(self, points: Tensor) -> Tensor:
-        shift, scale, log_scale = self._parts()
-        noise = (self.frame.inverse(points) - shift) / scale
-        return -0.5 * (noise.square() + math.log(2 * math.pi)) - log_scale - self.frame.root.log()
+        shift, scale, log_scale = self._shift_and_scale()
+        noise = (self.whitening.inverse(points) - shift) / scale
+        return -0.5 * (noise.square() + math.log(2 * math.pi)) - log_scale - self.whitening.scale.log()
 
     def variances(self) -> Tensor:
-        return (self._parts()[1] * self.frame.root).square()
+        _, scale, _ = self._shift_and_scale()
+        return (scale * self.whitening.scale).square()
 
     def covariance(self) -> Tensor:
         return self.variances().diag()
 
 
+def _correlate(noise: Tensor, lower: Tensor) -> Tensor:
+    """Multiply each row of noise [S, P] by I + lower / sqrt(P), where `lower` is strictly lower triangular."""
+    return torch.addmm(noise, noise, lower.T, alpha=len(lower) ** -0.5)
+
+
+def _decorrelate(correlated: Tensor, lower: Tensor) -> Tensor:
+    """Invert `_correlate`."""
+    upper = lower.T * len(lower) ** -0.5
+    return torch.linalg.solve_triangular(upper, correlated, upper=True, left=False, unitriangular=True)
+
+
 class FullGaussian(GaussianApproximation):
-    """The root of the covariance, in the frame, is diag(scale) (I + lower / sqrt(P))."""
+    """A Gaussian whose covariance, in whitened coordinates, has the square root diag(scale) (I + lower / sqrt(P))."""
 
-    def __init__(self, frame: Whitening) -> None:
-        super().__init__(frame)
-        self.lower = nn.Parameter(frame.centre.new_zeros(len(frame.centre), len(frame.centre)))
-
-    def _mixed(self, noise: Tensor, lower: Tensor) -> Tensor:
-        return torch.addmm(noise, noise, lower.T, alpha=len(lower) ** -0.5)
-
-    def _unmixed(self, mixed: Tensor, lower: Tensor) -> Tensor:
-        upper = lower.T * len(lower) ** -0.5
-        return torch.linalg.solve_triangular(upper, mixed, upper=True, left=False, unitriangular=True)
+    def __init__(self, whitening: Whitening) -> None:
+        super().__init__(whitening)
+        size = len(whitening.loc)
+        self.lower = nn.Parameter(whitening.loc.new_zeros(size, size))
 
     def draw_with_moments(self, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        (shift, scale, log_scale), lower = self._parts(), self.lower.tril(-1)
-        mean, width = self.frame(shift), scale * self.frame.root
-        points = torch.addcmul(mean, width, self._mixed(self.frame.noise(count, paired=True), lower))
-        variances = width.square() * (1 + torch.linalg.vecdot(lower, lower) / len(lower))
-        return points, mean, variances, log_scale.sum() + self.frame.log_det
+        shift, scale, log_scale = self._shift_and_scale()
+        lower = self.lower.tril(-1)
+        mean = self.whitening(shift)
+        row_scale = scale * self.whitening.scale
+        points = torch.addcmul(mean, row_scale, _correlate(self.whitening.noise(count, paired=True), lower))
+        variances = row_scale.square() * (1 + torch.linalg.vecdot(lower, lower) / len(lower))
+        return points, mean, variances, log_scale.sum() + self.whitening.log_det
 
     def draw(self, count: int, paired: bool = False) -> Draw:
-        """ln q has a gradient only through the points (Roeder et al. 2017), which has no noise once q is exact."""
-        (shift, scale, log_scale), lower, noise = self._parts(), self.lower.tril(-1), self.frame.noise(count, paired)
-        u = torch.addcmul(shift, scale, self._mixed(noise, lower))
+        """Draw points whose ln q has a gradient only through the points themselves (Roeder et al. 2017).
+
+        The ELBO's gradient then has no noise once q is exact.
+        """
+        shift, scale, log_scale = self._shift_and_scale()
+        lower = self.lower.tril(-1)
+        noise = self.whitening.noise(count, paired)
+        u = torch.addcmul(shift, scale, _correlate(noise, lower))
         if u.requires_grad:
-            again = self._unmixed((u - shift.detach()) / scale.detach(), lower.detach())
-            noise = again - again.detach() + noise
-        return Draw(self.frame(u), self.frame.log_normal(noise) - log_scale.sum().detach())
+            noise_from_u = _decorrelate((u - shift.detach()) / scale.detach(), lower.detach())
+            noise = with_gradient(noise, noise_from_u)
+        return Draw(self.whitening(u), self.whitening.log_normal(noise) - log_scale.sum().detach())
 
     def log_probs(self, points: Tensor) -> Tensor:
-        shift, scale, log_scale = self._parts()
-        noise = self._unmixed((self.frame.inverse(points) - shift) / scale, self.lower.tril(-1))
-        return (self.frame.log_normal(noise) - log_scale.sum())[:, None]
+        shift, scale, log_scale = self._shift_and_scale()
+        noise = _decorrelate((self.whitening.inverse(points) - shift) / scale, self.lower.tril(-1))
+        return (self.whitening.log_normal(noise) - log_scale.sum())[:, None]
 
-    def _root_rows(self) -> Tensor:
-        identity = torch.ones_like(self.frame.centre).diag()
-        return self.frame.stretch(self._parts()[1] * self._mixed(identity, self.lower.tril(-1)))
+    def _covariance_root(self) -> Tensor:
+        """Return R [P, P] such that the covariance is R' R."""
+        _, scale, _ = self._shift_and_scale()
+        identity = torch.ones_like(self.whitening.loc).diag()
+        return self.whitening.jvp(scale * _correlate(identity, self.lower.tril(-1)))
 
     def variances(self) -> Tensor:
-        return self._root_rows().square().sum(0)
+        return self._covariance_root().square().sum(0)
 
     def covariance(self) -> Tensor:
-        rows = self._root_rows()
-        return rows.T @ rows
+        root = self._covariance_root()
+        return root.T @ root
 
 
 class MixedFactors(Approximation):
-    """Independent Gaussian and discrete coordinates. It is trained by the score function."""
+    """Independent Gaussian and discrete coordinates. It is trained by the score-function estimator."""
 
-    def __init__(self, frame: Whitening, ranges: list[Range]) -> None:
+    def __init__(self, whitening: Whitening, ranges: list[Range]) -> None:
         super().__init__()
-        self.frame, self.gaussian, self.factors = frame, DiagonalGaussian(frame), Factors(ranges)
-        self.logits = nn.Parameter(frame.centre.new_zeros(self.factors.size))
+        self.whitening = whitening
+        self.gaussian = DiagonalGaussian(whitening)
+        self.factors = Factors(ranges)
+        self.logits = nn.Parameter(whitening.loc.new_zeros(self.factors.n_parameters))
 
     def draw(self, count: int, paired: bool = False) -> Draw:
-        parts = self.gaussian.draw(count).points, self.factors.sample(self.logits.expand(count, -1))
-        points = torch.cat(parts, 1)
+        continuous = self.gaussian.draw(count).points
+        discrete = self.factors.sample(self.logits.expand(count, -1))
+        points = torch.cat([continuous, discrete], 1)
         return Draw(points, self.log_probs(points).sum(1))
 
     def log_probs(self, points: Tensor) -> Tensor:
-        real, whole = points.tensor_split([len(self.frame.centre)], 1)
-        return torch.cat([self.gaussian.log_probs(real), self.factors.log_probs(self.logits, whole)], 1)
+        continuous, discrete = points.tensor_split([len(self.whitening.loc)], 1)
+        return torch.cat([self.gaussian.log_probs(continuous), self.factors.log_probs(self.logits, discrete)], 1)
 
     @torch.no_grad()
-    def start_at(self, values: Tensor) -> None:
-        self.logits.copy_(self.factors.start(values))
+    def start_discrete_at(self, values: Tensor) -> None:
+        self.logits.copy_(self.factors.initial_parameters(values))
 
 
+@loadable_option
 @dataclass(frozen=True)
 class MeanField(Family):
     """Independent coordinates (Blundell et al. 2015). It underestimates the variance of correlated ones."""
 
-    name, dense, discrete = "mean_field", False, True
+    name = "mean_field"
+    dense_whitening = False
+    supports_discrete = True
 
-    def floats(self, size: int) -> int:
+    def numel(self, size: int) -> int:
         return 2 * size
 
-    def build(self, frame: Whitening, ranges: list[Range]) -> Approximation:
-        return MixedFactors(frame, ranges) if ranges else DiagonalGaussian(frame)
+    def build(self, whitening: Whitening, ranges: list[Range]) -> Approximation:
+        return MixedFactors(whitening, ranges) if ranges else DiagonalGaussian(whitening)
 
 
+@loadable_option
 @dataclass(frozen=True)
 class FullRank(Family):
-    """Any Gaussian."""
+    """A Gaussian with a full covariance matrix."""
 
-    name, rate = "full_rank", 0.02
+    name = "full_rank"
+    learning_rate = 0.02
 
-    def floats(self, size: int) -> int:
+    def numel(self, size: int) -> int:
         return size**2
 
-    def build(self, frame: Whitening, ranges: list[Range]) -> Approximation:
-        return FullGaussian(frame)
+    def build(self, whitening: Whitening, ranges: list[Range]) -> Approximation:
+        return FullGaussian(whitening)

@@ -7,69 +7,91 @@ import torch
 from torch import Tensor, nn
 
 from laplacebnn.core.errors import check_choice, check_count
+from laplacebnn.core.serialize import loadable_option
 from laplacebnn.model.support import Range
 from laplacebnn.optimize.whitening import Whitening
-from laplacebnn.variational.auxiliary import HIDDEN, AuxiliaryApproximation
+from laplacebnn.variational.auxiliary import HIDDEN_UNITS, AuxiliaryApproximation
 from laplacebnn.variational.family import Approximation, Family
 from laplacebnn.variational.flows import FlowFamily, Planar, Radial
 
+#: Added to the diagonal of the kernel matrix, so that it has a Cholesky factor.
+JITTER = 1e-6
+
+
+def _output_scale(n_parameters: int) -> float:
+    """Return the factor on a prior's output that keeps its norm bounded, however many parameters there are."""
+    return min(1, 8 / n_parameters) ** 0.5
+
 
 class LinearPrior(AuxiliaryApproximation):
-    """Each component loads xi, or its image under a flow, onto the factors' parameters."""
+    """A prior in which each component adds a linear map of xi, or of a flow of xi, to the factors' parameters."""
 
     def __init__(
-        self, frame: Whitening, ranges: list[Range], components: int, latent: int, flow: FlowFamily | None
+        self, whitening: Whitening, ranges: list[Range], components: int, latent: int, flow: FlowFamily | None
     ) -> None:
-        super().__init__(frame, ranges, components, latent)
-        like, self.flow = frame.centre, flow
-        self.loadings = nn.Parameter(like.new_empty(components, self.latent, self.width).normal_(std=0.1))
+        super().__init__(whitening, ranges, components, latent)
+        like = whitening.loc
+        self.flow = flow
+        self.loadings = nn.Parameter(like.new_empty(components, self.latent, self.n_parameters).normal_(std=0.1))
         self.raw = None if flow is None else nn.Parameter(flow.identity(like.new_empty(self.latent)))
 
-    def spread(self, component: Tensor, xi: Tensor) -> tuple[Tensor, None]:
+    def perturbation(self, component: Tensor, xi: Tensor) -> tuple[Tensor, None]:
         if self.flow is not None and self.raw is not None:
-            xi = self.flow.forward(self.raw, xi)[0]  # r covers the flow's input, so no determinant enters
-        placed = torch.nn.functional.one_hot(component, len(self.loadings))[..., None] * xi[:, None]
-        return placed.flatten(1) @ self.loadings.flatten(0, 1) * min(1, 8 / self.width) ** 0.5, None
+            xi, _ = self.flow.forward(self.raw, xi)  # r is a density over the flow's input, so no determinant enters
+        by_component = torch.nn.functional.one_hot(component, len(self.loadings))[..., None] * xi[:, None]
+        return by_component.flatten(1) @ self.loadings.flatten(0, 1) * _output_scale(self.n_parameters), None
 
 
 class ProcessPrior(AuxiliaryApproximation):
-    """Each parameter is a Gaussian process at xi, conditioned on learned data. `outputs` are kept whitened."""
+    """A prior in which each parameter is a Gaussian process at xi, conditioned on learned inputs and outputs.
 
-    def __init__(self, frame: Whitening, ranges: list[Range], points: int, latent: int) -> None:
-        super().__init__(frame, ranges, 1, latent)
-        like = frame.centre
+    `outputs` are kept whitened: the process's values at `inputs` are L outputs, where L L' is the kernel matrix.
+    """
+
+    def __init__(self, whitening: Whitening, ranges: list[Range], points: int, latent: int) -> None:
+        super().__init__(whitening, ranges, 1, latent)
+        like = whitening.loc
         self.inputs = nn.Parameter(like.new_empty(points, self.latent).normal_(std=1.5))
-        self.outputs = nn.Parameter(like.new_empty(points, self.width).normal_(std=0.2))
+        self.outputs = nn.Parameter(like.new_empty(points, self.n_parameters).normal_(std=0.2))
         self.log_lengths = nn.Parameter(like.new_full((self.latent,), 1.0))
         self.log_amplitude = nn.Parameter(like.new_zeros(()))
 
-    def _kernel(self, points: Tensor) -> Tensor:
-        offsets = (points[:, None] - self.inputs).double() / self.log_lengths.exp()
+    def _kernel(self, xi: Tensor) -> Tensor:
+        """Return the squared-exponential kernel [S, points] between xi and the learned inputs, at unit amplitude."""
+        offsets = (xi[:, None] - self.inputs).double() / self.log_lengths.exp()
         return (-0.5 * offsets.square().sum(2)).exp()
 
-    def spread(self, component: Tensor, xi: Tensor) -> tuple[Tensor, Tensor]:
+    def perturbation(self, component: Tensor, xi: Tensor) -> tuple[Tensor, Tensor]:
         gram = self._kernel(self.inputs)
-        lower = torch.linalg.cholesky_ex(gram + 1e-6 * torch.ones_like(gram[0]).diag()).L
-        whitened = torch.linalg.solve_triangular(lower.T, self._kernel(xi), upper=True, left=False)
-        left = (1 - whitened.square().sum(1, keepdim=True)).clamp(min=1e-12)
+        cholesky = torch.linalg.cholesky_ex(gram + JITTER * torch.ones_like(gram[0]).diag()).L
+        weights = torch.linalg.solve_triangular(cholesky.T, self._kernel(xi), upper=True, left=False)
+        unexplained = (1 - weights.square().sum(1, keepdim=True)).clamp(min=1e-12)
         amplitude = self.log_amplitude.exp()
-        mean = whitened.to(xi) @ self.outputs * (amplitude * min(1, 8 / self.width) ** 0.5)
-        return mean, amplitude.square() * left.to(xi)
+        mean = weights.to(xi) @ self.outputs * (amplitude * _output_scale(self.n_parameters))
+        return mean, amplitude.square() * unexplained.to(xi)
 
 
-class _Auxiliary(Family):
-    dense, discrete, rate, draws, least, annealing = False, True, 0.02, 128, 2000, 500
+class _AuxiliaryFamily(Family):
+    """The training that suits the families with an auxiliary bound."""
+
+    dense_whitening = False
+    supports_discrete = True
+    learning_rate = 0.02
+    max_draws = 128
+    min_steps = 2000
+    annealing_steps = 500
 
 
+@loadable_option
 @dataclass(frozen=True)
-class Hierarchical(_Auxiliary):
+class Hierarchical(_AuxiliaryFamily):
     """Mean-field factors with a prior over their parameters (Ranganath et al. 2016).
 
     Parameters
     ----------
     prior : {"mixture", "planar", "radial"}, or a flow such as `Planar(16)`
     components : int
-        Of the Gaussian mixture.
+        The number of Gaussians, when the prior is a mixture.
     latent : int
         The most directions in which the prior, or one of its components, varies.
     """
@@ -86,22 +108,25 @@ class Hierarchical(_Auxiliary):
         check_count("components", self.components)
         check_count("latent", self.latent)
 
-    def floats(self, size: int) -> int:
-        return size * (HIDDEN + 3 * self.components * (self.latent + 1))
+    def numel(self, size: int) -> int:
+        return size * (HIDDEN_UNITS + 3 * self.components * (self.latent + 1))
 
-    def build(self, frame: Whitening, ranges: list[Range]) -> Approximation:
-        flow = {"mixture": None, "planar": Planar(), "radial": Radial()}.get(self.prior, self.prior)
-        return LinearPrior(frame, ranges, self.components if flow is None else 1, self.latent, flow)
+    def build(self, whitening: Whitening, ranges: list[Range]) -> Approximation:
+        if self.prior == "mixture":
+            return LinearPrior(whitening, ranges, self.components, self.latent, flow=None)
+        flow = {"planar": Planar(), "radial": Radial()}.get(self.prior, self.prior)
+        return LinearPrior(whitening, ranges, 1, self.latent, flow)
 
 
+@loadable_option
 @dataclass(frozen=True)
-class GaussianProcess(_Auxiliary):
+class GaussianProcess(_AuxiliaryFamily):
     """Mean-field factors whose parameters come from a Gaussian process with an ARD kernel (Tran et al. 2016).
 
     Parameters
     ----------
     points : int
-        The size of the learned variational data.
+        The number of learned input-output pairs on which the process is conditioned.
     latent : int
         The most dimensions of the process's input.
     """
@@ -115,8 +140,8 @@ class GaussianProcess(_Auxiliary):
         check_count("points", self.points)
         check_count("latent", self.latent)
 
-    def floats(self, size: int) -> int:
-        return size * (HIDDEN + self.points + 2 * self.latent + 3) + self.points**2 * self.latent
+    def numel(self, size: int) -> int:
+        return size * (HIDDEN_UNITS + self.points + 2 * self.latent + 3) + self.points**2 * self.latent
 
-    def build(self, frame: Whitening, ranges: list[Range]) -> Approximation:
-        return ProcessPrior(frame, ranges, self.points, self.latent)
+    def build(self, whitening: Whitening, ranges: list[Range]) -> Approximation:
+        return ProcessPrior(whitening, ranges, self.points, self.latent)

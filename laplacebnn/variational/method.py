@@ -12,10 +12,10 @@ from torch import Tensor
 from laplacebnn.core.errors import check_choice
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Method
-from laplacebnn.likelihoods.gaussian import NoiseLikelihood
-from laplacebnn.model.density import Density
-from laplacebnn.model.log_joint import LogJoint, NetworkLogJoint, make_log_joint
-from laplacebnn.optimize.whitening import find_whitening
+from laplacebnn.core.serialize import loadable_option
+from laplacebnn.model.base import BaseModel
+from laplacebnn.model.log_joint import LogJoint, make_log_joint
+from laplacebnn.optimize.whitening import Whitening, find_whitening
 from laplacebnn.variational.auxiliary import AuxiliaryApproximation, auxiliary_bound
 from laplacebnn.variational.family import Approximation, Family
 from laplacebnn.variational.flows import FlowFamily, Planar, Radial
@@ -24,32 +24,43 @@ from laplacebnn.variational.hierarchical import GaussianProcess, Hierarchical
 from laplacebnn.variational.objectives import closed_form, pathwise, score_function
 from laplacebnn.variational.posterior import VariationalPosterior
 from laplacebnn.variational.refining import flow_on
-from laplacebnn.variational.training import WINDOW, Schedule, check_options, train
+from laplacebnn.variational.training import WINDOW, Run, Schedule, check_options, cooling_steps, train
 
 FAMILIES: dict[str, Any] = {
     family.name: family for family in (MeanField, FullRank, Planar, Radial, Hierarchical, GaussianProcess)
 }
-# The parameters, their gradient, Adam's two moments, and the forward pass's copies.
+#: The copies of q's parameters in memory: themselves, their gradient, Adam's two moments, and the forward pass's.
 WORKING_COPIES = 8
+#: The draws on which beta is re-estimated during training, and at the end. With minibatches there are fewer.
+BETA_DRAWS = 16
+FINAL_BETA_DRAWS = 256
+#: The most draws behind `final_elbo`, and the most numbers that they may hold.
+ELBO_DRAWS = 4000
+ELBO_NUMEL = 2**26
 
 
+@loadable_option
 @dataclass(frozen=True)
 class VI(Method):
-    """The member of a family that maximises the ELBO, by Adam on minibatches.
+    """Variational inference: find the member of a family that maximises the ELBO, by Adam on minibatches.
 
     Parameters
     ----------
     family : "mean_field", "full_rank", "planar", "radial", "hierarchical", "gp", or an object such as `Planar(32)`
     base : optional
-        For a flow: a fitted posterior, or anything with `sample` and `log_prob`, which it then refines.
+        For a flow: the distribution that it starts from and refines. It is a fitted posterior, or anything with
+        `sample` and `log_prob`.
     learn_beta : bool
         Choose the noise precision by the ELBO too.
     estimator : {"auto", "single_sample", "score"}
-        "auto" reparameterises, with a closed-form KL where there is one, and takes the score function where there
-        is no gradient. "single_sample" is ln p - ln q at one draw.
-    samples, batch_size, steps, learning_rate : optional
-        The draws and the rows of one step, the length of the run, and the step size in units of the posterior's
-        width. By default they follow from the problem, and the run stops once it has converged.
+        How the ELBO's gradient is estimated. "auto" reparameterises, with a closed-form KL where there is one, and
+        takes the score function where there is no gradient. "single_sample" is ln p - ln q at one draw.
+    samples, batch_size : int, optional
+        The draws and the rows of one step. By default they follow from the problem.
+    steps : int, optional
+        The length of the run. By default it stops once it has converged.
+    learning_rate : float, optional
+        Adam's step size, in units of the posterior's standard deviation. By default it follows from the family.
     """
 
     family: Any = "mean_field"
@@ -75,97 +86,146 @@ class VI(Method):
                 f"base needs sample and log_prob, as a Laplace posterior has. It is a {type(self.base).__name__}."
             )
 
-    def _check(self, model: Any) -> None:
-        if isinstance(model, Density):
-            size, itemsize, device = model.space.size, 8, model.device
-            if model.space.ranges and not self.family.discrete:
-                raise ValueError(f'The {self.family.name} family is continuous. Use "mean_field" or "hierarchical".')
-        else:
-            size, itemsize, device = model.function.size, model.function.dtype.itemsize, model.function.device
-        if self.learn_beta and not isinstance(getattr(model, "likelihood", None), NoiseLikelihood):
-            raise ValueError("learn_beta needs a likelihood that has a beta: Gaussian or StudentT.")
-        what = f"The {self.family.name} family on {size:,} weights"
-        remedy = 'Use VI("mean_field"), or restrict the model.'
-        check_memory(WORKING_COPIES * itemsize * self.family.floats(size), device, what, remedy)
-
-    def _start(self, target: LogJoint) -> Approximation:
-        if self.base is not None:
-            return flow_on(self.base, self.family, target)
-        frame = find_whitening(target, self.family.dense)
-        for _ in range(4 if self.learn_beta else 0):
-            assert isinstance(target, NetworkLogJoint)
-            before = target.model.betas
-            target.fit_beta(frame(frame.noise(4, paired=True)))
-            if (target.model.betas / before).log().abs().max() < 0.7:
-                break
-            frame = find_whitening(target, self.family.dense)
-        ranges = target.model.space.ranges if isinstance(target.model, Density) else []
-        q = self.family.build(frame, ranges)
-        if ranges:
-            q.start_at(target.start[len(frame.centre) :])
-        return q
-
-    def _estimator(self, q: Approximation, target: LogJoint) -> tuple[Callable[..., Tensor], int]:
-        """The objective, and its draws."""
-        auxiliary = isinstance(q, AuxiliaryApproximation)
-        if self.estimator == "single_sample":
-            target.require_gradient('estimator="single_sample"')
-            return auxiliary_bound if auxiliary else pathwise, self.samples or 1
-        if self.estimator == "score" or not target.smooth:
-            if self.samples == 1:
-                raise ValueError("The score function's baseline needs samples of at least 2.")
-            draws = self.samples or max(16, min(128, target.cheap_points))
-            return partial(auxiliary_bound, path=False) if auxiliary else score_function, draws
-        draws = self.samples or max(2, min(self.family.draws, target.cheap_points) // 2 * 2)
-        exact = isinstance(q, GaussianApproximation) and isinstance(target, NetworkLogJoint) and not q.frame.dense
-        return auxiliary_bound if auxiliary else closed_form if exact else pathwise, draws
-
-    def _schedule(self, target: LogJoint) -> Schedule:
-        # Tempering a network's likelihood would undo its fit, and a given base is already in the right place.
-        annealed = isinstance(target.model, Density) and self.base is None
-        warmup = min(self.family.annealing, self.steps // 4 if self.steps else self.family.annealing) if annealed else 0
-        return Schedule(
-            rate=self.learning_rate or self.family.rate * (3 if target.hidden else 1),
-            steps=self.steps,
-            warmup=warmup,
-            least=max(self.family.least if annealed else 300, 2000 * target.hidden),
-            cooling=max(2000 if target.hidden or warmup else 1000, min(10_000, int(10 * target.batches))),
-            # A network's bound creeps up long after its predictions have settled, as idle units return to the prior.
-            tolerance=0.01 + (0.02 if target.hidden else 0.001) * len(target.start),
-        )
-
     def run(self, model: Any, data: Any, progress: bool) -> VariationalPosterior:
         self._check(model)
-        target = make_log_joint(model, data, self.batch_size)
-        q = self._start(target)
-        (estimate, draws), schedule = self._estimator(q, target), self._schedule(target)
-        unrefined = copy.deepcopy(q.state_dict()) if self.base is not None else None
+        log_joint = make_log_joint(model, data, self.batch_size)
+        q = self._initial_q(log_joint)
+        untrained = copy.deepcopy(q.state_dict()) if self.base is not None else None
+        run = self._train(q, log_joint, progress)
+        elbo = _final_elbo(q, log_joint)
+        if untrained is not None:
+            elbo = _undo_training_unless_better(q, log_joint, untrained, elbo)
+        posterior = VariationalPosterior(log_joint.model, self.family, q, q.mean(), run, elbo)
+        posterior._problem = log_joint.problem
+        return posterior
+
+    def _check(self, model: BaseModel) -> None:
+        """Refuse, before any work, a model that these options cannot fit."""
+        if model.discrete_ranges and not self.family.supports_discrete:
+            raise ValueError(f'The {self.family.name} family is continuous. Use "mean_field" or "hierarchical".')
+        if self.learn_beta and getattr(model, "beta", None) is None:
+            raise ValueError("learn_beta needs a likelihood that has a beta: Gaussian or StudentT.")
+        size = model.unconstrained_dim
+        needed = WORKING_COPIES * model.dtype.itemsize * self.family.numel(size)
+        what = f"The {self.family.name} family on {size:,} weights"
+        check_memory(needed, model.device, what, 'Use VI("mean_field"), or restrict the model.')
+
+    def _initial_q(self, log_joint: LogJoint) -> Approximation:
+        if self.base is not None:
+            return flow_on(self.base, self.family, log_joint)
+        whitening = self._find_whitening(log_joint)
+        ranges = log_joint.model.discrete_ranges
+        q = self.family.build(whitening, ranges)
+        if ranges:
+            q.start_discrete_at(log_joint.start[len(whitening.loc) :])
+        return q
+
+    def _find_whitening(self, log_joint: LogJoint) -> Whitening:
+        """Return the whitening. With `learn_beta`, alternate it with beta until beta moves by less than about 2x."""
+        whitening = find_whitening(log_joint, self.family.dense_whitening)
+        if not self.learn_beta:
+            return whitening
+        for _ in range(4):
+            previous = log_joint.model.betas
+            log_joint.fit_beta(whitening(whitening.noise(4, paired=True)))
+            if (log_joint.model.betas / previous).log().abs().max() < 0.7:
+                break
+            whitening = find_whitening(log_joint, self.family.dense_whitening)
+        return whitening
+
+    def _train(self, q: Approximation, log_joint: LogJoint, progress: bool) -> Run:
+        estimate_elbo, draws = self._choose_estimator(q, log_joint)
+        schedule = self._schedule(log_joint)
+        # Re-estimating beta reads all the rows, so it is done at most about once in each pass over them.
+        windows_per_beta = 1 + int(log_joint.n_batches) // WINDOW
 
         def objective(step: int) -> Tensor:
-            return estimate(q, target, draws, min(1.0, 0.01 + step / schedule.warmup) if schedule.warmup else 1.0)
-
-        def fit_beta(count: int) -> None:
-            if self.learn_beta and isinstance(target, NetworkLogJoint):
-                with torch.no_grad():
-                    target.fit_beta(q.draw(max(2, int(count / target.batches)), paired=True).points)
+            inverse_temperature = min(1.0, 0.01 + step / schedule.warmup) if schedule.warmup else 1.0
+            return estimate_elbo(q, log_joint, draws, inverse_temperature)
 
         def each_window(step: int) -> None:
-            if step // WINDOW % (1 + int(target.batches) // WINDOW) == 0:
-                fit_beta(16)
-
-        def elbo() -> float:
-            count = min(4000, int(4000 / target.batches), 2**26 // len(target.start))
-            return target.elbo(q.draw, max(16, count), seed=0)
+            if self.learn_beta and (step // WINDOW) % windows_per_beta == 0:
+                _fit_beta(q, log_joint, BETA_DRAWS)
 
         run = train("VI", [(q.parameters(), 1.0)], objective, schedule, progress, each_window)
-        fit_beta(256)
-        final = elbo()
-        if unrefined is not None:
-            # On a base that is already exact, training only adds noise.
-            refined = copy.deepcopy(q.state_dict())
-            q.load_state_dict(unrefined)
-            final, state = max((elbo(), unrefined), (final, refined), key=lambda pair: pair[0])
-            q.load_state_dict(state)
-        posterior = VariationalPosterior(target.model, self.family, q, q.centre(), run, final)
-        posterior._problem = target.problem
-        return posterior
+        if self.learn_beta:
+            _fit_beta(q, log_joint, FINAL_BETA_DRAWS)
+        return run
+
+    def _choose_estimator(self, q: Approximation, log_joint: LogJoint) -> tuple[Callable[..., Tensor], int]:
+        """Return the estimator of the ELBO, and the number of draws in each step."""
+        auxiliary = isinstance(q, AuxiliaryApproximation)
+        reparameterised = auxiliary_bound if auxiliary else pathwise
+        if self.estimator == "single_sample":
+            log_joint.require_gradient('estimator="single_sample"')
+            return reparameterised, self.samples or 1
+        if self.estimator == "score" or not log_joint.has_gradient:
+            if self.samples == 1:
+                raise ValueError("The score function's baseline needs samples of at least 2.")
+            draws = self.samples or max(16, min(128, log_joint.cheap_points))
+            if auxiliary:
+                return partial(auxiliary_bound, reparameterised=False), draws
+            return score_function, draws
+        pairs = max(1, min(self.family.max_draws, log_joint.cheap_points) // 2)
+        draws = self.samples or 2 * pairs
+        if isinstance(q, GaussianApproximation) and log_joint.has_gaussian_prior and not q.whitening.dense:
+            return closed_form, draws
+        return reparameterised, draws
+
+    def _schedule(self, log_joint: LogJoint) -> Schedule:
+        rate = self.family.learning_rate
+        annealing_steps = 0
+        min_steps = 300
+        min_cooling = 1000
+        tolerance_per_weight = 0.001
+        # A given base is already in the right place, so it is not annealed.
+        if log_joint.can_anneal and self.base is None:
+            min_steps = self.family.min_steps
+            annealing_steps = self.family.annealing_steps
+            if self.steps:
+                annealing_steps = min(annealing_steps, self.steps // 4)
+            if annealing_steps:
+                min_cooling = 2000
+        if log_joint.nonlinear:
+            rate *= 3
+            min_steps = max(min_steps, 2000)
+            min_cooling = 2000
+            # A network's bound creeps up long after its predictions have settled, as idle units return to the prior.
+            tolerance_per_weight = 0.02
+        return Schedule(
+            rate=self.learning_rate or rate,
+            steps=self.steps,
+            warmup=annealing_steps,
+            least=min_steps,
+            cooling=cooling_steps(min_cooling, log_joint.n_batches),
+            tolerance=0.01 + tolerance_per_weight * len(log_joint.start),
+        )
+
+
+@torch.no_grad()
+def _fit_beta(q: Approximation, log_joint: LogJoint, draws: int) -> None:
+    """Re-estimate beta, at about the cost of `draws` evaluations of one minibatch."""
+    count = max(2, int(draws / log_joint.n_batches))
+    log_joint.fit_beta(q.draw(count, paired=True).points)
+
+
+def _final_elbo(q: Approximation, log_joint: LogJoint) -> float:
+    """Estimate the ELBO over all rows. The seed is fixed, so that two estimates can be compared."""
+    count = min(ELBO_DRAWS, int(ELBO_DRAWS / log_joint.n_batches), ELBO_NUMEL // len(log_joint.start))
+    return log_joint.elbo(q.draw, max(16, count), seed=0)
+
+
+def _undo_training_unless_better(
+    q: Approximation, log_joint: LogJoint, untrained: dict[str, Tensor], trained_elbo: float
+) -> float:
+    """Put q back to its untrained parameters unless training raised the ELBO, and return the ELBO that q then has.
+
+    On a base that is already exact, training only adds noise.
+    """
+    trained = copy.deepcopy(q.state_dict())
+    q.load_state_dict(untrained)
+    untrained_elbo = _final_elbo(q, log_joint)
+    if trained_elbo > untrained_elbo:
+        q.load_state_dict(trained)
+        return trained_elbo
+    return untrained_elbo

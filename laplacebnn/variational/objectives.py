@@ -1,47 +1,60 @@
-"""Estimates of the ELBO whose gradients are unbiased. `heat` scales ln p in the gradient, for annealing."""
+"""Estimates of the ELBO whose gradients are unbiased.
+
+Each takes q, the log joint, the number of draws and an inverse temperature. For annealing, the inverse temperature
+multiplies ln p in the gradient. The value is always that of the ELBO itself.
+"""
 
 import torch
 from torch import Tensor
 
-from laplacebnn.model.log_joint import DensityLogJoint, LogJoint, NetworkLogJoint
+from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.variational.family import Approximation
 from laplacebnn.variational.gaussian import GaussianApproximation
 from laplacebnn.variational.training import with_gradient
 
 
-def closed_form(q: Approximation, target: LogJoint, count: int, heat: float = 1.0) -> Tensor:
-    """The expected log-likelihood from draws, less the exact KL(q || prior)."""
-    assert isinstance(q, GaussianApproximation) and isinstance(target, NetworkLogJoint)
-    points, mean, variances, log_width = q.draw_with_moments(count)
-    value, gradient = target.likelihood_slope(points, minibatch=True)
-    precision, offset = target.model.prior_precision, target.model.offset(mean)
-    squares = (torch.addcmul(variances, offset, offset) * precision).sum()
-    divergence = 0.5 * squares - log_width - 0.5 * (len(precision) + precision.log().sum())
-    return with_gradient(value.mean(), (points * gradient).sum() / count) - divergence
+def closed_form(q: Approximation, log_joint: LogJoint, count: int, inverse_temperature: float = 1.0) -> Tensor:
+    """Estimate E_q[ln p(y | w)] from draws, and subtract the exact KL(q || prior). It does not anneal."""
+    assert isinstance(q, GaussianApproximation)
+    points, mean, variances, half_log_det = q.draw_with_moments(count)
+    log_likelihood, gradient = log_joint.likelihood_value_and_grad(points, minibatch=True)
+    kl = log_joint.kl_to_prior(mean, variances, half_log_det)
+    return with_gradient(log_likelihood.mean(), (points * gradient).sum() / count) - kl
 
 
-def centred(signal: Tensor) -> Tensor:
-    """Each draw's signal less the mean of the others. A baseline that held the draw itself would be biased."""
-    return (signal - signal.mean(0)).detach() * (len(signal) / (len(signal) - 1))
-
-
-def pathwise(q: Approximation, target: LogJoint, count: int, heat: float = 1.0) -> Tensor:
-    """ln p - ln q at reparameterised draws. With one draw it is the estimator of Suyama, section 5.7."""
+def pathwise(q: Approximation, log_joint: LogJoint, count: int, inverse_temperature: float = 1.0) -> Tensor:
+    """Average ln p - ln q over reparameterised draws. With one draw it is the estimator of Suyama, section 5.7."""
     points, log_q = q.draw(count, paired=True)
-    value, gradient = target.slope(points, minibatch=True)
-    return with_gradient((value - log_q).mean(), (heat * (points * gradient).sum(1) - log_q).mean())
+    log_p, gradient = log_joint.value_and_grad(points, minibatch=True)
+    elbo = (log_p - log_q).mean()
+    surrogate = (inverse_temperature * (points * gradient).sum(1) - log_q).mean()
+    return with_gradient(elbo, surrogate)
 
 
-def score_function(q: Approximation, target: LogJoint, count: int, heat: float = 1.0) -> Tensor:
-    """Black-box VI (Ranganath et al. 2014). Where q and p factorise, each coordinate sees only its own terms."""
+def score_function(q: Approximation, log_joint: LogJoint, count: int, inverse_temperature: float = 1.0) -> Tensor:
+    """Average ln p - ln q, with the gradient of black-box VI (Ranganath et al. 2014), which needs no grad ln p.
+
+    Where both q and p factorise, each coordinate's gradient uses only the terms that depend on that coordinate.
+    """
     with torch.no_grad():
         points = q.draw(count).points
-    parts = q.log_probs(points)
-    log_q = parts.sum(1)
-    if isinstance(target, DensityLogJoint) and target.model.factors and parts.shape == points.shape:
-        value, local = target.local_log_probs(points)
-        signal = heat * local - parts
+    log_q_parts = q.log_probs(points)
+    log_q = log_q_parts.sum(1)
+    q_factorises = log_q_parts.shape == points.shape
+    if q_factorises and log_joint.has_factors:
+        log_p, local_log_p = log_joint.local_log_probs(points)
+        signal = inverse_temperature * local_log_p - log_q_parts
     else:
-        value = target.log_prob(points, minibatch=True)
-        signal = (heat * value - log_q)[:, None]
-    return with_gradient((value - log_q).mean(), (parts * centred(signal)).sum() / count)
+        log_p = log_joint.log_prob(points, minibatch=True)
+        signal = (inverse_temperature * log_p - log_q)[:, None]
+    elbo = (log_p - log_q).mean()
+    surrogate = (log_q_parts * subtract_baseline(signal)).sum() / count
+    return with_gradient(elbo, surrogate)
+
+
+def subtract_baseline(signal: Tensor) -> Tensor:
+    """Subtract from each draw's signal [S, ...] the mean of the other draws, and detach the result.
+
+    A baseline that included the draw itself would bias the gradient.
+    """
+    return (signal - signal.mean(0)).detach() * (len(signal) / (len(signal) - 1))

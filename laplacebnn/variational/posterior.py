@@ -1,19 +1,27 @@
 """The result of variational inference."""
 
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from laplacebnn.core.memory import check_memory
-from laplacebnn.core.posterior import listed, outcome
+from laplacebnn.core.posterior import Posterior, listed, outcome
+from laplacebnn.core.serialize import PickleOnly, State, UserCode, load_weights, restore, user_object
 from laplacebnn.data.inputs import as_tensor
-from laplacebnn.model.density import Density
-from laplacebnn.prediction.sampled import SampledPosterior, log_prob_of, training_log_joint
+from laplacebnn.optimize.whitening import Whitening
+from laplacebnn.prediction.sampled import SampledPosterior, log_prob_of_values, training_log_joint
 from laplacebnn.variational.family import Approximation, Family
 from laplacebnn.variational.flows import Flow, FlowApproximation
 from laplacebnn.variational.gaussian import GaussianApproximation
+from laplacebnn.variational.refining import GivenBase
+from laplacebnn.variational.saved_names import from_saved_names, to_saved_names
 from laplacebnn.variational.training import Run
+
+#: The most points that q draws at once, and the most numbers that they may hold.
+CHUNK_DRAWS = 8192
+CHUNK_NUMEL = 2**22
 
 
 class VariationalPosterior(SampledPosterior):
@@ -26,53 +34,42 @@ class VariationalPosterior(SampledPosterior):
     history : tuple of float
         Each step's estimate of the ELBO.
     final_elbo : float
-        An estimate from fresh draws at the end of the fit.
+        An estimate of the ELBO from fresh draws at the end of the fit.
     """
 
-    def __init__(
-        self, model: Any, family: Family, q: Approximation, centre: Tensor, run: Run, final_elbo: float
-    ) -> None:
-        super().__init__(model, centre, run.converged, run.history)
-        self.family, self.final_elbo, self._q = family, final_elbo, q.requires_grad_(False)
+    kind = "vi"
 
-    def _draw(self, count: int, paired: bool = False) -> Tensor:
-        together = max(2, min(8192, 2**22 // len(self._centre)))
-        return torch.cat(
-            [self._q.draw(min(together, count - done), paired).points for done in range(0, count, together)]
-        )
-
-    def _spread(self, n: int, *, seed: int | None) -> Tensor:
-        return self._checked_draws(lambda count: self._draw(count, paired=True), n, seed)
+    def __init__(self, model: Any, family: Family, q: Approximation, mean: Tensor, run: Run, final_elbo: float) -> None:
+        super().__init__(model, mean, run.converged, run.history)
+        self.family = family
+        self.final_elbo = final_elbo
+        self._q = q.requires_grad_(False)
 
     def elbo(self, *, samples: int = 1000, seed: int | None = 0, data: Any = None) -> float:
-        """A Monte Carlo estimate of a lower bound on ln Z, over all the training rows, or those of `data`."""
-        target = training_log_joint(self.model, self._problem, data)
-        return target.elbo(self._q.draw, samples, seed)
+        """Return a Monte Carlo estimate of a lower bound on ln Z, over all the training rows, or those of `data`."""
+        return training_log_joint(self.model, self._problem, data).elbo(self._q.draw, samples, seed)
 
     def log_prob(self, weights: Any) -> Tensor:
-        """The log density at points of shape [..., P]. A flow finds it by a numerical inverse."""
-        values = as_tensor(weights, "weights").to(self._centre)
-        return log_prob_of(self.model, lambda points: self._q.log_probs(points).sum(1), values)
+        """Return ln q at points of shape [..., P]. A flow finds it by a numerical inverse."""
+        values = as_tensor(weights, "weights").to(self._central_point)
+        return log_prob_of_values(self.model, lambda points: self._q.log_probs(points).sum(1), values)
 
     @property
     def gaussian(self) -> bool:  # type: ignore[override]
         return isinstance(self._q, GaussianApproximation)
 
-    def _gaussian(self, wanted: str) -> GaussianApproximation:
-        if not isinstance(self._q, GaussianApproximation):
-            raise ValueError(f"This posterior is not a Gaussian, so it has no exact {wanted}. Estimate it by sample().")
-        return self._q
-
     def covariance(self) -> Tensor:
-        """[P, P] of a Gaussian family. With a `support`, it is that of the unconstrained coordinates."""
-        size = len(self._centre)
-        check_memory(24 * size**2, self._centre.device, f"The covariance of {size:,} weights", "Use std().")
-        return self._gaussian("covariance").covariance()
+        """Return the covariance [P, P] of a Gaussian family. With a `support`, it is in unconstrained coordinates."""
+        size = len(self._central_point)
+        check_memory(24 * size**2, self._central_point.device, f"The covariance of {size:,} weights", "Use std().")
+        return self._require_gaussian("covariance").covariance()
 
     def std(self) -> Any:
-        """The standard deviations of a Gaussian family: by parameter name, or a density's as in `covariance`."""
-        widths = self._gaussian("std").variances().sqrt()
-        return widths if isinstance(self.model, Density) else self.model.by_name(widths)
+        """Return the standard deviations of a Gaussian family.
+
+        For a `Model` they are a dict by parameter name. For a `Density` they are a vector, as in `covariance`.
+        """
+        return self.model.by_name(self._require_gaussian("std").variances().sqrt())
 
     @property
     def flow(self) -> Flow:
@@ -81,8 +78,59 @@ class VariationalPosterior(SampledPosterior):
             raise AttributeError(f"The {self.family.name} family has no flow.")
         return self._q.flow
 
+    def _require_gaussian(self, wanted: str) -> GaussianApproximation:
+        if not isinstance(self._q, GaussianApproximation):
+            raise ValueError(f"This posterior is not a Gaussian, so it has no exact {wanted}. Estimate it by sample().")
+        return self._q
+
+    def _draw(self, count: int, paired: bool = False) -> Tensor:
+        chunk = max(2, min(CHUNK_DRAWS, CHUNK_NUMEL // len(self._central_point)))
+        return torch.cat([self._q.draw(min(chunk, count - done), paired).points for done in range(0, count, chunk)])
+
+    def _low_variance_sample(self, n: int, *, seed: int | None) -> Tensor:
+        return self._sample_with(partial(self._draw, paired=True), n, seed)
+
     def _summary(self) -> tuple[str, dict[str, str]]:
         lines = {"family": repr(self.family), "training": f"{len(self.history):,} steps, {outcome(self.converged)}"}
-        if not isinstance(self.model, Density) and self.beta is not None:
+        if self.model.has_predictive and self.beta is not None:
             lines["beta"] = listed(self.model.betas)
-        return "Variational", lines | {"ELBO": f"{self.final_elbo:,.2f}"}
+        lines["ELBO"] = f"{self.final_elbo:,.2f}"
+        return "Variational", lines
+
+    def to_state(self) -> State:
+        state = super().to_state() | {
+            "family": self.family,
+            "state": to_saved_names(self._q.state_dict()),
+            "centre": self._central_point,
+            "elbo": self.final_elbo,
+        }
+        if isinstance(self._q, FlowApproximation) and isinstance(self._q.base, GivenBase):
+            state |= _base_to_state(self._q.base.given)
+        return state
+
+    @classmethod
+    def from_state(cls, state: State, user_code: UserCode) -> Self:
+        model = restore(state["model"], user_code)
+        tensors = from_saved_names(state["state"])
+        whitening = Whitening(tensors["whitening.loc"], tensors["whitening.scale"])
+        q = state["family"].build(whitening, model.discrete_ranges)
+        load_weights(q, tensors, "net" if model.has_predictive else "density")
+        if "base" in state:
+            q.base = GivenBase(_base_from_state(state, user_code), model, state["centre"])
+        run = Run(tuple(state["history"].tolist()), state["converged"])
+        posterior = cls(model, state["family"], q, state["centre"], run, state["elbo"])
+        posterior._seconds = state["seconds"]
+        return posterior
+
+
+def _base_to_state(base: Any) -> State:
+    """Return the entries for a flow's base. A file holds one of the library's posteriors, and None for any other."""
+    if isinstance(base, Posterior) and type(base).__module__.startswith("laplacebnn."):
+        return {"base": base.to_state()}
+    return {"base": None, "user_code": PickleOnly({"base": base})}
+
+
+def _base_from_state(state: State, user_code: UserCode) -> Any:
+    if state["base"] is not None:
+        return restore(state["base"], user_code)
+    return user_object(state.get("user_code", {}), user_code, "base", "the flow's base")

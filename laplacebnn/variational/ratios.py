@@ -1,8 +1,11 @@
 """The networks of likelihood-free VI, and what each is trained to maximise.
 
-The paper's ratio is split by the chain rule, ln p(x, z | theta) / m(x) q(z | x, theta) =
-ln p(x | theta) / m(x) + ln p(z | x, theta) / q(z | x, theta). The second term's mean is minus a KL divergence, which
-the local posterior drives to zero. Only the first reaches q(theta), so the second's noise is not multiplied by N.
+With m(x) the marginal of the simulations, the paper's ratio is split by the chain rule:
+
+    ln [p(x, z | theta) / m(x) q(z | x, theta)] = ln [p(x | theta) / m(x)] + ln [p(z | x, theta) / q(z | x, theta)].
+
+The second term's mean is minus a KL divergence, which the local posterior drives to zero. Only the first term reaches
+q(theta), so the second's noise is not multiplied by the number of rows.
 """
 
 import torch
@@ -12,96 +15,125 @@ from torch.nn.functional import logsigmoid
 
 from laplacebnn.model.mlp import mlp
 from laplacebnn.optimize.whitening import Whitening
-from laplacebnn.variational.simulation import Simulations, centre_and_scale
+from laplacebnn.variational.simulation import Simulations, robust_whitening
 
-WIDTH, FEATURES = 64, 24
+HIDDEN_UNITS = 64
+#: The learned features of theta, beside the linear and quadratic ones.
+FEATURES = 24
 #: Each simulated x is also paired with this many thetas that did not produce it.
 CONTRASTS = 8
 
 
 def _network(inputs: int, outputs: int) -> nn.Sequential:
-    return mlp(inputs, (WIDTH, WIDTH), outputs, activation="silu", dtype=torch.float32)
+    return mlp(inputs, (HIDDEN_UNITS, HIDDEN_UNITS), outputs, activation="silu", dtype=torch.float32)
 
 
 def unit_whitening(size: int, dense: bool = False) -> Whitening:
+    """Return the identity map as a `Whitening`, to stand in until the real one is known or loaded."""
     ones = torch.ones(size, dtype=torch.float64)
-    return Whitening(0 * ones, ones.diag() if dense else ones)
+    return Whitening(torch.zeros_like(ones), ones.diag() if dense else ones)
 
 
 class Ratio(nn.Module):
-    """r(x, theta) = statistics(x) . coefficients(u), where u is theta in the proposal's units.
+    """The log ratio r(x, theta) = statistics(x) . coefficients(u), where u is theta whitened by the proposal.
 
     A sum of r over the data then needs only the summed statistics, so it has no minibatch noise.
     """
 
     def __init__(self, size: int, columns: int) -> None:
         super().__init__()
-        self.axes = unit_whitening(columns)
-        self.of_x, self.of_u = _network(columns, 1 + 2 * size + FEATURES), _network(size, 1 + FEATURES)
+        self.x_whitening = unit_whitening(columns)
+        self.x_net = _network(columns, 1 + 2 * size + FEATURES)
+        self.u_net = _network(size, 1 + FEATURES)
 
     def statistics(self, x: Tensor) -> Tensor:
-        learned = self.of_x(self.axes.inverse(x).asinh().to(next(self.parameters()).dtype))
+        """Return the statistics [S, K] of rows x [S, columns]. The last is the constant 1."""
+        learned = self.x_net(self.x_whitening.inverse(x).asinh().to(next(self.parameters()).dtype))
         return torch.cat([learned, torch.ones_like(learned[:, :1])], 1)
 
     def coefficients(self, u: Tensor) -> Tensor:
+        """Return the coefficients [S, K] at u [S, size]: a constant, and linear, quadratic and learned features."""
         u = u.to(next(self.parameters()).dtype)
-        return torch.cat([torch.ones_like(u[:, :1]), u, (u.square() - 1) / 4, self.of_u(u)], 1)
+        return torch.cat([torch.ones_like(u[:, :1]), u, (u.square() - 1) / 4, self.u_net(u)], 1)
 
     def objective(self, x: Tensor, u: Tensor) -> Tensor:
-        """Minus the logistic loss of telling simulated pairs from shuffled ones."""
+        """Return minus the logistic loss of telling simulated pairs (x, u) from shuffled ones."""
         rows = len(x) // CONTRASTS * CONTRASTS
-        left, right = (part[:rows].unflatten(0, (-1, CONTRASTS)) for part in (self.statistics(x), self.coefficients(u)))
-        logits = left @ right.roll(1, 0).mT
-        return logsigmoid((left * right).sum(-1)).mean() + logsigmoid(-logits).mean()
+        statistics = self.statistics(x)
+        coefficients = self.coefficients(u)
+        statistics = statistics[:rows].unflatten(0, (-1, CONTRASTS))
+        coefficients = coefficients[:rows].unflatten(0, (-1, CONTRASTS))
+        # Each group of x meets every u of the group before it.
+        shuffled_logits = statistics @ coefficients.roll(1, 0).mT
+        simulated_logits = (statistics * coefficients).sum(-1)
+        return logsigmoid(simulated_logits).mean() + logsigmoid(-shuffled_logits).mean()
 
 
 class LocalSampler(nn.Module):
-    """The implicit q(z | x, theta): a linear regression, plus a network of noise in the units of its residual."""
+    """The implicit q(z | x, theta): a linear regression on (theta, x), plus a network that turns noise into residuals.
+
+    Attributes
+    ----------
+    given, residual : Whitening
+        These standardise (theta, x) and the regression's residual.
+    slopes : Tensor [size + columns, latent]
+        The regression's coefficients.
+    """
 
     slopes: Tensor
 
     def __init__(self, size: int, columns: int, latent: int) -> None:
         super().__init__()
-        self.given, self.residual = unit_whitening(size + columns), unit_whitening(latent)
+        self.given = unit_whitening(size + columns)
+        self.residual = unit_whitening(latent)
         self.register_buffer("slopes", torch.zeros(size + columns, latent, dtype=torch.float64))
         self.net = _network(size + columns + latent, latent)
 
-    def standardise(self, pilot: Simulations) -> None:
-        self.given = centre_and_scale(torch.cat([pilot.points, pilot.x], 1))
+    def fit_regression(self, pilot: Simulations) -> None:
+        """Fit the linear part and both standardisations to some simulations."""
+        self.given = robust_whitening(torch.cat([pilot.points, pilot.x], 1))
         inputs = self._inputs(pilot.points, pilot.x)
-        design, axes = torch.cat([inputs, torch.ones_like(inputs[:, :1])], 1), centre_and_scale(pilot.z)
-        z = axes.inverse(pilot.z)
+        design = torch.cat([inputs, torch.ones_like(inputs[:, :1])], 1)
+        z_whitening = robust_whitening(pilot.z)
+        z = z_whitening.inverse(pilot.z)
         # Far rows count for less, or one draw from a heavy tail would set the slopes.
         weights = (10 + inputs.square().mean(1, keepdim=True) + z.square().mean(1, keepdim=True)).rsqrt()
-        self.slopes = torch.linalg.lstsq(design * weights, z * weights, driver="gelsd").solution[:-1] * axes.root
-        self.residual = centre_and_scale(pilot.z - inputs @ self.slopes)
+        solution = torch.linalg.lstsq(design * weights, z * weights, driver="gelsd").solution
+        self.slopes = solution[:-1] * z_whitening.scale
+        self.residual = robust_whitening(pilot.z - inputs @ self.slopes)
 
     def _inputs(self, points: Tensor, x: Tensor) -> Tensor:
         return self.given.inverse(torch.cat([points, x], 1))
 
-    def _draw(self, context: Tensor) -> Tensor:
+    def _draw_residual(self, context: Tensor) -> Tensor:
         noise = context.new_empty(len(context), self.slopes.shape[1]).normal_()
         return noise + self.net(torch.cat([context, noise], 1))
 
     def forward(self, points: Tensor, x: Tensor) -> Tensor:
+        """Draw z [S, latent] for unconstrained thetas [S, size] and rows x [S, columns]."""
         inputs = self._inputs(points, x)
-        return inputs @ self.slopes + self.residual(self._draw(inputs.asinh().float()).double())
+        return inputs @ self.slopes + self.residual(self._draw_residual(inputs.asinh().float()).double())
 
     def new_ratio(self) -> nn.Module:
+        """Return an untrained network of (theta, x, z), to estimate ln [p(z | x, theta) / q(z | x, theta)]."""
         return _network(sum(self.slopes.shape), 1)
 
     def objective(self, ratio: nn.Module, batch: Simulations) -> Tensor:
-        """For the ratio, minus the logistic loss. For the sampler, the mean ratio at its draws with the ratio fixed.
+        """Return one objective that trains both `ratio` and the sampler. Its value is minus the ratio's logistic loss.
 
-        The sampler also gains the energy score, which has the same optimum and keeps the two from circling it.
+        The sampler maximises the mean ratio at its own draws, with the ratio held fixed. It also gains the energy
+        score, which has the same optimum and keeps the two networks from circling it.
         """
         inputs = self._inputs(batch.points, batch.x)
-        context, real = inputs.asinh().float(), self.residual.inverse(batch.z - inputs @ self.slopes).float()
-        drawn, again = self._draw(context.repeat(2, 1)).chunk(2)
-        simulated, sampled = (torch.cat([context, z.asinh()], 1) for z in (real, drawn))
-        logistic = logsigmoid(ratio(simulated)).mean() + logsigmoid(-ratio(sampled.detach())).mean()
-        fixed = {name: parameter.detach() for name, parameter in ratio.named_parameters()}
-        gain = functional_call(ratio, fixed, sampled).mean()
-        energy = (drawn - again).norm(dim=1) - (drawn - real).norm(dim=1) - (again - real).norm(dim=1)
-        surrogate = gain + energy.mean()
-        return logistic + surrogate - surrogate.detach()
+        context = inputs.asinh().float()
+        real = self.residual.inverse(batch.z - inputs @ self.slopes).float()
+        drawn, redrawn = self._draw_residual(context.repeat(2, 1)).chunk(2)
+        simulated = torch.cat([context, real.asinh()], 1)
+        generated = torch.cat([context, drawn.asinh()], 1)
+        ratio_objective = logsigmoid(ratio(simulated)).mean() + logsigmoid(-ratio(generated.detach())).mean()
+
+        frozen = {name: parameter.detach() for name, parameter in ratio.named_parameters()}
+        mean_ratio = functional_call(ratio, frozen, generated).mean()
+        energy_score = (drawn - redrawn).norm(dim=1) - (drawn - real).norm(dim=1) - (redrawn - real).norm(dim=1)
+        sampler_objective = mean_ratio + energy_score.mean()
+        return ratio_objective + sampler_objective - sampler_objective.detach()

@@ -1,4 +1,4 @@
-"""A flow that starts from a fitted posterior."""
+"""A flow that starts from a fitted posterior, or from any other distribution."""
 
 from typing import Any
 
@@ -6,46 +6,57 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.posterior import Posterior
-from laplacebnn.model.density import Density
+from laplacebnn.model.base import BaseModel
 from laplacebnn.model.log_joint import LogJoint
-from laplacebnn.optimize.whitening import LARGEST_DENSE, Whitening
+from laplacebnn.optimize.whitening import MAX_DENSE_WEIGHTS, Whitening
 from laplacebnn.variational.flows import Base, Flow, FlowApproximation, FlowFamily
+
+#: The base's mean and standard deviations come from this many draws, or fewer if they would hold too many numbers.
+MOMENT_DRAWS = 1000
+MIN_MOMENT_DRAWS = 16
+MOMENT_NUMEL = 2**24
 
 
 class GivenBase(Base):
-    """Anything with `sample` and `log_prob` on the model's own scale, as a distribution over a target's points."""
+    """Turns `given`, which has `sample` and `log_prob` on the model's own scale, into a distribution over points."""
 
-    def __init__(self, given: Any, model: Any, like: Tensor) -> None:
-        self.given, self._like = given, like.new_empty(0)
-        self._space = model.space if isinstance(model, Density) else None
+    def __init__(self, given: Any, model: BaseModel, like: Tensor) -> None:
+        self.given = given
+        self._model = model
+        self._like = like.new_empty(0)
 
-    def values(self, count: int) -> Tensor:
-        by_shape = isinstance(self.given, torch.distributions.Distribution)
-        return self.given.sample((count,) if by_shape else count)
+    def sample_values(self, count: int) -> Tensor:
+        """Draw from `given`, on the model's own scale."""
+        if isinstance(self.given, torch.distributions.Distribution):
+            return self.given.sample((count,))
+        return self.given.sample(count)
 
     def sample(self, count: int) -> Tensor:
-        values = self.values(count).detach().to(self._like)
-        return values if self._space is None else self._space.free(values)[0]
+        points, _ = self._model.unconstrain(self.sample_values(count).detach().to(self._like))
+        return points
 
     def log_prob(self, points: Tensor) -> Tensor:
-        values, log_det = (points, 0.0) if self._space is None else self._space.constrain(points)
+        values, log_det = self._model.constrain(points)
         return self.given.log_prob(values).reshape(len(points), -1).sum(1) + log_det
 
 
-def flow_on(given: Any, family: FlowFamily, target: LogJoint) -> FlowApproximation:
-    """A flow that is the identity, so that it starts as `given`."""
-    model, like = target.model, target.start
-    base, dim = GivenBase(given, model, like), model.dim if isinstance(model, Density) else len(like)
-    if (shape := tuple(base.values(2).shape)) != (2, dim):
+def flow_on(given: Any, family: FlowFamily, log_joint: LogJoint) -> FlowApproximation:
+    """Return an approximation that starts equal to `given`: the identity flow, applied to its draws."""
+    model = log_joint.model
+    like = log_joint.start
+    base = GivenBase(given, model, like)
+    shape = tuple(base.sample_values(2).shape)
+    if shape != (2, model.dim):
         raise ValueError(
-            f"The base gives 2 samples of shape {shape}, but the model needs (2, {dim}). Fit it on this model."
+            f"The base gives 2 samples of shape {shape}, but the model needs (2, {model.dim}). Fit it on this model."
         )
-    if isinstance(given, Posterior) and given.gaussian and len(like) <= LARGEST_DENSE:
-        fitted: Any = given
-        same_space = fitted.model.space is model.space if isinstance(model, Density) else True
-        if same_space:
-            # Along its own axes a Gaussian can shrink one direction at a time, and is a standard normal.
-            frame = Whitening.of_covariance(fitted._centre.to(like), fitted.covariance().double())
-            return FlowApproximation(frame, Flow(family, like))
-    points = base.sample(max(16, min(1000, 2**24 // len(like))))
+    if _is_gaussian_over_points(given, model) and len(like) <= MAX_DENSE_WEIGHTS:
+        # Whitened by its own covariance, the base is a standard normal, and the flow can shrink one axis at a time.
+        whitening = Whitening.from_covariance(given._central_point.to(like), given.covariance().double())
+        return FlowApproximation(whitening, Flow(family, like))
+    points = base.sample(max(MIN_MOMENT_DRAWS, min(MOMENT_DRAWS, MOMENT_NUMEL // len(like))))
     return FlowApproximation(Whitening(points.mean(0), points.std(0)), Flow(family, like), base)
+
+
+def _is_gaussian_over_points(given: Any, model: BaseModel) -> bool:
+    return isinstance(given, Posterior) and given.gaussian and model.has_same_points(given.model)

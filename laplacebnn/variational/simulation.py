@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, constraints
 
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.runtime import seeded
@@ -15,27 +15,44 @@ from laplacebnn.data.inputs import as_tensor, check_finite
 from laplacebnn.model.support import Support
 from laplacebnn.optimize.whitening import Whitening
 
-#: The simulator is given up on when fewer than one of this many rows succeeds.
-ATTEMPTS = 20
+#: The fit gives up when fewer than one in this many simulations succeeds.
+MAX_ATTEMPTS = 20
+#: The draws from which the prior's location and covariance are estimated.
+PRIOR_DRAWS = 4096
+#: The interquartile range of a standard normal.
+NORMAL_IQR = 1.349
 
 
 def read_rows(x: Any) -> Tensor:
+    """Return the user's data as a finite float64 tensor [N, ...] on the CPU."""
     rows = as_tensor(x, "x").detach().to(CPU, torch.float64)
     check_finite(rows, "x")
     return rows
 
 
 def same_shape(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
-    """A row of one number may come with or without its axis."""
-    return (first or (1,)) == (second or (1,))
+    """Return whether two rows have the same shape. A row of one number may come with or without its axis."""
+    return first == second or {first, second} == {(), (1,)}
 
 
-def centre_and_scale(rows: Tensor) -> Whitening:
-    """By the median and quartiles, which heavy tails leave alone. Mostly constant columns use the mean deviation."""
+def robust_whitening(rows: Tensor) -> Whitening:
+    """Return a whitening of the columns of rows [S, n] by their medians and quartiles, which heavy tails leave alone.
+
+    A column that is mostly constant is scaled by its mean absolute deviation instead.
+    """
     ordered = rows.sort(0).values
-    low, centre, high = (ordered[quarter * len(rows) // 4] for quarter in (1, 2, 3))
-    scale = ((high - low) / 1.349).where(high > low, (rows - centre).abs().mean(0))
-    return Whitening(centre, scale.where(scale > 0, 1.0))
+    low, median, high = (ordered[quarter * len(rows) // 4] for quarter in (1, 2, 3))
+    scale = ((high - low) / NORMAL_IQR).where(high > low, (rows - median).abs().mean(0))
+    return Whitening(median, scale.where(scale > 0, 1.0))
+
+
+def quasi_random_normal(size: int, count: int) -> Tensor:
+    """Return at least `count` quasi-random standard normal draws [S, size], whose mean and covariance are exact."""
+    engine = torch.quasirandom.SobolEngine(size, scramble=True)
+    uniform = engine.draw(max(count // 2, 4 * size), dtype=torch.float64)
+    half = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9))
+    half = half @ torch.linalg.inv(torch.linalg.cholesky(half.T @ half / len(half))).T
+    return torch.cat([half, -half])
 
 
 @contextmanager
@@ -49,48 +66,50 @@ def numpy_seeded() -> Iterator[None]:
         np.random.set_state(state)
 
 
-class FreePrior:
-    """A prior as a density over unconstrained points."""
+class UnconstrainedPrior:
+    """The user's prior over theta, as a density over unconstrained points."""
 
     def __init__(self, prior: Distribution) -> None:
         if not isinstance(prior, Distribution):
             raise TypeError(f"prior must be a torch distribution, such as Normal(0, 1), not {type(prior).__name__}.")
-        self._prior, self._shape = prior, prior.batch_shape + prior.event_shape
+        self._prior = prior
+        self._shape = prior.batch_shape + prior.event_shape
         if len(self._shape) > 1:
             raise ValueError(f"prior must be over a number or a vector, but its draws have shape {list(self._shape)}.")
-        support: Any = prior.support
-        if support.is_discrete:
+        constraint: Any = prior.support
+        if constraint.is_discrete:
             raise ValueError("prior must be continuous, because the posterior is a transformed Gaussian.")
-        while not isinstance(support, type(torch.distributions.constraints.real_vector)) and hasattr(
-            support, "base_constraint"
-        ):
-            support = support.base_constraint  # a mixture's components
-        self.constraint, self.support = support, Support(support, self._shape.numel())
+        # A mixture's support wraps that of its components.
+        while hasattr(constraint, "base_constraint") and not isinstance(constraint, constraints.independent):
+            constraint = constraint.base_constraint
+        self.support = Support(constraint, self._shape.numel())
         with seeded(0, CPU):
-            probe = prior.sample((2,))
-        if probe.device != CPU:
-            raise ValueError(f"prior must be on the CPU, but it is on {probe.device}.")
+            example = prior.sample((2,))
+        if example.device != CPU:
+            raise ValueError(f"prior must be on the CPU, but it is on {example.device}.")
         self._dtype = torch.float64
         try:
-            prior.log_prob(probe.double())
-        except RuntimeError:  # priors that multiply by a matrix do not promote
-            self._dtype = probe.dtype
+            prior.log_prob(example.double())
+        except RuntimeError:  # a prior that multiplies by a matrix takes only its own dtype
+            self._dtype = example.dtype
 
     def log_prob(self, points: Tensor) -> Tensor:
+        """Return the log density [S] of points [S, size], with the Jacobian."""
         values, log_det = self.support.constrain(points)
         terms = self._prior.log_prob(values.reshape(-1, *self._shape).to(self._dtype))
         return terms.reshape(len(points), -1).sum(1) + log_det
 
-    def frame(self) -> Whitening:
-        """A Gaussian that is about as wide as the prior."""
-        points, inside = self.support.free(self._prior.sample((4096,)).reshape(4096, -1).double())
-        axes = centre_and_scale(points[inside])
-        covariance = torch.atleast_2d(axes.inverse(points[inside]).clamp(-5, 5).T.cov())
-        return Whitening.of_covariance(axes.centre, covariance * axes.root * axes.root[:, None])
+    def rough_gaussian(self) -> Whitening:
+        """Return a Gaussian over the points that is about as wide as the prior."""
+        values = self._prior.sample((PRIOR_DRAWS,)).reshape(PRIOR_DRAWS, -1).double()
+        points, inside = self.support.unconstrain(values)
+        marginals = robust_whitening(points[inside])
+        covariance = torch.atleast_2d(marginals.inverse(points[inside]).clamp(-5, 5).T.cov())
+        return Whitening.from_covariance(marginals.loc, covariance * marginals.scale * marginals.scale[:, None])
 
 
 class Simulations(NamedTuple):
-    """Flat rows. Without local variables, `z` has no columns."""
+    """Unconstrained thetas with the x and z that each gave, all as flat rows. Without local variables, z is [S, 0]."""
 
     points: Tensor
     x: Tensor
@@ -98,48 +117,70 @@ class Simulations(NamedTuple):
 
 
 class Simulator:
-    """Calls the user's function, checks what it returns, and counts the rows that are not finite."""
+    """Calls the user's function, checks what it returns, and drops the rows that are not finite.
+
+    Attributes
+    ----------
+    x_shape, z_shape : tuple of int
+        The shapes of one row. `z_shape` is None before the first call, and where there are no local variables.
+    total, failed : int
+        The rows simulated so far, and those among them that were dropped.
+    """
 
     def __init__(self, function: Callable[[Any], Any], support: Support, x_shape: tuple[int, ...], numpy: bool) -> None:
-        self._function, self._support, self._numpy = function, support, numpy
-        self.x_shape, self.total, self.failed = x_shape, 0, 0
+        self._function = function
+        self._support = support
+        self._numpy = numpy
+        self.x_shape = x_shape
         self.z_shape: tuple[int, ...] | None = None
+        self.total = 0
+        self.failed = 0
 
     @torch.no_grad()
     def __call__(self, proposal: Whitening, count: int) -> Simulations:
-        """`count` finite simulations at points drawn from the proposal."""
-        parts = list[Simulations]()
-        for _ in range(ATTEMPTS):
-            parts.append(self._run(proposal(proposal.noise(count))))
-            if (kept := sum(len(part.x) for part in parts)) >= count:
-                return Simulations(*(torch.cat(column)[:count] for column in zip(*parts)))
+        """Return `count` finite simulations at points drawn from the Gaussian `proposal`."""
+        batches: list[Simulations] = []
+        succeeded = 0
+        for _ in range(MAX_ATTEMPTS):
+            batches.append(self._run(proposal(proposal.noise(count))))
+            succeeded += len(batches[-1].x)
+            if succeeded >= count:
+                return Simulations(*(torch.cat(parts)[:count] for parts in zip(*batches)))
+        attempted = MAX_ATTEMPTS * count
         raise RuntimeError(
-            f"The simulator returned NaN or infinity in {ATTEMPTS * count - kept:,} of its last {ATTEMPTS * count:,} "
+            f"The simulator returned NaN or infinity in {attempted - succeeded:,} of its last {attempted:,} "
             "rows. Check it, or narrow the prior to where it works."
         )
 
     def _run(self, points: Tensor) -> Simulations:
-        # A copy, since a simulator may write to its argument.
-        theta = self._support.constrain(points)[0].clone()
-        x, z = self._checked(self._function(theta.numpy() if self._numpy else theta), len(points))
-        good = x.isfinite().all(1) & z.isfinite().all(1)
-        self.total, self.failed = self.total + len(good), self.failed + int((~good).sum())
-        return Simulations(points[good], x[good], z[good])
+        theta, _ = self._support.constrain(points)
+        theta = theta.clone()  # a simulator may write to its argument
+        x, z = self._read_output(self._function(theta.numpy() if self._numpy else theta), len(points))
+        finite = x.isfinite().all(1) & z.isfinite().all(1)
+        self.total += len(finite)
+        self.failed += int((~finite).sum())
+        return Simulations(points[finite], x[finite], z[finite])
 
-    def _checked(self, output: Any, count: int) -> tuple[Tensor, Tensor]:
+    def _read_output(self, output: Any, count: int) -> tuple[Tensor, Tensor]:
+        """Check what the simulator returned for `count` thetas, and return x and z as flat float64 rows."""
         parts = output if isinstance(output, tuple) else (output,)
         if len(parts) not in (1, 2):
             raise ValueError(f"The simulator must return x or (x, z), but it returned a tuple of {len(parts)}.")
-        x, *local = (as_tensor(part, f"The simulator's {name}").detach() for part, name in zip(parts, "xz"))
+        x = as_tensor(parts[0], "The simulator's x").detach()
+        if len(parts) == 2:
+            z = as_tensor(parts[1], "The simulator's z").detach()
+            z_shape = tuple(z.shape[1:])
+        else:
+            z = torch.empty(count, 0)
+            z_shape = None
         if len(x) != count or not same_shape(tuple(x.shape[1:]), self.x_shape):
             raise ValueError(
                 f"The simulator's x has shape {list(x.shape)}, but {[count, *self.x_shape]} was expected: "
                 "one row for each row of theta, shaped like a row of the data."
             )
-        z_shape = tuple(local[0].shape[1:]) if local else None
         if self.total and z_shape != self.z_shape:
             raise ValueError(f"The rows of the simulator's z changed shape between calls: {self.z_shape}, {z_shape}.")
-        self.z_shape, z = z_shape, local[0] if local else torch.empty(count, 0)
+        self.z_shape = z_shape
         if len(z) != count:
             raise ValueError(f"The simulator's z has shape {list(z.shape)}, but {count} rows were expected.")
         if not z.is_floating_point():

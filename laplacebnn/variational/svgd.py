@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -10,46 +10,74 @@ from torch import Tensor
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Method, outcome
-from laplacebnn.model.density import Density
-from laplacebnn.model.log_joint import make_log_joint
+from laplacebnn.core.serialize import State, UserCode, loadable_option, restore
+from laplacebnn.model.log_joint import LogJoint, make_log_joint
 from laplacebnn.optimize.whitening import Whitening, find_whitening
 from laplacebnn.prediction.sampled import EmpiricalPosterior
-from laplacebnn.variational.training import Schedule, check_options, train, with_gradient
+from laplacebnn.variational.training import Schedule, check_options, cooling_steps, train, with_gradient
+
+#: With fewer particles than this for each dimension, the summary says that they understate the variance.
+PARTICLES_PER_DIMENSION = 30
 
 
 def stein_direction(points: Tensor, gradients: Tensor) -> Tensor:
-    """The mean over j of k(x_j, x_i) grad ln p(x_j) + grad_j k(x_j, x_i), with the median heuristic's bandwidth."""
-    count, centred = len(points), points - points.mean(0)
+    """Return the direction [n, P] in which each particle x_i moves, given the points and grad ln p at them.
+
+    It is the mean over j of k(x_j, x_i) grad ln p(x_j) + grad_j k(x_j, x_i). The kernel k is a Gaussian, with the
+    median heuristic's bandwidth.
+    """
+    count = len(points)
+    centred = points - points.mean(0)
     gram = centred @ centred.T
-    squares = (gram.diagonal() + gram.diagonal()[:, None]).sub_(gram, alpha=2).clamp_(min=0)
-    width = squares.median().clamp(min=1e-12) / math.log(count + 1) if count > 2 else squares.max().clamp(min=1e-12)
-    kernel = (-squares / width).exp()
-    repulsion = (kernel.sum(1, keepdim=True) * centred - kernel @ centred) * (2 / width)
+    squared_distances = (gram.diagonal() + gram.diagonal()[:, None]).sub_(gram, alpha=2).clamp_(min=0)
+    if count > 2:
+        bandwidth = squared_distances.median().clamp(min=1e-12) / math.log(count + 1)
+    else:  # the median would be a zero of the diagonal
+        bandwidth = squared_distances.max().clamp(min=1e-12)
+    kernel = (-squared_distances / bandwidth).exp()
+    repulsion = (kernel.sum(1, keepdim=True) * centred - kernel @ centred) * (2 / bandwidth)
     return torch.addmm(repulsion, kernel, gradients) / count
 
 
 class SVGDPosterior(EmpiricalPosterior):
     """The particles, equally weighted. `history` is their mean log density at each step."""
 
+    kind = "svgd"
+
     @property
     def particles(self) -> Tensor:
-        """[particles, P]."""
+        """The particles on the model's own scale, [particles, P]."""
         return self._values(self._points).clone()
 
     def _summary(self) -> tuple[str, dict[str, str]]:
         count, size = self._points.shape
-        caution = ", so few that they understate the variance" if count < 30 * size else ""
-        training = f"{len(self.history):,} steps, {outcome(self.converged)}"
-        return "SVGD", {"particles": f"{count:,} in {size:,} dimensions{caution}", "training": training}
+        particles = f"{count:,} in {size:,} dimensions"
+        if count < PARTICLES_PER_DIMENSION * size:
+            particles += ", so few that they understate the variance"
+        return "SVGD", {"particles": particles, "training": f"{len(self.history):,} steps, {outcome(self.converged)}"}
+
+    def to_state(self) -> State:
+        return super().to_state() | {"points": self._points}
+
+    @classmethod
+    def from_state(cls, state: State, user_code: UserCode) -> Self:
+        model = restore(state["model"], user_code)
+        posterior = cls(model, state["points"], state["converged"], state["history"].tolist())
+        posterior._seconds = state["seconds"]
+        return posterior
 
 
+@loadable_option
 @dataclass(frozen=True)
 class SVGD(Method):
-    """Particles that climb the log density and repel each other. In many dimensions they spread too little.
+    """Stein variational gradient descent: particles that climb the log density and repel each other.
+
+    In many dimensions the particles spread too little.
 
     Parameters
     ----------
     particles : int
+        The number of particles.
     batch_size, steps, learning_rate : optional
         As in `VI`.
     """
@@ -65,31 +93,45 @@ class SVGD(Method):
         check_options(self.learning_rate, batch_size=self.batch_size, steps=self.steps)
 
     def run(self, model: Any, data: Any, progress: bool) -> SVGDPosterior:
-        target, count = make_log_joint(model, data, self.batch_size), self.particles
-        target.require_gradient("SVGD")
-        needed = 8 * count * (12 * len(target.start) + 4 * count)
-        check_memory(needed, target.start.device, f"SVGD with {count:,} particles", "Use fewer, or restrict the model.")
-        frame = find_whitening(target, dense=True)
-        if target.hidden:
-            frame = Whitening(frame.centre, frame.root * frame.reach)
-        # Particles fall into a mode far more readily than they climb out of one, so they start wide.
-        u = 2 * frame.noise(count, paired=True)
-        if isinstance(model, Density) and len(starts := model.starts) > 1:
-            u = frame.inverse(starts[torch.arange(count, device=u.device) % len(starts)]) + 0.01 * u
-        u.requires_grad_()
+        log_joint = make_log_joint(model, data, self.batch_size)
+        log_joint.require_gradient("SVGD")
+        self._check_memory(log_joint.start)
+        whitening = find_whitening(log_joint, dense=True)
+        if log_joint.nonlinear:
+            whitening = Whitening(whitening.loc, whitening.scale * whitening.reach)
+        u = self._initial_particles(log_joint, whitening).requires_grad_()
 
         def objective(step: int) -> Tensor:
-            value, gradient = target.slope(frame(u.detach()), minibatch=True)
-            return with_gradient(value.mean(), (u * stein_direction(u.detach(), frame.vjp(gradient))).sum())
+            """Return the mean log density, with the Stein direction as its gradient."""
+            log_p, gradient = log_joint.value_and_grad(whitening(u.detach()), minibatch=True)
+            direction = stein_direction(u.detach(), whitening.vjp(gradient))
+            return with_gradient(log_p.mean(), (u * direction).sum())
 
-        schedule = Schedule(
+        run = train("SVGD", [([u], 1.0)], objective, self._schedule(log_joint), progress)
+        return SVGDPosterior(log_joint.model, whitening(u.detach()), run.converged, run.history)
+
+    def _check_memory(self, point: Tensor) -> None:
+        needed = 8 * self.particles * (12 * len(point) + 4 * self.particles)
+        what = f"SVGD with {self.particles:,} particles"
+        check_memory(needed, point.device, what, "Use fewer, or restrict the model.")
+
+    def _initial_particles(self, log_joint: LogJoint, whitening: Whitening) -> Tensor:
+        """Return the first particles [particles, P], in whitened coordinates."""
+        # Particles fall into a mode far more readily than they climb out of one, so they start wide.
+        noise = 2 * whitening.noise(self.particles, paired=True)
+        starts = log_joint.starts
+        if starts is None or len(starts) == 1:
+            return noise
+        in_turn = torch.arange(self.particles, device=noise.device) % len(starts)
+        return whitening.inverse(starts[in_turn]) + 0.01 * noise
+
+    def _schedule(self, log_joint: LogJoint) -> Schedule:
+        return Schedule(
             rate=self.learning_rate or 0.05,
             steps=self.steps,
             least=1000,
             most=10_000,
-            cooling=max(500, min(10_000, int(10 * target.batches))),
-            tolerance=0.01 + 0.002 * len(target.start),
+            cooling=cooling_steps(500, log_joint.n_batches),
+            tolerance=0.01 + 0.002 * len(log_joint.start),
             two_sided=True,
         )
-        run = train("SVGD", [([u], 1.0)], objective, schedule, progress)
-        return SVGDPosterior(target.model, frame(u.detach()), run.converged, run.history)

@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,10 @@ from laplacebnn.core.runtime import progress_bar
 
 #: The steps between two looks at the objective, which are the only waits for the device.
 WINDOW = 50
+#: The first steps, over which the learning rate rises from zero.
+RAMP_STEPS = 20
+#: In the second half of the decay, the parameters enter their average once in this many steps.
+AVERAGING_INTERVAL = 5
 #: A gradient is clipped to this many times the running norm.
 CLIP = 5.0
 REMEDY = "Lower learning_rate, standardise the data, or pass support= if a density is not defined everywhere."
@@ -22,18 +26,25 @@ REMEDY = "Lower learning_rate, standardise the data, or pass support= if a densi
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """With `steps`, the rate is constant for half of them. Without, the run finds its own length.
+    """The learning rate and the length of a run, which has a constant phase and then a decay.
 
     Attributes
     ----------
-    warmup, least, most : int
-        The constant phase lasts from `least` to `most` steps, of which the first `warmup` are not judged.
+    rate : float
+        The learning rate of the constant phase.
+    steps : int or None
+        The length of the run, half of it at the constant rate. With None, that phase lasts until the objective levels.
+    warmup : int
+        The first steps, which the test for a level objective ignores.
+    least, most : int
+        Without `steps`, the fewest and the most steps of the constant phase.
     cooling : int
-        The least length of the decay, which averages out the noise.
+        Without `steps`, the fewest steps of the decay, which averages out the noise.
     tolerance : float
-        A rise in the objective, from one quarter of the run or 1,000 steps to the next, that counts as none.
+        The largest rise that counts as level. It compares the last quarter of the run, or at most 1,000 steps, with
+        the stretch before.
     two_sided : bool
-        Whether a fall is progress too.
+        Whether a fall in the objective also means that it is not yet level.
     """
 
     rate: float
@@ -46,23 +57,34 @@ class Schedule:
     two_sided: bool = False
 
     def level(self, means: Sequence[float]) -> bool:
+        """Return whether the objective has levelled off, given its mean in each window so far."""
         means = means[self.warmup // WINDOW :]
         span = min(20, max(2, len(means) // 4))
         if len(means) < 2 * span:
             return False
         rise = statistics.fmean(means[-span:]) - statistics.fmean(means[-2 * span : -span])
+        if self.two_sided:
+            rise = abs(rise)
         jumps = [abs(after - before) for before, after in itertools.pairwise(means[-2 * span :])]
-        # The median jump is about a window's standard error, and a steady climb is span times that.
+        # The median jump is about a window's standard error. A steady climb still shows, as it rises by span jumps.
         noise = statistics.median(jumps) * math.sqrt(2 / span)
-        return (abs(rise) if self.two_sided else rise) < self.tolerance + noise
+        return rise < self.tolerance + noise
 
 
 class Run(NamedTuple):
+    """The result of `train`: the objective at each step, and whether it levelled off."""
+
     history: tuple[float, ...]
     converged: bool
 
 
+def cooling_steps(minimum: int, n_batches: float) -> int:
+    """Return the length of a decay that covers ten passes over the data, within `minimum` and 10,000 steps."""
+    return max(minimum, min(10_000, int(10 * n_batches)))
+
+
 def check_options(learning_rate: float | None, **counts: int | None) -> None:
+    """Check a learning rate and some named counts, any of which may be None."""
     if learning_rate is not None:
         check_positive("learning_rate", learning_rate)
     for name, count in counts.items():
@@ -71,44 +93,76 @@ def check_options(learning_rate: float | None, **counts: int | None) -> None:
 
 
 def with_gradient(value: Tensor, surrogate: Tensor) -> Tensor:
-    """One term's value, with another's gradient."""
+    """Return a tensor that equals `value` and has the gradient of `surrogate`."""
     return surrogate - surrogate.detach() + value.detach()
 
 
-class _Clipper:
-    """Huge first gradients would silence Adam for hundreds of steps, and one NaN would for good."""
+class _GradientClipper:
+    """Clips the gradient of some parameters to a multiple of its running norm.
+
+    Huge first gradients would stall Adam for hundreds of steps, and one NaN would stall it for good.
+    """
 
     def __init__(self, parameters: list[Tensor]) -> None:
         self._parameters = parameters
-        self._typical: Tensor | None = None
+        self._running_norm: Tensor | None = None
 
     def __call__(self, value: Tensor) -> Tensor:
-        """Clip, or zero a gradient that is not finite. Returns the value, or NaN for such a step."""
+        """Clip the gradient and return the objective's `value`. If either is not finite, zero it and return NaN."""
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         norms = [torch.linalg.vector_norm(gradient, dtype=torch.float64) for gradient in gradients]
-        norm = (norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))) + 0 * value
-        typical = norm.nan_to_num(1.0, 1.0) if self._typical is None else self._typical
-        kept = torch.fmin(norm, CLIP * typical)
-        self._typical = typical.lerp(kept, 0.05).clamp(min=1e-20)
-        factor = kept / norm
+        norm = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+        # 0 * x is NaN unless x is finite. Unlike an `if`, this does not wait for the device.
+        norm = norm + 0 * value
+        if self._running_norm is None:
+            self._running_norm = norm.nan_to_num(1.0, 1.0)
+        clipped_norm = torch.fmin(norm, CLIP * self._running_norm)
+        self._running_norm = self._running_norm.lerp(clipped_norm, 0.05).clamp(min=1e-20)
+        factor = clipped_norm / norm
         for gradient in gradients:
             gradient.mul_(factor).nan_to_num_(0.0, 0.0, 0.0)
         return value + 0 * norm
 
 
-class _Average:
-    """Of the last iterates, which has a third of the noise of the very last."""
+class _ClippedAdam:
+    """Adam that maximises, on groups of parameters that each have a clipper and a factor on the learning rate."""
+
+    def __init__(self, groups: Iterable[tuple[Iterable[Tensor], float]]) -> None:
+        param_groups: list[dict[str, Any]] = [{"params": list(group), "factor": factor} for group, factor in groups]
+        self.parameters = [parameter for group in param_groups for parameter in group["params"]]
+        self._clippers = [_GradientClipper(group["params"]) for group in param_groups]
+        self._adam = torch.optim.Adam(param_groups, betas=(0.9, 0.99), maximize=True, fused=True)
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def step(self, value: Tensor, rate: float) -> Tensor:
+        """Step up the gradient of `value`. Return `value` detached, or NaN if it or its gradient is not finite."""
+        value.backward()
+        value = value.detach()
+        for clip in self._clippers:
+            value = clip(value)
+        for group in self._adam.param_groups:
+            group["lr"] = rate * group["factor"]
+        self._adam.step()
+        return value
+
+
+class _IterateAverage:
+    """The running mean of the parameters over the last steps, which has a third of the noise of the very last."""
 
     def __init__(self, parameters: list[Tensor]) -> None:
-        self._parameters, self._count = [parameter.detach() for parameter in parameters], 0
+        self._parameters = [parameter.detach() for parameter in parameters]
         self._means = [parameter.clone() for parameter in self._parameters]
+        self._count = 0
 
-    def add(self) -> None:
+    def update(self) -> None:
         self._count += 1
         for mean, parameter in zip(self._means, self._parameters):
             mean.lerp_(parameter, 1 / self._count)
 
-    def apply(self) -> None:
+    def copy_to_parameters(self) -> None:
         for mean, parameter in zip(self._means, self._parameters):
             parameter.copy_(mean)
 
@@ -121,64 +175,84 @@ def train(
     progress: bool,
     each_window: Callable[[int], object] = lambda step: None,
 ) -> Run:
-    """Maximise a noisy objective of the step's number. Each group is parameters, and a factor on their rate."""
-    listed = [(list(parameters), factor) for parameters, factor in groups]
-    adam = torch.optim.Adam([{"params": group} for group, _ in listed], betas=(0.9, 0.99), maximize=True, fused=True)
-    clippers, everything = [_Clipper(group) for group, _ in listed], [p for group, _ in listed for p in group]
-    history, means, recent, level = list[float](), list[float](), list[Tensor](), False
-    average = _Average(everything)
-    cool, end = (schedule.steps // 2, schedule.steps) if schedule.steps else (math.inf, math.inf)
+    """Maximise a noisy objective, and leave the parameters at their average over the last steps.
+
+    Parameters
+    ----------
+    name : str
+        The method's name, for the progress bar and for messages.
+    groups : pairs of parameters and a factor on their learning rate
+    objective : callable
+        Maps the number of the step, from 1, to a scalar with a gradient.
+    each_window : callable
+        Called with the number of the step after every `WINDOW` steps, and after the last.
+    """
+    optimizer = _ClippedAdam(groups)
+    average = _IterateAverage(optimizer.parameters)
+    history: list[float] = []
+    window: list[Tensor] = []
+    window_means: list[float] = []
+    levelled = False
+    # Without `steps`, these are set once the objective levels off.
+    decay_start = schedule.steps // 2 if schedule.steps else math.inf
+    last_step = schedule.steps or math.inf
     with progress_bar(name, progress, total=schedule.steps, unit=" steps") as bar:
         for step in itertools.count(1):
-            rate = schedule.rate * (min(1, step / 20) if step <= cool else (end + 1 - step) / (end + 1 - cool))
-            for group, (_, factor) in zip(adam.param_groups, listed):
-                group["lr"] = rate * factor
-            for parameter in everything:
-                parameter.grad = None
-            value = objective(step)
-            value.backward()
-            value = value.detach()
-            for clip in clippers:
-                value = clip(value)
-            adam.step()
-            recent.append(value)
-            if step > (cool + end) / 2 and (end - step) % 5 == 0:
-                average.add()
-            if step % WINDOW and step < end:
+            optimizer.zero_grad()
+            rate = schedule.rate * _rate_factor(step, decay_start, last_step)
+            window.append(optimizer.step(objective(step), rate))
+            if step > (decay_start + last_step) / 2 and (last_step - step) % AVERAGING_INTERVAL == 0:
+                average.update()
+            if len(window) < WINDOW and step < last_step:
                 continue
-            history += torch.stack(recent).tolist()
-            means.append(_window_mean(name, history, len(recent)))
-            bar.update(len(recent))
-            recent.clear()
+
+            history += torch.stack(window).tolist()
+            window_means.append(_window_mean(name, history, len(window)))
+            bar.update(len(window))
+            window.clear()
             each_window(step)
-            if step >= end:
+            if step >= last_step:
                 break
-            if step <= cool and (schedule.steps or step >= schedule.least):
-                level = level or schedule.level(means)
-            if end == math.inf and (level or step >= schedule.most):
-                cool, end = step, step + max(schedule.cooling, step // 2)
-                bar.total = end
-    average.apply()
-    return Run(tuple(history), _verdict(name, history, level))
+            if not levelled and step <= decay_start and (schedule.steps or step >= schedule.least):
+                levelled = schedule.level(window_means)
+            if last_step == math.inf and (levelled or step >= schedule.most):
+                decay_start = step
+                last_step = step + max(schedule.cooling, step // 2)
+                bar.total = last_step
+    average.copy_to_parameters()
+    return Run(tuple(history), _check_convergence(name, history, levelled))
+
+
+def _rate_factor(step: int, decay_start: float, last_step: float) -> float:
+    """Return the factor on the learning rate: a short ramp up to 1, and a linear decay after `decay_start`."""
+    if step <= decay_start:
+        return min(1, step / RAMP_STEPS)
+    return (last_step + 1 - step) / (last_step + 1 - decay_start)
+
+
+def _skipped_steps(history: list[float]) -> list[int]:
+    return [step for step, value in enumerate(history, 1) if not math.isfinite(value)]
 
 
 def _window_mean(name: str, history: list[float], length: int) -> float:
+    """Return the mean of the finite values among the last `length`. Raise an error if most are not finite."""
     finite = [value for value in history[-length:] if math.isfinite(value)]
     if 2 * len(finite) < length:
-        first = next(step for step, value in enumerate(history, 1) if not math.isfinite(value))
+        first = _skipped_steps(history)[0]
         raise RuntimeError(
             f"{name} diverged: the objective or its gradient is NaN or infinite from step {first}. {REMEDY}"
         )
     return statistics.fmean(finite)
 
 
-def _verdict(name: str, history: list[float], level: bool) -> bool:
-    skipped = [step for step, value in enumerate(history, 1) if not math.isfinite(value)]
-    biased = bool(skipped) and skipped[-1] > len(history) // 2
-    if biased:
+def _check_convergence(name: str, history: list[float], levelled: bool) -> bool:
+    """Return whether the run converged, and warn if it did not. Steps skipped in its second half bias the result."""
+    skipped = _skipped_steps(history)
+    if skipped and skipped[-1] > len(history) // 2:
         message = f"{name} skipped {len(skipped)} steps that gave NaN or infinity, last at step {skipped[-1]}. {REMEDY}"
         warn(message, ConvergenceWarning)
-    elif not level:
+        return False
+    if not levelled:
         message = f"{name} did not converge: it was still moving at step {len(history)}. Raise steps or learning_rate."
         warn(message, ConvergenceWarning)
-    return level and not biased
+    return levelled

@@ -10,7 +10,7 @@ import laplacebnn as lb
 from laplacebnn.core.runtime import seeded
 from laplacebnn.model.log_joint import make_log_joint
 from laplacebnn.optimize.whitening import Whitening
-from laplacebnn.variational.family import UNIT_RHO, WIDEST
+from laplacebnn.variational.family import SOFTPLUS_SCALE, UNIT_RHO
 from laplacebnn.variational.gaussian import DiagonalGaussian, FullGaussian
 from laplacebnn.variational.objectives import closed_form, pathwise
 from tests import reference
@@ -23,9 +23,11 @@ CPU = torch.device("cpu")
 def at(mean, rho):
     """The Gaussian mean + softplus(rho) eps."""
     q = DiagonalGaussian(
-        Whitening(torch.zeros_like(mean), torch.full_like(mean, 1 / WIDEST), torch.full_like(mean, WIDEST))
+        Whitening(
+            torch.zeros_like(mean), torch.full_like(mean, 1 / SOFTPLUS_SCALE), torch.full_like(mean, SOFTPLUS_SCALE)
+        )
     )
-    q.moves.data = torch.stack([mean, rho - UNIT_RHO])
+    q.shift_and_rho.data = torch.stack([mean, rho - UNIT_RHO])
     return q
 
 
@@ -36,9 +38,9 @@ def test_extreme_scales_stay_finite_in_float32(objective, rho):
     q = at(model.weights, torch.full_like(model.weights, rho))
     value = objective(q, make_log_joint(model, wave(20)), 2)
     value.backward()
-    assert value.isfinite() and q.moves.grad.isfinite().all()
+    assert value.isfinite() and q.shift_and_rho.grad.isfinite().all()
     if rho < 0:
-        close(q.moves.grad[1], torch.ones(13), 1e-3)  # the entropy alone
+        close(q.shift_and_rho.grad[1], torch.ones(13), 1e-3)  # the entropy alone
 
 
 def test_the_single_sample_gradient_of_softmax_regression_is_the_books():
@@ -50,7 +52,7 @@ def test_the_single_sample_gradient_of_softmax_regression_is_the_books():
     eps = randn(6, seed=5)
     w = mean + softplus(rho) * eps
     d = 0.7 * w + (((x @ w.view(3, 2).T).softmax(1) - one_hot(y)).T @ x).flatten()
-    close(q.moves.grad, torch.stack([d, (d * eps - 1 / softplus(rho)) * rho.sigmoid()]))
+    close(q.shift_and_rho.grad, torch.stack([d, (d * eps - 1 / softplus(rho)) * rho.sigmoid()]))
 
 
 @pytest.mark.parametrize("kind", [DiagonalGaussian, FullGaussian])
@@ -65,7 +67,7 @@ def test_the_closed_form_divergence_is_torchs(kind):
         found = closed_form(q, target, 2)
     prior = MultivariateNormal(torch.full((4,), 0.4).double(), precision_matrix=model.prior_precision.diag())
     fit = Normal(x @ w[:, :3].T + w[:, 3], 0.1**0.5).log_prob(y).sum() / 2
-    close(found, fit - kl_divergence(MultivariateNormal(q.centre(), q.covariance()), prior), 1e-6)
+    close(found, fit - kl_divergence(MultivariateNormal(q.mean(), q.covariance()), prior), 1e-6)
 
 
 def test_mean_field_on_minibatches_finds_the_conditional_widths():

@@ -48,7 +48,9 @@ def test_the_score_function_and_the_path_estimate_one_gradient():
         torch.cat(
             [
                 g.flatten()
-                for g in torch.autograd.grad(auxiliary_bound(q, target, 300_000, path=p), list(q.parameters()))
+                for g in torch.autograd.grad(
+                    auxiliary_bound(q, target, 300_000, reparameterised=p), list(q.parameters())
+                )
             ]
         )
         for p in (True, False)
@@ -61,8 +63,8 @@ def test_the_process_is_the_textbook_conditional():
     both = torch.cat([q.inputs, xi]) / q.log_lengths.exp()
     kernel = (2 * q.log_amplitude - torch.cdist(both, both).square() / 2).exp()
     gain = kernel[5:, :5] @ kernel[:5, :5].inverse()
-    mean, variance = q.spread(None, xi)
-    close(mean, gain @ q.spread(None, q.inputs)[0], 5e-3)
+    mean, variance = q.perturbation(None, xi)
+    close(mean, gain @ q.perturbation(None, q.inputs)[0], 5e-3)
     close(variance[:, 0], (kernel[5:, 5:] - gain @ kernel[:5, 5:]).diagonal(), 5e-3)
 
 
@@ -111,7 +113,7 @@ def test_an_r_that_ignores_z_falls_back_to_mean_field(family, monkeypatch):
 @slow
 def test_an_unconditioned_process_falls_back_to_mean_field(monkeypatch):
     def prior(self, component, xi):
-        return xi.new_zeros(len(xi), self.width), (2 * self.log_amplitude).exp().expand(len(xi), 1)
+        return xi.new_zeros(len(xi), self.n_parameters), (2 * self.log_amplitude).exp().expand(len(xi), 1)
 
-    monkeypatch.setattr(ProcessPrior, "spread", prior)
+    monkeypatch.setattr(ProcessPrior, "perturbation", prior)
     assert lb.fit(PAIR, method=lb.VI("gp")).elbo(samples=50_000) == pytest.approx(MEAN_FIELD, abs=0.05)

@@ -16,7 +16,7 @@ from laplacebnn.core.devices import CPU
 from laplacebnn.core.runtime import seeded
 from laplacebnn.variational import LikelihoodFree
 from laplacebnn.variational.likelihood_free import FittedState, LikelihoodFreePosterior
-from laplacebnn.variational.simulation import FreePrior
+from laplacebnn.variational.simulation import UnconstrainedPrior
 
 NORMAL = dist.Normal(0.0, 1.0)
 #: A, B, g and k.
@@ -161,9 +161,9 @@ def test_data_that_the_simulator_cannot_produce_is_reported():
     ids=lambda prior: type(prior).__name__,
 )
 def test_the_unconstrained_prior_integrates_to_one(prior):
-    free = FreePrior(prior)
+    free = UnconstrainedPrior(prior)
     with seeded(0, CPU):
-        frame = free.frame()
+        frame = free.rough_gaussian()
         noise = 1.5 * frame.noise(40_000)
     log_proposal = frame.log_normal(noise / 1.5) - noise.shape[1] * math.log(1.5)
     assert float((free.log_prob(frame(noise)) - log_proposal).exp().mean()) == pytest.approx(1, abs=0.03)
