@@ -1,15 +1,68 @@
-"""Whether a fast path agrees with its slow reference."""
+"""The checks that every fast path must pass before it is trusted.
+
+A fast path and its slow reference both run on a small example, and must give the same result up to rounding.
+The test vectors here are the same on every call, so a check is repeatable and never moves the user's generator.
+"""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+# A tolerance is the dtype's machine epsilon to one of these powers, so a little under half of the digits must match.
+_VALUE_TOLERANCE_POWER = 0.4
+_GRADIENT_TOLERANCE_POWER = 0.45
+#: Values that are all smaller than this are compared as if they had this size.
+_SMALLEST_SCALE = 1e-3
+
 
 def differ(first: Tensor, second: Tensor) -> bool:
-    tolerance = torch.finfo(first.dtype).eps ** 0.4 * max(float(first.abs().max()), 1e-3)
+    """Return whether any entries of two tensors differ by more than rounding can explain.
+
+    The tolerance is relative to the largest entry of `first`: about 2e-3 of it in float32, and 5e-7 in float64.
+    A NaN in either tensor counts as a difference.
+    """
+    scale = max(float(first.abs().max()), _SMALLEST_SCALE)
+    tolerance = torch.finfo(first.dtype).eps ** _VALUE_TOLERANCE_POWER * scale
     return not bool((first - second).abs().max() <= tolerance)
 
 
 def agree(found: Tensor, expected: Tensor, overall: Tensor) -> bool:
-    """Whether one tensor's gradients differ by rounding alone. `overall` is the size of the whole gradient."""
+    """Return whether two gradients by the same parameter are equal up to rounding, in the Euclidean norm.
+
+    Parameters
+    ----------
+    found, expected : Tensor
+        The gradient from the fast path, and from the reference. A NaN in either counts as a disagreement.
+    overall : Tensor
+        The norm of the gradient by all the parameters. It sets a floor on the tolerance, because a gradient
+        that should be zero still picks up rounding errors from the others.
+    """
     eps = torch.finfo(expected.dtype).eps
-    return bool((found - expected).norm() <= eps**0.45 * expected.norm() + 10 * eps * overall)
+    tolerance = eps**_GRADIENT_TOLERANCE_POWER * expected.norm() + 10 * eps * overall
+    return bool((found - expected).norm() <= tolerance)
+
+
+def fixed_noise(like: Tensor, *shape: int) -> Tensor:
+    """Return standard normal numbers of this shape, from a fixed seed, with the dtype and device of `like`."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(like)
+
+
+def fixed_direction(like: Tensor) -> Tensor:
+    """Return the irregular vector sin(i^2), i = 1, 2, ..., with the length, dtype and device of `like`."""
+    return torch.arange(1, len(like) + 1, device=like.device).to(like).square().sin()
+
+
+def perturbed(weights: Tensor) -> Tensor:
+    """Return clearly different weights, which are both scaled and shifted so that zeros change too."""
+    return 1.5 * weights + 0.1
+
+
+@contextmanager
+def ignore_vmap_warning() -> Iterator[None]:
+    """Hide the warning that vmap gives when it loops over an operation. The user can do nothing about it."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        yield

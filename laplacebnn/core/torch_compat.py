@@ -1,0 +1,125 @@
+"""Everything that relies on torch's private names, or on the names of its autograd nodes.
+
+A release of torch may change any of these without notice, so no other file uses them.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.distributions import biject_to
+from torch.distributions.constraints import Constraint
+from torch.overrides import TorchFunctionMode
+
+# Autograd nodes, by how their names start.
+_NONSMOOTH_ACTIVATIONS = ("Relu", "LeakyRelu", "Prelu", "Rrelu", "Threshold", "Hard", "Abs", "Clamp", "Softshrink")
+_EXTREMA = ("Max", "Min", "AdaptiveMaxPool", "Amax", "Amin")
+_PROBABILITIES = ("Softmax", "Sigmoid")
+_RESHAPES = ("View", "UnsafeView", "Squeeze", "Unsqueeze", "Reshape", "Permute", "Transpose", "Clone")
+#: The nodes that can lie between a flat vector of weights and the operation that computes with them.
+_WEIGHT_LAYOUTS = (*_RESHAPES, "TBackward", "IndexCopy")
+
+
+def set_parameter(module: nn.Module, name: str, value: Tensor) -> None:
+    """Replace a module's parameter by any tensor, even one with a graph, which `setattr` refuses."""
+    module._parameters[name] = value  # type: ignore[assignment]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Return whether the module, or any module inside it, has a forward hook or a forward pre-hook."""
+    return any(submodule._forward_hooks or submodule._forward_pre_hooks for submodule in module.modules())
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    """Return whether the module is a batch normalisation of any kind, including the lazy and synchronised ones."""
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def convolution_padding(convolution: Any) -> list[int]:
+    """Return a convolution's padding on each side of each axis, in the order that `functional.pad` takes."""
+    return convolution._reversed_padding_repeated_twice
+
+
+def in_place_count(tensor: Tensor) -> int:
+    """Return how many times the tensor, or a view of it, has been changed in place."""
+    return tensor._version
+
+
+def has_bijection(constraint: Constraint) -> bool:
+    """Return whether `biject_to` has a map from unconstrained real numbers onto this constraint."""
+    try:
+        biject_to(constraint)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def may_use_weight_norm(module: nn.Module) -> bool:
+    """Return whether any parameter has a name that either of torch's two `weight_norm` functions gives."""
+    return any(name.endswith((".original1", "_v")) for name, _ in module.named_parameters())
+
+
+class UnfusedWeightNorm(TorchFunctionMode):
+    """A context in which weight normalisation is computed by ordinary operations.
+
+    The second derivative of torch's fused kernel is silently wrong, because it treats the norm as a constant.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._weight_norm:
+            direction, length, axis = args
+            return direction * (length / torch.norm_except_dim(direction, 2, axis))
+        return func(*args, **(kwargs or {}))
+
+
+def _graph_nodes(output: Tensor) -> Iterator[Any]:
+    """Yield each node of the autograd graph of `output` once, depth first from the last operation."""
+    seen = set()
+    waiting: list[Any] = [output.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting.extend(parent for parent, _ in node.next_functions)
+
+
+def has_custom_backward(output: Tensor) -> bool:
+    """Return whether the graph of `output` has an `autograd.Function` that is written in Python."""
+    return any(isinstance(node, BackwardCFunction) for node in _graph_nodes(output))
+
+
+def has_nonsmooth_operation(output: Tensor) -> bool:
+    """Return whether the graph of `output` has an operation whose derivative jumps, such as ReLU or a maximum."""
+    nonsmooth = _NONSMOOTH_ACTIVATIONS + _EXTREMA
+    return any(node.name().startswith(nonsmooth) for node in _graph_nodes(output))
+
+
+def ends_in_softmax_or_sigmoid(output: Tensor) -> bool:
+    """Return whether the last operation that made `output`, apart from reshaping, is a softmax or a sigmoid."""
+    for node in _graph_nodes(output):
+        if not node.name().startswith(_RESHAPES):
+            return node.name().startswith(_PROBABILITIES)
+    return False
+
+
+def leaves_in_graph(output: Tensor, leaves: Sequence[Tensor]) -> list[bool]:
+    """Return, for each leaf tensor, whether it is in the graph of `output`."""
+    found = {id(node.variable) for node in _graph_nodes(output) if hasattr(node, "variable")}
+    return [id(leaf) in found for leaf in leaves]
+
+
+def last_uses(output: Tensor, leaves: Sequence[Tensor]) -> list[int]:
+    """Return, for each leaf tensor, when the graph of `output` last used it: later is larger, and never is -1."""
+    last_use: dict[int, int] = {}
+    for node in _graph_nodes(output):
+        for parent, _ in node.next_functions:
+            # All leaves are reshaped before the forward pass, so look through those nodes to the real use.
+            while parent is not None and parent.name().startswith(_WEIGHT_LAYOUTS):
+                parent = parent.next_functions[-1][0]
+            if hasattr(parent, "variable"):
+                key = id(parent.variable)
+                last_use[key] = max(last_use.get(key, -1), node._sequence_nr())
+    return [last_use.get(id(leaf), -1) for leaf in leaves]
