@@ -1,84 +1,120 @@
-"""A network run at many weight vectors at once."""
+"""Running a network at many weight vectors at once."""
 
-import warnings
 from collections.abc import Callable
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from laplacebnn.core.checks import differ
+from laplacebnn.core.checks import differ, ignore_vmap_warning
 from laplacebnn.core.memory import batch_rows
+from laplacebnn.core.torch_compat import has_hooks
 from laplacebnn.data.inputs import Inputs, count_rows
 from laplacebnn.model.last_layer import example_features, features
 from laplacebnn.model.mlp import ACTIVATIONS
 from laplacebnn.model.network import FEATURES, Network
 
+#: Maps weights [S, P] and n rows of inputs to outputs [S, n, ...].
+_Forward: TypeAlias = Callable[[Tensor, Inputs], Tensor]
+
 
 class BatchedNetwork:
-    """Maps weights [S, P] and inputs to outputs [S, n, ...], by the fastest way that agrees with a loop."""
+    """A network as a function of S weight vectors, run in the fastest way that agrees with a loop over them.
 
-    def __init__(self, network: Network, weights: Tensor, probe: Inputs, row_numel: int) -> None:
-        self.network, self._row_numel = network, row_numel
-        given_features = isinstance(probe, dict) and FEATURES in probe
-        found = None if given_features else example_features(network, weights, probe)
-        self._by_features, probe = found is not None, probe if found is None else found
-        module = network.head if given_features or self._by_features else network.module
+    A plain perceptron uses batched matrix products, and other networks use vmap. The loop is the fallback.
+    Where only the last layer is free, the layers below it run once for all S vectors.
+
+    Parameters
+    ----------
+    network : Network
+    weights : Tensor [P]
+        Typical weights, at which the fast paths are checked.
+    example_x : Inputs
+        A few rows, on which the fast paths are checked.
+    row_numel : int
+        The activations of one row at one weight vector, which sets how many vectors fit in memory together.
+    """
+
+    def __init__(self, network: Network, weights: Tensor, example_x: Inputs, row_numel: int) -> None:
+        self.network = network
+        self._row_numel = row_numel
+        head_inputs = None if _is_features(example_x) else example_features(network, weights, example_x)
+        self._computes_features = head_inputs is not None
+        if head_inputs is not None:
+            example_x = head_inputs
+        module = network.head if _is_features(example_x) else network.module
         self._layers = list(module) if type(module) is nn.Sequential else [module]
-        # Three vectors for three rows, since some batching rules go wrong only when those sizes match.
-        trial = torch.stack([weights, weights.roll(1), weights.roll(2)]).detach()
-        ways = [self._stacked, self._vmap] if self._is_perceptron(module) else [self._vmap]
-        self._together = next((way for way in ways if self._agrees(way, trial, probe)), None)
+        self._fast_path = self._choose_fast_path(module, weights, example_x)
+
+    def __call__(self, weights: Tensor, x: Inputs) -> Tensor:
+        """Return the outputs [S, n, ...] at `weights` [S, P], for n rows of inputs."""
+        if self._computes_features:
+            x = features(self.network, weights[0].detach(), x) or x
+            if not _is_features(x):
+                return self._by_loop(weights, x)
+        chunk_size = batch_rows(count_rows(x) * self._row_numel, weights.device)
+        one_at_a_time = min(chunk_size, len(weights)) < 2
+        if self._fast_path is None or (self._fast_path == self._by_vmap and one_at_a_time):
+            return self._by_loop(weights, x)
+        if len(weights) <= chunk_size:
+            return self._fast_path(weights, x)
+        return torch.cat([self._fast_path(chunk, x) for chunk in weights.split(chunk_size)])
+
+    def _choose_fast_path(self, module: nn.Module, weights: Tensor, example_x: Inputs) -> _Forward | None:
+        candidates = [self._by_matmul, self._by_vmap] if self._is_perceptron(module) else [self._by_vmap]
+        # Three vectors for the three example rows, since some batching rules go wrong only when those sizes match.
+        trial_weights = torch.stack([weights, weights.roll(1), weights.roll(2)]).detach()
+        for candidate in candidates:
+            if self._agrees_with_loop(candidate, trial_weights, example_x):
+                return candidate
+        return None
 
     def _is_perceptron(self, module: nn.Module) -> bool:
-        plain = all(type(layer) in (nn.Linear, *ACTIVATIONS.values()) for layer in self._layers)
-        hooked = any(part._forward_hooks or part._forward_pre_hooks for part in module.modules())
-        return plain and not hooked and all(slot.index is None for slot in self.network.slices)
+        """Return whether the module has only linear layers and activations, no hooks, and no partly free tensor."""
+        plain_layers = all(type(layer) in (nn.Linear, *ACTIVATIONS.values()) for layer in self._layers)
+        whole_tensors = all(parameter.index is None for parameter in self.network.slices)
+        return plain_layers and whole_tensors and not has_hooks(module)
 
     @torch.no_grad()
-    def _agrees(self, way: Callable[[Tensor, Inputs], Tensor], trial: Tensor, probe: Inputs) -> bool:
+    def _agrees_with_loop(self, candidate: _Forward, weights: Tensor, example_x: Inputs) -> bool:
         try:
-            expected, found = self._loop(trial, probe), way(trial, probe)
+            expected = self._by_loop(weights, example_x)
+            found = candidate(weights, example_x)
             return expected.shape == found.shape and not differ(expected, found)
-        except Exception:  # what cannot be batched fails in many ways, and the loop will say if it is real
+        except Exception:  # batching can fail in many ways, and the loop will raise any error that is the network's
             return False
 
-    def _loop(self, weights: Tensor, x: Inputs) -> Tensor:
+    def _by_loop(self, weights: Tensor, x: Inputs) -> Tensor:
         return torch.stack([self.network(vector, x) for vector in weights])
 
-    def _stacked(self, weights: Tensor, x: Inputs) -> Tensor:
-        """Batched matrix products, with the rows last so that narrow layers stay contiguous."""
-        count, slots = len(weights), self.network.slices
-        pieces = weights.to(self.network.dtype).split_with_sizes([slot.size for slot in slots], 1)
-        free = {owner: piece for slot, piece in zip(slots, pieces) for owner in slot.owners}
+    def _by_matmul(self, weights: Tensor, x: Inputs) -> Tensor:
+        """Run a perceptron by batched matrix products."""
+        n_vectors = len(weights)
+        parameters = self.network.slices
+        pieces = weights.to(self.network.dtype).split_with_sizes([parameter.size for parameter in parameters], 1)
+        free = {owner: piece for parameter, piece in zip(parameters, pieces) for owner in parameter.owners}
         table = x[FEATURES] if isinstance(x, dict) else x
         assert isinstance(table, Tensor) and table.ndim == 2
-        values = table.T.expand(count, -1, -1)
+        # [S, width, n]: with the rows last, the products of narrow layers work on long contiguous runs.
+        values = table.T.expand(n_vectors, -1, -1)
         for layer in self._layers:
             if not isinstance(layer, nn.Linear):
                 values = layer.forward(values.clone() if getattr(layer, "inplace", False) else values)
                 continue
-            matrix, bias = (free.get((layer, name), getattr(layer, name)) for name in ("weight", "bias"))
-            matrix = matrix.reshape(-1, layer.out_features, layer.in_features).expand(count, -1, -1)
+            matrix = free.get((layer, "weight"), layer.weight)
+            matrix = matrix.reshape(-1, layer.out_features, layer.in_features).expand(n_vectors, -1, -1)
+            bias = free.get((layer, "bias"), layer.bias)
             values = matrix @ values if bias is None else torch.baddbmm(bias[..., None], matrix, values)
         return values.mT
 
-    def _vmap(self, weights: Tensor, x: Inputs) -> Tensor:
+    def _by_vmap(self, weights: Tensor, x: Inputs) -> Tensor:
         def output(vector: Tensor) -> Tensor:
             with self.network.use_weights(vector, plain_kernels=True):
                 return self.network.run(x)
 
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
+        with ignore_vmap_warning():
             return torch.func.vmap(output)(weights)
 
-    def __call__(self, weights: Tensor, x: Inputs) -> Tensor:
-        if self._by_features:
-            x = features(self.network, weights[0].detach(), x) or x
-            if not (isinstance(x, dict) and FEATURES in x):
-                return self._loop(weights, x)
-        together = batch_rows(count_rows(x) * self._row_numel, weights.device)
-        if self._together is None or (self._together == self._vmap and min(together, len(weights)) < 2):
-            return self._loop(weights, x)
-        if len(weights) <= together:
-            return self._together(weights, x)
-        return torch.cat([self._together(chunk, x) for chunk in weights.split(together)])
+
+def _is_features(x: Inputs) -> bool:
+    return isinstance(x, dict) and FEATURES in x

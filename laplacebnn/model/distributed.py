@@ -1,4 +1,7 @@
-"""One problem on every rank, from a `Shard`: the same model and probe, and sums that span the group."""
+"""Building a `Problem` from the user's data, which may be a `Shard` of rows that are spread over several ranks.
+
+With a shard, every rank gets the same model and the same example batch, and sums over the data cover all ranks.
+"""
 
 import zlib
 from typing import Any, NamedTuple
@@ -16,31 +19,39 @@ from laplacebnn.data.distributed import Shard, ShardedData
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 
+#: How many rows one rank sends to all the others, as their common example.
 SHARED_ROWS = 4
+#: How many of each rank's first rows are compared, to notice that all ranks passed the same data.
+_COMPARED_ROWS = 1000
 
 
 def read_problem(model: Model, source: Any) -> Problem:
-    sampler = getattr(source.data if isinstance(source, Shard) else source, "sampler", None)
-    if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
-        _check_sampler(sampler, isinstance(source, Shard))
+    """Return the problem of this model on the data `source`. If that is a `Shard`, every rank must call this."""
     if not isinstance(source, Shard):
+        _check_sampler(source, is_shard=False)
         return Problem(model, source)
-    peers = source._communicator
-    with peers.together():
-        return _shared_problem(_common_model(model, peers), source.data, peers)
+    _check_sampler(source.data, is_shard=True)
+    communicator = source._communicator
+    with communicator.together():
+        return _sharded_problem(_common_model(model, communicator), source.data, communicator)
 
 
-def _check_sampler(sampler: DistributedSampler, sharded: bool) -> None:
-    if not sharded:
+def _check_sampler(loader: Any, is_shard: bool) -> None:
+    """Warn if a loader's DistributedSampler would leave out rows or count some twice."""
+    sampler = getattr(loader, "sampler", None)
+    if not isinstance(sampler, DistributedSampler) or sampler.num_replicas <= 1:
+        return
+    if not is_shard:
         warn("The loader's DistributedSampler gives only this process's rows. Pass lb.Shard(loader) to use them all.")
     elif extra := sampler.total_size - len(sampler.dataset):  # type: ignore[arg-type]
         warn(
             f"DistributedSampler {'repeats' if extra > 0 else 'drops'} {abs(extra)} row(s) to make the shards equal. "
-            "They need not be: pass sampler=range(rank, len(dataset), world_size)."
+            "Shards may differ in size, so pass sampler=range(rank, len(dataset), world_size)."
         )
 
 
 def _checksum(*tensors: Tensor) -> int:
+    """Return the CRC-32 of the tensors' bytes."""
     total = 0
     for tensor in tensors:
         flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.detach().flatten())
@@ -48,65 +59,92 @@ def _checksum(*tensors: Tensor) -> int:
     return total
 
 
-def _require_same(peers: Communicator, facts: dict[str, Any]) -> None:
-    everyones = peers.gather(facts)
-    for name, value in everyones[0].items():
-        if others := [rank for rank, theirs in enumerate(everyones) if theirs[name] != value]:
-            raise ValueError(_different_models(name, others))
-
-
-def _different_models(what: str, ranks: list[int]) -> str:
-    return (
+def _different_models_error(what: str, ranks: list[int]) -> ValueError:
+    return ValueError(
         f"The ranks start from different models: {format_ranks(ranks)} and rank 0 differ in the {what}. "
         "Build the model with the same seed on every rank, or load the same weights."
     )
 
 
-def _common_model(model: Model, peers: Communicator) -> Model:
-    network, module = model.function, model.function.module
-    layout = [(name, value.shape, value.dtype) for name, value in (*module.named_parameters(), *module.named_buffers())]
-    facts = {
-        "network's layers": layout,
+def _check_same_facts(communicator: Communicator, facts: dict[str, Any]) -> None:
+    """Raise an error that names the first of these facts on which any rank differs from rank 0."""
+    facts_by_rank = communicator.gather(facts)
+    for name, expected in facts_by_rank[0].items():
+        if ranks := [rank for rank, found in enumerate(facts_by_rank) if found[name] != expected]:
+            raise _different_models_error(name, ranks)
+
+
+def _model_facts(model: Model) -> dict[str, Any]:
+    """Return what must be equal on all ranks, by the words that an error message uses for each."""
+    network = model.function
+    module = network.module
+    tensors = (*module.named_parameters(), *module.named_buffers())
+    negated_prior_mean = model.offset(torch.zeros_like(model.weights))
+    return {
+        "network's layers": [(name, value.shape, value.dtype) for name, value in tensors],
         "kind of device": network.device.type,
         "free weights": [
-            (slot.name, _checksum(slot.entries) if slot.index is not None else 0) for slot in network.slices
+            (parameter.name, 0 if parameter.index is None else _checksum(parameter.index))
+            for parameter in network.slices
         ],
         "weights": _checksum(model.weights, *module.parameters()),
         "likelihood": (type(model.likelihood).__name__, model.betas.tolist()),
-        "prior": (model.groups, _checksum(model.prior_precision, model.offset(torch.zeros_like(model.weights)))),
+        "prior": (model.groups, _checksum(model.prior_precision, negated_prior_mean)),
     }
-    _require_same(peers, facts)
-    if all(peers.gather(model.replicated)):
-        # DistributedDataParallel would hand out rank 0's buffers, such as BatchNorm's, at its next call.
-        return model.with_buffers(peers.gather(list(module.buffers()) if peers.rank == 0 else None)[0])
-    _require_same(peers, {"network's buffers": _checksum(*module.buffers())})
+
+
+def _common_model(model: Model, communicator: Communicator) -> Model:
+    """Check that all ranks have the same model, and return it."""
+    _check_same_facts(communicator, _model_facts(model))
+    buffers = list(model.function.module.buffers())
+    if all(communicator.gather(model.replicated)):
+        # DistributedDataParallel would broadcast rank 0's buffers, such as BatchNorm's, at its next call. Do the same.
+        buffers_by_rank = communicator.gather(buffers if communicator.rank == 0 else None)
+        return model.with_buffers(buffers_by_rank[0])
+    _check_same_facts(communicator, {"network's buffers": _checksum(*buffers)})
     return model
 
 
-def _own_data(model: Model, source: Any) -> Data | None:
-    """Checked against the model, as in one process."""
+def _local_data(model: Model, source: Any) -> Data | None:
+    """Return this rank's rows, checked against the model as in a single process, or None if it has no rows."""
     try:
-        with seeded(int(torch.initial_seed()), model.function.device):  # a loader draws numbers, and no loader none
+        # A loader draws random numbers and a rank without one does not, but all generators must stay in step.
+        with seeded(int(torch.initial_seed()), model.function.device):
             return None if source is None else Problem(model, source).data
     except NoRowsError:
         return None
 
 
-class _Holding(NamedTuple):
-    """What a rank tells the others of its rows."""
+class _ShardInfo(NamedTuple):
+    """What a rank tells the others about its rows: their column names, their number if known, and a checksum."""
 
     rank: int
     columns: tuple[str, ...] | None
-    signature: tuple[int | None, int]
-
-    @classmethod
-    def of(cls, rank: int, data: Data) -> "_Holding":
-        signature = data.rows if data.in_memory else None, _checksum(*data.first.take(slice(1000)).tensors)
-        return cls(rank, data.columns, signature)
+    rows: int | None
+    checksum: int
 
 
-def _common_columns(holdings: list[_Holding]) -> tuple[str, ...] | None:
-    first, *others = [holding for holding in holdings if holding.columns] or holdings[:1]
+def _gather_shard_info(local: Data | None, communicator: Communicator) -> list[_ShardInfo]:
+    """Return a description of each shard that has rows, in the order of the ranks."""
+    info = None
+    if local is not None:
+        rows = local.rows if local.in_memory else None
+        checksum = _checksum(*local.first.take(slice(_COMPARED_ROWS)).tensors)
+        info = _ShardInfo(communicator.rank, local.columns, rows, checksum)
+    shards = [shard for shard in communicator.gather(info) if shard is not None]
+    if not shards:
+        raise NoRowsError("Every shard is empty, so there are no rows. Pass at least one example on some rank.")
+    if len(shards) > 1 and len({(shard.rows, shard.checksum) for shard in shards}) == 1:
+        warn("Every rank passed the same rows, which counts each of them several times. Give each rank its own part.")
+    return shards
+
+
+def _common_columns(shards: list[_ShardInfo]) -> tuple[str, ...] | None:
+    """Return the column names, which must be the same in every shard that has any."""
+    named = [shard for shard in shards if shard.columns]
+    if not named:
+        return shards[0].columns
+    first, *others = named
     for other in others:
         if other.columns != first.columns:
             raise ValueError(
@@ -116,19 +154,26 @@ def _common_columns(holdings: list[_Holding]) -> tuple[str, ...] | None:
     return first.columns
 
 
-def _shared_problem(model: Model, source: Any, peers: Communicator) -> Problem:
-    own = _own_data(model, source)
-    holdings = [holding for holding in peers.gather(own and _Holding.of(peers.rank, own)) if holding]
-    if not holdings:
-        raise NoRowsError("Every shard is empty, so there are no rows. Pass at least one example on some rank.")
-    leader = holdings[0]
-    if len(holdings) > 1 and all(h.signature == leader.signature for h in holdings):
-        warn("Every rank passed the same rows, which counts each of them several times. Give each rank its own part.")
-    example = peers.gather(own.first.take(slice(SHARED_ROWS)) if own and peers.rank == leader.rank else None)
-    problem = Problem(model, example[leader.rank], _common_columns(holdings))
-    scores = problem.model.likelihood.log_prob(problem.example_output, problem.example_batch.y).nan_to_num(0, 0, 0)
-    for what, values in zip(("network's outputs", "likelihood"), zip(*peers.gather((problem.example_output, scores)))):
-        if others := [rank for rank, value in enumerate(values) if differ(values[0], value)]:
-            raise ValueError(_different_models(what, others))
-    problem.data = ShardedData(peers, own, problem.data.some_rows(SHARED_ROWS))
+def _check_same_outputs(problem: Problem, communicator: Communicator) -> None:
+    """Compare the ranks' results on the example batch, which shows differences in code that no checksum covers."""
+    output = problem.example_output
+    log_prob = problem.model.likelihood.log_prob(output, problem.example_batch.y).nan_to_num(0, 0, 0)
+    outputs, log_probs = zip(*communicator.gather((output, log_prob)))
+    for what, values in (("network's outputs", outputs), ("likelihood", log_probs)):
+        if ranks := [rank for rank, value in enumerate(values) if differ(values[0], value)]:
+            raise _different_models_error(what, ranks)
+
+
+def _sharded_problem(model: Model, source: Any, communicator: Communicator) -> Problem:
+    """Build the problem on a few rows that all ranks share, and then give it the rows of all ranks."""
+    local = _local_data(model, source)
+    shards = _gather_shard_info(local, communicator)
+    sender = shards[0].rank
+    example = None
+    if local is not None and communicator.rank == sender:
+        example = local.first.take(slice(SHARED_ROWS))
+    example = communicator.gather(example)[sender]
+    problem = Problem(model, example, _common_columns(shards))
+    _check_same_outputs(problem, communicator)
+    problem.data = ShardedData(communicator, local, problem.data.some_rows(SHARED_ROWS))
     return problem

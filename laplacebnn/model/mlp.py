@@ -1,4 +1,4 @@
-"""The multilayer perceptron of the papers."""
+"""The multilayer perceptron: building one, and describing one by plain values so that it can be saved."""
 
 import numbers
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from torch import nn
 
 from laplacebnn.core.errors import check_choice, check_count
 from laplacebnn.core.runtime import seeded
+from laplacebnn.core.torch_compat import has_hooks
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {
     "tanh": nn.Tanh,
@@ -30,25 +31,66 @@ def mlp(
     dtype: torch.dtype = torch.float64,
     seed: int | None = None,
 ) -> nn.Sequential:
-    """A fully connected network with a linear output layer.
+    """Build a fully connected network with a linear output layer.
 
     Parameters
     ----------
     inputs, outputs : int
-        For classes, the outputs are logits: one for `Bernoulli`, one per class for `Categorical`.
+        The numbers of inputs and outputs. For classes, the outputs are logits: one for `Bernoulli`, and one per
+        class for `Categorical`.
     hidden : sequence of int
         The width of each hidden layer. ``()`` gives a linear model.
     activation : {"tanh", "relu", "gelu", "silu", "softplus", "sigmoid"}
+        The function that follows each hidden layer.
+    dtype : torch.dtype
+        The dtype of the weights.
     seed : int, optional
         Fixes the starting weights, and leaves torch's global generator as it was.
     """
     check_choice("activation", activation, ACTIVATIONS)
-    middle: Any = [hidden] if isinstance(hidden, numbers.Integral) else hidden
-    widths = [inputs, *middle, outputs]
+    hidden_widths: Any = [hidden] if isinstance(hidden, numbers.Integral) else hidden
+    widths = [inputs, *hidden_widths, outputs]
     for width in widths:
         check_count("Each layer's width", width)
     layers: list[nn.Module] = []
     with seeded(seed, torch.get_default_device()):
         for fan_in, fan_out in pairwise(widths):
             layers += [nn.Linear(fan_in, fan_out, dtype=dtype), ACTIVATIONS[activation]()]
-    return nn.Sequential(*layers[:-1])
+    return nn.Sequential(*layers[:-1])  # no activation after the output layer
+
+
+def describe_layers(module: nn.Module) -> list[Any] | None:
+    """Return the layers of a plain perceptron as plain values, or None if `build_layers` could not rebuild it.
+
+    A linear layer is described as ``[inputs, outputs, has_bias]``, and an activation by its name.
+    """
+    if type(module) is not nn.Sequential or has_hooks(module):
+        return None
+    names = [name for name, _ in module.named_modules(remove_duplicate=False) if name]
+    has_default_names = names == [str(position) for position in range(len(module))]
+    has_ties_or_buffers = len(list(module.parameters())) != len(module.state_dict())
+    if not has_default_names or has_ties_or_buffers:
+        return None
+    layers = [_describe_layer(layer) for layer in module]
+    return None if None in layers else layers
+
+
+def _describe_layer(layer: nn.Module) -> list[Any] | str | None:
+    if type(layer) is nn.Linear:
+        return [layer.in_features, layer.out_features, layer.bias is not None]
+    for name, activation in ACTIVATIONS.items():
+        # A repr lists the layer's options, so only an activation with the default options matches.
+        if type(layer) is activation and repr(layer) == repr(activation()):
+            return name
+    return None
+
+
+def build_layers(layers: list[Any], device: torch.device) -> nn.Module:
+    """Build the perceptron that `describe_layers` described. Its weights are uninitialised, ready to be loaded."""
+    modules = []
+    for layer in layers:
+        if isinstance(layer, str):
+            modules.append(ACTIVATIONS[layer]())
+        else:
+            modules.append(nn.utils.skip_init(nn.Linear, *layer, device=device))
+    return nn.Sequential(*modules)

@@ -15,9 +15,10 @@ from laplacebnn.data.inputs import Inputs, as_tensor, check_finite, map_inputs
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.gaussian import Gaussian, NoiseLikelihood
 from laplacebnn.model.base import BaseModel
+from laplacebnn.model.last_layer import last_registered_layer, last_run_layers
 from laplacebnn.model.network import Network, copy_module
 from laplacebnn.model.prior import Groups, Prior, find_groups, find_mean, matching
-from laplacebnn.model.subsets import Free, free_entries, kept_places, last_registered_layer, last_run_layers
+from laplacebnn.model.subsets import Free, free_entries, kept_places
 
 
 class Model(BaseModel):

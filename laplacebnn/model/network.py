@@ -13,24 +13,34 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
-from torch.overrides import TorchFunctionMode
 
 from laplacebnn.core.devices import moved
 from laplacebnn.core.runtime import differentiable
+from laplacebnn.core.torch_compat import UnfusedWeightNorm, is_batch_norm, may_use_weight_norm, set_parameter
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows
 
-# Weights are swapped in and out of a module, and kernels are switched, so threads must take turns.
-_TURN = threading.RLock()
-#: The key of inputs that go straight to the module that holds the free weights.
+# Running a network swaps weights into a module and switches global kernels, so only one thread may do so at a time.
+_LOCK = threading.RLock()
+#: Inputs of the form ``{FEATURES: tensor}`` skip the frozen layers and go straight to `Network.head`.
 FEATURES = "input of the head"
 
 
 @dataclass(frozen=True, eq=False)
 class ParameterSlice:
-    """One parameter tensor's place in the flat vector.
+    """One parameter tensor, and the place of its free entries in the flat vector of weights.
 
-    `index` lists its free entries where only some are free. `owners` has every module attribute that
-    holds it, and `names` every name that it goes by: several, if it is tied.
+    Attributes
+    ----------
+    names : tuple of str
+        Its names in `named_parameters()`. A tied parameter has several.
+    value : Tensor
+        The module's own tensor, which supplies the entries that are not free.
+    span : slice
+        Where its free entries are in the flat vector.
+    index : Tensor or None
+        Which entries of the flattened tensor are free. None means all of them.
+    owners : tuple of (module, str)
+        Each module that holds the parameter, with the name of the attribute.
     """
 
     names: tuple[str, ...]
@@ -45,79 +55,90 @@ class ParameterSlice:
 
     @property
     def layers(self) -> list[str]:
-        """The names of its modules. A parametrisation counts as part of the module that it serves."""
-        paths = [name.split(".")[:-1] for name in self.names]
-        return [".".join(p[: p.index("parametrizations")] if "parametrizations" in p else p) for p in paths]
+        """The name of the layer that each of `names` belongs to."""
+        return [_layer_name(name) for name in self.names]
 
     @property
     def layer(self) -> str:
-        return self.layers[0]
+        return _layer_name(self.name)
 
     @property
     def entries(self) -> Tensor:
-        """The flat indices of its free entries."""
+        """The indices of the free entries in the flattened tensor, even where all are free."""
         return torch.arange(self.size, device=self.value.device) if self.index is None else self.index
 
     @property
     def size(self) -> int:
+        """The number of free entries."""
         return self.span.stop - self.span.start
 
     def expand(self, free: Tensor) -> Tensor:
-        """The whole tensor, given its free entries."""
+        """Return the whole parameter in its own shape, with `free` [size] as its free entries."""
         whole = free if self.index is None else self.value.flatten().index_copy(0, self.index, free)
         return whole.view(self.value.shape)
 
     def select(self, whole: Tensor) -> Tensor:
+        """Return the free entries [size] of a tensor that has the parameter's shape."""
         return whole.flatten() if self.index is None else whole.flatten()[self.index]
 
 
+def _layer_name(parameter_name: str) -> str:
+    """Return the name of a parameter's module. A parametrisation counts as part of the module that it is on."""
+    path = parameter_name.split(".")[:-1]
+    if "parametrizations" in path:
+        path = path[: path.index("parametrizations")]
+    return ".".join(path)
+
+
 def copy_module(module: nn.Module, device: torch.device | None = None) -> nn.Module:
-    """Without any wrapper that spreads it over processes or devices."""
+    """Return a deep copy of the module, on `device` if one is given, without any data-parallel wrapper."""
     while isinstance(module, DistributedDataParallel | nn.DataParallel):
         module = module.module
-    # The older weight_norm and spectral_norm keep a computed tensor that deepcopy refuses.
-    computed = {
+    # The older weight_norm and spectral_norm keep a tensor with a graph, which deepcopy refuses.
+    copies = {
         id(value): value.detach().to(device, copy=True)
-        for part in module.modules()
-        for value in vars(part).values()
+        for submodule in module.modules()
+        for value in vars(submodule).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    with _TURN, differentiable():
-        new = copy.deepcopy(module, computed) if device is None else moved(module, device, computed)
-        # A scripted module copies itself by `clone`, in the graph and on its own device.
+    with _LOCK, differentiable():
+        new = copy.deepcopy(module, copies) if device is None else moved(module, device, copies)
+        # A scripted module copies itself by `clone`, which leaves the copy in the graph and on the old device.
         for parameter in new.parameters():
             if not parameter.is_leaf:
                 parameter.detach_().requires_grad_()
         return new if device is None else new.to(device)
 
 
-class _PlainWeightNorm(TorchFunctionMode):
-    """The fused kernel's second derivative is silently wrong: it takes the norm for a constant."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch._weight_norm:
-            direction, length, axis = args
-            return direction * (length / torch.norm_except_dim(direction, 2, axis))
-        return func(*args, **(kwargs or {}))
-
-
 class Network:
-    """The module in eval mode, with some of its parameters free.
+    """A module in eval mode, as a function of a flat vector [P] of its free weights.
 
     Parameters
     ----------
     module : torch.nn.Module
-        A copy, which the network takes over.
+        A copy of the user's module. The network keeps it and changes it.
     free : mapping, optional
         For each free parameter's name, the flat indices of its free entries, or None for all of them.
         By default every parameter that requires grad is free.
+
+    Attributes
+    ----------
+    slices : list of ParameterSlice
+        The free parameters, in the order of the flat vector.
+    size : int
+        The number of free weights, P.
+    trainable : list of str
+        The names of the parameters that required grad in the user's module.
+    class_dim : int
+        The axis of the module's output that is moved to the end.
     """
 
     def __init__(self, module: nn.Module, free: Mapping[str, Tensor | None] | None = None) -> None:
         _check_module(module)
         parameters = dict(module.named_parameters())
         self.trainable = [name for name, value in parameters.items() if value.requires_grad]
-        free = dict.fromkeys(self.trainable) if free is None else free
+        if free is None:
+            free = dict.fromkeys(self.trainable)
         if not free:
             raise ValueError("No parameter of the network requires grad, so there is nothing to infer.")
         dtypes = {value.dtype for value in parameters.values() if value.is_floating_point()}
@@ -126,24 +147,24 @@ class Network:
         self.module.zero_grad()
         if dtypes != {self.dtype}:
             self.module.to(self.dtype)
-        self.slices = _find_slots(self.module, free)
+        self.slices = _find_slices(self.module, free)
         self.size = self.slices[-1].span.stop
         self.class_dim = -1
-        self._recurrent = any(isinstance(part, nn.RNNBase) for part in module.modules())
-        self._weight_norm = any(name.endswith((".original1", "_v")) for name in parameters)
-        self._attends = any(isinstance(part, nn.MultiheadAttention) for part in module.modules())
+        self._has_recurrence = any(isinstance(submodule, nn.RNNBase) for submodule in module.modules())
+        self._has_attention = any(isinstance(submodule, nn.MultiheadAttention) for submodule in module.modules())
+        self._has_weight_norm = may_use_weight_norm(module)
 
     def with_classes_last(self, class_dim: int) -> "Network":
-        """The same network, with this axis of its output moved to the end."""
+        """Return a network that shares this module, and moves the axis `class_dim` of its output to the end."""
         network = copy.copy(self)
         network.class_dim = class_dim
         return network
 
     def with_free(self, free: Mapping[str, Tensor | None]) -> "Network":
-        """The same module, with these entries free and the others at its own values."""
+        """Return a network that shares this module, with these entries free and the rest at the module's values."""
         network = copy.copy(self)
-        with _TURN:
-            network.slices = _find_slots(self.module, free)
+        with _LOCK:
+            network.slices = _find_slices(self.module, free)
         network.size = network.slices[-1].span.stop
         return network
 
@@ -151,65 +172,83 @@ class Network:
     def device(self) -> torch.device:
         return self.slices[0].value.device
 
-    def copies_on(self, device: torch.device) -> dict[int, Any]:
-        """A copy of each of the module's parts and parameters, by the id of the original."""
-        old, new = self.module, copy_module(self.module, device)
-        pairs = (*zip(old.modules(), new.modules()), *zip(old.parameters(), new.parameters()))
-        return {id(original): its_copy for original, its_copy in pairs}
-
     @property
     def head(self) -> nn.Module:
-        return self.slices[0].owners[0][0]
+        """The module that holds the first free parameter. It is the last layer, if only that layer is free."""
+        module, _ = self.slices[0].owners[0]
+        return module
+
+    def copies_on(self, device: torch.device) -> dict[int, Any]:
+        """Copy the module to `device`. Return each submodule and parameter of the copy, by the id of its original."""
+        old = self.module
+        new = copy_module(old, device)
+        pairs = (*zip(old.modules(), new.modules()), *zip(old.parameters(), new.parameters()))
+        return {id(original): duplicate for original, duplicate in pairs}
 
     def starting_weights(self) -> Tensor:
-        return torch.cat([slot.select(slot.value) for slot in self.slices])
+        """Return the module's own values of the free weights, [P]."""
+        return torch.cat([parameter.select(parameter.value) for parameter in self.slices])
 
     def to_module(self, weights: Tensor) -> nn.Module:
+        """Return a copy of the module that holds `weights` [P], and requires grad where the user's module did."""
         module = copy_module(self.module)
-        parameters = dict(module.named_parameters())
-        for slot in self.slices:
-            parameters[slot.name].copy_(slot.expand(weights[slot.span]))
+        tensors = dict(module.named_parameters())
+        for parameter in self.slices:
+            tensors[parameter.name].copy_(parameter.expand(weights[parameter.span]))
         for name in self.trainable:
-            parameters[name].requires_grad_(True)
+            tensors[name].requires_grad_(True)
         return module
 
     def split(self, weights: Tensor) -> tuple[Tensor, ...]:
-        return weights.to(self.dtype).split_with_sizes([slot.size for slot in self.slices])
+        """Split `weights` [P] into one flat piece for each free parameter, in the network's dtype."""
+        return weights.to(self.dtype).split_with_sizes([parameter.size for parameter in self.slices])
 
     @contextmanager
     def use_weights(self, pieces: Tensor | list[Tensor], *, plain_kernels: bool = False) -> Iterator[None]:
-        """Put these weights, flat or one piece per slot, into the module.
+        """Put weights into the module until the context ends.
 
-        Unlike `functional_call`, this lasts through the backward pass, in which a checkpointed block reads
-        its weights again. `plain_kernels` picks those that have batching rules and second derivatives.
+        Unlike `functional_call`, the context can cover the backward pass, in which a checkpointed block reads
+        its weights again.
+
+        Parameters
+        ----------
+        pieces : Tensor [P], or list of Tensor
+            The flat vector, or one flat piece for each free parameter.
+        plain_kernels : bool
+            Whether to use only kernels that work under vmap and have second derivatives.
         """
-        with _TURN, ExitStack() as stack:
-            if plain_kernels:
-                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            if plain_kernels and self._weight_norm:
-                stack.enter_context(_PlainWeightNorm())
-            if self._attends:
-                # The fused path runs only without gradients, and gives other values at padded positions.
-                stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-                torch.backends.mha.set_fastpath_enabled(False)
-            if self._recurrent:
-                # The fused recurrent kernels have no backward pass in eval mode, or no second one.
-                for backend in (torch.backends.cudnn, torch.backends.mkldnn):
-                    stack.callback(setattr, backend, "enabled", backend.enabled)
-                    backend.enabled = False  # type: ignore[attr-defined]
+        with _LOCK, ExitStack() as stack:
+            self._choose_kernels(stack, plain_kernels)
+            values = self.split(pieces) if isinstance(pieces, Tensor) else pieces
             try:
-                for slot, piece in zip(self.slices, self.split(pieces) if isinstance(pieces, Tensor) else pieces):
-                    _place(slot, slot.expand(piece))
+                for parameter, value in zip(self.slices, values):
+                    _assign(parameter, parameter.expand(value))
                 yield
             finally:
-                for slot in self.slices:
-                    _place(slot, slot.value)
+                for parameter in self.slices:
+                    _assign(parameter, parameter.value)
+
+    def _choose_kernels(self, stack: ExitStack, plain_kernels: bool) -> None:
+        """Turn off the fused kernels that would fail or give wrong results, until `stack` closes."""
+        if plain_kernels:
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if plain_kernels and self._has_weight_norm:
+            stack.enter_context(UnfusedWeightNorm())
+        if self._has_attention:
+            # The fused path runs only without gradients, and gives other values at padded positions.
+            stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)
+        if self._has_recurrence:
+            # The fused recurrent kernels have no backward pass in eval mode, or no second derivative.
+            for backend in (torch.backends.cudnn, torch.backends.mkldnn):
+                stack.callback(setattr, backend, "enabled", backend.enabled)
+                backend.enabled = False  # type: ignore[attr-defined]
 
     def run(self, x: Inputs) -> Tensor:
-        """The output at the held weights, of shape [rows, ...] with at least two axes."""
+        """Return the output [rows, ...], with at least two axes, at the weights that `use_weights` has set."""
         rows = count_rows(x)
         if rows == 1:
-            # A `.squeeze()` in the module would drop the axis of a single row.
+            # Run the row twice, because a `.squeeze()` in the module would drop the axis of a single row.
             return self.run(take_rows(x, [0, 0]))[:1]
         output = self.run_raw(x)
         if output.ndim == 0 or len(output) != rows:
@@ -217,12 +256,13 @@ class Network:
         return output.unsqueeze(1) if output.ndim == 1 else output
 
     def run_raw(self, x: Inputs) -> Tensor:
+        """Return the module's output tensor, with the classes last, and with no check or repair of its shape."""
         x = map_inputs(Tensor.clone, x)  # the module may work in place
         if isinstance(x, dict) and FEATURES in x:
             output = self.head(x[FEATURES])
-        elif isinstance(x, dict) and self._accepts(**x):
+        elif isinstance(x, dict) and self._forward_accepts(**x):
             output = self.module(**x)
-        elif isinstance(x, tuple) and self._accepts(*x):
+        elif isinstance(x, tuple) and self._forward_accepts(*x):
             output = self.module(*x)
         else:
             output = self.module(x)
@@ -230,9 +270,11 @@ class Network:
             output = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
         if not isinstance(output, Tensor):
             raise TypeError("The network must return a tensor, or an object with `.logits`.")
-        return output if self.class_dim == -1 or output.ndim < 3 else output.movedim(self.class_dim, -1)
+        if self.class_dim == -1 or output.ndim < 3:
+            return output
+        return output.movedim(self.class_dim, -1)
 
-    def _accepts(self, /, *args: Any, **kwargs: Any) -> bool:
+    def _forward_accepts(self, /, *args: Any, **kwargs: Any) -> bool:
         try:
             inspect.signature(self.module.forward).bind(*args, **kwargs)
         except TypeError:
@@ -240,34 +282,40 @@ class Network:
         return True
 
     def __call__(self, weights: Tensor, x: Inputs) -> Tensor:
+        """Return the output [rows, ...] at `weights` [P]."""
         with self.use_weights(weights):
             return self.run(x)
 
 
-def _place(slot: ParameterSlice, value: Tensor) -> None:
-    for owner, attribute in slot.owners:
-        owner._parameters[attribute] = value  # type: ignore[assignment]
+def _assign(parameter: ParameterSlice, value: Tensor) -> None:
+    for owner, attribute in parameter.owners:
+        set_parameter(owner, attribute, value)
 
 
-def _find_slots(module: nn.Module, free: Mapping[str, Tensor | None]) -> list[ParameterSlice]:
-    names: dict[nn.Parameter, list[str]] = {}
+def _find_slices(module: nn.Module, free: Mapping[str, Tensor | None]) -> list[ParameterSlice]:
+    """Lay out the free parameters in one flat vector, in the order of `named_parameters()`."""
+    names_of: dict[nn.Parameter, list[str]] = {}
     for name, value in module.named_parameters(remove_duplicate=False):
-        names.setdefault(value, []).append(name)
-    parts = dict(module.named_modules(remove_duplicate=False))
-    slots, start = [], 0
-    for value, aliases in names.items():
-        if aliases[0] in free:
-            index = free[aliases[0]]
-            stop = start + (value.numel() if index is None else len(index))
-            owners = dict.fromkeys((parts[name.rpartition(".")[0]], name.rpartition(".")[2]) for name in aliases)
-            slots.append(ParameterSlice(tuple(aliases), value, slice(start, stop), index, tuple(owners)))
-            start = stop
-    return slots
+        names_of.setdefault(value, []).append(name)
+    submodules = dict(module.named_modules(remove_duplicate=False))
+    slices = []
+    start = 0
+    for value, names in names_of.items():
+        if names[0] not in free:
+            continue
+        index = free[names[0]]
+        stop = start + (value.numel() if index is None else len(index))
+        paths = [name.rpartition(".") for name in names]
+        owners = dict.fromkeys((submodules[path], attribute) for path, _, attribute in paths)
+        slices.append(ParameterSlice(tuple(names), value, slice(start, stop), index, tuple(owners)))
+        start = stop
+    return slices
 
 
 def _check_module(module: nn.Module) -> None:
-    for name, part in module.named_modules():
-        if isinstance(part, nn.modules.batchnorm._BatchNorm) and not part.track_running_stats:
+    """Refuse a module that normalises by batch statistics, or whose parameters are not finite real numbers."""
+    for name, submodule in module.named_modules():
+        if is_batch_norm(submodule) and not submodule.track_running_stats:
             raise ValueError(
                 f"The BatchNorm layer {name!r} has no running statistics, so each row's output depends on "
                 "the rest of its batch. Use track_running_stats=True, or LayerNorm."
@@ -275,5 +323,6 @@ def _check_module(module: nn.Module) -> None:
     for name, value in module.named_parameters():
         if isinstance(value, nn.UninitializedParameter):
             raise ValueError(f"The lazy parameter {name!r} has no shape yet. Run the network once first.")
+        # The sum is the quicker test, but it can overflow where every entry is finite.
         if value.is_complex() or not (value.detach().sum().isfinite() or value.isfinite().all()):
             raise ValueError(f"The parameter {name!r} holds NaN, infinity or complex numbers. Reinitialise it.")

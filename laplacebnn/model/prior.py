@@ -1,4 +1,4 @@
-"""The Gaussian prior over the weights, and its groups."""
+"""The Gaussian prior over the weights, and the groups of weights that share a precision."""
 
 import copy
 import numbers
@@ -11,10 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from laplacebnn.core.errors import check_choice, positive_values
+from laplacebnn.core.serialize import loadable_option
 from laplacebnn.data.inputs import as_tensor, check_finite
 from laplacebnn.model.network import Network, ParameterSlice
 
+#: The most parameter names that an error message lists.
+_MAX_NAMES_SHOWN = 12
 
+
+@loadable_option
 @dataclass(frozen=True, eq=False)
 class Prior:
     """Independent Gaussian weights, with one precision alpha per group (PRML 5.162).
@@ -22,13 +27,14 @@ class Prior:
     Parameters
     ----------
     alpha : float or sequence of float
-        One value for all groups, or one per group. The evidence starts from it.
+        The precision: one value for all groups, or one per group. Tuning by the evidence starts from it.
     groups : {"all", "layer", "tensor", "ard"} or dict
-        One group; one per module; one per parameter tensor; or one per input column of the first weight
-        matrix and then one per remaining tensor. A dict maps each group's name to `fnmatch` patterns,
-        which must put every free parameter in exactly one group.
+        Which weights share an alpha. "all" makes one group, "layer" one per module, and "tensor" one per
+        parameter tensor. "ard" makes one per input column of the first weight matrix, and then one per remaining
+        tensor. A dict maps each group's name to `fnmatch` patterns of parameter names, which must put every free
+        parameter in exactly one group.
     mean : float, vector [P], module, or dict of parameter names to tensors
-        The centre, such as pretrained weights. Parameters that a module or dict lacks are centred on 0.
+        The mean, such as pretrained weights. Parameters that a module or dict lacks have a mean of 0.
     """
 
     alpha: Any = 1.0
@@ -37,21 +43,23 @@ class Prior:
     mean: Any = field(default=0.0, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "mean", _own_mean(self.mean))
+        object.__setattr__(self, "mean", _copy_mean(self.mean))
         object.__setattr__(self, "alpha", positive_values("alpha", self.alpha))
         if isinstance(self.groups, Mapping):
-            object.__setattr__(self, "groups", {name: as_patterns(p) for name, p in self.groups.items()})
+            groups = {name: as_patterns(patterns) for name, patterns in self.groups.items()}
+            object.__setattr__(self, "groups", groups)
         else:
             check_choice("groups", self.groups, ("all", "layer", "tensor", "ard"), "or a dict of patterns")
 
     def with_alpha(self, alpha: Any) -> "Prior":
+        """Return a prior with the same groups and mean, and this alpha."""
         prior = copy.copy(self)
         object.__setattr__(prior, "alpha", positive_values("alpha", alpha))
         return prior
 
 
-def _own_mean(mean: Any) -> float | Tensor | dict[str, Tensor]:
-    """A copy, since the user may train on."""
+def _copy_mean(mean: Any) -> float | Tensor | dict[str, Tensor]:
+    """Return a copy of the user's mean, so that further training of their module does not change the prior."""
     if isinstance(mean, nn.Module):
         mean = dict(mean.named_parameters(remove_duplicate=False))
     if isinstance(mean, Mapping):
@@ -59,14 +67,14 @@ def _own_mean(mean: Any) -> float | Tensor | dict[str, Tensor]:
             name: (value if isinstance(value, Tensor) else torch.tensor(value, device="cpu")).detach().clone()
             for name, value in mean.items()
         }
-    single = isinstance(mean, numbers.Real) or getattr(mean, "ndim", 1) == 0
-    values = as_tensor([float(mean)] if single else mean, "The prior's mean").detach().clone()
+    is_scalar = isinstance(mean, numbers.Real) or getattr(mean, "ndim", 1) == 0
+    values = as_tensor([float(mean)] if is_scalar else mean, "The prior's mean").detach().clone()
     check_finite(values, "The prior's mean")
-    return float(values) if single else values
+    return float(values) if is_scalar else values
 
 
 def find_mean(mean: float | Tensor | dict[str, Tensor], network: Network) -> Tensor | None:
-    """The prior's mean as a flat vector, or None where it is 0."""
+    """Return the prior's mean as a vector [P] over the network's free weights, or None if it is the number 0."""
     like = network.slices[0].value
     if isinstance(mean, float):
         return like.new_tensor(mean).expand(network.size) if mean else None
@@ -77,82 +85,119 @@ def find_mean(mean: float | Tensor | dict[str, Tensor], network: Network) -> Ten
     if unknown := sorted(set(mean) - set(network.module.state_dict())):
         raise ValueError(f"The prior's mean has entries that the network lacks: {', '.join(unknown[:5])}.")
     pieces = []
-    for slot in network.slices:
-        value = next((mean[name] for name in slot.names if name in mean), torch.zeros_like(slot.value))
-        if value.shape != slot.value.shape:
-            raise ValueError(f"The prior's mean for {slot.name!r} must have shape {tuple(slot.value.shape)}.")
-        pieces.append(slot.select(value.to(like)))
-    check_finite(flat := torch.cat(pieces), "The prior's mean")
+    for parameter in network.slices:
+        given = [mean[name] for name in parameter.names if name in mean]
+        value = given[0] if given else torch.zeros_like(parameter.value)
+        if value.shape != parameter.value.shape:
+            raise ValueError(f"The prior's mean for {parameter.name!r} must have shape {tuple(parameter.value.shape)}.")
+        pieces.append(parameter.select(value.to(like)))
+    flat = torch.cat(pieces)
+    check_finite(flat, "The prior's mean")
     return flat
 
 
 @dataclass(frozen=True, eq=False)
 class Groups:
-    """Each group's name, each weight's group, and how many leading groups belong to input columns."""
+    """The division of the free weights into G groups, each with its own alpha.
+
+    Attributes
+    ----------
+    names : tuple of str
+        The name of each group.
+    index : Tensor [P]
+        The number of each weight's group.
+    inputs : int
+        How many groups belong to ARD's input columns. They come first.
+    """
 
     names: tuple[str, ...]
     index: Tensor
     inputs: int = 0
 
     def sum(self, per_weight: Tensor) -> Tensor:
+        """Sum a vector [P] within each group, which gives [G] in float64."""
         if len(self.names) == 1:
             return per_weight.sum(dtype=torch.float64).reshape(1)
-        # A GPU adds in no fixed order, which would set ranks and runs apart.
+        # On the CPU, because a GPU adds in no fixed order, so that runs and ranks would differ.
         return torch.bincount(self.index.cpu(), per_weight.double().cpu(), len(self.names)).to(per_weight.device)
 
 
 def as_patterns(patterns: str | Sequence[str]) -> tuple[str, ...]:
+    """Return one pattern, or several, as a tuple."""
     return (patterns,) if isinstance(patterns, str) else tuple(patterns)
 
 
-def matching(slots: Sequence[ParameterSlice], patterns: Sequence[str]) -> list[ParameterSlice]:
-    """The slots that any pattern names. A pattern that names none is an error."""
+def matching(parameters: Sequence[ParameterSlice], patterns: Sequence[str]) -> list[ParameterSlice]:
+    """Return, in their order, the parameters whose names match a pattern. Every pattern must match at least one."""
     found = set()
     for pattern in patterns:
-        hits = {slot for slot in slots if any(fnmatchcase(name, pattern) for name in slot.names)}
-        if not hits:
-            names = [slot.name for slot in slots]
-            shown = names if len(names) <= 12 else [*names[:6], "...", *names[-6:]]
-            raise ValueError(f"The pattern {pattern!r} matches no free parameter. They are: {', '.join(shown)}.")
-        found |= hits
-    return [slot for slot in slots if slot in found]
+        matches = {parameter for parameter in parameters if any(fnmatchcase(name, pattern) for name in parameter.names)}
+        if not matches:
+            names = [parameter.name for parameter in parameters]
+            if len(names) > _MAX_NAMES_SHOWN:
+                half = _MAX_NAMES_SHOWN // 2
+                names = [*names[:half], "...", *names[-half:]]
+            raise ValueError(f"The pattern {pattern!r} matches no free parameter. They are: {', '.join(names)}.")
+        found |= matches
+    return [parameter for parameter in parameters if parameter in found]
 
 
 def find_groups(groups: str | Mapping[str, Any], network: Network) -> Groups:
+    """Assign each of the network's free weights to a group, as a prior's `groups` option says."""
     if groups == "all":
         return Groups(("all",), torch.zeros((), dtype=torch.int64, device=network.device).expand(network.size))
-    slots = network.slices
+    parameters = network.slices
     index = torch.zeros(network.size, dtype=torch.int64, device=network.device)
-    names: list[str] = []
+    input_names: list[str] = []
+    if groups == "ard":
+        first_matrix = _first_matrix(parameters)
+        input_names, index[first_matrix.span] = _group_by_input(first_matrix)
+        parameters = [parameter for parameter in parameters if parameter is not first_matrix]
+    members = _group_parameters(groups, parameters)
+    for number, group in enumerate(members.values(), start=len(input_names)):
+        for parameter in group:
+            index[parameter.span] = number
+    return Groups((*input_names, *members), index, inputs=len(input_names))
+
+
+def _first_matrix(parameters: list[ParameterSlice]) -> ParameterSlice:
+    for parameter in parameters:
+        if parameter.value.ndim >= 2:
+            return parameter
+    raise ValueError('groups="ard" needs a free weight matrix. Use groups="tensor".')
+
+
+def _group_by_input(matrix: ParameterSlice) -> tuple[list[str], Tensor]:
+    """Make a group of each input column with a free entry. Return their names, and the group of each free entry."""
+    value = matrix.value
+    kernel_axes = [1] * (value.ndim - 2)
+    column_of_entry = torch.arange(value.shape[1], device=value.device).view(1, -1, *kernel_axes).expand(value.shape)
+    columns, group_of_entry = matrix.select(column_of_entry).unique(return_inverse=True)
+    return [f"{matrix.name}[:, {column}]" for column in columns.tolist()], group_of_entry
+
+
+def _group_parameters(
+    groups: str | Mapping[str, Any], parameters: list[ParameterSlice]
+) -> dict[str, list[ParameterSlice]]:
+    """Return the parameters in each group, by the group's name."""
     if isinstance(groups, Mapping):
-        members = _named_groups(groups, slots)
-    else:
-        if groups == "ard":
-            first = next((slot for slot in slots if slot.value.ndim >= 2), None)
-            if first is None:
-                raise ValueError('groups="ard" needs a free weight matrix. Use groups="tensor".')
-            columns = torch.arange(first.value.shape[1], device=network.device)
-            spread = columns.view(1, -1, *[1] * (first.value.ndim - 2)).expand(first.value.shape)
-            used, index[first.span] = first.select(spread).unique(return_inverse=True)
-            names = [f"{first.name}[:, {column}]" for column in used.tolist()]
-            slots = [slot for slot in slots if slot is not first]
-        members = {}
-        for slot in slots:
-            label = (slot.layer or "network") if groups == "layer" else slot.name
-            members.setdefault(label, []).append(slot)
-    for number, group in enumerate(members.values(), start=len(names)):
-        for slot in group:
-            index[slot.span] = number
-    return Groups((*names, *members), index, inputs=len(names))
+        return _group_by_patterns(groups, parameters)
+    if groups != "layer":
+        return {parameter.name: [parameter] for parameter in parameters}
+    members: dict[str, list[ParameterSlice]] = {}
+    for parameter in parameters:
+        members.setdefault(parameter.layer or "network", []).append(parameter)
+    return members
 
 
-def _named_groups(groups: Mapping[str, Any], slots: Sequence[ParameterSlice]) -> dict[str, list[ParameterSlice]]:
-    members = {name: matching(slots, patterns) for name, patterns in groups.items()}
-    for slot in slots:
-        owners = [name for name, group in members.items() if slot in group]
-        if len(owners) != 1:
+def _group_by_patterns(groups: Mapping[str, Any], parameters: list[ParameterSlice]) -> dict[str, list[ParameterSlice]]:
+    members = {name: matching(parameters, patterns) for name, patterns in groups.items()}
+    for parameter in parameters:
+        names = [name for name, group in members.items() if parameter in group]
+        if len(names) != 1:
+            place = f"the groups {names}" if names else "no group"
             raise ValueError(
-                f"The parameter {slot.name!r} is in {f'the groups {owners}' if owners else 'no group'}. "
+                f"The parameter {parameter.name!r} is in {place}. "
                 "Change the patterns in `groups` so that it is in exactly one."
             )
     return members

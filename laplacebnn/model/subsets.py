@@ -1,39 +1,46 @@
-"""Which weights a restricted model keeps free."""
+"""The weights that a restricted model keeps free, chosen by name patterns, indices or a mask."""
 
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from laplacebnn.core.checks import differ
-from laplacebnn.data.inputs import Inputs, as_tensor
+from laplacebnn.data.inputs import as_tensor
 from laplacebnn.model.network import Network, ParameterSlice
 from laplacebnn.model.prior import as_patterns, matching
-from laplacebnn.model.tracing import order_of_use
 
-#: For each free parameter, the flat indices of its free entries, or None for all of them.
+#: For each free parameter's name, the flat indices of its free entries, or None for all of them.
 Free: TypeAlias = dict[str, Tensor | None]
 
 
-def _whole(slots: list[ParameterSlice]) -> Free:
-    return {slot.name: slot.index for slot in slots}
+def as_free(parameters: list[ParameterSlice]) -> Free:
+    """Return the subset that keeps every free entry of these parameters."""
+    return {parameter.name: parameter.index for parameter in parameters}
 
 
 def free_entries(network: Network, subset: Any) -> Free:
-    """From name patterns, or from indices or a mask over the network's flat vector."""
-    if isinstance(subset, str) or (isinstance(subset, list | tuple) and subset and isinstance(subset[0], str)):
-        return _whole(matching(network.slices, as_patterns(subset)))
-    mask, free = _as_mask(subset, network.size).to(network.device), Free()
-    for slot in network.slices:
-        chosen = mask[slot.span].nonzero()[:, 0]
+    """Return the entries that `subset` chooses: by name patterns, or by indices or a mask over the flat vector."""
+    if _is_patterns(subset):
+        return as_free(matching(network.slices, as_patterns(subset)))
+    mask = _as_mask(subset, network.size).to(network.device)
+    free: Free = {}
+    for parameter in network.slices:
+        chosen = mask[parameter.span].nonzero()[:, 0]
         if len(chosen):
-            free[slot.name] = slot.index if len(chosen) == slot.size else slot.entries[chosen]
+            free[parameter.name] = parameter.index if len(chosen) == parameter.size else parameter.entries[chosen]
     if not free:
         raise ValueError("The mask leaves no weight free. Set at least one entry.")
     return free
 
 
+def _is_patterns(subset: Any) -> bool:
+    if isinstance(subset, list | tuple):
+        return len(subset) > 0 and isinstance(subset[0], str)
+    return isinstance(subset, str)
+
+
 def _as_mask(subset: Any, size: int) -> Tensor:
+    """Return a slice, indices or a mask as a checked boolean mask [size]."""
     given = as_tensor(range(size)[subset] if isinstance(subset, slice) else subset, "The subset")
     if given.dtype == torch.bool:
         if given.shape != (size,):
@@ -46,45 +53,14 @@ def _as_mask(subset: Any, size: int) -> Tensor:
     return torch.zeros(size, dtype=torch.bool, device=given.device).index_fill_(0, given.long(), True)
 
 
-def kept_places(network: Network, narrowed: Network) -> Tensor:
-    """Where the narrowed network's weights are in the wider one's flat vector."""
-    before = {slot.name: slot for slot in network.slices}
-    places = []
-    for slot in narrowed.slices:
-        wide = before[slot.name]
-        places.append(
-            wide.span.start + (slot.entries if wide.index is None else torch.searchsorted(wide.index, slot.entries))
-        )
-    return torch.cat(places)
-
-
-def _layers_from_last(slots: list[ParameterSlice]) -> list[list[ParameterSlice]]:
-    """The slots of each layer that has a weight matrix, or of every layer where none has."""
-    leading = [slot for slot in slots if slot.value.ndim >= 2] or slots
-    names = dict.fromkeys(slot.layers[-1] for slot in reversed(leading))
-    return [[slot for slot in slots if name in slot.layers] for name in names]
-
-
-def last_registered_layer(network: Network) -> Free:
-    return _whole(_layers_from_last(network.slices)[0])
-
-
-def last_run_layers(network: Network, probe: Inputs) -> Free:
-    """The last layer to act on the output, and where there are several heads, the last to act on each."""
-    with torch.no_grad(), network.use_weights([slot.select(slot.value) for slot in network.slices]):
-        output = network.run(probe)
-    free, covered = Free(), torch.zeros_like(output[0], dtype=torch.bool)
-    layers = _layers_from_last(order_of_use(network, probe))
-    for slots in layers:
-        layer = network.with_free(_whole(slots))
-        weights = layer.starting_weights()
-        with torch.no_grad():
-            moved = layer(
-                weights + torch.arange(len(weights), device=weights.device).to(weights).add(1).square().sin(), probe
-            )
-        reached = (moved != output).any(0)
-        if differ(output, moved) and (reached & ~covered).any():
-            free, covered = free | _whole(slots), covered | reached
-        if covered.all():
-            break
-    return free or _whole(layers[0])
+def kept_places(network: Network, restricted: Network) -> Tensor:
+    """Return the index, in the flat vector of `network`, of each weight that is still free in `restricted`."""
+    originals = {parameter.name: parameter for parameter in network.slices}
+    indices = []
+    for parameter in restricted.slices:
+        original = originals[parameter.name]
+        offsets = parameter.entries
+        if original.index is not None:
+            offsets = torch.searchsorted(original.index, offsets)
+        indices.append(original.span.start + offsets)
+    return torch.cat(indices)

@@ -1,31 +1,47 @@
-"""A look at what the network does on a few rows, before any long work."""
+"""Running the network on a few example rows, to learn about it and to refuse a faulty one before any long work."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from laplacebnn.core.checks import differ
+from laplacebnn.core.checks import differ, perturbed
+from laplacebnn.core.torch_compat import (
+    ends_in_softmax_or_sigmoid,
+    has_custom_backward,
+    has_nonsmooth_operation,
+    leaves_in_graph,
+)
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows, tensors_of
-from laplacebnn.model.network import Network, ParameterSlice
+from laplacebnn.model.network import Network
 
 EXAMPLE_ROWS = 3
-_KINKS = ("Relu", "LeakyRelu", "Prelu", "Rrelu", "Threshold", "Hard", "Abs", "Clamp", "Softshrink")
-_MAXIMA = ("Max", "Min", "AdaptiveMaxPool", "Amax", "Amin")
-_RESHAPES = ("View", "UnsafeView", "Squeeze", "Unsqueeze", "Reshape", "Permute", "Transpose", "Clone")
+#: The most parameter names that an error message lists.
+_MAX_NAMES_SHOWN = 4
 
 
 def example_rows(x: Inputs) -> Inputs:
+    """Return the first `EXAMPLE_ROWS` rows of `x`, detached. If `x` has fewer, its rows repeat."""
     rows = [row % count_rows(x) for row in range(EXAMPLE_ROWS)]
     return map_inputs(Tensor.detach, take_rows(x, rows))
 
 
 @dataclass(frozen=True)
 class InputCast:
-    """How to hand inputs like some example to the network: whether to cast integers and add a column axis."""
+    """Converts the user's inputs to the dtype, device and shape that the network takes.
+
+    Attributes
+    ----------
+    dtype, device
+        The network's. Floating-point inputs always take both, and other inputs take the device.
+    cast : tuple of bool
+        For each input tensor, whether to convert its integers to `dtype` as well.
+    add_axis : bool
+        Whether a vector [n] of floats becomes a column [n, 1].
+    """
 
     dtype: torch.dtype
     device: torch.device
@@ -35,49 +51,68 @@ class InputCast:
     def __call__(self, x: Inputs) -> Inputs:
         casts = iter(self.cast)
 
-        def read(tensor: Tensor) -> Tensor:
+        def convert(tensor: Tensor) -> Tensor:
             if next(casts, False) or tensor.is_floating_point():
                 tensor = tensor.to(self.device, self.dtype)
                 return tensor[:, None] if self.add_axis and tensor.ndim == 1 else tensor
+            # An embedding refuses int16 indices.
             return tensor.to(self.device, torch.int64 if tensor.dtype == torch.int16 else None)
 
-        return map_inputs(read, x)
+        return map_inputs(convert, x)
 
 
 def find_input_cast(network: Network, weights: Tensor, x: Inputs) -> tuple[InputCast, Tensor]:
-    """The first reading of `x` that the network accepts, and its output on the probe rows.
+    """Return the first conversion of `x` that the network accepts, and the output on the example rows of `x`.
 
-    Integers may be token ids or measurements, and only the network knows which.
+    Integers may be token ids or measurements, and only running the network can tell which.
     """
-    tensors = tensors_of(x)
-    whole = [not tensor.is_floating_point() for tensor in tensors]
-    alone = [tuple(flag and index == chosen for index, flag in enumerate(whole)) for chosen in range(len(whole))]
-    casts = dict.fromkeys([(False,) * len(whole), tuple(whole), *alone])
-    axes = (True, False) if any(tensor.ndim == 1 for tensor in tensors) else (False,)
-    readers = [InputCast(network.dtype, network.device, cast, add_axis) for add_axis in axes for cast in casts]
-    # With one input, a flat vector is a column. Beside other inputs, it is first taken as it is.
     failure: Exception | None = None
-    for reader in readers if len(tensors) == 1 else sorted(readers, key=lambda reader: reader.add_axis):
+    for input_cast in _candidate_casts(network, x):
         try:
             with torch.no_grad():
-                probe = reader(example_rows(x))
-                output = network(weights, probe)
-                if tensors_of(probe)[0].ndim == 1:
-                    network(weights, take_rows(probe, slice(2)))  # three rows could pass for three columns
-                return reader, output
+                example_x = input_cast(example_rows(x))
+                output = network(weights, example_x)
+                if tensors_of(example_x)[0].ndim == 1:
+                    # Try another length too, since a vector of three rows could pass for one row of three columns.
+                    network(weights, take_rows(example_x, slice(2)))
+                return input_cast, output
         except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-            failure = error if failure is None or reader.add_axis else failure
+            if failure is None or input_cast.add_axis:
+                failure = error
     raise ValueError(_explain_failure(network, x, failure)) from failure
 
 
+def _candidate_casts(network: Network, x: Inputs) -> list[InputCast]:
+    """Return the conversions to try, most likely first: casting no integer tensor, then all, then each alone."""
+    tensors = tensors_of(x)
+    is_integer = tuple(not tensor.is_floating_point() for tensor in tensors)
+    positions = range(len(tensors))
+    casts = [(False,) * len(tensors), is_integer]
+    for chosen in positions:
+        casts.append(tuple(position == chosen and is_integer[position] for position in positions))
+
+    if not any(tensor.ndim == 1 for tensor in tensors):
+        add_axis_choices = [False]
+    elif len(tensors) == 1:
+        add_axis_choices = [True, False]  # a vector on its own is most likely one column
+    else:
+        add_axis_choices = [False, True]
+    return [
+        InputCast(network.dtype, network.device, cast, add_axis)
+        for add_axis in add_axis_choices
+        for cast in dict.fromkeys(casts)
+    ]
+
+
 def _explain_failure(network: Network, x: Inputs, failure: Exception | None) -> str:
-    first = next(part for part in network.module.modules() if list(part.parameters(recurse=False)))
-    if isinstance(x, Tensor) and isinstance(first, nn.Linear) and x.ndim <= 2:
+    first_layer = next(module for module in network.module.modules() if list(module.parameters(recurse=False)))
+    if isinstance(x, Tensor) and isinstance(first_layer, nn.Linear) and x.ndim <= 2:
         columns = 1 if x.ndim == 1 else x.shape[1]
-        if columns != first.in_features:
+        expected = first_layer.in_features
+        if columns != expected:
             return (
                 f"x has shape {tuple(x.shape)}, so {columns} input column(s), but the network's first layer "
-                f"takes {first.in_features} inputs. Pass x of shape (rows, {first.in_features}), or change the "
+                f"takes {expected} inputs. Pass x of shape (rows, {expected}), or change the "
                 f"network. It raised: {failure}"
             )
     shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors_of(x))
@@ -91,15 +126,15 @@ class NetworkInfo:
     Attributes
     ----------
     nonsmooth : bool
-        Whether a free weight acts through ReLU, a maximum or the like.
+        Whether a free weight acts through ReLU, a maximum or another operation whose derivative jumps.
     custom_backward : bool
-        Whether one acts through a user's `autograd.Function`.
+        Whether a free weight acts through a user's `autograd.Function`.
     squashed : bool
         Whether the output comes straight from a softmax or a sigmoid.
     layers : tuple of str
         The modules with free weights that affect the output, in the order in which they last ran.
     row_numel : int
-        Roughly the activations that a backward pass holds for each row.
+        Roughly how many activations a backward pass keeps in memory for each row.
     """
 
     nonsmooth: bool
@@ -109,124 +144,130 @@ class NetworkInfo:
     row_numel: int
 
 
-def _trace(network: Network, pieces: list[Tensor], probe: Inputs) -> tuple[Tensor, list[nn.Module], int]:
-    """The output, the modules in the order in which they finished, and the activations held for each row."""
-    ran: list[nn.Module] = []
-    kept, passing = [0], [0]
+class _Trace(NamedTuple):
+    """A forward pass: its output, the modules in the order in which they finished, and the activations per row."""
 
-    def record(part: nn.Module, arguments: Any, output: Any) -> None:
-        ran.append(part)
-        for tensor in output if isinstance(output, tuple) else (output,):
-            if isinstance(tensor, Tensor):
-                (kept if tensor.requires_grad else passing).append(tensor.numel())
-                if tensor.requires_grad and tensor.dtype in (torch.float16, torch.bfloat16):
-                    raise ValueError(
-                        f"The network's own code runs a {type(part).__name__} in half precision, which is too coarse "
-                        "for a curvature. Remove its autocast, or restrict the model to the layers that follow."
-                    )
-
-    with network.use_weights(pieces), ExitStack() as hooks:
-        for part in network.module.modules():
-            if not isinstance(part, torch.jit.ScriptModule):
-                hooks.enter_context(part.register_forward_hook(record))
-        output = network.run(probe)
-    return output, ran, max(output.numel(), sum(kept) + 2 * max(passing)) // EXAMPLE_ROWS + 1
+    output: Tensor
+    modules: list[nn.Module]
+    row_numel: int
 
 
-def _leaves(network: Network, weights: Tensor) -> list[Tensor]:
-    return [piece.detach().requires_grad_() for piece in network.split(weights)]
+def trace_network(network: Network, weights: Tensor, example_x: Inputs) -> NetworkInfo:
+    """Run the network on the example inputs, and return what that shows.
 
-
-def activation_numel(network: Network, weights: Tensor, probe: Inputs) -> int:
-    return _trace(network, _leaves(network, weights), probe)[2]
-
-
-def trace_network(network: Network, weights: Tensor, probe: Inputs) -> NetworkInfo:
-    pieces = _leaves(network, weights)
-    output, ran, row_numel = _trace(network, pieces, probe)
+    Raise ValueError if the output is not finite, if it is random or mixes rows, or if gradients miss a weight.
+    """
+    leaves = _leaves(network, weights)
+    output, modules, row_numel = _trace(network, leaves, example_x)
     if not output.isfinite().all():
         raise ValueError("The network's output is NaN or infinite at its starting weights. Check x and the network.")
-    nodes = list(_graph(output.grad_fn))
-    leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
-    reached = [id(piece) in leaves for piece in pieces]
-    _check_gradients_reach(network, pieces, reached, probe, output.detach())
-    _check_rows_independent(network, weights, probe, output.detach())
-
-    # A module that never runs itself, such as attention's output projection, runs with its parent.
-    turn = {id(part): position for position, part in enumerate(ran)}
-    parts = dict(network.module.named_modules())
-
-    def last_turn(name: str) -> int:
-        return turn.get(id(parts[name]), last_turn(name.rpartition(".")[0]) if name else 0)
-
-    layers = dict.fromkeys(slot.layer for slot, used in zip(network.slices, reached) if used)
-    last = next((node.name() for node in nodes if not node.name().startswith(_RESHAPES)), "")
+    has_gradient = leaves_in_graph(output, leaves)
+    if not all(has_gradient):
+        has_gradient = _check_gradients(network, leaves, example_x, output.detach())
+    _check_rows_independent(network, weights, example_x, output.detach())
+    layers = dict.fromkeys(parameter.layer for parameter, used in zip(network.slices, has_gradient) if used)
     return NetworkInfo(
-        nonsmooth=any(node.name().startswith(_KINKS + _MAXIMA) for node in nodes),
+        nonsmooth=has_nonsmooth_operation(output),
         custom_backward=has_custom_backward(output),
-        squashed=last.startswith(("Softmax", "Sigmoid")),
-        layers=tuple(sorted(layers, key=last_turn)),
+        squashed=ends_in_softmax_or_sigmoid(output),
+        layers=_sort_by_last_run(network, layers, modules),
         row_numel=row_numel,
     )
 
 
-def has_custom_backward(output: Tensor) -> bool:
-    return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in _graph(output.grad_fn))
+def activation_numel(network: Network, weights: Tensor, example_x: Inputs) -> int:
+    """Return roughly how many activations a backward pass keeps in memory for each row like those of `example_x`."""
+    return _trace(network, _leaves(network, weights), example_x).row_numel
 
 
-def _graph(root: Any) -> Iterator[Any]:
-    seen, waiting = set(), [root]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            yield node
-            waiting.extend(parent for parent, _ in node.next_functions)
+def _leaves(network: Network, weights: Tensor) -> list[Tensor]:
+    """Return the weights as one new leaf tensor for each free parameter."""
+    return [piece.detach().requires_grad_() for piece in network.split(weights)]
+
+
+def _trace(network: Network, leaves: list[Tensor], example_x: Inputs) -> _Trace:
+    """Run the network with a hook on every module."""
+    modules: list[nn.Module] = []
+    saved_sizes = []
+    temporary_sizes = [0]
+
+    def record(module: nn.Module, args: Any, output: Any) -> None:
+        modules.append(module)
+        for tensor in output if isinstance(output, tuple) else (output,):
+            if not isinstance(tensor, Tensor):
+                continue
+            if tensor.requires_grad:
+                _check_precision(module, tensor)
+                saved_sizes.append(tensor.numel())
+            else:
+                temporary_sizes.append(tensor.numel())
+
+    with network.use_weights(leaves), ExitStack() as hooks:
+        for module in network.module.modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_hook(record))
+        output = network.run(example_x)
+    # The graph keeps every activation that needs a gradient. Of the others, one input and one output exist at a time.
+    numel = max(output.numel(), sum(saved_sizes) + 2 * max(temporary_sizes))
+    return _Trace(output, modules, numel // EXAMPLE_ROWS + 1)
+
+
+def _sort_by_last_run(network: Network, layers: Iterable[str], modules_run: list[nn.Module]) -> tuple[str, ...]:
+    """Sort the names of layers by the last position of each in `modules_run`."""
+    positions = {id(module): position for position, module in enumerate(modules_run)}
+    modules = dict(network.module.named_modules())
+
+    def last_position(name: str) -> int:
+        # A module that is never called, such as attention's output projection, counts as running with its parent.
+        while name and id(modules[name]) not in positions:
+            name = name.rpartition(".")[0]
+        return positions.get(id(modules[name]), 0)
+
+    return tuple(sorted(layers, key=last_position))
+
+
+def _check_precision(module: nn.Module, output: Tensor) -> None:
+    if output.dtype in (torch.float16, torch.bfloat16):
+        raise ValueError(
+            f"The network's own code runs a {type(module).__name__} in half precision, which is too coarse "
+            "for a curvature. Remove its autocast, or restrict the model to the layers that follow."
+        )
 
 
 @torch.no_grad()
-def _check_rows_independent(network: Network, weights: Tensor, probe: Inputs, output: Tensor) -> None:
-    if differ(output[1:], network(weights, take_rows(probe, slice(1, None)))):
+def _check_rows_independent(network: Network, weights: Tensor, example_x: Inputs, output: Tensor) -> None:
+    """Refuse a network whose other rows' outputs change when it runs again without the first row."""
+    if differ(output[1:], network(weights, take_rows(example_x, slice(1, None)))):
         raise ValueError(
             "A row's output changes from call to call, or with the rest of its batch, even in eval mode. "
             "Remove the randomness or the batch statistics, and put rows first (batch_first=True)."
         )
 
 
-def _check_gradients_reach(
-    network: Network, pieces: list[Tensor], reached: list[bool], probe: Inputs, output: Tensor
-) -> None:
-    """Weights that are off the graph must be unused, or their uncertainty would be left out unseen."""
-    if all(reached):
-        return
-    with network.use_weights(pieces):
-        again = network.run(probe)
-        if again.requires_grad:
-            again.square().sum().backward()  # a reentrant checkpoint joins its weights only now
-    missed = [piece.grad is None for piece in pieces]
-    reached[:] = [not flag for flag in missed]
-    with torch.no_grad(), network.use_weights([1.5 * p + 0.1 if flag else p for p, flag in zip(pieces, missed)]):
-        matter = differ(output, network.run(probe))
-    if (matter and not differ(output, again.detach())) or all(missed):
-        names = [slot.name for slot, flag in zip(network.slices, missed) if flag]
+def _check_gradients(network: Network, leaves: list[Tensor], example_x: Inputs, output: Tensor) -> list[bool]:
+    """Return whether each free parameter gets a gradient in a backward pass.
+
+    Refuse the network if none does, or if one that gets no gradient affects the output. Its uncertainty would be
+    silently missing from every prediction.
+    """
+    with network.use_weights(leaves):
+        second_output = network.run(example_x)
+        if second_output.requires_grad:
+            # The weights inside a reentrant checkpoint join the graph only during the backward pass.
+            second_output.square().sum().backward()
+    has_gradient = [leaf.grad is not None for leaf in leaves]
+    with torch.no_grad():
+        pieces = [leaf if reached else perturbed(leaf) for leaf, reached in zip(leaves, has_gradient)]
+        with network.use_weights(pieces):
+            output_moves = differ(output, network.run(example_x))
+    # A random network's output moves anyway, and `_check_rows_independent` has the right message for that.
+    is_repeatable = not differ(output, second_output.detach())
+    if (output_moves and is_repeatable) or not any(has_gradient):
+        names = [parameter.name for parameter, reached in zip(network.slices, has_gradient) if not reached]
+        if len(names) > _MAX_NAMES_SHOWN:
+            names = [*names[:_MAX_NAMES_SHOWN], "..."]
         raise ValueError(
-            f"No gradient reaches {', '.join(names[:4])}{', ...' * (len(names) > 4)}: they are unused, detached "
+            f"No gradient reaches {', '.join(names)}: they are unused, detached "
             "or under no_grad. Freeze them with requires_grad_(False), or let gradients through."
         )
-
-
-def order_of_use(network: Network, probe: Inputs) -> list[ParameterSlice]:
-    """The slots, by when the output's graph last reads them. Those that it never reads come first."""
-    pieces = [slot.select(slot.value).detach().requires_grad_() for slot in network.slices]
-    with network.use_weights(pieces):
-        output = network.run(probe)
-    # Each slot is reshaped before the forward pass, so its use is the first node that is more than a view.
-    turn: dict[int, int] = {}
-    for node in _graph(output.grad_fn):
-        for parent, _ in node.next_functions:
-            while parent is not None and parent.name().startswith((*_RESHAPES, "TBackward", "IndexCopy")):
-                parent = parent.next_functions[-1][0]
-            if hasattr(parent, "variable"):
-                turn[id(parent.variable)] = max(turn.get(id(parent.variable), -1), node._sequence_nr())
-    used = {slot: turn.get(id(piece), -1) for slot, piece in zip(network.slices, pieces)}
-    return sorted(network.slices, key=used.__getitem__)
+    return has_gradient
