@@ -1,67 +1,98 @@
-"""Jacobians by any parameters of any module: through `torch.func`, or else by plain autograd."""
+"""The general path: Jacobians by any parameters of any module, through `torch.func` or plain autograd."""
 
-import warnings
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from laplacebnn.core.checks import ignore_vmap_warning
 from laplacebnn.data.inputs import Inputs, map_inputs, take_rows
 from laplacebnn.model.network import Network, ParameterSlice
 
 
-def along(output: Tensor, direction: Tensor) -> Tensor:
-    """A scalar to differentiate. Passing `direction` to autograd itself would import sympy, for half a second."""
+def inner_product(output: Tensor, direction: Tensor) -> Tensor:
+    """Return the scalar whose gradient is the product of `direction` with the Jacobian of `output`.
+
+    Passing `direction` to autograd as `grad_outputs` would do the same, but imports sympy, which takes half a second.
+    """
     return (output * direction.reshape(output.shape)).sum()
 
 
-def _pieces(network: Network, weights: Tensor, slots: list[ParameterSlice], values: list[Tensor]) -> list[Tensor]:
-    chosen = dict(zip(slots, values))
-    return [chosen.get(slot, piece) for slot, piece in zip(network.slices, network.split(weights))]
+def _replace_pieces(
+    network: Network, weights: Tensor, parameters: list[ParameterSlice], values: Sequence[Tensor]
+) -> list[Tensor]:
+    """Split `weights` by parameter, and put `values` in place of the pieces of `parameters`."""
+    replacements = dict(zip(parameters, values))
+    return [replacements.get(parameter, piece) for parameter, piece in zip(network.slices, network.split(weights))]
 
 
-def by_vmap(network: Network, weights: Tensor, slots: list[ParameterSlice], x: Inputs, directions: Tensor) -> Tensor:
-    """The derivatives [n, K, p] of `directions` [n, K, C] by these slots, batched over rows."""
+def jacobian_by_vmap(
+    network: Network, weights: Tensor, parameters: list[ParameterSlice], x: Inputs, directions: Tensor
+) -> Tensor:
+    """Return the Jacobian [n, K, p] along `directions` [n, K, C] by these parameters, for all rows at once."""
 
-    def one_row(row: Inputs, its_directions: Tensor) -> Tensor:
+    def row_jacobian(row: Inputs, row_directions: Tensor) -> Tensor:
         def output(*values: Tensor) -> Tensor:
-            with network.use_weights(_pieces(network, weights, slots, list(values)), plain_kernels=True):
+            with network.use_weights(_replace_pieces(network, weights, parameters, values), plain_kernels=True):
                 return network.run_raw(map_inputs(lambda tensor: tensor[None], row)).flatten()
 
-        pull = torch.func.vjp(output, *(weights[slot.span] for slot in slots))[1]
-        # A second vmap here is silently wrong for PReLU.
-        return torch.stack([torch.cat(pull(direction)) for direction in its_directions])
+        vjp = torch.func.vjp(output, *(weights[parameter.span] for parameter in parameters))[1]
+        # A loop, because a second vmap here is silently wrong for PReLU.
+        return torch.stack([torch.cat(vjp(direction)) for direction in row_directions])
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")
-        return torch.func.vmap(one_row)(x, directions).detach()
+    with ignore_vmap_warning():
+        return torch.func.vmap(row_jacobian)(x, directions).detach()
+
+
+def jacobian_by_rows(
+    network: Network,
+    weights: Tensor,
+    parameters: list[ParameterSlice],
+    x: Inputs,
+    directions: Tensor,
+    create_graph: bool,
+) -> Tensor:
+    """Return the Jacobian [n, K, p] along `directions` [n, K, C] by these parameters, one row at a time.
+
+    This is slow, but works for every network. With `create_graph`, the result can be differentiated by `x`.
+    """
+    jacobians = []
+    for index in range(len(directions)):
+        row = slice(index, index + 1)
+        jacobians.append(autograd_vjp(network, weights, parameters, take_rows(x, row), directions[row], create_graph))
+    return torch.stack(jacobians)
 
 
 @torch.enable_grad()
 def autograd_vjp(
-    network: Network, weights: Tensor, slots: list[ParameterSlice], x: Inputs, directions: Tensor, graph: bool = False
+    network: Network,
+    weights: Tensor,
+    parameters: list[ParameterSlice],
+    x: Inputs,
+    directions: Tensor,
+    graph: bool = False,
 ) -> Tensor:
-    """The same derivatives summed over the rows, [K, p], by plain autograd. Every other path answers to it."""
-    leaves = [weights[slot.span].detach().requires_grad_() for slot in slots]
-    pulled = []
-    with network.use_weights(_pieces(network, weights, slots, leaves), plain_kernels=graph):
+    """Return the Jacobian along `directions` [n, K, C] by these parameters, summed over the rows to give [K, p].
+
+    It uses plain autograd alone, and is the reference against which every other path is checked.
+    With `graph`, the result can be differentiated by `x`.
+    """
+    leaves = [weights[parameter.span].detach().requires_grad_() for parameter in parameters]
+    with network.use_weights(_replace_pieces(network, weights, parameters, leaves), plain_kernels=graph):
         output = network.run(x).flatten(1)
-        for direction in directions.unbind(1):
-            found: list[Tensor | None] = [None] * len(leaves)
-            if output.requires_grad and graph:
-                found = list(
-                    torch.autograd.grad(along(output, direction), leaves, create_graph=True, allow_unused=True)
-                )
-            elif output.requires_grad:
-                along(output, direction).backward(retain_graph=True)  # a reentrant checkpoint refuses autograd.grad
-                for index, leaf in enumerate(leaves):
-                    found[index], leaf.grad = leaf.grad, None
-            pulled.append(torch.cat([torch.zeros_like(w) if g is None else g for g, w in zip(found, leaves)]))
-    return torch.stack(pulled)
+        return torch.stack([_flat_gradient(output, direction, leaves, graph) for direction in directions.unbind(1)])
 
 
-def by_rows(
-    network: Network, weights: Tensor, slots: list[ParameterSlice], x: Inputs, directions: Tensor, graph: bool
-) -> Tensor:
-    """The derivatives [n, K, p], one row at a time. With `graph` they can be differentiated by the inputs."""
-    rows = [slice(row, row + 1) for row in range(len(directions))]
-    return torch.stack([autograd_vjp(network, weights, slots, take_rows(x, r), directions[r], graph) for r in rows])
+def _flat_gradient(output: Tensor, direction: Tensor, leaves: list[Tensor], create_graph: bool) -> Tensor:
+    """Return the gradient [p] of `output` along `direction` by the leaves. It is zero for an unused leaf."""
+    gradients: Sequence[Tensor | None]
+    if not output.requires_grad:
+        gradients = [None] * len(leaves)
+    elif create_graph:
+        gradients = torch.autograd.grad(inner_product(output, direction), leaves, create_graph=True, allow_unused=True)
+    else:
+        inner_product(output, direction).backward(retain_graph=True)  # a reentrant checkpoint refuses autograd.grad
+        gradients = [leaf.grad for leaf in leaves]
+        for leaf in leaves:
+            leaf.grad = None
+    return torch.cat([torch.zeros_like(leaf) if grad is None else grad for grad, leaf in zip(gradients, leaves)])

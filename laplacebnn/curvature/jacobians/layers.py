@@ -1,12 +1,14 @@
-"""Layers whose Jacobian follows from their input and the gradient at their output."""
+"""The layers whose Jacobian follows from their input and the gradient at their output."""
 
 from abc import ABC, abstractmethod
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from laplacebnn.core.torch_compat import convolution_padding
 from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, HeadBlock, LayerBlock
 from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
 from laplacebnn.model.network import Network, ParameterSlice
@@ -15,118 +17,182 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LayerNorm, nn.GroupNorm)
 
 
-def weight_indices(slots: list[ParameterSlice]) -> Tensor:
-    return torch.cat([torch.arange(s.span.start, s.span.stop, device=s.value.device) for s in slots])[None]
+def weight_indices(parameters: list[ParameterSlice]) -> Tensor:
+    """Return the indices of these parameters' free entries in the flat vector, as one row [1, p]."""
+    device = parameters[0].value.device
+    ranges = [torch.arange(parameter.span.start, parameter.span.stop, device=device) for parameter in parameters]
+    return torch.cat(ranges)[None]
 
 
 class Layer(ABC):
-    """A module with a free weight, a free bias or both, which no other module holds.
+    """A module with a free weight, a free bias or both, which it shares with no other module.
 
     Attributes
     ----------
+    weight, bias : ParameterSlice or None
+        None if the module lacks that parameter, or if it is frozen or shared.
+    slices : list of ParameterSlice
+        Those of `weight` and `bias` that are not None.
     indices : list of Tensor
-        Those of each block that it gives.
+        The `indices` of each of the layer's blocks. A grouped convolution can have a block for each group.
     factored : bool
-        Whether its blocks have Kronecker factors.
+        Whether the layer's blocks have Kronecker factors.
     """
 
     def __init__(self, name: str, module: Any, weight: ParameterSlice | None, bias: ParameterSlice | None) -> None:
-        self.name, self.module, self.weight, self.bias = name, module, weight, bias
-        self.slices = [slot for slot in (weight, bias) if slot is not None]
-        self.indices, self.factored = [weight_indices(self.slices)], False
+        self.name = name
+        self.module = module
+        self.weight = weight
+        self.bias = bias
+        self.slices = [parameter for parameter in (weight, bias) if parameter is not None]
+        self.indices = [weight_indices(self.slices)]
+        self.factored = False
 
     @abstractmethod
     def blocks(self, inputs: list[Tensor], gradients: list[Tensor], rows: int) -> list[Block]:
-        """From each call's input, and the gradients [batch, K, ...] at its output."""
+        """Return the layer's blocks for a batch of `rows` rows.
 
-    def blocks_from(self, values: Tensor) -> list[Block]:
-        """The same blocks, given the derivatives [n, K, p] by the free entries of `slots`."""
-        flat = weight_indices(self.slices)[0]
-        sorted_columns, position = flat.sort()
-        places = [position[torch.searchsorted(sorted_columns, c.contiguous())] for c in self.indices]
-        return [DenseBlock(indices, values[:, :, place]) for indices, place in zip(self.indices, places)]
+        For each call of the module in the forward pass, `inputs` has its input [batch, ...] and `gradients` has
+        the gradients [batch, K, ...] at its output.
+        """
+
+    def blocks_from_dense(self, jacobian: Tensor) -> list[Block]:
+        """Return dense blocks in the layout of `blocks`, from the Jacobian [n, K, p] by the layer's `slices`."""
+        sorted_indices, columns = weight_indices(self.slices)[0].sort()
+        blocks: list[Block] = []
+        for indices in self.indices:
+            block_columns = columns[torch.searchsorted(sorted_indices, indices.contiguous())]
+            blocks.append(DenseBlock(indices, jacobian[:, :, block_columns]))
+        return blocks
 
 
-def _by_row(gradient: Tensor, rows: int, width: int) -> Tensor:
-    """[batch, K, ..., width] as [n, K, T, width]. A module may have folded positions into its batch axis."""
+def _split_positions(gradient: Tensor, rows: int, width: int) -> Tensor:
+    """Rearrange [batch, K, ..., width] as [n, K, T, width]. A module may have folded positions into its batch axis."""
     return gradient.unflatten(0, (rows, -1)).transpose(1, 2).reshape(rows, gradient.shape[1], -1, width)
 
 
-def _joined(calls: list[Tensor], axis: int) -> Tensor:
-    return calls[0] if len(calls) == 1 else torch.cat(calls, axis)
+def _join_calls(tensors: list[Tensor]) -> Tensor:
+    """Join the tensors from several calls of a module along their axis of positions. One tensor is not copied."""
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, 2)
 
 
 class Linear(Layer):
+    """An `nn.Linear`. The bias is treated as a last column of the weight matrix, whose input is always 1."""
+
     def __init__(self, name: str, module: Any, weight: ParameterSlice | None, bias: ParameterSlice | None) -> None:
         super().__init__(name, module, weight, bias)
-        self.factored = all(slot.index is None for slot in self.slices)
+        self.factored = all(parameter.index is None for parameter in self.slices)
         self.groups = getattr(module, "groups", 1)
         if self.factored:
-            pieces = [weight_indices([slot]).view(len(slot.value), -1) for slot in self.slices]
-            self.indices = list(torch.cat(pieces, 1).chunk(self.groups))
+            matrices = [weight_indices([parameter]).view(len(parameter.value), -1) for parameter in self.slices]
+            self.indices = list(torch.cat(matrices, 1).chunk(self.groups))
+
+    def blocks(self, inputs: list[Tensor], gradients: list[Tensor], rows: int) -> list[Block]:
+        a_by_group = _join_calls([self._inputs(x, rows) for x in inputs])
+        g_by_group = _join_calls([self._gradients(gradient, rows) for gradient in gradients]).chunk(self.groups, -1)
+        if self.factored:
+            convolution = isinstance(self.module, _CONVOLUTIONS)
+            groups = zip(self.indices, a_by_group, g_by_group)
+            return [LayerBlock(indices, a, g, convolution) for indices, a, g in groups]
+        whole_layer = [LayerBlock(self.indices[0], a, g) for a, g in zip(a_by_group, g_by_group)]
+        return [DenseBlock(self.indices[0], self._free_entries(whole_layer)[:, :, None])]
+
+    def head_block(self, x: Tensor, hessian_sqrt: HessianSqrt) -> HeadBlock:
+        """Return the block for input `x`, if the layer's output is the network's. Each position becomes a row."""
+        a = self._inputs(x, len(x))[0]
+        return HeadBlock(self.indices[0], a.flatten(0, 1)[:, None], hessian_sqrt)
+
+    def channels_last(self, output: Tensor) -> Tensor:
+        """Return a view of the module's output that has its O channels on the last axis."""
+        return output
 
     def _inputs(self, x: Tensor, rows: int) -> Tensor:
-        """[groups, n, T, I], with the bias's ones last."""
+        """Return the `a` of each group's `LayerBlock`, [groups, n, T, I]."""
         x = x.reshape(1, rows, -1, x.shape[-1])
         if self.bias is None:
             return x
-        return functional.pad(x if self.weight else x[..., :0], (0, 1), value=1.0)
+        if self.weight is None:
+            x = x[..., :0]
+        return functional.pad(x, (0, 1), value=1.0)
 
     def _gradients(self, gradient: Tensor, rows: int) -> Tensor:
-        return _by_row(gradient, rows, gradient.shape[-1])
+        """Return the `g` of all groups side by side, [n, K, T, O]."""
+        return _split_positions(gradient, rows, gradient.shape[-1])
 
-    def channels_last(self, output: Tensor) -> Tensor:
-        return output.movedim(1, -1) if isinstance(self.module, _CONVOLUTIONS) else output
-
-    def head(self, x: Tensor, root: HessianSqrt) -> list[HeadBlock]:
-        return [HeadBlock(self.indices[0], self._inputs(x, len(x))[0].flatten(0, 1)[:, None], root)]
-
-    def blocks(self, inputs: list[Tensor], gradients: list[Tensor], rows: int) -> list[Block]:
-        a = _joined([self._inputs(x, rows) for x in inputs], 2)
-        g = _joined([self._gradients(gradient, rows) for gradient in gradients], 2).chunk(self.groups, -1)
-        convolution = isinstance(self.module, _CONVOLUTIONS)
-        if self.factored:
-            return [LayerBlock(*block, convolution) for block in zip(self.indices, a, g)]
-        whole = [LayerBlock(self.indices[0], *factors) for factors in zip(a, g)]
-        return [DenseBlock(self.indices[0], self._free_entries(whole)[:, :, None])]
-
-    def _free_entries(self, whole: list[LayerBlock]) -> Tensor:
-        outputs, inputs = [], []
-        for slot in self.slices:
-            index = slot.entries
-            width = slot.value[0].numel()
-            outputs.append(index // width)
-            inputs.append(index % width if slot is self.weight else torch.full_like(index, -1))
-        output, source = torch.cat(outputs), torch.cat(inputs)
-        if len(whole) == 1 and whole[0].single:
-            return whole[0].g[:, :, 0, output] * whole[0].a[:, :, source]
-        return torch.cat([block.dense() for block in whole], 2)[:, :, output, source]
+    def _free_entries(self, whole_layer: list[LayerBlock]) -> Tensor:
+        """Pick the Jacobian [n, K, p] by the free entries out of the blocks of the whole layer."""
+        output_indices = []
+        input_indices = []
+        for parameter in self.slices:
+            entries = parameter.entries
+            width = parameter.value[0].numel()
+            output_indices.append(entries // width)
+            if parameter is self.weight:
+                input_indices.append(entries % width)
+            else:
+                input_indices.append(torch.full_like(entries, -1))  # the column of ones
+        outputs = torch.cat(output_indices)
+        inputs = torch.cat(input_indices)
+        first = whole_layer[0]
+        if len(whole_layer) == 1 and first.single:
+            return first.g[:, :, 0, outputs] * first.a[:, :, inputs]
+        return torch.cat([block.dense() for block in whole_layer], 2)[:, :, outputs, inputs]
 
 
 class Convolution(Linear):
-    def _inputs(self, x: Tensor, rows: int) -> Tensor:
+    """A convolution, as a linear layer that is applied to the patch of the input at each position."""
+
+    def channels_last(self, output: Tensor) -> Tensor:
+        return output.movedim(1, -1)
+
+    def _patches(self, x: Tensor) -> Tensor:
+        """Return a view of the padded input as [batch, channels, *positions, *kernel]."""
         module = self.module
-        if any(module._reversed_padding_repeated_twice):
+        padding = convolution_padding(module)
+        if any(padding):
             mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
-            x = functional.pad(x, module._reversed_padding_repeated_twice, mode)
-        axes = len(module.kernel_size)
-        for axis, (size, stride, gap) in enumerate(zip(module.kernel_size, module.stride, module.dilation)):
-            x = x.unfold(2 + axis, gap * (size - 1) + 1, stride)[..., ::gap]
-        # [groups, channels, *kernel, batch, *positions]: inputs first makes the sum of a a' one product.
-        x = x.permute(1, *range(2 + axes, 2 + 2 * axes), 0, *range(2, 2 + axes)).unflatten(0, (self.groups, -1))
-        width = x.shape[1 : 2 + axes].numel() if self.weight else 0
-        patches = x.new_empty(self.groups, width + (self.bias is not None), *x.shape[2 + axes :])
-        if self.weight:
-            patches[:, :width].unflatten(1, x.shape[1 : 2 + axes]).copy_(x)
-        patches[:, width:] = 1
-        return patches.view(*patches.shape[:2], rows, -1).permute(0, 2, 3, 1)
+            x = functional.pad(x, padding, mode)
+        for axis, (size, stride, dilation) in enumerate(zip(module.kernel_size, module.stride, module.dilation)):
+            x = x.unfold(2 + axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+        return x
+
+    def _inputs(self, x: Tensor, rows: int) -> Tensor:
+        n_axes = len(self.module.kernel_size)
+        position_axes = range(2, 2 + n_axes)
+        kernel_axes = range(2 + n_axes, 2 + 2 * n_axes)
+        # [groups, channels, *kernel, batch, *positions]: with this layout in memory, the sum of a a' is one product.
+        patches = self._patches(x).permute(1, *kernel_axes, 0, *position_axes).unflatten(0, (self.groups, -1))
+        patch_shape = patches.shape[1 : 2 + n_axes]
+        batch_shape = patches.shape[2 + n_axes :]
+        weight_width = 0 if self.weight is None else patch_shape.numel()
+        width = weight_width if self.bias is None else weight_width + 1
+        a = patches.new_empty(self.groups, width, *batch_shape)
+        if self.weight is not None:
+            a[:, :weight_width].unflatten(1, patch_shape).copy_(patches)
+        a[:, weight_width:] = 1
+        return a.view(self.groups, width, rows, -1).permute(0, 2, 3, 1)
 
     def _gradients(self, gradient: Tensor, rows: int) -> Tensor:
-        return _by_row(gradient.flatten(3).mT, rows, gradient.shape[2])
+        return _split_positions(gradient.flatten(3).mT, rows, gradient.shape[2])
 
 
 class Norm(Layer):
-    """An elementwise scale and shift of the normalised input."""
+    """A normalisation layer, whose weight and bias scale and shift each channel of the normalised input."""
+
+    def blocks(self, inputs: list[Tensor], gradients: list[Tensor], rows: int) -> list[Block]:
+        pieces = []
+        for parameter in self.slices:
+            terms = (self._jacobian_of_call(parameter, x, gradient, rows) for x, gradient in zip(inputs, gradients))
+            jacobian = reduce(torch.add, terms)
+            pieces.append(jacobian if parameter.index is None else jacobian[..., parameter.index])
+        return [DenseBlock(self.indices[0], torch.cat(pieces, -1)[:, :, None])]
+
+    def _jacobian_of_call(self, parameter: ParameterSlice, x: Tensor, gradient: Tensor, rows: int) -> Tensor:
+        """Return one call's term [n, K, channels] of the Jacobian by the whole weight or the whole bias."""
+        terms = gradient * self._normalised(x)[:, None] if parameter is self.weight else gradient
+        if not isinstance(self.module, nn.LayerNorm):
+            terms = terms.reshape(*terms.shape[:3], -1).sum(-1)  # the positions come after the channels
+        return _split_positions(terms, rows, parameter.value.numel()).sum(2)
 
     def _normalised(self, x: Tensor) -> Tensor:
         module = self.module
@@ -136,26 +202,20 @@ class Norm(Layer):
             return functional.group_norm(x, module.num_groups, eps=module.eps)
         return functional.batch_norm(x, module.running_mean, module.running_var, eps=module.eps)
 
-    def blocks(self, inputs: list[Tensor], gradients: list[Tensor], rows: int) -> list[Block]:
-        pieces = []
-        for slot in self.slices:
-            total = 0
-            for x, g in zip(inputs, gradients):
-                terms = g * self._normalised(x)[:, None] if slot is self.weight else g
-                if not isinstance(self.module, nn.LayerNorm):
-                    terms = terms.reshape(*terms.shape[:3], -1).sum(-1)
-                total = _by_row(terms, rows, slot.value.numel()).sum(2) + total  # type: ignore[assignment]
-            pieces.append(total if slot.index is None else total[..., slot.index])  # type: ignore[index]
-        return [DenseBlock(self.indices[0], torch.cat(pieces, -1)[:, :, None])]  # type: ignore[arg-type]
-
 
 def find_layers(network: Network) -> list[Layer]:
-    """The layers that may have a fast path. Whether they do is for a check against autograd to say."""
-    owned = {slot.owners[0]: slot for slot in network.slices if len(slot.owners) == 1}
+    """Return the layers whose type has a fast path. `JacobianProvider.verified` checks each against autograd."""
+    unshared = {parameter.owners[0]: parameter for parameter in network.slices if len(parameter.owners) == 1}
     layers: list[Layer] = []
     for name, module in network.module.named_modules():
-        weight, bias = owned.get((module, "weight")), owned.get((module, "bias"))
-        for kinds, layer in ((nn.Linear, Linear), (_CONVOLUTIONS, Convolution), (_NORMS, Norm)):
-            if isinstance(module, kinds) and (weight or bias):
-                layers.append(layer(name, module, weight, bias))
+        weight = unshared.get((module, "weight"))
+        bias = unshared.get((module, "bias"))
+        if weight is None and bias is None:
+            continue
+        if isinstance(module, nn.Linear):
+            layers.append(Linear(name, module, weight, bias))
+        elif isinstance(module, _CONVOLUTIONS):
+            layers.append(Convolution(name, module, weight, bias))
+        elif isinstance(module, _NORMS):
+            layers.append(Norm(name, module, weight, bias))
     return layers

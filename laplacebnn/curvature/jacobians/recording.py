@@ -1,0 +1,172 @@
+"""The fast path: hooks record each layer's input and output, and one backward pass per direction serves all rows."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from laplacebnn.core.torch_compat import in_place_count
+from laplacebnn.curvature.jacobians.autograd import inner_product
+from laplacebnn.curvature.jacobians.blocks import Block, HeadBlock, LayerBlock
+from laplacebnn.curvature.jacobians.layers import Layer, Linear
+from laplacebnn.data.inputs import Inputs
+from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
+from laplacebnn.model.network import Network
+
+#: Chooses each row's directions, given the network's output.
+Directions: TypeAlias = Callable[[Tensor], HessianSqrt]
+BlocksByLayer: TypeAlias = dict[Layer, list[Block]]
+
+
+class FastResult(NamedTuple):
+    """The network's output, the directions chosen for it, and the blocks of the layers whose fast path applied."""
+
+    output: Tensor
+    hessian_sqrt: HessianSqrt
+    blocks: BlocksByLayer
+
+
+class _Call(NamedTuple):
+    """One call of a layer. The rest of the network gets `output_copy`, which it is free to change in place."""
+
+    input: Tensor
+    output: Tensor
+    output_copy: Tensor
+
+
+_CallsByLayer: TypeAlias = dict[Layer, list[_Call]]
+
+
+def record_blocks(
+    network: Network, layers: list[Layer], weights: Tensor, x: Inputs, directions: Directions, create_graph: bool
+) -> FastResult:
+    """Run the network on two or more rows, and build the blocks of as many of `layers` as possible.
+
+    A layer is left out if it did not run, or if its tensors do not have the expected shapes. The blocks are not
+    checked against autograd. With `create_graph`, the output and the blocks can be differentiated by `x`.
+    """
+    recorded: _CallsByLayer = {layer: [] for layer in layers}
+    with torch.enable_grad(), network.use_weights(weights, plain_kernels=create_graph), ExitStack() as hooks:
+        for layer, layer_calls in recorded.items():
+            hook = _recording_hook(layer_calls, create_graph)
+            hooks.enter_context(layer.module.register_forward_hook(hook, prepend=True, with_kwargs=True))
+        output = network.run(x)
+        # Copy the lists, because a checkpointed block runs its layers and their hooks again in the backward pass.
+        calls = {layer: list(layer_calls) for layer, layer_calls in recorded.items() if layer_calls}
+        hessian_sqrt = directions(output.detach())
+        blocks: BlocksByLayer = {}
+        if len(layers) == 1 and len(layers[0].slices) == len(network.slices):  # no other weights are free
+            blocks = _head_over_positions(calls, output, hessian_sqrt)
+        if not blocks:
+            blocks = _blocks_over_rows(calls, output, hessian_sqrt, create_graph)
+    return FastResult(output if create_graph else output.detach(), hessian_sqrt, blocks)
+
+
+def _recording_hook(calls: list[_Call], create_graph: bool) -> Callable[..., Tensor]:
+    """Return a forward hook that appends each call to `calls`, and puts the layer's output into the graph."""
+
+    def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        x = (*args, *kwargs.values())[0]
+        if not isinstance(output, Tensor) or not isinstance(x, Tensor):
+            return output
+        if not output.requires_grad:
+            output = output.detach().requires_grad_()
+        output_copy = output.clone()
+        calls.append(_Call(x if create_graph else x.detach(), output, output_copy))
+        return output_copy
+
+    return hook
+
+
+def _head_over_positions(calls: _CallsByLayer, output: Tensor, hessian_sqrt: HessianSqrt) -> BlocksByLayer:
+    """Return the only free layer's block with each token or pixel as a row, or nothing if that is not possible.
+
+    The layer's output must be the network's output [n, ..., C], and no direction may span two positions.
+    """
+    if not calls or output.ndim <= 2:
+        return {}
+    [(layer, layer_calls)] = calls.items()
+    if len(layer_calls) > 1 or not isinstance(layer, Linear) or not layer.factored or layer.groups != 1:
+        return {}
+    call = layer_calls[0]
+    is_output = _is_same_view(layer.channels_last(call.output_copy), output) and in_place_count(output) == 0
+    if not is_output or len(call.input) != len(output):
+        return {}
+    by_position = hessian_sqrt.by_position(output.shape[1:-1].numel())
+    if by_position is None:
+        return {}
+    block = layer.head_block(call.input, by_position)
+    if not _has_consistent_shapes(block) or len(block.a) != output.shape[:-1].numel():
+        return {}
+    return {layer: [block]}
+
+
+def _is_same_view(first: Tensor, second: Tensor) -> bool:
+    return first.data_ptr() == second.data_ptr() and first.shape == second.shape and first.stride() == second.stride()
+
+
+def _blocks_over_rows(
+    calls: _CallsByLayer, output: Tensor, hessian_sqrt: HessianSqrt, create_graph: bool
+) -> BlocksByLayer:
+    """Return the blocks of each layer that allows it, with one row for each row of the batch."""
+    rows = len(output)
+    blocks: BlocksByLayer = {}
+    inner_calls: _CallsByLayer = {}
+    for layer, layer_calls in calls.items():
+        if type(layer) is Linear and layer.factored and _gives_the_output(layer_calls, output):
+            blocks[layer] = [layer.head_block(layer_calls[0].input, hessian_sqrt)]
+        elif all(call.output.ndim > 1 and len(call.output) % rows == 0 for call in layer_calls):
+            inner_calls[layer] = layer_calls
+    if not inner_calls:
+        return blocks
+    layer_outputs = [call.output for layer_calls in inner_calls.values() for call in layer_calls]
+    try:
+        gradients = _output_gradients(output, layer_outputs, hessian_sqrt, create_graph)
+    except RuntimeError:  # a reentrant checkpoint, which only the general path can differentiate
+        return blocks
+    for layer, layer_calls in inner_calls.items():
+        layer_gradients = [next(gradients) for _ in layer_calls]
+        # A subclass may have other shapes than the torch layer that it extends.
+        with suppress(RuntimeError, ValueError):
+            blocks[layer] = layer.blocks([call.input for call in layer_calls], layer_gradients, rows)
+    return {layer: found for layer, found in blocks.items() if all(map(_has_consistent_shapes, found))}
+
+
+def _gives_the_output(calls: list[_Call], output: Tensor) -> bool:
+    """Return whether a layer ran once, on a matrix, and its unchanged result is the network's output [n, C]."""
+    call = calls[0]
+    is_output = len(calls) == 1 and call.output_copy is output and in_place_count(output) == 0
+    return is_output and output.ndim == call.input.ndim == 2
+
+
+def _output_gradients(
+    output: Tensor, layer_outputs: list[Tensor], hessian_sqrt: HessianSqrt, create_graph: bool
+) -> Iterator[Tensor]:
+    """Run one backward pass per direction, and return the gradients [batch, K, ...] by each of `layer_outputs`.
+
+    Each is stacked only when the iterator reaches it, which saves memory.
+    """
+    passes = [
+        torch.autograd.grad(
+            inner_product(output, direction),
+            layer_outputs,
+            retain_graph=True,
+            create_graph=create_graph,
+            materialize_grads=True,
+        )
+        for direction in hessian_sqrt.dense().unbind(1)
+    ]
+    if len(passes) == 1:
+        return (gradient[:, None] for gradient in passes[0])  # a view, where stack would copy
+    return (torch.stack(gradients, 1) for gradients in zip(*passes))
+
+
+def _has_consistent_shapes(block: Block) -> bool:
+    """Return whether a block's recorded inputs and gradients have the sizes of its matrix of weights."""
+    if isinstance(block, HeadBlock):
+        return block.a.shape[2] == block.indices.shape[1]
+    if isinstance(block, LayerBlock):
+        return block.indices.shape == (block.g.shape[3], block.a.shape[2]) and block.g.shape[2] == block.a.shape[1]
+    return True
