@@ -10,19 +10,24 @@ from laplacebnn.curvature.structures.low_rank import LowRank
 from laplacebnn.curvature.types import SampledFisher
 from laplacebnn.data.distributed import Shard
 from laplacebnn.fitting import fit
+from laplacebnn.laplace.evidence import Evidence
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.tuning import tune
-from laplacebnn.laplace.updates import Evidence
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.categorical import Bernoulli, Categorical
-from laplacebnn.likelihoods.gaussian import Gaussian, HeteroscedasticGaussian, StudentT
+from laplacebnn.likelihoods.bernoulli import Bernoulli
+from laplacebnn.likelihoods.categorical import Categorical
+from laplacebnn.likelihoods.gaussian import Gaussian
+from laplacebnn.likelihoods.heteroscedastic import HeteroscedasticGaussian
 from laplacebnn.likelihoods.poisson import Poisson
+from laplacebnn.likelihoods.student_t import StudentT
 from laplacebnn.mcmc.method import HMC
 from laplacebnn.model.density import Density
 from laplacebnn.model.mlp import mlp
 from laplacebnn.model.model import Model
 from laplacebnn.model.prior import Prior
-from laplacebnn.optimize.adam import CG, LBFGS, Adam
+from laplacebnn.optimize.adam import Adam
+from laplacebnn.optimize.gauss_newton import CG
+from laplacebnn.optimize.lbfgs import LBFGS
 from laplacebnn.prediction.predictive import Predictive
 from laplacebnn.storage import load, save
 from laplacebnn.variational.method import VI

@@ -1,5 +1,27 @@
 """Several posteriors of one task, side by side: on test rows, or by their evidence."""
 
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.devices import CPU
+from laplacebnn.core.memory import batch_rows
+from laplacebnn.core.posterior import Posterior
+from laplacebnn.core.runtime import differentiable, progress_bar
+from laplacebnn.core.table import Table
+from laplacebnn.data.dataset import Data
+from laplacebnn.data.distributed import synchronized
+from laplacebnn.data.inputs import row_size
+from laplacebnn.fitting import fit
+from laplacebnn.laplace.method import Laplace
+from laplacebnn.model.distributed import read_problem
+from laplacebnn.model.model import Model
+from laplacebnn.model.problem import check_columns
+from laplacebnn.prediction.predictive import Predictive
+from laplacebnn.prediction.scores import calibration_error, labelled_probs
+
 #: What the scores need to know of each test row or target, by name. Each is flat, so that batches of any shape join.
 Predictions: TypeAlias = dict[str, Tensor]
 

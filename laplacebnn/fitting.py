@@ -7,8 +7,7 @@ from laplacebnn.core.posterior import Method
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.data.distributed import check_agreement, synchronized
 from laplacebnn.laplace.method import Laplace
-from laplacebnn.model.density import Density
-from laplacebnn.model.model import Model
+from laplacebnn.model.base import BaseModel
 
 
 def fit(

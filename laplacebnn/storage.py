@@ -1,7 +1,35 @@
 """`save` and `load`: one safetensors file that holds a result's state, without pickle."""
 
+import json
+import math
+import os
+import uuid
+import zlib
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from laplacebnn.core.devices import CPU
+from laplacebnn.core.runtime import differentiable, seeded
+from laplacebnn.core.serialize import (
+    OPTION_CLASSES,
+    VERSION,
+    PickleOnly,
+    Stateful,
+    check_version,
+    crc32,
+    is_option,
+    option_fields,
+    restore,
+)
+from laplacebnn.model.base import BaseModel
 
 FORMAT = "laplacebnn"
 

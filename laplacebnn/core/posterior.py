@@ -1,5 +1,16 @@
 """What every inference method and every posterior offers."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.devices import as_device, moved
+from laplacebnn.core.runtime import differentiable
+from laplacebnn.core.serialize import State, Stateful
+
 
 def listed(values: Tensor) -> str:
     """Format the first few values for a summary."""

@@ -7,12 +7,14 @@ internal class, so the code can change without breaking what users have saved.
 import copy
 import dataclasses
 import importlib
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.runtime import differentiable, seeded

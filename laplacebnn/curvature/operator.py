@@ -1,11 +1,32 @@
 """The curvature of a problem at any weights: as sums over the batches' Jacobians, or as products with vectors."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.errors import TooLargeError
+from laplacebnn.core.memory import batch_rows, check_memory
+from laplacebnn.core.runtime import seeded
+from laplacebnn.curvature.jacobians.blocks import Jacobian
+from laplacebnn.curvature.jacobians.provider import JacobianNumel, JacobianProvider
+from laplacebnn.curvature.products import check_second_derivatives, curvature_product
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.curvature.types import CurvatureType
+from laplacebnn.data.batch import Batch
+from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
+from laplacebnn.model.model import Model
+from laplacebnn.model.problem import Problem
 
 if TYPE_CHECKING:
     from laplacebnn.curvature.structures.base import Curvature, Structure
 
 MAX_BACKWARD_PASSES = 4096
+#: One product by autograd costs about as much as this many directions of a Jacobian, each a backward pass.
+DIRECTIONS_PER_VECTOR = 4
 
 
 class CurvatureOperator:
@@ -138,8 +159,7 @@ class CurvatureOperator:
             row_numel = len(vectors) * per_vector + self.n_directions * self.n_outputs
             return self.sum(model, lambda jacobian: [jacobian.vjp(jacobian.jvp(vectors))], row_numel)[1].double()
 
-        # A Jacobian takes a backward pass for each direction, and autograd a few for each vector.
-        if not self.curvature_type.is_exact and self.n_directions <= 4 * block_size:
+        if not self.curvature_type.is_exact and self.n_directions <= DIRECTIONS_PER_VECTOR * block_size:
             yield by_jacobians
             return
         scale = self.curvature_type.scale(model)

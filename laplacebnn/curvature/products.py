@@ -3,6 +3,25 @@
 Forward mode is silently wrong on padded embeddings, and `torch.func.hessian` on affine normalisation layers.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.checks import agree, fixed_direction, ignore_vmap_warning
+from laplacebnn.core.memory import batch_rows
+from laplacebnn.core.torch_compat import has_custom_backward
+from laplacebnn.curvature.jacobians.autograd import autograd_vjp
+from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.types import CurvatureType
+from laplacebnn.data.batch import Batch
+from laplacebnn.data.inputs import Inputs, map_inputs
+from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
+from laplacebnn.model.model import Model
+from laplacebnn.model.problem import Problem
+
 Matvec: TypeAlias = Callable[[Tensor], Tensor]
 #: The rows of the exact Hessian that one batched backward pass computes.
 HESSIAN_CHUNK = 8
@@ -106,13 +125,12 @@ def _batch_hessian(problem: Problem, model: Model, batch: Batch) -> Tensor:
 def _fill_by_vmap(hessian: Tensor, product: Matvec, eye: Tensor) -> bool:
     """Fill `hessian` several rows at a time, and return whether vmap ran and agrees with one plain product."""
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
+        with ignore_vmap_warning():
             for rows, units in zip(hessian.split(HESSIAN_CHUNK), eye.split(HESSIAN_CHUNK)):
                 rows.copy_(torch.func.vmap(product)(units))
     except RuntimeError:
         return False
-    direction = torch.arange(1, len(eye) + 1, device=eye.device).to(eye).square().sin()
+    direction = fixed_direction(eye)
     expected = product(direction)
     return agree((direction.double() @ hessian).to(eye), expected, expected.norm())
 

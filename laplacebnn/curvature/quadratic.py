@@ -1,5 +1,18 @@
 """The quadratic expansion of the error about some weights, and the evidence that follows from it."""
 
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from laplacebnn.curvature.types import CurvatureType
+from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.model.model import Model
+
+if TYPE_CHECKING:
+    from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision
+
 
 @dataclass(frozen=True, eq=False)
 class LocalQuadratic:
@@ -16,7 +29,7 @@ class LocalQuadratic:
 
     model: Model
     statistics: LossStatistics
-    curvature: Curvature
+    curvature: "Curvature"
     curvature_type: CurvatureType
     use_eigenvalues: bool = False
 
@@ -34,7 +47,7 @@ class LocalQuadratic:
         return self.curvature_type.scale(self.model)
 
     @cached_property
-    def precision(self) -> PosteriorPrecision:
+    def precision(self) -> "PosteriorPrecision":
         """A = diag(alpha) + beta H (PRML 5.166), factorised."""
         return self.curvature.factor(self.model.prior_precision, self.curvature_scale)
 

@@ -1,5 +1,17 @@
 """The approximations to the Hessian H. All but the exact one are sums of J'BB'J, and differ only in B."""
 
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.errors import check_choice, check_count
+from laplacebnn.core.serialize import loadable_option
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
+from laplacebnn.model.model import Model
+
 
 @dataclass(frozen=True)
 class CurvatureType:
@@ -29,8 +41,7 @@ class CurvatureType:
     def check_betas(self, n_betas: int) -> None:
         if n_betas > 1 and not self.separates_betas:
             raise ValueError(
-                f"A beta per output cannot be told apart in the {self.description}. "
-                'Use one beta, or curvature="ggn".'
+                f'A beta per output cannot be told apart in the {self.description}. Use one beta, or curvature="ggn".'
             )
 
     def check_beta_can_change(self, likelihood: Likelihood) -> None:

@@ -1,8 +1,36 @@
 """What the two estimators share: a few networks, each fitted by the evidence, and calibrated together."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
+from torch import Tensor, nn
+
+from laplacebnn.core.devices import CPU
+from laplacebnn.core.errors import check_count, warn
+from laplacebnn.core.estimator_state import StatefulEstimator
+from laplacebnn.core.runtime import differentiable
+from laplacebnn.core.serialize import State, UserCode, restore
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.curvature.structures import as_structure
+from laplacebnn.data.inputs import column_names
+from laplacebnn.estimators.members import Member, choose_method, fit_members
+from laplacebnn.estimators.preprocessing import Standardizer, read_inputs
+from laplacebnn.laplace.calibration import calibrate_by_leave_one_out
+from laplacebnn.laplace.method import Laplace
+from laplacebnn.laplace.posterior import LaplacePosterior
+from laplacebnn.laplace.stages import tune_at_fixed_weights
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.model.mlp import mlp
+from laplacebnn.model.model import Model
+from laplacebnn.model.prior import Prior
+from laplacebnn.prediction.linearised import linearised_predictive
+from laplacebnn.prediction.predictive import Predictive
 
 #: The members take these prior groups in turn.
 GROUPS = ("ard", "all", "tensor")

@@ -1,6 +1,25 @@
 """The networks of a committee: which method suits a table of a given size, and fitting them in parallel."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
 from joblib import Parallel, delayed, effective_n_jobs
+from torch import Tensor
+
+from laplacebnn.core.errors import ConvergenceWarning
+from laplacebnn.core.runtime import progress_bar
+from laplacebnn.curvature.structures import as_structure
+from laplacebnn.fitting import fit
+from laplacebnn.laplace.evidence import Evidence
+from laplacebnn.laplace.method import Laplace
+from laplacebnn.laplace.posterior import LaplacePosterior
+from laplacebnn.model.model import Model
+from laplacebnn.optimize.adam import Adam
+from laplacebnn.optimize.gauss_newton import CG
+from laplacebnn.optimize.lbfgs import LBFGS
 
 #: The full structure is used while its matrix has at most this side, and takes at most this many products to form.
 FULL_SIDE = 1300

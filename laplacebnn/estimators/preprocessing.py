@@ -1,7 +1,15 @@
 """From a user's table to standardised columns."""
 
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, validate_data
+from torch import Tensor
+
+from laplacebnn.data.inputs import as_tensor, check_finite, column_names
 
 #: Standardised values are rounded to multiples of this. A search amplifies rounding errors, and only on such a grid
 #: does a table in other units give the very same numbers, and so the same fit.

@@ -1,8 +1,25 @@
 """The regressor and the classifier."""
 
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy import ndarray
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, column_or_1d
+from torch import Tensor
+
+from laplacebnn.core.runtime import unchanged_on_failure
+from laplacebnn.estimators.committee import Committee, is_long
+from laplacebnn.estimators.preprocessing import Standardizer, as_array, as_numbers, check_labels_present
+from laplacebnn.likelihoods.bernoulli import Bernoulli
+from laplacebnn.likelihoods.calibration import Calibration
+from laplacebnn.likelihoods.categorical import Categorical
+from laplacebnn.likelihoods.gaussian import Gaussian
+from laplacebnn.likelihoods.mixture import OutputMixture
+
 
 class BayesianMLPRegressor(RegressorMixin, Committee):
     """A committee of networks with error bars, tuned by the evidence and calibrated by leave-one-out.

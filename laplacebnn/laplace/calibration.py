@@ -1,5 +1,20 @@
 """Calibrating a Laplace posterior on its training rows, each predicted as if it had been left out."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.memory import batch_rows
+from laplacebnn.core.runtime import progress_bar
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.data.batch import Batch
+from laplacebnn.likelihoods.calibration import Calibration, HeldOut
+from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.model.distributed import read_problem
+from laplacebnn.prediction.linearised import covariance_numel, linearised_mixture
+
 #: The linearised classifier is underconfident on its training rows, and separable rows would push on for ever.
 TRAINING_TEMPERATURES = (1.0, 3.0)
 

@@ -172,7 +172,7 @@ def _search_round(log_joint: DensityLogJoint, local: _LocalGaussian) -> Tensor:
     if 1 < local.newton_gain < math.inf:
         # Far from the mode a Newton step can be vast, so the first is cut to about one standard deviation.
         preconditioner = preconditioner / math.sqrt(local.newton_gain)
-    return lbfgs(partial(_loss_and_grad, log_joint), point, preconditioner.mv, STEPS_PER_ROUND, lambda *_: False).point
+    return lbfgs(partial(_loss_and_grad, log_joint), point, preconditioner.mv, STEPS_PER_ROUND).point
 
 
 def _is_roughly_gaussian(log_joint: DensityLogJoint, mode: _LocalGaussian) -> bool:

@@ -1,5 +1,19 @@
 """Signs that a fit may mislead, each with its warning."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.errors import ConvergenceWarning, warn
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.data.batch import Batch
+from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.model.problem import Problem
+from laplacebnn.optimize.base import OptimizeResult
+
 #: Data whose spread is this many times above or below 1 is far from the scale that the prior and the start assume.
 FAR_FROM_UNIT = 15.0
 

@@ -1,5 +1,15 @@
 """MacKay's evidence framework (PRML section 5.7.2): its options, its history and its loop."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from laplacebnn.core.errors import check_choice, check_count
+from laplacebnn.core.serialize import loadable_option
+from laplacebnn.curvature.quadratic import LocalQuadratic
+
 
 @loadable_option
 @dataclass(frozen=True, kw_only=True)

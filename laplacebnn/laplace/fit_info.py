@@ -1,5 +1,14 @@
 """The record of how a Laplace fit went."""
 
+from dataclasses import dataclass, replace
+from typing import Self
+
+from laplacebnn.core.serialize import State
+from laplacebnn.data.batch import Batch
+from laplacebnn.laplace.evidence import Round
+from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
+from laplacebnn.optimize.base import Optimizer, OptimizeResult
+
 
 @dataclass(frozen=True)
 class FitInfo:

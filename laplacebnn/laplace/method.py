@@ -1,5 +1,30 @@
 """The Laplace approximation, as a method for `fit`."""
 
+from dataclasses import dataclass, field
+from typing import Any
+
+from laplacebnn.core.errors import check_choice
+from laplacebnn.core.posterior import Method, Posterior
+from laplacebnn.core.runtime import progress_bar
+from laplacebnn.core.serialize import loadable_option
+from laplacebnn.curvature.operator import CurvatureOperator
+from laplacebnn.curvature.structures import as_structure
+from laplacebnn.curvature.types import as_curvature_type
+from laplacebnn.laplace.density import fit_density
+from laplacebnn.laplace.diagnostics import DataMoments, check_hyperparameters, check_mode, check_structure
+from laplacebnn.laplace.evidence import Evidence, Round
+from laplacebnn.laplace.fit_info import FitInfo
+from laplacebnn.laplace.posterior import LaplacePosterior
+from laplacebnn.laplace.stages import EvidenceFit, tune_at_fixed_weights
+from laplacebnn.laplace.updating import sample_replay_rows
+from laplacebnn.model.density import Density
+from laplacebnn.model.distributed import read_problem
+from laplacebnn.model.log_joint import DensityLogJoint
+from laplacebnn.model.problem import Problem
+from laplacebnn.optimize import as_optimizer, check_optimizer
+from laplacebnn.optimize.base import TOLERANCE, Optimizer
+from laplacebnn.optimize.objective import Objective
+
 
 @loadable_option
 @dataclass(frozen=True, kw_only=True)

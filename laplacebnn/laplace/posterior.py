@@ -1,5 +1,38 @@
 """The result of the Laplace approximation."""
 
+import math
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from laplacebnn.core.devices import full_precision
+from laplacebnn.core.errors import check_count
+from laplacebnn.core.memory import check_memory
+from laplacebnn.core.posterior import Posterior, listed, outcome
+from laplacebnn.core.runtime import differentiable, progress_bar, seeded
+from laplacebnn.core.serialize import State, UserCode, restore
+from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.curvature.structures import as_structure
+from laplacebnn.curvature.types import as_curvature_type
+from laplacebnn.data.distributed import synchronized
+from laplacebnn.data.inputs import as_tensor
+from laplacebnn.laplace.evidence import Round
+from laplacebnn.laplace.fit_info import FitInfo
+from laplacebnn.laplace.updating import add_rows
+from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.likelihoods.calibration import UNCALIBRATED
+from laplacebnn.model.distributed import read_problem
+from laplacebnn.model.problem import Problem
+from laplacebnn.optimize import check_optimizer
+from laplacebnn.prediction.joint import JointOutputs
+from laplacebnn.prediction.linearised import linearised_predictive
+from laplacebnn.prediction.predictive import Predictive
+from laplacebnn.prediction.sampled import sampled_predictive, training_log_joint
+
 
 class LaplacePosterior(Posterior):
     """N(w_MAP, A^-1). Every value is for the weights, alpha and beta that `model` holds.
@@ -19,16 +52,17 @@ class LaplacePosterior(Posterior):
 
     kind = "laplace"
     gaussian = True
+    history: tuple[Round, ...]
 
     def __init__(self, quadratic: LocalQuadratic, method: Any, info: FitInfo, problem: Problem | None = None) -> None:
         self._quadratic = quadratic
         self._method = method
-        self._info = info
+        self._info = replace(info, history=info.history or (Round.of("mode", quadratic),))
         self._problem = problem
         self.model = quadratic.model
         self.converged = info.weights_converged and info.hyperparameters_converged
         self.gradient_norm = info.gradient_norm
-        self.history = info.history or (Round.of("mode", quadratic),)
+        self.history = self._info.history
         self.calibration = info.calibration
 
     # The evidence
@@ -148,7 +182,7 @@ class LaplacePosterior(Posterior):
         """
         if samples is None:
             return linearised_predictive([self._quadratic], x, progress, self.calibration)
-        return sampled(self.model, self.sample, x, samples, seed, progress)
+        return sampled_predictive(self.model, self.sample, x, samples, seed, progress)
 
     def output_covariance(self, x: Any) -> Tensor:
         """Return the covariance J A^-1 J' of all the linearised outputs at `x`, [N C, N C], without noise."""
@@ -178,10 +212,12 @@ class LaplacePosterior(Posterior):
             optimizer = self._method.optimizer or "auto"
         call = {"optimizer": optimizer, "posterior": self._quadratic.checksum}
         structure = as_structure(self._method.structure)
-        info = replace(self._info, history=self.history)
-        with synchronized(data, seed, self.model.device, call), progress_bar("Updating", progress, unit=" rounds") as bar:
+        with (
+            synchronized(data, seed, self.model.device, call),
+            progress_bar("Updating", progress, unit=" rounds") as bar,
+        ):
             problem = read_problem(self.model, data)
-            quadratic, info = add_rows(self._quadratic, info, problem, structure, optimizer, bar.update)
+            quadratic, info = add_rows(self._quadratic, self._info, problem, structure, optimizer, bar.update)
         return LaplacePosterior(quadratic, self._method, info)
 
     def _summary(self) -> tuple[str, dict[str, str]]:
@@ -211,7 +247,7 @@ class LaplacePosterior(Posterior):
         statistics = quadratic.statistics
         return (
             super().to_state()
-            | replace(self._info, history=self.history).to_state()
+            | self._info.to_state()
             | {
                 "method": self._method,
                 "fast_layers": [layer.name for layer in quadratic.curvature.jacobians.layers],

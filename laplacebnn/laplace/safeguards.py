@@ -1,5 +1,23 @@
 """Cures for the known failures of the evidence loop. Each wraps its `update` or its `stop`, or takes its result."""
 
+import itertools
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.laplace.diagnostics import DataMoments, explains_little
+from laplacebnn.laplace.evidence import Step
+from laplacebnn.laplace.updates import LARGEST, MacKayUpdate, hyperparameters, log_change
+from laplacebnn.model.model import Model
+from laplacebnn.model.problem import Problem
+from laplacebnn.optimize.base import TOLERANCE, OptimizeResult
+from laplacebnn.optimize.objective import Objective
+
 #: The evidence has peaked after this many rounds without a gain of `GAIN` nats.
 PATIENCE = 10
 GAIN = 0.1

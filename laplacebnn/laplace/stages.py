@@ -1,6 +1,18 @@
 """The stages of a fit by the evidence: which loop runs, with which safeguards, and what follows it."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.laplace import safeguards
+from laplacebnn.laplace.diagnostics import DataMoments
+from laplacebnn.laplace.evidence import Evidence, Round, evidence_loop
+from laplacebnn.laplace.updates import CONVERGED_CHANGE, FixedPointTest, MacKayUpdate
+from laplacebnn.model.model import Model
+from laplacebnn.optimize.base import Callback, Optimizer, OptimizeResult, OptimizerState
+from laplacebnn.optimize.objective import Objective
 
 #: The most rounds of re-estimation at fixed weights.
 MAX_TUNING_ROUNDS = 100

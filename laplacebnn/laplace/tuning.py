@@ -1,5 +1,18 @@
 """New hyperparameters for a fitted posterior, with the same weights and curvature."""
 
+from dataclasses import replace
+from typing import Any
+
+from laplacebnn.core.runtime import differentiable, progress_bar
+from laplacebnn.data.distributed import synchronized
+from laplacebnn.laplace.calibration import calibrate_by_leave_one_out
+from laplacebnn.laplace.diagnostics import check_hyperparameters
+from laplacebnn.laplace.evidence import Evidence, Round
+from laplacebnn.laplace.posterior import LaplacePosterior
+from laplacebnn.laplace.stages import tune_at_fixed_weights
+from laplacebnn.laplace.validation import tune_on_validation
+from laplacebnn.likelihoods.calibration import UNCALIBRATED
+
 
 @differentiable()
 def tune(

@@ -1,5 +1,14 @@
 """MacKay's re-estimation of alpha and beta (PRML 5.178 and 5.180), and the test that it has reached a fixed point."""
 
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.laplace.evidence import Step
+
 #: alpha and beta stay between the inverse of this and this.
 LARGEST = 1e30
 #: A group with a gamma below this is switched off, and its alpha rises no further.

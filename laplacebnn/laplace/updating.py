@@ -1,5 +1,26 @@
 """Adding rows to a Laplace posterior, with a check that the earlier ones are not forgotten."""
 
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.errors import warn
+from laplacebnn.curvature.operator import CurvatureOperator
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.curvature.structures.base import Structure
+from laplacebnn.data.batch import Batch, join, row_shapes
+from laplacebnn.data.inputs import byte_size
+from laplacebnn.laplace.diagnostics import check_mode, check_structure
+from laplacebnn.laplace.evidence import Round
+from laplacebnn.laplace.fit_info import FitInfo
+from laplacebnn.model.model import Model
+from laplacebnn.model.problem import Problem
+from laplacebnn.optimize import as_optimizer
+from laplacebnn.optimize.base import Callback, OptimizeResult
+from laplacebnn.optimize.sequential import SequentialObjective
+
 #: The most rows, and the most bytes of them, that a posterior keeps for replay.
 REPLAY_ROWS = 128
 REPLAY_BYTES = 2**16
@@ -31,7 +52,9 @@ def add_rows(
         if info.replay_rows is not None and has_forgotten(previous, result.quadratic.model, info.replay_rows):
             with_replay = problem.data.with_rows(info.replay_rows)
             if with_replay is None:
-                warn("The update moved the weights so far that the earlier rows are fitted worse. Fit again on all rows.")
+                warn(
+                    "The update moved the weights so far that the earlier rows are fitted worse. Fit again on all rows."
+                )
             else:
                 # The replayed rows count twice in the search, but once in the result.
                 result = minimize(objective_on(problem.with_data(with_replay)))

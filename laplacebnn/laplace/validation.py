@@ -1,5 +1,22 @@
 """Choosing alpha, beta and a calibration on held-out rows."""
 
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.memory import batch_rows, check_memory, memory_limit
+from laplacebnn.curvature.jacobians.blocks import Jacobian
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.likelihoods.calibration import Calibration, HeldOut, held_out_loss, minimize_on_log_scale
+from laplacebnn.likelihoods.hessian_sqrt import IdentitySqrt
+from laplacebnn.model.distributed import read_problem
+from laplacebnn.optimize.base import Callback
+from laplacebnn.prediction.linearised import covariance_numel, mixture_from_jacobian
+
 VALIDATION_TEMPERATURES = (0.1, 10.0)
 #: The loss often flattens as alpha grows and the error bars vanish. Losses this close, in nats over all the rows,
 #: cannot be told apart, and the widest error bars among them are kept.
@@ -60,7 +77,7 @@ class ValidationSet:
         return Trial(quadratic, calibration, held_out_loss(batches, calibration))
 
     def scan(self, quadratic: LocalQuadratic, name: str, decades: range) -> list[Trial]:
-        """Try "alpha" or "beta" times these powers of ten, and then near the best. Return all trials, smallest first."""
+        """Try "alpha" or "beta" times these powers of ten, then near the best. Return all trials, smallest first."""
         value = quadratic.model.alpha if name == "alpha" else quadratic.model.betas
         trials: dict[float, Trial] = {}
 

@@ -1,5 +1,20 @@
 """The base class of the likelihoods, which derives all that the library needs from a `torch.distributions` object."""
 
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from laplacebnn.core.serialize import PickleOnly, State, UserCode, is_option, user_object
+from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.fisher import fisher_sqrt
+from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
+from laplacebnn.likelihoods.mixture import OutputMixture
+
 #: With more classes or outputs than this, a prediction has their variances and not their covariance.
 LARGEST_COVARIANCE_BLOCK = 300
 

@@ -1,5 +1,20 @@
 """Labels of 0 and 1, and MacKay's moderated output."""
 
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, distributions
+from torch.distributions import Distribution
+from torch.nn import functional
+
+from laplacebnn.core.serialize import loadable_option
+from laplacebnn.likelihoods.base import match_axes
+from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.classification import ClassLikelihood, ClassMixture, format_labels
+from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
+from laplacebnn.likelihoods.mixture import OutputMixture
+
 
 @loadable_option
 @dataclass(frozen=True)

@@ -1,6 +1,16 @@
 """Corrections to a predictive distribution that are fitted to rows it has not seen."""
 
-from typing import TYPE_CHECKING
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from scipy import optimize
+from torch import Tensor
+
+from laplacebnn.core.memory import batch_rows
+from laplacebnn.core.serialize import loadable_option
 
 if TYPE_CHECKING:
     from laplacebnn.likelihoods.mixture import OutputMixture

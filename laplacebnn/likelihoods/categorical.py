@@ -1,5 +1,19 @@
 """One of several classes by the softmax, and the moderated probabilities."""
 
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, distributions
+from torch.distributions import Distribution
+
+from laplacebnn.core.serialize import loadable_option
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.classification import ClassLikelihood, ClassMixture, format_labels
+from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
+from laplacebnn.likelihoods.mixture import OutputMixture
+
 
 @loadable_option
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,16 @@
 """What the likelihoods for classes share. The network outputs logits."""
 
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, distributions
+
+from laplacebnn.likelihoods.base import Likelihood, LossStatistics
+from laplacebnn.likelihoods.calibration import Calibration, HeldOut, held_out_loss, minimize_on_log_scale
+from laplacebnn.likelihoods.mixture import OutputMixture
+
 
 class ClassLikelihood(Likelihood):
     """The base class of `Bernoulli` and `Categorical`."""

@@ -1,5 +1,15 @@
 """The Fisher information of any distribution in a network's outputs, for likelihoods with no formula for it."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor, distributions
+from torch.distributions import Distribution, kl_divergence
+
+from laplacebnn.core.runtime import differentiable, seeded
+from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
+
 #: The targets drawn for each row, where the Fisher information is estimated by Monte Carlo.
 FISHER_DRAWS = 512
 

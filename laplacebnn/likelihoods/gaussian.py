@@ -1,5 +1,24 @@
 """Gaussian noise, and its predictive distribution in closed form (PRML 5.172)."""
 
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from scipy import optimize, special
+from torch import Tensor, distributions
+from torch.distributions import Distribution
+
+from laplacebnn.core.serialize import loadable_option
+from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss
+from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt, IdentitySqrt
+from laplacebnn.likelihoods.mixture import DRAWS, OutputMixture
+from laplacebnn.likelihoods.noise import NoiseLikelihood
+from laplacebnn.likelihoods.quadrature import invert_cdf, student_log_prob
+
 #: The range of a calibration's degrees of freedom. At the upper end the tails are taken as Gaussian.
 LEAST_DOF = 3.0
 MOST_DOF = 1000.0

@@ -4,6 +4,11 @@ The columns of B are K directions among a row's C outputs. The Gauss-Newton matr
 one backward pass for each direction. The special forms never build the [rows, K, C] tensor unless asked to.
 """
 
+import copy
+
+import torch
+from torch import Tensor
+
 
 class HessianSqrt:
     """Any B, given as its `directions` [rows, K, C]. `count` is K."""

@@ -1,5 +1,19 @@
 """Gaussian noise whose variance the network predicts, and its predictive distribution."""
 
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, distributions
+from torch.distributions import Distribution
+
+from laplacebnn.core.serialize import loadable_option
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
+from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.likelihoods.quadrature import covariance_sqrt, invert_cdf, sobol_normal, student_log_prob
+
 
 @loadable_option
 @dataclass(frozen=True)

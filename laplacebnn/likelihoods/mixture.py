@@ -1,6 +1,15 @@
 """The predictive distribution of a batch under any likelihood, by quadrature over the network's outputs."""
 
-from typing import TYPE_CHECKING
+import copy
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
+
+import torch
+from torch import Tensor
+
+from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss
+from laplacebnn.likelihoods.quadrature import NODES, MarginalLikelihood, covariance_sqrt, invert_cdf, sobol_normal
 
 if TYPE_CHECKING:
     from laplacebnn.likelihoods.base import Likelihood

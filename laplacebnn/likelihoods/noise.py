@@ -1,5 +1,14 @@
 """The base class of the likelihoods that have a noise precision beta."""
 
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.errors import positive_values
+from laplacebnn.likelihoods.base import Likelihood, match_axes
+
 
 @dataclass(frozen=True)
 class NoiseLikelihood(Likelihood):

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, distributions
+from torch.distributions import Distribution
 
-from laplacebnn.likelihoods.base import Likelihood, fit_axes
+from laplacebnn.core.serialize import loadable_option
+from laplacebnn.likelihoods.base import Likelihood, match_axes
 from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
 
 

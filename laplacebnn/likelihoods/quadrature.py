@@ -1,5 +1,14 @@
 """Numerical integration over Gaussian outputs, and quantiles by bisection."""
 
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.devices import CPU
+
 #: The number of points of a quadrature rule.
 NODES = 1024
 #: The longest step of the search for an integrand's peak, in standard deviations of the outputs.

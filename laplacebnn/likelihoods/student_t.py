@@ -1,5 +1,22 @@
 """Student-t noise, and its predictive density."""
 
+import math
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from scipy import special
+from torch import Tensor, distributions
+from torch.distributions import Distribution
+
+from laplacebnn.core.errors import check_positive
+from laplacebnn.core.serialize import loadable_option
+from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
+from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.likelihoods.noise import NoiseLikelihood
+from laplacebnn.likelihoods.quadrature import NODES, covariance_sqrt, sobol_normal, standard_normal_log_prob
+
 
 @loadable_option
 @dataclass(frozen=True)

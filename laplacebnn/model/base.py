@@ -1,12 +1,13 @@
 """What the inference methods need of a `Model` or a `Density`, so that they need not tell the two apart."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from laplacebnn.core.posterior import Immutable
+from laplacebnn.core.serialize import Stateful
 from laplacebnn.model.support import Range
 
 

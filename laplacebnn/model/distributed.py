@@ -3,16 +3,15 @@
 With a shard, every rank gets the same model and the same example batch, and sums over the data cover all ranks.
 """
 
-import zlib
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from laplacebnn.core.checks import differ
 from laplacebnn.core.errors import warn
 from laplacebnn.core.runtime import seeded
+from laplacebnn.core.serialize import crc32
 from laplacebnn.data.communicator import Communicator, format_ranks
 from laplacebnn.data.dataset import Data, NoRowsError
 from laplacebnn.data.distributed import Shard, ShardedData
@@ -50,15 +49,6 @@ def _check_sampler(loader: Any, is_shard: bool) -> None:
         )
 
 
-def _checksum(*tensors: Tensor) -> int:
-    """Return the CRC-32 of the tensors' bytes."""
-    total = 0
-    for tensor in tensors:
-        flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.detach().flatten())
-        total = zlib.crc32(flat.view(torch.uint8).numpy().data, total)
-    return total
-
-
 def _different_models_error(what: str, ranks: list[int]) -> ValueError:
     return ValueError(
         f"The ranks start from different models: {format_ranks(ranks)} and rank 0 differ in the {what}. "
@@ -84,12 +74,11 @@ def _model_facts(model: Model) -> dict[str, Any]:
         "network's layers": [(name, value.shape, value.dtype) for name, value in tensors],
         "kind of device": network.device.type,
         "free weights": [
-            (parameter.name, 0 if parameter.index is None else _checksum(parameter.index))
-            for parameter in network.slices
+            (parameter.name, 0 if parameter.index is None else crc32(parameter.index)) for parameter in network.slices
         ],
-        "weights": _checksum(model.weights, *module.parameters()),
+        "weights": crc32(model.weights, *module.parameters()),
         "likelihood": (type(model.likelihood).__name__, model.betas.tolist()),
-        "prior": (model.groups, _checksum(model.prior_precision, negated_prior_mean)),
+        "prior": (model.groups, crc32(model.prior_precision, negated_prior_mean)),
     }
 
 
@@ -101,7 +90,7 @@ def _common_model(model: Model, communicator: Communicator) -> Model:
         # DistributedDataParallel would broadcast rank 0's buffers, such as BatchNorm's, at its next call. Do the same.
         buffers_by_rank = communicator.gather(buffers if communicator.rank == 0 else None)
         return model.with_buffers(buffers_by_rank[0])
-    _check_same_facts(communicator, {"network's buffers": _checksum(*buffers)})
+    _check_same_facts(communicator, {"network's buffers": crc32(*buffers)})
     return model
 
 
@@ -129,7 +118,7 @@ def _gather_shard_info(local: Data | None, communicator: Communicator) -> list[_
     info = None
     if local is not None:
         rows = local.rows if local.in_memory else None
-        checksum = _checksum(*local.first.take(slice(_COMPARED_ROWS)).tensors)
+        checksum = crc32(*local.first.take(slice(_COMPARED_ROWS)).tensors)
         info = _ShardInfo(communicator.rank, local.columns, rows, checksum)
     shards = [shard for shard in communicator.gather(info) if shard is not None]
     if not shards:

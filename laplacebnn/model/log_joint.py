@@ -15,7 +15,6 @@ from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.runtime import differentiable, seeded
 from laplacebnn.data.batch import Batch
-from laplacebnn.likelihoods.gaussian import NoiseLikelihood
 from laplacebnn.model.batched import BatchedNetwork
 from laplacebnn.model.density import Density
 from laplacebnn.model.distributed import read_problem
@@ -190,10 +189,9 @@ class NetworkLogJoint(LogJoint):
 
     def fit_beta(self, points: Tensor) -> None:
         likelihood = self.model.likelihood
-        assert isinstance(likelihood, NoiseLikelihood)
-        first, *rest = (self.problem.misfit(likelihood, point) for point in points.detach())
-        misfit = sum(rest, first)
-        beta = misfit.count / likelihood.weighted_squares(misfit)
+        first, *rest = (self.problem.statistics(likelihood, point) for point in points.detach())
+        statistics = sum(rest, first)
+        beta = statistics.count / likelihood.sum_of_squares(statistics)
         self.model = self.model.replace(beta=beta.nan_to_num(nan=1.0, posinf=1e30))
 
     @torch.no_grad()

@@ -1,5 +1,27 @@
 """A network, a likelihood and a prior: the one description on which every inference method runs."""
 
+import copy
+import glob
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from laplacebnn.core.devices import moved
+from laplacebnn.core.runtime import differentiable
+from laplacebnn.core.serialize import PickleOnly, State, UserCode
+from laplacebnn.data.inputs import Inputs, as_tensor, check_finite, map_inputs
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.gaussian import Gaussian
+from laplacebnn.model.base import BaseModel
+from laplacebnn.model.last_layer import last_registered_layer, last_run_layers
+from laplacebnn.model.network import Network, copy_module
+from laplacebnn.model.network_state import network_state, restore_network
+from laplacebnn.model.prior import Groups, Prior, find_groups, find_mean, matching
+from laplacebnn.model.subsets import Free, free_entries, kept_places
+
 
 class _LastLayerGuess(NamedTuple):
     """Until data shows which layer runs last, "last_layer" is taken to be the one that was registered last."""

@@ -1,5 +1,13 @@
 """The saved state of a network. A file holds no code, so the user's own module is passed back, and is checked."""
 
+import torch
+from torch import Tensor, nn
+
+from laplacebnn.core.serialize import PickleOnly, State, UserCode, load_weights, matches_saved, user_object
+from laplacebnn.data.inputs import Inputs, map_inputs
+from laplacebnn.model.mlp import build_layers, describe_layers
+from laplacebnn.model.network import Network, copy_module
+
 
 def network_state(network: Network, weights: Tensor, example: Inputs | None) -> State:
     """Return the state of `network` at `weights`. `example` has the shapes and dtypes of its inputs."""

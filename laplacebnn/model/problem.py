@@ -1,5 +1,25 @@
 """A model together with its data: checked, and ready for sums of the error."""
 
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.checks import fixed_direction
+from laplacebnn.core.errors import warn
+from laplacebnn.core.memory import batch_rows, memory_limit
+from laplacebnn.data.batch import Batch
+from laplacebnn.data.dataset import Data
+from laplacebnn.data.inputs import Inputs, check_finite, row_size, tensors_of
+from laplacebnn.likelihoods.base import Likelihood, LossStatistics
+from laplacebnn.model.last_layer import example_features, features
+from laplacebnn.model.model import Model
+from laplacebnn.model.tracing import InputCast, example_rows, find_input_cast, trace_network
+
 
 def check_columns(model: Model, columns: tuple[str, ...] | None) -> None:
     """Refuse a data frame whose column names differ from those that the model was fitted on."""
@@ -110,7 +130,7 @@ class Problem:
     def linear(self) -> bool:
         """Whether the outputs are linear in the free weights, as a second difference along one direction shows."""
         weights = self.model.weights
-        step = torch.arange(1, len(weights) + 1, device=weights.device).to(weights).square().sin()
+        step = fixed_direction(weights)
         with torch.no_grad():
             ahead = self.network(weights + step, self.example_batch.x)
             behind = self.network(weights - step, self.example_batch.x)

@@ -1,5 +1,14 @@
 """The search for w_MAP. Each optimiser is one file, and this is the table of their names."""
 
+from typing import Any
+
+from laplacebnn.core.errors import check_choice
+from laplacebnn.model.problem import Problem
+from laplacebnn.optimize.adam import Adam
+from laplacebnn.optimize.base import Optimizer
+from laplacebnn.optimize.gauss_newton import CG
+from laplacebnn.optimize.lbfgs import LBFGS
+
 OPTIMIZERS = {"cg": CG(), "lbfgs": LBFGS(), "adam": Adam()}
 
 

@@ -1,5 +1,21 @@
 """Adam, for non-smooth networks and for minibatches."""
 
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.errors import check_count, check_positive
+from laplacebnn.core.memory import batch_rows
+from laplacebnn.core.serialize import loadable_option
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.model.model import Model
+from laplacebnn.model.problem import Problem
+from laplacebnn.optimize.base import TOLERANCE, Callback, Optimizer, OptimizeResult, OptimizerState
+from laplacebnn.optimize.gauss_newton import GaussNewtonState
+from laplacebnn.optimize.objective import Objective
+
 #: A problem whose activations have at most this many numbers is taken as one batch.
 FULL_BATCH_NUMEL = 2**19
 

@@ -1,5 +1,14 @@
 """What the evidence loop asks of an optimiser."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.optimize.objective import Objective
+
 #: w_MAP is found once a Gauss-Newton step would lower E by less than this many nats: g'A^-1 g / 2.
 TOLERANCE = 0.01
 

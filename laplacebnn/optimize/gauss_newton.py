@@ -1,5 +1,20 @@
 """Damped Gauss-Newton steps (Levenberg-Marquardt), solved by conjugate gradients."""
 
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.errors import check_count
+from laplacebnn.core.serialize import loadable_option
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.curvature.structures.base import PosteriorPrecision
+from laplacebnn.optimize.base import TOLERANCE, Callback, Optimizer, OptimizeResult, OptimizerState
+from laplacebnn.optimize.objective import Objective
+from laplacebnn.optimize.solvers import conjugate_gradients, lbfgs
+
 #: The damping that a network with hidden layers starts from.
 FIRST_DAMPING = 100.0
 #: How often a step that raises E is tried again with more damping.

@@ -1,5 +1,16 @@
 """L-BFGS as the optimiser between two re-estimations."""
 
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from laplacebnn.core.errors import check_count
+from laplacebnn.core.serialize import loadable_option
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.optimize.base import TOLERANCE, Callback, Optimizer, OptimizerState
+from laplacebnn.optimize.gauss_newton import GaussNewtonState
+from laplacebnn.optimize.objective import Objective
+
 
 @loadable_option
 @dataclass(frozen=True, kw_only=True)

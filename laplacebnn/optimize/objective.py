@@ -1,5 +1,17 @@
 """The error E (PRML 5.176) and its derivatives, as an optimiser sees them."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from torch import Tensor
+
+from laplacebnn.curvature.operator import CurvatureOperator
+from laplacebnn.curvature.products import Matvec, curvature_product
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.curvature.types import GGN
+from laplacebnn.data.batch import Batch
+from laplacebnn.model.model import Model
+
 
 class Objective:
     """E = -ln p(y | w) + w'diag(alpha) w / 2. Vectors are float64 [P], and each call's `model` gives alpha and beta.

@@ -1,5 +1,19 @@
 """The error of new rows, with an earlier posterior in the place of the prior."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from laplacebnn.curvature.operator import CurvatureOperator
+from laplacebnn.curvature.products import Matvec
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.model.model import Model
+from laplacebnn.optimize.objective import Objective
+
 
 class SequentialObjective(Objective):
     """E of all rows, in which the earlier rows and the prior are replaced by their quadratic expansion, `previous`.

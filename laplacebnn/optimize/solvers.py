@@ -3,6 +3,13 @@
 scipy's versions would leave the device at each step, and its L-BFGS takes no preconditioner.
 """
 
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
 #: The most numbers that conjugate gradients keeps of its earlier residuals.
 RESIDUAL_NUMEL = 2**21
 

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from laplacebnn.curvature.operator import CurvatureOperator
-from laplacebnn.curvature.types import SampledFisher, Source
+from laplacebnn.curvature.structures.diag import Diagonal
+from laplacebnn.curvature.structures.full import Full
+from laplacebnn.curvature.types import GGN, SampledFisher
 from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
-from laplacebnn.optimize.adam import CG
+from laplacebnn.optimize.gauss_newton import CG
 from laplacebnn.optimize.objective import Objective
 from laplacebnn.optimize.solvers import lbfgs
 
@@ -127,19 +129,19 @@ def _from_curvature(log_joint: LogJoint, problem: Problem, dense: bool) -> White
     """Whiten a network by its Gauss-Newton curvature at the mode, or on the way to the mode."""
     model = log_joint.model
     many_outputs = problem.example_output[0].numel() > MAX_EXACT_OUTPUTS and len(model.betas) == 1
-    diagonal = CurvatureOperator(problem, SampledFisher(1) if many_outputs else Source(), "diag")
-    if not problem.misfit(model.likelihood, model.weights).total.isfinite().all():
+    diagonal = CurvatureOperator(problem, SampledFisher(1) if many_outputs else GGN(), Diagonal())
+    if not problem.statistics(model.likelihood, model.weights).total.isfinite().all():
         raise ValueError("The log-likelihood is NaN or infinite at the start. Check the network, and the data's scale.")
     if not log_joint.nonlinear and model.dim <= MAX_DENSE_WEIGHTS:
-        objective = Objective(CurvatureOperator(problem, Source(), "full"))
-        mode = CG().start(objective, lambda: None).finish(objective.guide(model)).expansion
+        objective = Objective(CurvatureOperator(problem, GGN(), Full()))
+        mode = CG().start(objective, lambda: None).minimize(objective.expand_ggn(model)).quadratic
         model = mode.model
         if dense:
             identity = model.prior_precision.new_ones(model.dim).diag()
-            return Whitening.from_covariance(model.weights, mode.factor.solve(identity))
+            return Whitening.from_covariance(model.weights, mode.precision.solve(identity))
     else:
         model = _first_descent(model, problem, diagonal)
-    std = diagonal(model).factor.variances().sqrt()
+    std = diagonal.expand(model).precision.variances().sqrt()
     reach = _reach(model, std) if log_joint.nonlinear else None
     return Whitening(model.weights, std, reach)
 
@@ -149,8 +151,8 @@ def _first_descent(model: Model, problem: Problem, diagonal: CurvatureOperator) 
     objective = Objective(diagonal)
     steps = min(DESCENT_STEPS, DESCENT_ROWS // problem.data.rows)
     # One step size for all weights, since a unit that is idle at the start has no curvature to go by.
-    step_size = diagonal(model).factor.variances().min()
-    result = lbfgs(partial(objective.slope, model), model.weights.double(), step_size.mul, steps, lambda *_: False)
+    step_size = diagonal.expand(model).precision.variances().min()
+    result = lbfgs(partial(objective.value_and_grad, model), model.weights.double(), step_size.mul, steps)
     return model.replace(weights=result.point)
 
 
@@ -190,7 +192,7 @@ def _best_diagonal_gaussian(log_joint: LogJoint, start: Tensor) -> Whitening:
         preconditioner = torch.cat([(2 * log_std).exp(), torch.full_like(start, 0.5)])
         preconditioner /= (gradient * preconditioner.sqrt()).abs().max().clamp(min=1)
         previous_loss = loss
-        parameters, loss, gradient = lbfgs(negative_elbo, parameters, preconditioner.mul, steps, lambda *_: False)
+        parameters, loss, gradient = lbfgs(negative_elbo, parameters, preconditioner.mul, steps)
         mean, log_std = parameters.chunk(2)
         total_steps += steps
         if log_std.max() > 40 or mean.abs().max() > 1e20:

@@ -12,7 +12,7 @@ from scipy import special
 
 from laplacebnn.core.errors import check_count
 from laplacebnn.data.inputs import column_names
-from laplacebnn.likelihoods.categorical import Bernoulli
+from laplacebnn.likelihoods.bernoulli import Bernoulli
 from laplacebnn.plots import canvas
 from laplacebnn.plots.canvas import BLUE
 from laplacebnn.plots.subjects import Subject, array, indices, names_of, pair, table

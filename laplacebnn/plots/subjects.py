@@ -10,7 +10,8 @@ from numpy import ndarray
 from torch import Tensor
 
 from laplacebnn.data.inputs import as_tensor, check_finite, column_names
-from laplacebnn.likelihoods.categorical import Bernoulli, Categorical
+from laplacebnn.likelihoods.bernoulli import Bernoulli
+from laplacebnn.likelihoods.categorical import Categorical
 from laplacebnn.model.model import Model
 from laplacebnn.prediction.predictive import Predictive
 

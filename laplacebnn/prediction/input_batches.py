@@ -1,5 +1,29 @@
 """The inputs of a prediction, checked and cut into batches."""
 
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.memory import batch_rows
+from laplacebnn.data.dataset import as_loader, split_batch
+from laplacebnn.data.inputs import (
+    Inputs,
+    as_inputs,
+    column_names,
+    count_rows,
+    is_array,
+    map_inputs,
+    row_size,
+    take_rows,
+    tensors_of,
+)
+from laplacebnn.model.model import Model
+from laplacebnn.model.problem import check_columns, check_inputs
+from laplacebnn.model.tracing import activation_numel, example_rows, find_input_cast
+
 
 def _is_loader(x: Any) -> bool:
     """Return whether `x` yields batches, as opposed to being the inputs themselves."""

@@ -1,5 +1,19 @@
 """The linearised network's outputs at several inputs, as one joint Gaussian."""
 
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from laplacebnn.core.errors import check_count
+from laplacebnn.core.memory import batch_rows, check_memory
+from laplacebnn.core.runtime import differentiable, seeded
+from laplacebnn.curvature.jacobians.blocks import Jacobian
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.likelihoods.hessian_sqrt import IdentitySqrt
+from laplacebnn.prediction.linearised import covariance_numel, linearised_inputs
+
 
 class JointOutputs:
     """The outputs at `x` and their Jacobians, which are kept batch by batch in factored form."""

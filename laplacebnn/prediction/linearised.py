@@ -1,5 +1,24 @@
 """Prediction by the network linearised at w_MAP: outputs N(y(x, w_MAP), J A^-1 J') (PRML 5.168 to 5.173)."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.memory import check_memory
+from laplacebnn.core.runtime import differentiable
+from laplacebnn.curvature.jacobians.blocks import Jacobian
+from laplacebnn.curvature.products import check_input_derivatives
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.data.inputs import Inputs
+from laplacebnn.likelihoods.base import LARGEST_COVARIANCE_BLOCK
+from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.hessian_sqrt import IdentitySqrt
+from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.prediction.input_batches import InputBatches
+from laplacebnn.prediction.predictive import Predictive, predict_in_batches
+
 
 def linearised_inputs(quadratic: LocalQuadratic, x: Any, grad_enabled: bool) -> InputBatches:
     """Read `x`, and check that the network's Jacobian can be differentiated by it, if that is wanted."""
@@ -67,21 +86,3 @@ def linearised_predictive(
         n_outputs = inputs.example_output[0].numel()
         row_numel = inputs.row_numel + covariance_numel(members[0], inputs.example_inputs, n_outputs)
         return predict_in_batches(members[0].model.likelihood, inputs, predict, row_numel, progress)
-
-
-def sampled(model: Model, draw: Callable[..., Tensor], x: Any, samples: int, seed: int, progress: bool) -> Predictive:
-    """Return the mixture over `samples` weight vectors from `draw(samples, seed=seed)`, each run through the network."""
-    check_count("samples", samples)
-    grad_enabled = torch.is_grad_enabled()
-    with differentiable():
-        inputs = InputBatches(model, x, grad_enabled)
-        needs_graph = inputs.needs_graph
-        weights = draw(samples, seed=seed)
-        network = BatchedNetwork(model.function, weights[0], inputs.example_inputs, inputs.row_numel)
-
-        def predict(batch: Inputs) -> OutputMixture:
-            with torch.set_grad_enabled(needs_graph):
-                return model.likelihood.predictive(network(weights, batch), None)
-
-        row_numel = inputs.row_numel + samples * inputs.example_output[0].numel()
-        return predict_in_batches(model.likelihood, inputs, predict, row_numel, progress)

@@ -1,5 +1,23 @@
 """The one kind of prediction that every method returns."""
 
+import numbers
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.errors import check_count
+from laplacebnn.core.memory import batch_rows, check_memory
+from laplacebnn.core.posterior import Immutable
+from laplacebnn.core.runtime import differentiable, progress_bar, seeded
+from laplacebnn.core.serialize import State, Stateful, UserCode
+from laplacebnn.data.inputs import Inputs, as_tensor, byte_size, check_finite, count_rows, map_inputs, tensors_of
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.prediction.input_batches import InputBatches
+
 #: Beyond this many bytes, a batch whose mixture is far larger than its inputs is computed again when it is needed.
 KEPT_BYTES = 64 * 2**20
 

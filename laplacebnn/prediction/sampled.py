@@ -11,13 +11,17 @@ from laplacebnn.core.devices import full_precision
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Posterior
-from laplacebnn.core.runtime import seeded
+from laplacebnn.core.runtime import differentiable, seeded
 from laplacebnn.core.serialize import State
+from laplacebnn.data.inputs import Inputs
+from laplacebnn.likelihoods.mixture import OutputMixture
 from laplacebnn.model.base import BaseModel
+from laplacebnn.model.batched import BatchedNetwork
 from laplacebnn.model.log_joint import LogJoint, make_log_joint
+from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
-from laplacebnn.prediction.linearised import sampled
-from laplacebnn.prediction.predictive import Predictive
+from laplacebnn.prediction.input_batches import InputBatches
+from laplacebnn.prediction.predictive import Predictive, predict_in_batches
 
 #: A default prediction takes this many draws, or fewer if they would hold more than `PREDICTIVE_NUMEL` numbers.
 PREDICTIVE_DRAWS = 1000
@@ -79,7 +83,7 @@ class SampledPosterior(Posterior):
         """Return the distribution of the targets at `x`: a mixture over `samples` draws, by default 1,000."""
         if samples is None:
             samples = self._default_samples()
-        return sampled(self.model, self._low_variance_sample, x, samples, seed, progress)
+        return sampled_predictive(self.model, self._low_variance_sample, x, samples, seed, progress)
 
     @abstractmethod
     def _draw(self, count: int) -> Tensor:
@@ -133,3 +137,23 @@ class EmpiricalPosterior(SampledPosterior):
         with seeded(seed, self._points.device):
             order = torch.randperm(len(self._points), device=self._points.device)
         return self._points[order[torch.arange(n, device=order.device) % len(order)]]
+
+
+def sampled_predictive(
+    model: Model, draw: Callable[..., Tensor], x: Any, samples: int, seed: int, progress: bool
+) -> Predictive:
+    """Return the mixture over `samples` weight vectors from `draw(samples, seed=seed)`, run through the network."""
+    check_count("samples", samples)
+    grad_enabled = torch.is_grad_enabled()
+    with differentiable():
+        inputs = InputBatches(model, x, grad_enabled)
+        needs_graph = inputs.needs_graph
+        weights = draw(samples, seed=seed)
+        network = BatchedNetwork(model.function, weights[0], inputs.example_inputs, inputs.row_numel)
+
+        def predict(batch: Inputs) -> OutputMixture:
+            with torch.set_grad_enabled(needs_graph):
+                return model.likelihood.predictive(network(weights, batch), None)
+
+        row_numel = inputs.row_numel + samples * inputs.example_output[0].numel()
+        return predict_in_batches(model.likelihood, inputs, predict, row_numel, progress)

@@ -1,5 +1,11 @@
 """How well class probabilities match the labels."""
 
+from typing import Any
+
+from torch import Tensor
+
+from laplacebnn.prediction.predictive import Predictive
+
 BINS = 15
 
 

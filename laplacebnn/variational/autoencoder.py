@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
-from laplacebnn.likelihoods.categorical import Bernoulli
+from laplacebnn.likelihoods.bernoulli import Bernoulli
 from laplacebnn.likelihoods.gaussian import Gaussian
 from laplacebnn.model.mlp import mlp
 from laplacebnn.variational.family import log_softplus

@@ -14,7 +14,7 @@ from laplacebnn.core.errors import check_choice, check_count
 from laplacebnn.core.posterior import Immutable
 from laplacebnn.core.runtime import differentiable, seeded
 from laplacebnn.data.inputs import as_tensor, check_finite
-from laplacebnn.likelihoods.categorical import Bernoulli
+from laplacebnn.likelihoods.bernoulli import Bernoulli
 from laplacebnn.likelihoods.gaussian import Gaussian
 from laplacebnn.model.network import copy_module
 from laplacebnn.variational.autoencoder import Autoencoder

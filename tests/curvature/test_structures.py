@@ -116,7 +116,8 @@ def test_low_rank_of_the_exact_hessian(name):
 
 @pytest.mark.parametrize("name", ["pixels", "padded embedding", "weight norm", "lstm", "old autograd function"])
 def test_low_rank_by_products_as_for_many_outputs(name, monkeypatch):
-    monkeypatch.setattr(CurvatureOperator, "_count", property(lambda _: 1000, lambda *_: None), raising=False)
+    monkeypatch.setattr("laplacebnn.curvature.operator.DIRECTIONS_PER_VECTOR", 0)
+    monkeypatch.setattr(CurvatureOperator, "sum", lambda *_: pytest.fail("multiplied by Jacobians"))
     check(fit(model_of(name), case(name).batches, "low rank"), name, expected_curvature(name, "low rank"), 1e-4)
 
 
@@ -167,7 +168,7 @@ def test_a_beta_per_output(name, structure):
     covariance = torch.linalg.inv(curvature(betas) + post.model.prior_precision.diag())
     close(post.covariance(), covariance)
     close(post.predictive(c.x_test).output_variance.flatten(1), reference.output_variance(c.net, c.x_test, covariance))
-    close(post._state.gamma_by_beta, [(covariance @ curvature(one)).trace() for one in betas.diag()])
+    close(post._quadratic.gamma_by_beta, [(covariance @ curvature(one)).trace() for one in betas.diag()])
 
 
 @pytest.mark.parametrize("structure", STRUCTURES)
@@ -245,4 +246,4 @@ def test_any_convolution_has_autograds_diagonal(kernel, stride, dilation, paddin
     net, y = convolutional(layer, layer(x)[0].numel()).double(), randn(3, 3, seed=1)
     post = fit(lb.Model(net, lb.Gaussian(1.0)), (x, y), "diag")
     close(post.covariance().diagonal(), 1 / (1 + reference.jacobian(net, x)[1].square().sum((0, 1))))
-    assert not post._state.curvature.jacobians.rest
+    assert not post._quadratic.curvature.jacobians.rest

@@ -16,7 +16,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator, parametrize_with_checks
 
 import laplacebnn as lb
-from laplacebnn.estimators.committee import method_for
+from laplacebnn.estimators.members import choose_method
 from tests.problems import close, small_model, wave
 
 X, Y = (part.numpy() for part in wave(80, 3))
@@ -191,7 +191,7 @@ def test_changed_columns_and_missing_labels_are_named(fitted):
     [(1000, 10, "full"), (100, 5000, "full"), (5000, 200, "kron"), (5000, 9000, "diag")],
 )
 def test_the_structure_follows_the_size(rows, columns, structure):
-    assert method_for(50 * columns + 101, rows, columns, 1, "auto", True).structure == structure
+    assert choose_method(50 * columns + 101, rows, columns, 1, "auto", True).structure == structure
 
 
 def test_the_evidence_ranks_a_line_and_a_network():
@@ -218,7 +218,7 @@ def test_useless_columns_turn_every_member_to_ard():
 
 
 def test_a_costly_table_has_a_budget_and_one_warning(monkeypatch):
-    monkeypatch.setattr("laplacebnn.estimators.committee.COSTLY", 0)
+    monkeypatch.setattr("laplacebnn.estimators.members.COSTLY", 0)
     x = wave(100)[0].numpy()
     with pytest.warns(lb.ConvergenceWarning, match="stopped at its budget") as caught:
         model = lb.BayesianMLPRegressor(8, n_members=2, random_state=0).fit(x, np.sin(x).sum(1))

@@ -10,7 +10,7 @@ from scipy import stats
 
 import laplacebnn as lb
 from laplacebnn.data.batch import Batch
-from laplacebnn.prediction.calibration import left_out_forecast
+from laplacebnn.laplace.calibration import leave_one_out_mixture
 from tests import reference
 from tests.problems import AS_GIVEN, blobs, close, plane, randn, small_model, wave
 
@@ -29,13 +29,13 @@ def heavy_tailed(rows, seed):
 def test_leaving_out_equals_refitting_a_linear_model():
     x, y = plane(12)
     posterior = lb.fit(lb.Model(lb.mlp(3, (), 1), lb.Gaussian(5.0), lb.Prior(2.0)), (x, y), FIXED)
-    found = left_out_forecast(posterior._state, Batch(x, y))
+    found = leave_one_out_mixture(posterior._quadratic, Batch(x, y))
     for row in range(12):
         others = torch.arange(12) != row
         mean, covariance, _ = reference.linear_posterior(x[others], y[others], 2.0, 5.0)
         design = torch.cat([x[row], x.new_ones(1)])
-        close(found.centre[0, row, 0], design @ mean, 1e-6)
-        close(found.covariance[0, row, 0, 0, 0], design @ covariance @ design, 1e-6)
+        close(found.means[0, row, 0], design @ mean, 1e-6)
+        close(found.covariances[0, row, 0, 0, 0], design @ covariance @ design, 1e-6)
 
 
 def test_leaving_out_a_class_label_is_close_to_refitting():
@@ -45,7 +45,7 @@ def test_leaving_out_a_class_label_is_close_to_refitting():
     row = int(posterior.predictive(x).log_prob(y).argmin())
     others = torch.arange(45) != row
     expected = lb.fit(model, (x[others], y[others]), FIXED).predictive(x[row, None]).output_mean[0]
-    found = left_out_forecast(posterior._state, Batch(x, y)).centre[0, row]
+    found = leave_one_out_mixture(posterior._quadratic, Batch(x, y)).means[0, row]
     assert (found - expected).norm() < 0.2 * (posterior.predictive(x).output_mean[row] - expected).norm()
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import laplacebnn as lb
-from laplacebnn.laplace.updates import Rule
+from laplacebnn.laplace.updates import MacKayUpdate
 from tests.problems import close
 
 CASES = json.loads(Path(__file__).with_name("netlab.json").read_text())
@@ -28,7 +28,7 @@ def test_agrees_with_netlab(case):
     method = lb.Laplace(curvature="exact", optimizer=None, tune=None)
     post = lb.fit(lb.Model(net, likelihood, prior), (case["x"], case["y"]), method)
     pred = post.predictive(case["x_test"])
-    stepped = Rule()(post._state).model
+    stepped = MacKayUpdate()(post._quadratic).model
     found = {
         "hessian_eigenvalues": post.eigenvalues.flip(0) / (post.beta or 1),
         "gamma": post.gamma.sum(),

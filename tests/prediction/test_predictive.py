@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import laplacebnn as lb
-from laplacebnn.prediction.classes import pairwise_log_probs
+from laplacebnn.likelihoods.categorical import pairwise_log_probs
 from tests import reference
 from tests.problems import AS_GIVEN, blobs, close, randn, small_model
 

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import laplacebnn as lb
-from laplacebnn.storage import container
+from laplacebnn import storage
 from tests.problems import AS_GIVEN, close
 from tests.storage.results import COUNTS, FRAME, RESULTS, Skip, Waiting, X, Y, answers, made
 
@@ -66,8 +66,8 @@ KEYS = st.sampled_from(["tensor", "class", "dict", 3])
 @given(tree=st.recursive(LEAVES, lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(KEYS, inner)))
 def test_plain_values_come_back_as_they_were(tree, tmp_path_factory):
     path = tmp_path_factory.mktemp("trees") / "tree"
-    container.write(tree, path, {})
-    assert repr(container.read(path, {}, torch.device("cpu"))) == repr(tree)
+    storage.write_state(tree, path)
+    assert repr(storage.read_state(path, torch.device("cpu"))) == repr(tree)
 
 
 @pytest.mark.parametrize("failure", [OSError("The disk is full"), KeyboardInterrupt()], ids=repr)
@@ -78,7 +78,7 @@ def test_a_failed_save_leaves_the_earlier_file_whole(failure, path, monkeypatch)
 
     lb.save(made("svgd"), path)
     before = path.read_bytes()
-    monkeypatch.setattr(container, "save_file", half_written)
+    monkeypatch.setattr(storage, "save_file", half_written)
     with pytest.raises(type(failure)):
         lb.save(made("hmc"), path)
     assert path.read_bytes() == before and os.listdir(path.parent) == [path.name]
@@ -98,7 +98,7 @@ def rewritten(path, change):
     with safe_open(path, "pt") as file:
         metadata = change(file.metadata())
     tensors = {key: value.clone() for key, value in load_file(path).items()}
-    save_file(tensors, path, metadata | {"crc32": container._checksum(metadata["tree"], tensors)})
+    save_file(tensors, path, metadata | {"crc32": storage._checksum(metadata["tree"], tensors)})
 
 
 @pytest.mark.parametrize(

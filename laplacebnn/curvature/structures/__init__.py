@@ -1,5 +1,13 @@
 """The structures, which say what is kept of the curvature. Each is one file, and this is the table of their names."""
 
+from typing import Any
+
+from laplacebnn.core.errors import check_choice
+from laplacebnn.curvature.structures.base import Structure
+from laplacebnn.curvature.structures.diag import Diagonal
+from laplacebnn.curvature.structures.full import Full
+from laplacebnn.curvature.structures.kron import Kronecker
+
 STRUCTURES = {structure.name: structure for structure in (Full(), Kronecker(), Diagonal())}
 
 

@@ -4,10 +4,19 @@ Vectors are the rows of float64 tensors [S, P]. H never includes beta. With one 
 term for each, so `betas` is always a tensor [n_betas].
 """
 
-from typing import TYPE_CHECKING
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
 
-if TYPE_CHECKING:
-    from laplacebnn.curvature.operator import CurvatureOperator
+import torch
+from torch import Tensor
+
+from laplacebnn.core.serialize import State
+from laplacebnn.curvature.jacobians.blocks import Jacobian
+from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.operator import CurvatureOperator
+from laplacebnn.curvature.types import CurvatureType
+from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.model.model import Model
 
 #: A factorisation holds the matrix, a scaled copy, its factor, the inverse and one product of them.
 WORKING_COPIES = 5
@@ -111,12 +120,12 @@ class Structure(ABC):
         if curvature_type.is_exact:
             raise ValueError(f'The exact Hessian has no "{self.name}" form. Use curvature="ggn", or structure="full".')
 
-    def check(self, operator: "CurvatureOperator") -> None:
+    def check(self, operator: CurvatureOperator) -> None:
         """Refuse a problem that is too large, before any pass over the data."""
         operator.check_jacobian_size()
 
     @abstractmethod
-    def compute(self, operator: "CurvatureOperator", model: Model) -> tuple[LossStatistics, Curvature]:
+    def compute(self, operator: CurvatureOperator, model: Model) -> tuple[LossStatistics, Curvature]:
         """Return the loss statistics and the curvature at the model's weights, by `operator.sum` or `.matvec`."""
 
     def restore(self, state: State, jacobians: JacobianProvider) -> Curvature:

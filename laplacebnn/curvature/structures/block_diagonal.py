@@ -3,6 +3,19 @@
 A block covers an [O, I] matrix of weights, and its `indices` say where those are in the weight vector.
 """
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.serialize import State
+from laplacebnn.curvature.jacobians.blocks import Jacobian
+from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision
+from laplacebnn.model.model import Model
+
 
 class Eigenbasis(NamedTuple):
     """One block's posterior, as W = left Z right' with independent entries in Z [O, I].

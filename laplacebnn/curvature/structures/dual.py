@@ -3,6 +3,25 @@
 With fewer targets than weights this is the full structure, exactly, and far cheaper. `LowRank` has the same form.
 """
 
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.serialize import State
+from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, Jacobian, LayerBlock, grouped_product
+from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.operator import CurvatureOperator
+from laplacebnn.curvature.structures.base import (
+    WORKING_COPIES,
+    Curvature,
+    PosteriorPrecision,
+    cholesky_of_identity_plus,
+)
+from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.model.model import Model
+
 #: The most entries of a Jacobian that is multiplied out into one matrix.
 LARGEST_DENSE_JACOBIAN = 2**20
 

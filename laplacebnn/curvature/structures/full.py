@@ -1,5 +1,28 @@
 """The full structure: the whole P x P curvature, in float64."""
 
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.memory import check_memory
+from laplacebnn.core.serialize import State
+from laplacebnn.curvature.jacobians.blocks import Jacobian, grouped_product, split_by_beta, symmetric_product
+from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.operator import CurvatureOperator
+from laplacebnn.curvature.products import exact_hessian
+from laplacebnn.curvature.structures.base import (
+    WORKING_COPIES,
+    Curvature,
+    PosteriorPrecision,
+    Structure,
+    cholesky_of_identity_plus,
+)
+from laplacebnn.curvature.structures.dual import DualCurvature, compute_dual, dual_bytes, dual_size
+from laplacebnn.curvature.types import CurvatureType
+from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.model.model import Model
+
 
 class Full(Structure):
     """Keep all of H: as a matrix, or in the dual form where there are fewer targets than weights."""

@@ -1,5 +1,23 @@
 """The Kronecker-factored structure (Martens and Grosse 2015)."""
 
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.memory import check_memory
+from laplacebnn.core.serialize import State
+from laplacebnn.curvature.jacobians.blocks import Jacobian, LayerBlock
+from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.operator import CurvatureOperator
+from laplacebnn.curvature.structures.base import WORKING_COPIES, Curvature, Structure
+from laplacebnn.curvature.structures.block_diagonal import BlockDiagonal, CurvatureBlock, Eigenbasis
+from laplacebnn.curvature.structures.diag import DiagonalBlock
+from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.model.model import Model
+
 
 class _NoFactorsError(ValueError):
     """A layer had Kronecker factors on the example batch, but not on a later one."""

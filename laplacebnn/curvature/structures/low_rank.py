@@ -1,5 +1,24 @@
 """The low-rank structure: the largest eigenpairs of H, found from its products with vectors."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.errors import ConvergenceWarning, check_count, warn
+from laplacebnn.core.memory import check_memory
+from laplacebnn.core.serialize import State, loadable_option
+from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, Jacobian
+from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.operator import CurvatureOperator
+from laplacebnn.curvature.structures.base import Curvature, Structure
+from laplacebnn.curvature.structures.dual import DualCurvature, concatenate_jacobians
+from laplacebnn.curvature.types import CurvatureType
+from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.model.model import Model
+
 MAX_RESTARTS = 50
 
 
