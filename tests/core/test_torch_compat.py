@@ -29,8 +29,13 @@ TORCH_INTERNALS = {
 
 def internals_used(path):
     """Yield the line and name of each use in a file: as an attribute, an import, or a string for `getattr`."""
-    for node in ast.walk(ast.parse(path.read_text())):
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    # A class of ours may give one of these names to an attribute of its own.
+    assigned = {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    for node in nodes:
         match node:
+            case ast.Attribute(value=ast.Name(id="self"), attr=name) if name in assigned:
+                continue
             case ast.Attribute(attr=name) | ast.alias(name=name) | ast.Constant(value=name) if name in TORCH_INTERNALS:
                 yield node.lineno, name
 
