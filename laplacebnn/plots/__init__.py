@@ -1,4 +1,4 @@
-"""Pictures of posteriors, estimators and comparisons. Each draws on `ax`, or a new figure, and returns the axes."""
+"""Plots of posteriors, estimators and comparisons. Each draws on `ax`, or a new figure, and returns the axes."""
 
 try:
     import matplotlib  # noqa: F401

@@ -1,4 +1,4 @@
-"""Axes, colours, and text that stays as the user spelled it."""
+"""What all the plots share: axes, colours, legends, and showing a user's text literally."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,46 +8,65 @@ from matplotlib.axes import Axes
 
 #: Okabe and Ito's palette, which people with any common colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-BLUE, VERMILION, GREY = COLOURS[0], COLOURS[1], "#666666"
+BLUE, VERMILION, GREEN = COLOURS[:3]
+GREY = "#666666"
 MARKERS = "os^DvP"
-PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+#: Text properties that stop matplotlib from typesetting a user's text as mathematics.
+LITERAL_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+#: The size of a new figure, in inches.
+WIDTH = 6.4
+HEIGHT = 4.2
+MAX_HEIGHT = 40
 
 
-def style(index: int) -> dict[str, Any]:
-    """The two cycles differ in length, so 42 series all look different."""
+def series_style(index: int) -> dict[str, Any]:
+    """Return the colour and the marker of a series. The two cycles differ in length, so 42 series look different."""
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 
 
-def axes(ax: Axes | None, xlabel: str, ylabel: str, height: float = 4.2) -> Axes:
-    """Call this after every check and computation, so that an error leaves no figure behind."""
+def labelled_axes(ax: Axes | None, xlabel: str, ylabel: str, height: float = HEIGHT) -> Axes:
+    """Label `ax`, or the axes of a new figure, and return them.
+
+    Call this after every check and computation, so that an error leaves no empty figure behind.
+    """
     if ax is None:
         from matplotlib import pyplot
 
-        ax = pyplot.subplots(figsize=(6.4, height), layout="constrained")[1]
+        _, ax = pyplot.subplots(figsize=(WIDTH, height), layout="constrained")
     elif not isinstance(ax, Axes):
         raise TypeError(f"ax must be one matplotlib Axes, or None for a new figure, not {type(ax).__name__}.")
-    ax.set_xlabel(xlabel, **PLAIN)
-    ax.set_ylabel(ylabel, **PLAIN)
+    ax.set_xlabel(xlabel, **LITERAL_TEXT)
+    ax.set_ylabel(ylabel, **LITERAL_TEXT)
     return ax
 
 
-def listed_axes(ax: Axes | None, xlabel: str, ylabel: str, names: Sequence[str]) -> Axes:
-    """Axes with a row for each name, the first on top."""
-    ax = axes(ax, xlabel, ylabel, height=min(1.2 + 0.3 * max(len(names), 3), 40))
-    ax.set_yticks(range(len(names)), names, **PLAIN)
+def category_axes(ax: Axes | None, xlabel: str, ylabel: str, names: Sequence[str]) -> Axes:
+    """Return labelled axes with one row for each name, the first on top. A new figure grows with the rows."""
+    height = min(1.2 + 0.3 * max(len(names), 3), MAX_HEIGHT)
+    ax = labelled_axes(ax, xlabel, ylabel, height)
+    ax.set_yticks(range(len(names)), names, **LITERAL_TEXT)
     ax.set_ylim(len(names) - 0.4, -0.6)
     return ax
 
 
-def name(artist: Artist, text: str) -> None:
-    """Label it with a user's text. A legend of the user's own would hide a leading underscore and typeset dollars."""
-    artist.set_label(" " * (text[:1] in ("", "_")) + text.replace("$", r"\$"))
-    vars(artist)["_spelling"] = text
+def set_literal_label(artist: Artist, text: str) -> None:
+    """Label `artist` with a user's text, which `legend` shows exactly as it is.
+
+    matplotlib hides a label that is empty or starts with an underscore, and typesets dollar signs. The label itself is
+    escaped, in case the user draws their own legend.
+    """
+    escaped = text.replace("$", r"\$")
+    if not text or text.startswith("_"):
+        escaped = " " + escaped
+    artist.set_label(escaped)
+    vars(artist)["_literal_label"] = text
 
 
 def legend(ax: Axes, columns: int = 1) -> None:
+    """Draw the legend, with any text from `set_literal_label` unescaped."""
     handles, labels = ax.get_legend_handles_labels()
     box = ax.legend(handles, labels, loc="best", ncols=columns, fontsize="small", framealpha=0.9)
     for handle, text in zip(handles, box.get_texts()):
-        if hasattr(handle, "_spelling"):
-            text.set(text=handle._spelling, **PLAIN)
+        if hasattr(handle, "_literal_label"):
+            text.set(text=handle._literal_label, **LITERAL_TEXT)

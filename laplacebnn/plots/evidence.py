@@ -1,139 +1,175 @@
-"""What the evidence chose: its course, the spectrum that alpha cuts, and the inputs that it kept."""
+"""Plots of the evidence framework: the evidence at each round, the curvature's spectrum, and ARD's relevances."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
+from numpy import ndarray
 
 from laplacebnn.core.errors import check_count
 from laplacebnn.plots import canvas
-from laplacebnn.plots.canvas import BLUE, COLOURS, GREY, VERMILION
-from laplacebnn.plots.subjects import Subject, array
+from laplacebnn.plots.arguments import to_numpy
+from laplacebnn.plots.canvas import BLUE, GREEN, GREY, VERMILION
+from laplacebnn.plots.fitted import FittedView
+
+#: A spectrum with more eigenvalues than this is drawn without markers.
+MAX_MARKERS = 300
 
 
 def evidence_history(fitted: Any, *, ax: Axes | None = None) -> Axes:
-    """The log evidence of each round, with a star on the one that was kept; or VI's objective at each step.
+    """Plot the log evidence of each round, with a star on the round that was kept. For VI, plot each step's objective.
 
     Parameters
     ----------
     fitted : a Laplace or VI posterior, or a fitted estimator, which gives a line for each of its networks
     """
     if hasattr(fitted, "final_elbo"):
-        ax = canvas.axes(ax, "step", "ELBO (nats)")
-        ax.plot(np.arange(1, len(fitted.history) + 1), fitted.history, color=BLUE, linewidth=0.8)
-        _zoom(ax, [np.array(fitted.history)])
-        return ax
-    posteriors = _laplace(Subject(fitted), "an evidence. evidence_history also takes VI's")
-    courses = [np.array([entry.log_evidence for entry in posterior.history]) for posterior in posteriors]
-    ax = canvas.axes(ax, "round", "log evidence (nats)")
-    for index, (posterior, course) in enumerate(zip(posteriors, courses)):
-        look, groups = canvas.style(index), posterior.model.prior.groups
-        label = f"network {index}, groups={groups!r}" if len(posteriors) > 1 else "each round"
-        ax.plot(np.arange(1, len(course) + 1), course, markersize=3, linewidth=1, label=label, **look)
-    # The last of the nearest rounds, since the final search can repeat a value.
-    kept = [len(c) - np.nanargmin(abs(c - post.log_evidence)[::-1]) for post, c in zip(posteriors, courses)]
-    values = [posterior.log_evidence for posterior in posteriors]
-    ax.plot(kept, values, "*", color="black", markersize=11, markerfacecolor="white", label="kept")
-    ax.xaxis.set_major_locator(_whole_ticks())
-    _zoom(ax, [*courses, np.array(values * 10)])
+        return _elbo_history(fitted, ax)
+    posteriors = _laplace_posteriors(fitted, "an evidence. evidence_history also takes a VI posterior")
+    histories = [np.array([entry.log_evidence for entry in posterior.history]) for posterior in posteriors]
+    kept_values = [posterior.log_evidence for posterior in posteriors]
+    kept_rounds = [_kept_round(history, value) for history, value in zip(histories, kept_values)]
+
+    ax = canvas.labelled_axes(ax, "round", "log evidence (nats)")
+    for index, (posterior, history) in enumerate(zip(posteriors, histories)):
+        label = f"network {index}, groups={posterior.model.prior.groups!r}" if len(posteriors) > 1 else "each round"
+        rounds = np.arange(1, len(history) + 1)
+        ax.plot(rounds, history, markersize=3, linewidth=1, label=label, **canvas.series_style(index))
+    ax.plot(kept_rounds, kept_values, "*", color="black", markersize=11, markerfacecolor="white", label="kept")
+    ax.xaxis.set_major_locator(_integer_ticks())
+    # Repeating the kept values keeps the lowest of them from being taken for an outlier.
+    _crop_low_outliers(ax, [*histories, np.tile(kept_values, 10)])
     canvas.legend(ax)
     return ax
 
 
-def _whole_ticks() -> MaxNLocator:
+def _elbo_history(posterior: Any, ax: Axes | None) -> Axes:
+    ax = canvas.labelled_axes(ax, "step", "ELBO (nats)")
+    ax.plot(np.arange(1, len(posterior.history) + 1), posterior.history, color=BLUE, linewidth=0.8)
+    _crop_low_outliers(ax, [np.array(posterior.history)])
+    return ax
+
+
+def _kept_round(history: ndarray, log_evidence: float) -> int:
+    """Return the round, from 1, nearest to `log_evidence`. The final search can repeat a value, so the last wins."""
+    distances = abs(history - log_evidence)
+    return len(history) - int(np.nanargmin(distances[::-1]))
+
+
+def _integer_ticks() -> MaxNLocator:
     return MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
 
 
-def _zoom(ax: Axes, courses: list[np.ndarray]) -> None:
-    """A few early values can lie so low that the rest look flat. Leave them off the scale, and say so."""
-    courses = [course[np.isfinite(course)] for course in courses if np.isfinite(course).any()]
-    if not courses:
+def _crop_low_outliers(ax: Axes, histories: list[ndarray]) -> None:
+    """Leave values off the y axis if they are so low that the rest would look flat, and say so in the x label."""
+    histories = [history[np.isfinite(history)] for history in histories if np.isfinite(history).any()]
+    if not histories:
         return
-    values = np.concatenate(courses)
-    top, usual = values.max(), min(np.quantile(course, 0.2) for course in courses)
-    floor = usual - 2 * max(top - usual, 5)
-    if values.min() < floor - 3 * (top - floor):
-        ax.set_ylim(floor, top + 0.06 * (top - floor))
-        note = f"; {(values < floor).sum():,} below the scale, down to {values.min():,.0f}"
+    values = np.concatenate(histories)
+    top = values.max()
+    typical_low = min(np.quantile(history, 0.2) for history in histories)
+    bottom = typical_low - 2 * max(top - typical_low, 5)
+    if values.min() < bottom - 3 * (top - bottom):
+        ax.set_ylim(bottom, top + 0.06 * (top - bottom))
+        note = f"; {(values < bottom).sum():,} below the scale, down to {values.min():,.0f}"
         ax.set_xlabel(ax.get_xlabel() + note)
 
 
-def _laplace(subject: Subject, what: str) -> list[Any]:
-    if not hasattr(subject.posteriors[0], "log_evidence"):
-        raise ValueError(f"This is a {type(subject.fitted).__name__}, and only a Laplace posterior has {what}.")
-    return subject.posteriors
+def _laplace_posteriors(fitted: Any, needed: str) -> list[Any]:
+    """Return the Laplace posteriors in `fitted`. For another method, the error says that it lacks what is `needed`."""
+    posteriors = FittedView(fitted).posteriors
+    if not hasattr(posteriors[0], "log_evidence"):
+        raise ValueError(f"This is a {type(fitted).__name__}, and only a Laplace posterior has {needed}.")
+    return posteriors
 
 
 def spectrum(fitted: Any, *, ax: Axes | None = None) -> Axes:
-    """The eigenvalues of beta H, largest first, against alpha. The data decide the directions above it (PRML 5.179).
+    """Plot the eigenvalues of beta H, largest first, with alpha as a horizontal line.
 
-    With several prior groups no one line divides them, so the range of the alphas is shaded.
+    The data determine the directions whose eigenvalues are above alpha, and gamma counts them (PRML 5.179). With
+    several prior groups, the range of their alphas is shaded instead.
 
     Parameters
     ----------
     fitted : a Laplace posterior, or a fitted estimator, which gives its network with the fewest prior groups
     """
-    posterior = min(_laplace(Subject(fitted), "a spectrum"), key=lambda member: len(member.groups))
-    values, alpha, gamma = array(posterior.eigenvalues), array(posterior.alpha), float(posterior.gamma.sum())
-    rounding = 10 * torch.finfo(posterior.model.weights.dtype).eps * abs(values).max()
-    rank, positive, negative = np.arange(1, len(values) + 1), values > rounding, values < -rounding
-    zeros = len(values) - positive.sum() - negative.sum()
+    posterior = min(_laplace_posteriors(fitted, "a spectrum"), key=lambda member: len(member.groups))
+    eigenvalues = to_numpy(posterior.eigenvalues)
+    gamma = float(posterior.gamma.sum())
+    rounding_error = 10 * torch.finfo(posterior.model.weights.dtype).eps * abs(eigenvalues).max()
+    positive = eigenvalues > rounding_error
+    negative = eigenvalues < -rounding_error
+    n_zeros = len(eigenvalues) - positive.sum() - negative.sum()
+    rank = np.arange(1, len(eigenvalues) + 1)
 
-    xlabel = f"rank ({zeros:,} of {len(values):,} are zero, and not drawn)" if zeros else "rank"
-    ax = canvas.axes(ax, xlabel, "eigenvalue of βH")
+    xlabel = f"rank ({n_zeros:,} of {len(eigenvalues):,} are zero, and not drawn)" if n_zeros else "rank"
+    ax = canvas.labelled_axes(ax, xlabel, "eigenvalue of βH")
     ax.set_yscale("log")
-    marker = "o" if positive.sum() <= 300 else ""
-    ax.plot(rank[positive], values[positive], color=BLUE, marker=marker, markersize=3, label="eigenvalues")
+    marker = "o" if positive.sum() <= MAX_MARKERS else ""
+    ax.plot(rank[positive], eigenvalues[positive], color=BLUE, marker=marker, markersize=3, label="eigenvalues")
     if negative.any():
-        ax.plot(rank[negative], -values[negative], "v", color=COLOURS[2], markersize=4, label="negative, by size")
-    low, high = alpha.min(), alpha.max()
-    if low == high:
-        ax.axhline(low, color=VERMILION, linestyle="--", label=f"alpha = {low:.3g}")
-    else:
-        label = f"alpha, {low:.3g} to {high:.3g} over {len(alpha)} groups"
-        # A pruned group's alpha is vast, and would flatten the eigenvalues.
-        top = 100 * max(low, values.max())
-        ax.axhspan(low, min(high, top), color=VERMILION, alpha=0.2, linewidth=0, label=label)
-        if high > top:
-            ax.set_ylim(top=top)
+        ax.plot(rank[negative], -eigenvalues[negative], "v", color=GREEN, markersize=4, label="negative, by size")
+    _mark_alpha(ax, to_numpy(posterior.alpha), eigenvalues.max())
     ax.axvline(gamma, color=GREY, linestyle=":", label=f"gamma = {gamma:,.1f}")
-    ax.xaxis.set_major_locator(_whole_ticks())
+    ax.xaxis.set_major_locator(_integer_ticks())
     canvas.legend(ax)
     return ax
 
 
-def _widths(subject: Subject) -> list[tuple[str, float]]:
-    if subject.is_estimator:
-        return list(subject.fitted.relevance_.items())
-    model = subject.model
-    if not (count := model.grouping.inputs):
+def _mark_alpha(ax: Axes, alpha: ndarray, largest_eigenvalue: float) -> None:
+    """Draw a line at alpha, or shade the range of several alphas."""
+    low = alpha.min()
+    high = alpha.max()
+    if low == high:
+        ax.axhline(low, color=VERMILION, linestyle="--", label=f"alpha = {low:.3g}")
+        return
+    label = f"alpha, {low:.3g} to {high:.3g} over {len(alpha)} groups"
+    # A pruned group's alpha is huge, and showing it would flatten the eigenvalues.
+    top = 100 * max(low, largest_eigenvalue)
+    ax.axhspan(low, min(high, top), color=VERMILION, alpha=0.2, linewidth=0, label=label)
+    if high > top:
+        ax.set_ylim(top=top)
+
+
+def _relevances(view: FittedView) -> list[tuple[str, float]]:
+    """Return each input's name, and its prior standard deviation as a fraction of the largest."""
+    if view.is_estimator:
+        return list(view.fitted.relevance_.items())
+    model = view.model
+    n_inputs = model.grouping.inputs
+    if not n_inputs:
         raise ValueError(
             f"Relevance needs ARD groups, and this prior has groups={model.prior.groups!r}. "
             'Fit with lb.Prior(groups="ard").'
         )
-    widths = array(model.alpha[:count].rsqrt())
-    if count > 1 and widths.min() == widths.max():
+    prior_std = to_numpy(model.alpha[:n_inputs].rsqrt())
+    if n_inputs > 1 and prior_std.min() == prior_std.max():
         raise ValueError(
             "Every input has the same alpha, so the ARD groups show no relevance. Tune them with lb.Laplace(), "
             "and fit any other method to that posterior's model."
         )
-    # A subset may leave out some columns, and a last layer's columns are not the data's.
-    places = [int(group.rpartition(" ")[2].rstrip("]")) for group in model.groups[:count]]
-    matrix = model.groups[0].rpartition("[")[0]
-    first, weights = next((name, p) for name, p in model.network.named_parameters() if p.ndim >= 2)
-    if matrix != first:
-        names = model.groups[:count]
-    elif len(subject.columns) == weights.shape[1]:
-        names = [subject.columns[place] for place in places]
-    else:
-        names = [f"x{place}" for place in places]
-    return list(zip(names, widths / widths.max()))
+    return list(zip(_input_names(view, model.groups[:n_inputs]), prior_std / prior_std.max()))
+
+
+def _input_names(view: FittedView, groups: Sequence[str]) -> Sequence[str]:
+    """Return the name of the input behind each ARD group. A group's own name is like "0.weight[:, 3]"."""
+    parameters = view.model.network.named_parameters()
+    first_name, first_matrix = next((name, value) for name, value in parameters if value.ndim >= 2)
+    if groups[0].rpartition("[")[0] != first_name:
+        # The columns of a later layer are not the data's columns.
+        return groups
+    # A subset of the weights may leave some columns out, so the indices are read from the names.
+    indices = [int(group.rpartition(" ")[2].rstrip("]")) for group in groups]
+    if len(view.columns) == first_matrix.shape[1]:
+        return [view.columns[index] for index in indices]
+    return [f"x{index}" for index in indices]
 
 
 def relevance(fitted: Any, *, top: int = 25, ax: Axes | None = None) -> Axes:
-    """A bar for each input: the prior width alpha^-1/2 that ARD gave its weights, as a share of the widest.
+    """Draw a bar for each input: the prior width alpha^-1/2 that ARD gave its weights, as a fraction of the widest.
 
     Parameters
     ----------
@@ -142,10 +178,11 @@ def relevance(fitted: Any, *, top: int = 25, ax: Axes | None = None) -> Axes:
         The most bars to draw.
     """
     check_count("top", top)
-    ranked = sorted(_widths(Subject(fitted)), key=lambda item: -item[1])
-    names, widths = zip(*ranked[:top])
+    ranked = sorted(_relevances(FittedView(fitted)), key=lambda item: -item[1])
+    names, values = zip(*ranked[:top])
     ylabel = "input" if len(ranked) <= top else f"top {top} of {len(ranked):,} inputs"
-    ax = canvas.listed_axes(ax, "relevance (prior width, as a share of the widest)", ylabel, names)
-    ax.bar_label(ax.barh(range(len(names)), widths, color=BLUE), fmt="%.2f", padding=3, fontsize="small")
+    ax = canvas.category_axes(ax, "relevance (prior width, as a share of the widest)", ylabel, names)
+    bars = ax.barh(range(len(names)), values, color=BLUE)
+    ax.bar_label(bars, fmt="%.2f", padding=3, fontsize="small")
     ax.set_xlim(0, 1.12)
     return ax

@@ -1,44 +1,74 @@
-"""What a model predicts, along one input or over two."""
+"""Plots of what a model predicts, along one input or over two."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
+from numpy import ndarray
 from scipy import special
+from torch import Tensor
 
 from laplacebnn.core.errors import check_count
 from laplacebnn.data.inputs import column_names
 from laplacebnn.likelihoods.categorical import Bernoulli
 from laplacebnn.plots import canvas
+from laplacebnn.plots.arguments import as_matrix, class_indices, to_numpy, unpack_xy, variable_names
 from laplacebnn.plots.canvas import BLUE
-from laplacebnn.plots.subjects import Subject, array, indices, names_of, pair, table
+from laplacebnn.plots.fitted import FittedView
 
-LEVELS = (0.5, 0.7, 0.9)
-SHADES = (0.08, 0.18, 0.32)
+#: The class probabilities at which the shading deepens, and the opacity above each.
+CONTOUR_LEVELS = (0.5, 0.7, 0.9)
+CONTOUR_OPACITIES = (0.08, 0.18, 0.32)
+#: A legend gains a column for every this many classes.
+CLASSES_PER_LEGEND_COLUMN = 8
 
 
-def _one_column(x: Any, name: str) -> torch.Tensor:
-    values = table(x, name)
+def _one_column(x: Any, name: str) -> Tensor:
+    values = as_matrix(x, name)
     if values.shape[1] != 1:
         raise ValueError(f"A band runs along one input, but {name} has {values.shape[1]} columns. Try calibration.")
     return values
 
 
-def _half_width(fitted: Any, level: float) -> float:
-    """Of the central interval, in standard deviations: a Gaussian's, or the calibrated Student-t's."""
-    dof = getattr(getattr(fitted, "calibration_", getattr(fitted, "calibration", None)), "dof", math.inf)
+def _interval_half_width(fitted: Any, level: float) -> float:
+    """Return the half-width of the central interval in standard deviations, for a Gaussian or calibrated Student-t."""
+    calibration = getattr(fitted, "calibration_", getattr(fitted, "calibration", None))
+    dof = getattr(calibration, "dof", math.inf)
     upper = (1 + level) / 2
-    return float(special.ndtri(upper) if dof == math.inf else special.stdtrit(dof, upper) * math.sqrt(1 - 2 / dof))
+    if dof == math.inf:
+        return float(special.ndtri(upper))
+    return float(special.stdtrit(dof, upper) * math.sqrt(1 - 2 / dof))
+
+
+def _choose_output(output: int | None, n_outputs: int) -> int:
+    """Return the index of the output to draw. It may be left out only if there is one output."""
+    if output is None and n_outputs == 1:
+        return 0
+    if output is not None:
+        check_count("output", output, minimum=0)
+    if output is None or output >= n_outputs:
+        raise ValueError(f"The model has {n_outputs} output(s). Choose one with output=, from 0 to {n_outputs - 1}.")
+    return output
+
+
+def _data_points(data: Any, output: int, n_outputs: int) -> tuple[ndarray, ndarray, str | None]:
+    """Return the x [N] and y [N] of the points to draw beside a band, and the name of y if it has one."""
+    x, y = unpack_xy(data)
+    inputs = _one_column(x, "data's x")
+    targets = as_matrix(y, "data's y")
+    if targets.shape != (len(inputs), n_outputs):
+        raise ValueError(f"data's y must have shape {(len(inputs), n_outputs)}, not {tuple(targets.shape)}.")
+    names = variable_names(y)
+    return to_numpy(inputs[:, 0]), to_numpy(targets[:, output]), names[output] if names else None
 
 
 def predictive_band(
     fitted: Any, x: Any, *, data: Any = None, level: float = 0.95, output: int | None = None, ax: Axes | None = None
 ) -> Axes:
-    """The predictive mean along one input, the interval of that mean, and the interval of a new target.
+    """Plot the predictive mean along one input, with an interval for that mean and an interval for a new target.
 
     Parameters
     ----------
@@ -49,39 +79,40 @@ def predictive_band(
         Points to draw as well.
     level : float
         The probability of both intervals. The outer is `Predictive.interval`. The inner is from the epistemic
-        variance, and is cut where it would pass the outer.
+        variance, and is clipped to stay inside the outer.
     output : int, optional
         Which output to draw, if there are several.
     """
-    subject = Subject(fitted)
-    if subject.classifies:
+    view = FittedView(fitted)
+    if view.is_classifier:
         raise ValueError("A band is for numbers, and this model predicts classes. Use class_contours or calibration.")
-    along = _one_column(x, "x").sort(0).values
-    predictive = subject.predictive(along, column_names(x))
-    outputs = predictive.mean[0].numel()
-    if output is not None:
-        check_count("output", output, minimum=0)
-    if outputs > 1 if output is None else output >= outputs:
-        raise ValueError(f"The model has {outputs} output(s). Choose one with output=, from 0 to {outputs - 1}.")
-    column = output or 0
-    parts = (predictive.mean, predictive.epistemic_variance, *predictive.interval(level))
-    mean, epistemic, lower, upper = (array(part).reshape(len(along), -1)[:, column] for part in parts)
-    reach = _half_width(fitted, level) * np.sqrt(epistemic)
-    inner = np.clip([mean - reach, mean + reach], np.minimum(lower, mean), np.maximum(upper, mean))
-    xlabel, ylabel = (subject.columns or names_of(x) or ("x",))[0], "y" if outputs == 1 else f"output {column}"
-    if data is not None:
-        x_seen, y_seen = pair(data)
-        seen, targets = _one_column(x_seen, "data's x"), table(y_seen, "data's y")
-        if targets.shape != (len(seen), outputs):
-            raise ValueError(f"data's y must have shape {(len(seen), outputs)}, not {tuple(targets.shape)}.")
-        ylabel = (names_of(y_seen) or [ylabel] * outputs)[column]
+    inputs = _one_column(x, "x").sort(0).values
+    predictive = view.predictive(inputs, column_names(x))
+    n_outputs = predictive.mean[0].numel()
+    column = _choose_output(output, n_outputs)
 
-    ax, place, share = canvas.axes(ax, xlabel, ylabel), array(along[:, 0]), f"{100 * level:g}%"
-    ax.plot(place, mean, color=BLUE, label="mean")
-    ax.fill_between(place, inner[0], inner[1], color=BLUE, alpha=0.3, linewidth=0, label=f"{share}, epistemic")
-    ax.fill_between(place, lower, upper, color=BLUE, alpha=0.15, linewidth=0, label=f"{share}, with noise")
+    def chosen_output(values: Tensor) -> ndarray:
+        return to_numpy(values).reshape(len(inputs), -1)[:, column]
+
+    mean = chosen_output(predictive.mean)
+    lower, upper = map(chosen_output, predictive.interval(level))
+    half_width = _interval_half_width(fitted, level) * np.sqrt(chosen_output(predictive.epistemic_variance))
+    inner_lower = np.maximum(mean - half_width, np.minimum(lower, mean))
+    inner_upper = np.minimum(mean + half_width, np.maximum(upper, mean))
+    xlabel = (view.columns or variable_names(x) or ("x",))[0]
+    ylabel = "y" if n_outputs == 1 else f"output {column}"
     if data is not None:
-        ax.plot(array(seen[:, 0]), array(targets[:, column]), ".", color="black", markersize=4, label="data")
+        data_x, data_y, y_name = _data_points(data, column, n_outputs)
+        ylabel = y_name or ylabel
+
+    ax = canvas.labelled_axes(ax, xlabel, ylabel)
+    grid = to_numpy(inputs[:, 0])
+    percent = f"{100 * level:g}%"
+    ax.plot(grid, mean, color=BLUE, label="mean")
+    ax.fill_between(grid, inner_lower, inner_upper, color=BLUE, alpha=0.3, linewidth=0, label=f"{percent}, epistemic")
+    ax.fill_between(grid, lower, upper, color=BLUE, alpha=0.15, linewidth=0, label=f"{percent}, with noise")
+    if data is not None:
+        ax.plot(data_x, data_y, ".", color="black", markersize=4, label="data")
     canvas.legend(ax)
     return ax
 
@@ -96,7 +127,7 @@ def class_contours(
     resolution: int = 80,
     ax: Axes | None = None,
 ) -> Axes:
-    """Where each class has a probability over 0.5, 0.7 and 0.9, and in black where the likeliest class changes.
+    """Shade where each class has a probability over 0.5, 0.7 and 0.9, and draw the decision boundary in black.
 
     Parameters
     ----------
@@ -108,59 +139,82 @@ def class_contours(
     classes : sequence, optional
         A name for each class. y may hold these names, or the labels of the fit.
     resolution : int
-        The grid's points along each side.
+        The number of grid points along each side.
     """
-    subject = Subject(fitted)
-    if not subject.classifies:
+    view = FittedView(fitted)
+    if not view.is_classifier:
         raise ValueError("Contours are for classes, and this model predicts numbers. Use predictive_band.")
-    points = array(table(x, "x"))
+    points = to_numpy(as_matrix(x, "x"))
     if points.shape[1] != 2:
         raise ValueError(f"Contours lie over two inputs, but x has {points.shape[1]} column(s). Try calibration.")
-    check_count("resolution", resolution, minimum=2)
-    if not 0 <= margin < math.inf:
-        raise ValueError(f"margin must be a finite share of the range, 0 or more, not {margin!r}.")
-    low, high = points.min(0), points.max(0)
-    room = np.where(high > low, margin * (high - low), np.maximum(1, 0.1 * abs(low)))
-    across, up = np.linspace(low - room, high + room, resolution).T
-    grid = np.stack(np.meshgrid(across, up), -1).reshape(-1, 2)
-    probs = array(subject.predictive(grid, column_names(x)).probs).reshape(resolution, resolution, -1)
-    if isinstance(subject.model.likelihood, Bernoulli):
-        if probs.shape[2] > 1:
-            raise ValueError(f"Contours need one label a row, and this model predicts {probs.shape[2]}.")
-        probs = np.concatenate([1 - probs, probs], 2)
-    known = list(range(probs.shape[2])) if subject.classes is None else subject.classes.tolist()
-    names = known if classes is None else list(classes)
-    if len(names) != len(known):
-        raise ValueError(f"classes has {len(names)} names, but the model has {len(known)} classes.")
-    labels = np.full(len(points), -1) if y is None else _places(y, known, names)
-    if len(labels) != len(points):
-        raise ValueError(f"y has {len(labels)} rows, but x has {len(points)}.")
+    grid = _covering_grid(points, margin, resolution)
+    probs = _class_probabilities(view, grid, column_names(x))
+    fit_labels = list(range(probs.shape[2])) if view.classes is None else view.classes.tolist()
+    names = fit_labels if classes is None else list(classes)
+    if len(names) != len(fit_labels):
+        raise ValueError(f"classes has {len(names)} names, but the model has {len(fit_labels)} classes.")
+    # Without labels, no point belongs to any class, so none is drawn.
+    point_classes = np.full(len(points), -1) if y is None else _point_classes(y, fit_labels, names)
+    if len(point_classes) != len(points):
+        raise ValueError(f"y has {len(point_classes)} rows, but x has {len(points)}.")
 
-    xlabel, ylabel = column_names(x) or subject.columns or ("x0", "x1")
-    ax = canvas.axes(ax, xlabel, ylabel, height=4.8)
-    for index, label in enumerate(names):
-        look = canvas.style(index)
-        _shade(ax, across, up, probs[..., index], np.delete(probs, index, 2).max(2), look["color"])
-        mine = points[labels == index]
-        (dots,) = ax.plot(*mine.T, linestyle="", markersize=5, markeredgecolor="white", markeredgewidth=0.4, **look)
-        canvas.name(dots, str(label))
-    canvas.legend(ax, columns=1 + len(names) // 8)
+    xlabel, ylabel = column_names(x) or view.columns or ("x0", "x1")
+    ax = canvas.labelled_axes(ax, xlabel, ylabel, height=4.8)
+    for index, name in enumerate(names):
+        style = canvas.series_style(index)
+        _draw_class_region(ax, grid, probs, index, style["color"])
+        members = points[point_classes == index]
+        (dots,) = ax.plot(*members.T, linestyle="", markersize=5, markeredgecolor="white", markeredgewidth=0.4, **style)
+        canvas.set_literal_label(dots, str(name))
+    canvas.legend(ax, columns=1 + len(names) // CLASSES_PER_LEGEND_COLUMN)
     return ax
 
 
-def _places(y: Any, known: list[Any], names: list[Any]) -> np.ndarray:
+def _covering_grid(points: ndarray, margin: float, resolution: int) -> ndarray:
+    """Return a grid [resolution, resolution, 2] over `points` [N, 2], wider by `margin` of their range on each side."""
+    check_count("resolution", resolution, minimum=2)
+    if not 0 <= margin < math.inf:
+        raise ValueError(f"margin must be a finite fraction of the range, 0 or more, not {margin!r}.")
+    low = points.min(0)
+    high = points.max(0)
+    # A constant column has no range, so its padding comes from its magnitude.
+    padding = np.where(high > low, margin * (high - low), np.maximum(1, 0.1 * abs(low)))
+    horizontal, vertical = np.linspace(low - padding, high + padding, resolution).T
+    return np.stack(np.meshgrid(horizontal, vertical), -1)
+
+
+def _class_probabilities(view: FittedView, grid: ndarray, names: Sequence[str] | None) -> ndarray:
+    """Return each class's probability on the grid, [resolution, resolution, classes]."""
+    probs = to_numpy(view.predictive(grid.reshape(-1, 2), names).probs).reshape(*grid.shape[:2], -1)
+    if isinstance(view.model.likelihood, Bernoulli):
+        if probs.shape[2] > 1:
+            raise ValueError(f"Contours need one label a row, and this model predicts {probs.shape[2]}.")
+        probs = np.concatenate([1 - probs, probs], 2)
+    return probs
+
+
+def _point_classes(y: Any, fit_labels: list[Any], names: list[Any]) -> ndarray:
+    """Return the class index of each entry of `y`, which may hold the fit's labels or the user's names for them."""
     try:
-        return indices(y, known).numpy()
+        return class_indices(y, fit_labels).numpy()
     except ValueError:
-        if names is known:
+        if names is fit_labels:
             raise
-    return indices(y, names).numpy()
+    return class_indices(y, names).numpy()
 
 
-def _shade(ax: Axes, across: np.ndarray, up: np.ndarray, own: np.ndarray, rival: np.ndarray, colour: str) -> None:
-    ax.contourf(across, up, own, levels=[*LEVELS, 1.001], colors=[to_rgba(colour, shade) for shade in SHADES])
-    # With two classes the line at 0.5 is the boundary. With more, its shading marks it well enough.
-    if crossed := [level for level in LEVELS[1:] if own.min() < level < own.max()]:
-        ax.clabel(ax.contour(across, up, own, levels=crossed, colors=colour, linewidths=0.7), fontsize="x-small")
-    if (lead := own - rival).min() < 0 < lead.max():
-        ax.contour(across, up, lead, levels=[0], colors="black", linewidths=0.9)
+def _draw_class_region(ax: Axes, grid: ndarray, probs: ndarray, index: int, colour: str) -> None:
+    """Shade one class's probability, and outline the region where it is the most probable class."""
+    coordinates = (grid[..., 0], grid[..., 1])
+    prob = probs[..., index]
+    shades = [to_rgba(colour, opacity) for opacity in CONTOUR_OPACITIES]
+    # The top level is just over 1, so that rounding leaves no holes.
+    ax.contourf(*coordinates, prob, levels=[*CONTOUR_LEVELS, 1.001], colors=shades)
+    # The first level gets no line: with two classes it is the decision boundary, and with more its shading suffices.
+    crossed = [level for level in CONTOUR_LEVELS[1:] if prob.min() < level < prob.max()]
+    if crossed:
+        lines = ax.contour(*coordinates, prob, levels=crossed, colors=colour, linewidths=0.7)
+        ax.clabel(lines, fontsize="x-small")
+    lead = prob - np.delete(probs, index, 2).max(2)
+    if lead.min() < 0 < lead.max():
+        ax.contour(*coordinates, lead, levels=[0], colors="black", linewidths=0.9)

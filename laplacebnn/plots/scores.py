@@ -1,4 +1,4 @@
-"""How well models do: their calibration on test rows, and a table of results."""
+"""Plots of how well models do: their calibration on test rows, and a column of a table of results."""
 
 import numbers
 from collections.abc import Mapping
@@ -11,12 +11,19 @@ from numpy import ndarray
 from laplacebnn.core.errors import check_choice, check_count
 from laplacebnn.likelihoods.categorical import Categorical
 from laplacebnn.plots import canvas
+from laplacebnn.plots.arguments import class_indices, to_numpy, unpack_xy
 from laplacebnn.plots.canvas import BLUE, GREY
-from laplacebnn.plots.subjects import Subject, array, indices, pair
+from laplacebnn.plots.fitted import FittedView
 from laplacebnn.prediction.scores import BINS, labelled_probs, reliability
 
-LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
-TITLES = {
+#: The levels of the intervals whose coverage is plotted.
+INTERVAL_LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
+#: The standard normal quantile of a central 95% interval.
+Z_95 = 1.96
+#: Times are drawn on a log scale if the longest is more than this many times the shortest.
+LOG_SCALE_RATIO = 30
+#: The axis label for each column of a table of results.
+AXIS_LABELS = {
     "log_likelihood": "mean test log-likelihood (nats; higher is better)",
     "log_evidence": "log evidence (nats; higher is better)",
     "ln_z": "log evidence, or its lower bound (nats)",
@@ -31,36 +38,53 @@ TITLES = {
 }
 
 
-class Curve(NamedTuple):
-    """Of `counts` targets with a `claimed` probability, the `observed` share came true."""
+class ReliabilityCurve(NamedTuple):
+    """For each bin or level: the number of targets, their predicted probability, and the observed frequency."""
 
     counts: ndarray
-    claimed: ndarray
+    predicted: ndarray
     observed: ndarray
 
-    def errors(self) -> ndarray:
-        """Down and up to the ends of Wilson's 95% interval, which stays wide for a bin of few rows."""
-        z2, n, p = 1.96**2, self.counts, self.observed
-        centre, reach = (n * p + z2 / 2) / (n + z2), np.sqrt(z2 * (n * p * (1 - p) + z2 / 4)) / (n + z2)
-        return np.stack([p - centre + reach, centre + reach - p]).clip(min=0)
+    def error_bars(self) -> ndarray:
+        """Return the distances [2, points] down and up to the ends of Wilson's 95% interval for each frequency.
+
+        Unlike the normal approximation, it stays wide for a bin of few rows.
+        """
+        n = self.counts
+        p = self.observed
+        z_squared = Z_95**2
+        midpoint = (n * p + z_squared / 2) / (n + z_squared)
+        half_width = np.sqrt(z_squared * (n * p * (1 - p) + z_squared / 4)) / (n + z_squared)
+        return np.stack([p - midpoint + half_width, midpoint + half_width - p]).clip(min=0)
 
 
-def _curve(subject: Subject, x: Any, y: Any, bins: int) -> Curve:
-    predictive = subject.predictive(x)
-    if subject.classifies:
-        if subject.classes is not None and isinstance(subject.model.likelihood, Categorical):
-            y = indices(y, subject.classes.tolist())
-        return Curve(*map(array, reliability(*labelled_probs(predictive, y), bins)))
+def _accuracy_curve(view: FittedView, x: Any, y: Any, bins: int) -> ReliabilityCurve:
+    """Return the accuracy of the most probable class, in each bin of its probability."""
+    predictive = view.predictive(x)
+    is_categorical = isinstance(view.model.likelihood, Categorical)
+    if view.classes is not None and is_categorical:
+        y = class_indices(y, view.classes.tolist())
+    counts, confidence, accuracy = reliability(*labelled_probs(predictive, y), bins)
+    return ReliabilityCurve(to_numpy(counts), to_numpy(confidence), to_numpy(accuracy))
+
+
+def _coverage_curve(view: FittedView, x: Any, y: Any) -> ReliabilityCurve:
+    """Return the fraction of the targets inside the central interval of each level."""
+    predictive = view.predictive(x)
     y = predictive.targets(y)
-    inside = [float(((lower <= y) & (y <= upper)).double().mean()) for lower, upper in map(predictive.interval, LEVELS)]
-    return Curve(np.full(len(LEVELS), y.numel()), np.array(LEVELS), np.array(inside))
+    coverage = []
+    for level in INTERVAL_LEVELS:
+        lower, upper = predictive.interval(level)
+        coverage.append(float(((lower <= y) & (y <= upper)).double().mean()))
+    counts = np.full(len(INTERVAL_LEVELS), y.numel())
+    return ReliabilityCurve(counts, np.array(INTERVAL_LEVELS), np.array(coverage))
 
 
 def calibration(fitted: Any, data: Any, *, bins: int = BINS, ax: Axes | None = None) -> Axes:
-    """What came true against what was claimed, with 95% error bars. Below the diagonal is overconfident.
+    """Plot observed frequency against predicted probability, with 95% error bars. Below the diagonal is overconfident.
 
-    For classes, the accuracy of the likeliest class in each bin of its probability. For numbers, the share of
-    targets inside the central interval of each level.
+    For classes, this is the accuracy of the most probable class in each bin of its probability. For numbers, it is the
+    fraction of the targets inside the central interval of each level.
 
     Parameters
     ----------
@@ -71,22 +95,26 @@ def calibration(fitted: Any, data: Any, *, bins: int = BINS, ax: Axes | None = N
         For classes, how many equal bins divide the probabilities from 0 to 1.
     """
     check_count("bins", bins)
-    x, y = pair(data)
-    given = fitted if isinstance(fitted, Mapping) else {"observed": fitted}
-    subjects = {name: Subject(one) for name, one in given.items()}
-    kinds = {subject.classifies for subject in subjects.values()}
+    x, y = unpack_xy(data)
+    named = fitted if isinstance(fitted, Mapping) else {"observed": fitted}
+    views = {name: FittedView(model) for name, model in named.items()}
+    kinds = {view.is_classifier for view in views.values()}
     if len(kinds) != 1:
         raise ValueError("Pass at least one model, and either all of classes or all of numbers.")
-    curves = {name: _curve(subject, x, y, bins) for name, subject in subjects.items()}
+    (is_classifier,) = kinds
+    if is_classifier:
+        curves = {name: _accuracy_curve(view, x, y, bins) for name, view in views.items()}
+        ax = canvas.labelled_axes(ax, "probability of the likeliest class", "accuracy")
+    else:
+        curves = {name: _coverage_curve(view, x, y) for name, view in views.items()}
+        ax = canvas.labelled_axes(ax, "level of the interval", "coverage")
 
-    classes = kinds.pop()
-    labels = ("probability of the likeliest class", "accuracy") if classes else ("level of the interval", "coverage")
-    ax = canvas.axes(ax, *labels)
+    linewidth = 0 if is_classifier else 1.2
     for index, (name, curve) in enumerate(curves.items()):
-        look = canvas.style(index)
-        (line,) = ax.plot(curve.claimed, curve.observed, markersize=5, linewidth=0 if classes else 1.2, **look)
-        ax.errorbar(curve.claimed, curve.observed, curve.errors(), fmt="none", ecolor=look["color"], alpha=0.35)
-        canvas.name(line, str(name))
+        style = canvas.series_style(index)
+        (line,) = ax.plot(curve.predicted, curve.observed, markersize=5, linewidth=linewidth, **style)
+        ax.errorbar(curve.predicted, curve.observed, curve.error_bars(), fmt="none", ecolor=style["color"], alpha=0.35)
+        canvas.set_literal_label(line, str(name))
     ax.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1, zorder=1, label="calibrated")
     ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
     canvas.legend(ax)
@@ -97,19 +125,28 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def _note(row: Mapping[str, Any], column: str) -> str:
-    value = row.get(column)
-    remarks = [
-        row.get("kind") if column == "ln_z" else None,
-        f"gamma {row['gamma']:,.1f}" if "gamma" in row and column != "gamma" else None,
-        None if row.get("converged", True) else "not converged",
-    ]
-    shown = "none" if value is None else f"{value:,.4g}" if abs(value) < 1000 else f"{value:,.0f}"
-    return ", ".join([shown, *filter(None, remarks)])
+def _format_score(value: float | None) -> str:
+    if value is None:
+        return "none"
+    return f"{value:,.4g}" if abs(value) < 1000 else f"{value:,.0f}"
+
+
+def _annotation(row: Mapping[str, Any], column: str) -> str:
+    """Return the text beside a row's dot: its value, and what else is needed to judge that value."""
+    parts = [_format_score(row.get(column))]
+    if column == "ln_z" and row.get("kind"):
+        parts.append(row["kind"])
+    if "gamma" in row and column != "gamma":
+        parts.append(f"gamma {row['gamma']:,.1f}")
+    if not row.get("converged", True):
+        parts.append("not converged")
+    return ", ".join(parts)
 
 
 def comparison(table: Any, column: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """One column of a table from `compare` or `rank_models`, as a dot a row. A hollow dot did not converge.
+    """Plot one column of a table from `compare` or `rank_models`, with a dot for each row.
+
+    A hollow dot marks a fit that did not converge.
 
     Parameters
     ----------
@@ -119,24 +156,26 @@ def comparison(table: Any, column: str | None = None, *, ax: Axes | None = None)
     if not isinstance(table, Mapping) or not table or not all(isinstance(row, Mapping) for row in table.values()):
         raise TypeError(f"table must be what lb.compare or lb.rank_models returned, not this {type(table).__name__}.")
     rows = list(table.values())
-    columns = list(dict.fromkeys(key for row in rows for key, value in row.items() if _is_number(value)))
-    column = next(iter(columns), "log_likelihood") if column is None else column
-    check_choice("column", column, columns)
+    numeric_columns = list(dict.fromkeys(key for row in rows for key, value in row.items() if _is_number(value)))
+    if column is None:
+        column = numeric_columns[0] if numeric_columns else "log_likelihood"
+    check_choice("column", column, numeric_columns)
     values = np.array([row.get(column) for row in rows], dtype=float)
-    notes = [_note(row, column) for row in rows]
+    annotations = [_annotation(row, column) for row in rows]
 
-    # Dots and not bars, since a log-likelihood has no zero to measure a length from.
-    ax = canvas.listed_axes(ax, TITLES.get(column, column), getattr(table, "_label", "model"), list(map(str, table)))
-    faces = [BLUE if row.get("converged", True) else "white" for row in rows]
-    ax.scatter(values, range(len(rows)), s=45, facecolors=faces, edgecolors=BLUE, linewidths=1.5, zorder=3)
+    names = [str(name) for name in table]
+    ax = canvas.category_axes(ax, AXIS_LABELS.get(column, column), getattr(table, "_label", "model"), names)
+    # These are dots rather than bars, since a log-likelihood has no natural zero for a bar to start from.
+    face_colours = [BLUE if row.get("converged", True) else "white" for row in rows]
+    ax.scatter(values, range(len(rows)), s=45, facecolors=face_colours, edgecolors=BLUE, linewidths=1.5, zorder=3)
     ax.grid(True, axis="y", color="0.88")
-    where = ax.get_yaxis_transform()
-    for place, note in enumerate(notes):
-        ax.text(1.02, place, note, transform=where, va="center", fontsize="small", **canvas.PLAIN)
+    transform = ax.get_yaxis_transform()
+    for index, text in enumerate(annotations):
+        ax.text(1.02, index, text, transform=transform, va="center", fontsize="small", **canvas.LITERAL_TEXT)
     if column == "coverage":
         ax.axvline(0.95, color=GREY, linestyle="--", linewidth=1)
     finite = values[np.isfinite(values)]
-    if column == "seconds" and len(finite) and 0 < 30 * finite.min() < finite.max():
+    if column == "seconds" and len(finite) and 0 < LOG_SCALE_RATIO * finite.min() < finite.max():
         ax.set_xscale("log")
     ax.margins(x=0.08)
     return ax

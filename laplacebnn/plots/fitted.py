@@ -1,0 +1,63 @@
+"""One interface to everything that can be plotted: a posterior of any method, or a fitted estimator."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from laplacebnn.data.inputs import column_names
+from laplacebnn.likelihoods.categorical import Bernoulli, Categorical
+from laplacebnn.model.model import Model
+from laplacebnn.plots.arguments import as_matrix
+from laplacebnn.prediction.predictive import Predictive
+
+
+class FittedView:
+    """Lets the plots treat a posterior and a fitted estimator alike.
+
+    Attributes
+    ----------
+    fitted
+        The posterior or estimator itself.
+    is_estimator, is_classifier : bool
+    posteriors : list
+        The posteriors of an estimator's networks, or the one posterior.
+    model : Model
+        The model of the first posterior.
+    classes : array or None
+        An estimator's class labels.
+    columns : tuple of str
+        The names of the inputs. It is empty if they have none.
+    """
+
+    def __init__(self, fitted: Any) -> None:
+        self.fitted = fitted
+        self.is_estimator = hasattr(fitted, "posteriors_")
+        if not self.is_estimator and not isinstance(getattr(fitted, "model", None), Model):
+            kind = type(fitted).__name__
+            if hasattr(fitted, "predictive") and hasattr(fitted, "fit"):
+                raise ValueError(f"This {kind} is not fitted yet. Call its fit first.")
+            raise TypeError(f"Pass the posterior that lb.fit gave for a Model, or a fitted estimator, not a {kind}.")
+        self.posteriors = list(fitted.posteriors_) if self.is_estimator else [fitted]
+        self.model = self.posteriors[0].model
+        self.is_classifier = isinstance(self.model.likelihood, Bernoulli | Categorical)
+        self.classes = getattr(fitted, "classes_", None)
+        columns = getattr(fitted, "feature_names_in_", ()) if self.is_estimator else self.model.columns
+        self.columns = () if columns is None else tuple(map(str, columns))
+
+    def predictive(self, x: Any, names: Sequence[str] | None = None) -> Predictive:
+        """Return the predictive at `x`, after matching its columns to the fit's by name if both have names.
+
+        `names` are the names of the columns of `x`, if it is not a data frame.
+        """
+        names = names or column_names(x)
+        if names and self.columns and tuple(names) != self.columns:
+            x = as_matrix(x, "x")
+            if sorted(names) != sorted(self.columns):
+                raise ValueError(f"x has the columns {list(names)}, but the fit had {list(self.columns)}. Pass those.")
+            x = x[:, [names.index(name) for name in self.columns]]
+        elif self.is_estimator:
+            x = as_matrix(x, "x")
+        with warnings.catch_warnings():
+            # The names were matched above.
+            warnings.filterwarnings("ignore", "X does not have valid feature names")
+            return self.fitted.predictive(x)
