@@ -1,1 +1,1 @@
-"""Data, errors, progress and the protocols that every method shares."""
+"""What every other package builds on: errors, devices, memory limits, seeds, saved state and the base classes."""

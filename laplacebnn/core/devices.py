@@ -1,4 +1,4 @@
-"""Moving objects between devices, and keeping float32 arithmetic whole on them."""
+"""Moving objects between devices, and turning off reduced-precision arithmetic."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -13,13 +13,17 @@ CPU = torch.device("cpu")
 
 
 def as_device(device: Any) -> torch.device:
+    """Return the `torch.device`, with its index, that a name, an index or a device stands for."""
     if not isinstance(device, torch.device | str | int):
         raise TypeError(f'Pass a device such as "cuda", not {device!r}. The dtype stays that of the fit.')
     return torch.empty(0, device=device).device  # "cuda" becomes "cuda:0"
 
 
 class _CopyingTo(TorchFunctionMode):
-    """`deepcopy` finds every tensor, however deep. A `Parameter` copies itself by `clone`."""
+    """Makes `copy.deepcopy` put each tensor that it copies on a device.
+
+    A tensor is copied by `__deepcopy__` and a `Parameter` by `clone`, so both are intercepted.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -32,41 +36,63 @@ class _CopyingTo(TorchFunctionMode):
 
 
 def moved(value: Any, device: torch.device, copies: dict[int, Any] | None = None) -> Any:
-    """A deep copy with every tensor on `device`. `copies` has the parts that are copied already, by their id."""
+    """Return a deep copy of `value` with every tensor on `device`.
+
+    `copies` is `deepcopy`'s memo: it maps the id of each part that is already copied to its copy.
+    """
     with _CopyingTo(device):
         return copy.deepcopy(value, copies)
 
 
-def _set_precision(backend: Any, precision: str) -> None:
-    """A backend that had it from its parent goes on following that."""
+def _precision_backends() -> list[Any]:
+    """Return the backends that have an `fp32_precision` setting. There are none before torch 2.9."""
+    if not hasattr(backends, "fp32_precision"):
+        return []
+    cudnn: Any = backends.cudnn
+    mkldnn: Any = backends.mkldnn
+    return [backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+
+
+def _restore_precision(backend: Any, precision: str) -> None:
+    """Set a backend's `fp32_precision`, by inheriting its parent's setting ("none") if that gives the same value."""
     backend.fp32_precision = "none"
     if backend.fp32_precision != precision:
         backend.fp32_precision = precision
 
 
-def _turn_off(stack: ExitStack, read: Callable[[], Any], write: Callable[[Any], Any], off: Any) -> None:
-    with suppress(RuntimeError):  # torch refuses to read its older switches once the newer ones disagree
-        if (value := read()) != off:
-            stack.callback(write, value)
-            write(off)
+def _override_setting(stack: ExitStack, read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -> None:
+    """Give one of torch's global settings this value until `stack` closes."""
+    # torch refuses to read its older settings once `fp32_precision` disagrees with them.
+    with suppress(RuntimeError):
+        previous = read()
+        if previous != value:
+            stack.callback(write, previous)
+            write(value)
 
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Suspend autocast, TF32 and bfloat16 products. Their three digits would swamp a curvature's small eigenvalues."""
+    """Turn off autocast, and TF32 and bfloat16 matrix products, inside the block.
+
+    They keep about three digits, so their rounding errors would swamp the curvature's small eigenvalues.
+    """
     with ExitStack() as stack:
-        for kind in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
-        switches: list[Any] = []
-        if hasattr(backends, "fp32_precision"):  # from torch 2.9
-            cudnn, mkldnn = backends.cudnn, backends.mkldnn
-            switches = [backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]  # type: ignore[attr-defined]
-        reduced = [switch for switch in switches if switch.fp32_precision in ("tf32", "bf16")]
-        for switch in switches if reduced else ():
-            stack.callback(_set_precision, switch, switch.fp32_precision)
-        _turn_off(stack, torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest")
-        _turn_off(stack, lambda: backends.cudnn.allow_tf32, lambda on: setattr(backends.cudnn, "allow_tf32", on), False)
-        for switch in reduced:
-            switch.fp32_precision = "ieee"
+        for device_type in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device_type):
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+        all_backends = _precision_backends()
+        reduced = [backend for backend in all_backends if backend.fp32_precision in ("tf32", "bf16")]
+        if reduced:
+            # Writing the older settings below changes other backends too, so all are restored.
+            for backend in all_backends:
+                stack.callback(_restore_precision, backend, backend.fp32_precision)
+        _override_setting(stack, torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest")
+        _override_setting(
+            stack,
+            read=lambda: backends.cudnn.allow_tf32,
+            write=lambda allowed: setattr(backends.cudnn, "allow_tf32", allowed),
+            value=False,
+        )
+        for backend in reduced:
+            backend.fp32_precision = "ieee"
         yield

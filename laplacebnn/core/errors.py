@@ -29,32 +29,48 @@ class TooLargeError(MemoryError, ValueError):
 
 
 def warn(message: str, category: type[Warning] = FitWarning) -> None:
-    """Warn at the user's own line, however deep in the library the cause was found."""
-    frame, level = inspect.currentframe(), 1
+    """Issue a warning that points at the user's line: the first frame outside this library and torch."""
+    frame = inspect.currentframe()
+    level = 1
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, category, stacklevel=level)
 
 
 def check_choice(name: str, value: object, choices: Collection[Any], also: str = "") -> None:
-    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
-        listed = ", ".join([*map(repr, choices), *filter(None, [also])])
-        raise ValueError(f"Unknown {name}={value!r}. Choose one of: {listed}.")
+    """Raise a ValueError unless the option `name` is one of `choices`.
+
+    `also` is added to the list in the message, for further choices that the caller has tested itself.
+    """
+    if any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        return
+    allowed = [repr(choice) for choice in choices]
+    if also:
+        allowed.append(also)
+    raise ValueError(f"Unknown {name}={value!r}. Choose one of: {', '.join(allowed)}.")
 
 
 def check_count(name: str, value: Any, minimum: int = 1) -> None:
+    """Raise a ValueError unless `value` is an integer of at least `minimum`. A bool is refused."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, but it is {value!r}.")
 
 
 def check_positive(name: str, value: Any) -> None:
+    """Raise a ValueError unless `value` is a positive, finite number."""
     if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be a positive, finite number, but it is {value!r}.")
 
 
 def positive_values(name: str, value: Any) -> float | tuple[float, ...]:
-    """A number or a sequence of them, in any container, as immutable positive floats."""
-    listed = value.tolist() if isinstance(value, Tensor) else np.asarray(value).tolist()
-    for item in (listed or [value]) if isinstance(listed, list) else [listed]:
+    """Return a positive number as a float, or a sequence, array or tensor of them as a tuple of floats."""
+    items = value.tolist() if isinstance(value, Tensor) else np.asarray(value).tolist()
+    if not isinstance(items, list):
+        check_positive(name, items)
+        return float(items)
+    if not items:
+        raise ValueError(f"{name} must be a positive, finite number, but it is {value!r}.")
+    for item in items:
         check_positive(name, item)
-    return tuple(map(float, listed)) if isinstance(listed, list) else float(listed)
+    return tuple(map(float, items))

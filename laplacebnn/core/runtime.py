@@ -1,4 +1,4 @@
-"""Progress bars, seeds and torch's modes: what surrounds a computation without changing the user's state."""
+"""Progress bars, seeds and torch's modes: wrappers that leave the user's state as they found it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,20 +12,22 @@ from tqdm import tqdm
 from laplacebnn.core.devices import full_precision
 from laplacebnn.core.errors import check_count
 
+#: A progress bar appears only after this long.
 QUIET_SECONDS = 1.0
 
 
 def progress_bar(label: str, shown: bool, items: Iterable[Any] | None = None, **options: Any) -> tqdm:
-    """A bar that appears only once the work has lasted more than a moment, and only on rank 0."""
-    shown = shown and not (distributed.is_available() and distributed.is_initialized() and distributed.get_rank())
+    """Return a tqdm bar over `items` that appears after `QUIET_SECONDS`, and in a distributed job only on rank 0."""
+    if shown and distributed.is_available() and distributed.is_initialized():
+        shown = distributed.get_rank() == 0
     return tqdm(items, desc=label, disable=not shown, delay=QUIET_SECONDS, leave=False, **options)
 
 
 @contextmanager
 def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
-    """Seed torch's global generator, then put it back. With no seed, draw from it as it stands.
+    """Seed torch's global generator inside the block, and restore its state afterwards. With no seed, do nothing.
 
-    Loaders, initialisers and `torch.distributions` take no generator, so a private one would miss them.
+    Loaders, initialisers and `torch.distributions` accept no generator, so a private one would not control them.
     """
     if seed is None:
         yield
@@ -41,13 +43,16 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def differentiable() -> Iterator[None]:
-    """Undo a caller's `no_grad` or `inference_mode`, under which there would be no Jacobians, and any rounding."""
+    """Enable autograd and full precision, even inside the caller's `no_grad`, `inference_mode` or `autocast`."""
     with torch.inference_mode(False), torch.enable_grad(), full_precision():
         yield
 
 
 def unchanged_on_failure(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A `fit` that fails or is interrupted leaves the estimator as it was. It must only rebind attributes."""
+    """Decorate an estimator's `fit` so that an error or an interrupt restores the estimator's attributes.
+
+    The backup is a shallow copy, so `method` must assign to attributes and never change their values in place.
+    """
 
     @wraps(method)
     def guarded(self: Any, *arguments: Any, **options: Any) -> Any:

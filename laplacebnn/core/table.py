@@ -9,7 +9,8 @@ class Table(Mapping[str, dict[str, Any]]):
     """Named rows of named values. It prints as text, shows in a notebook, and `table[row][column]` is a value."""
 
     def __init__(self, label: str, rows: Mapping[str, dict[str, Any]]) -> None:
-        self._label, self._rows = label, dict(rows)
+        self._label = label
+        self._rows = dict(rows)
 
     def __getitem__(self, name: str) -> dict[str, Any]:
         return dict(self._rows[name])
@@ -21,39 +22,50 @@ class Table(Mapping[str, dict[str, Any]]):
         return len(self._rows)
 
     def to_frame(self) -> Any:
-        """A pandas data frame, indexed by the rows' names."""
+        """Return the table as a pandas data frame, indexed by the rows' names."""
         import pandas
 
         return pandas.DataFrame(list(self._rows.values()), index=pandas.Index(list(self._rows), name=self._label))
 
     def _cells(self) -> list[list[str]]:
+        """Return the text of every cell, row by row, with the header first."""
         columns = list(next(iter(self._rows.values())))
-        body = [[str(name), *(_cell(row[column]) for column in columns)] for name, row in self._rows.items()]
-        return [[self._label, *columns], *body]
+        cells = [[self._label, *columns]]
+        for name, row in self._rows.items():
+            cells.append([str(name), *(_format_value(row[column]) for column in columns)])
+        return cells
 
     def __repr__(self) -> str:
-        lines = [[" ".join(cell.split()) for cell in line] for line in self._cells()]
-        widths = [max(map(len, column)) for column in zip(*lines)]
-        return "\n".join("  ".join([a.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for a, *rest in lines)
+        # A line break inside a name would spoil the alignment.
+        rows = [[" ".join(cell.split()) for cell in row] for row in self._cells()]
+        name_width, *value_widths = [max(map(len, column)) for column in zip(*rows)]
+        lines = []
+        for name, *values in rows:
+            aligned = [value.rjust(width) for value, width in zip(values, value_widths)]
+            lines.append("  ".join([name.ljust(name_width), *aligned]))
+        return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        def line(cells: list[str], tag: str) -> str:
-            return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-        head, *body = self._cells()
-        rows = "".join(line(cells, "td") for cells in body)
+        header, *rows = self._cells()
+        body = "".join(_html_row(cells, "td") for cells in rows)
         # The classes stop a notebook from typesetting a name that holds dollar signs.
         opening = '<table class="tex2jax_ignore mathjax_ignore">'
-        return f"{opening}<thead>{line(head, 'th')}</thead><tbody>{rows}</tbody></table>"
+        return f"{opening}<thead>{_html_row(header, 'th')}</thead><tbody>{body}</tbody></table>"
 
 
-def _cell(value: Any) -> str:
-    if isinstance(value, float):
-        return (
-            f"{value:,.1f}"
-            if abs(value) >= 100
-            else f"{value:.3f}"
-            if abs(value) >= 0.01 or not value
-            else f"{value:.1e}"
-        )
-    return "-" if value is None else ("yes" if value else "NO") if isinstance(value, bool) else str(value)
+def _html_row(cells: list[str], tag: str) -> str:
+    return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+
+def _format_value(value: Any) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, bool):
+        return "yes" if value else "NO"
+    if not isinstance(value, float):
+        return str(value)
+    if abs(value) >= 100:
+        return f"{value:,.1f}"
+    if abs(value) >= 0.01 or value == 0:
+        return f"{value:.3f}"
+    return f"{value:.1e}"
