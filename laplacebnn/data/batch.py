@@ -9,18 +9,23 @@ from laplacebnn.data.inputs import Inputs, map_inputs, take_rows, tensors_of
 
 
 class Batch(NamedTuple):
+    """Inputs and targets, with one row per example."""
+
     x: Inputs
     y: Tensor
 
     def take(self, rows: slice | Tensor) -> "Batch":
+        """Return the rows that a slice or an index tensor selects."""
         return Batch(take_rows(self.x, rows), self.y[rows])
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
+        """Every input tensor, followed by the targets."""
         return (*tensors_of(self.x), self.y)
 
 
 def join(batches: list[Batch]) -> Batch:
+    """Concatenate batches along their rows. A single batch is returned without a copy."""
     if len(batches) == 1:
         return batches[0]
     x = map_inputs(lambda *parts: torch.cat(parts), *(batch.x for batch in batches))
@@ -28,4 +33,5 @@ def join(batches: list[Batch]) -> Batch:
 
 
 def row_shapes(batch: Batch) -> list[torch.Size]:
+    """Return the shape of one row of each tensor. Batches can be joined only if these are equal."""
     return [tensor.shape[1:] for tensor in batch.tensors]

@@ -1,4 +1,4 @@
-"""The processes of a `torch.distributed` group, kept in step: a failure on one is raised on all."""
+"""Collective operations over a `torch.distributed` group, in which an error on one rank is raised on all."""
 
 import pickle
 import zlib
@@ -13,19 +13,30 @@ from laplacebnn.core.devices import CPU, moved
 
 OUT_OF_STEP = (
     "The ranks fell out of step. Each must make the same calls with a Shard, in the same order, and on the same "
-    "kind of hardware, since other rounding leads a search elsewhere."
+    "kind of hardware, since different rounding sends an optimiser along a different path."
 )
-#: Set on an error that every rank has, or that no rank can be told of.
-_SHARED = "_known_to_every_rank"
+#: A message lists at most this many ranks.
+MAX_LISTED_RANKS = 8
+
+#: The attribute that marks an error which must not be sent: all ranks have it already, or the group is broken.
+_DO_NOT_SEND = "_known_to_every_rank"
+
+# Of all the ranks' errors, those of the highest priority are raised. A pending error is the cause of any later one.
+_NO_ERROR = 0
+_NEW_ERROR = 1
+_PENDING_ERROR = 2
 
 
-def _shared(error: Exception) -> Exception:
-    setattr(error, _SHARED, True)
+def _mark_do_not_send(error: Exception) -> Exception:
+    setattr(error, _DO_NOT_SEND, True)
     return error
 
 
-def _portable(error: Exception) -> tuple[type[Exception], str, dict[str, Any]]:
-    """Its class, message and attributes. A foreign class may not exist, or not rebuild, on another rank."""
+def _describe_error(error: Exception) -> tuple[type[Exception], str, dict[str, Any]]:
+    """Return the class, message and attributes from which another rank can rebuild `error`.
+
+    An unknown class may be missing on that rank, or fail to rebuild there, so it is sent as a RuntimeError.
+    """
     kind = type(error)
     if kind.__module__.startswith("laplacebnn") or kind in (ValueError, TypeError, RuntimeError, FloatingPointError):
         return kind, str(error), vars(error)
@@ -33,81 +44,132 @@ def _portable(error: Exception) -> tuple[type[Exception], str, dict[str, Any]]:
 
 
 def format_ranks(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{', ...' * (len(ranks) > 8)}"
+    """Return text such as "rank 1" or "ranks 1, 3"."""
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    numbers = ", ".join(map(str, ranks[:MAX_LISTED_RANKS]))
+    if len(ranks) > MAX_LISTED_RANKS:
+        numbers += ", ..."
+    return f"{noun} {numbers}"
 
 
 class Communicator:
-    """Every method is collective. An exchange starts with a `meet`, which a rank that has failed joins too."""
+    """Exchanges values within a process group. Every rank must make the same calls, in the same order.
+
+    An exchange starts with a `barrier`. A rank that has failed joins that barrier with its error, so the other ranks
+    raise the error too and do not wait for ever.
+
+    Attributes
+    ----------
+    rank, size : int
+        This process's rank in the group, and the number of processes.
+    pending : Exception or None
+        An error on this rank that the next `barrier` will raise on all.
+    """
 
     def __init__(self, group: Any) -> None:
-        self._group, self.rank, self.size = group, distributed.get_rank(group), distributed.get_world_size(group)
-        self._nccl = "cpu:" not in distributed.get_backend_config(group)
-        self._device = torch.device("cuda", torch.cuda.current_device()) if self._nccl else CPU
-        #: A failure that waits for the next meeting.
+        self._group = group
+        self.rank = distributed.get_rank(group)
+        self.size = distributed.get_world_size(group)
+        # NCCL sends only tensors that are on the GPU.
+        self._gpu_only = "cpu:" not in distributed.get_backend_config(group)
+        self._device = torch.device("cuda", torch.cuda.current_device()) if self._gpu_only else CPU
         self.pending: Exception | None = None
 
     @contextmanager
-    def _connected(self) -> Iterator[None]:
+    def _explain_lost_connection(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
             message = f"Another rank died, or did not arrive within the process group's timeout: {error}"
-            raise _shared(RuntimeError(message)) from error
+            raise _mark_do_not_send(RuntimeError(message)) from error
 
-    def _objects(self, pickled: bytes) -> list[Any]:
-        everyones = [b""] * self.size
-        with self._connected(), CPU:
-            distributed.all_gather_object(everyones, pickled, self._group)
-        return list(map(pickle.loads, everyones))
+    def _exchange(self, pickled: bytes) -> list[Any]:
+        """Send this rank's pickle, and return every rank's unpickled value."""
+        received = [b""] * self.size
+        with self._explain_lost_connection(), CPU:
+            distributed.all_gather_object(received, pickled, self._group)
+        return list(map(pickle.loads, received))
 
     def barrier(self, topic: Any, flag: bool = False, failure: Exception | None = None) -> bool:
-        """Wait for the others, which must have come for the same `topic`. Returns whether any raised its flag."""
-        # A pending failure is the cause of whatever has gone wrong since, here or on another rank.
-        error, urgency = self.pending or failure, 2 if self.pending else int(failure is not None)
-        self.pending, code = None, zlib.crc32(repr(topic).encode())
-        header = torch.tensor([urgency, flag, code, -code], device=self._device)
-        with self._connected():
-            distributed.all_reduce(header, distributed.ReduceOp.MAX, self._group)
-            failed, flagged, highest, lowest = header.tolist()
-        if failed:
-            self._raise_everywhere(error if urgency == failed else None)
-        if highest != -lowest:
-            raise _shared(RuntimeError(OUT_OF_STEP))
-        return bool(flagged)
+        """Wait for all the ranks, and return whether any of them set `flag`.
 
-    def _raise_everywhere(self, own: Exception | None) -> None:
-        errors = self._objects(pickle.dumps(None if own is None else _portable(own)))
-        kind, message, attributes = next(filter(None, errors))
-        ranks = [rank for rank, error in enumerate(errors) if error and error[:2] == (kind, message)]
-        if own is not None and len(ranks) == self.size:
-            raise _shared(own)
+        If any rank has a `failure` or a pending error, all raise it. All raise a RuntimeError if their `topic`s differ,
+        which means that they have reached different points in the program.
+        """
+        error: Exception | None
+        if self.pending is not None:
+            error = self.pending
+            priority = _PENDING_ERROR
+        else:
+            error = failure
+            priority = _NO_ERROR if failure is None else _NEW_ERROR
+        self.pending = None
+        checksum = zlib.crc32(repr(topic).encode())
+        # The maximum of the negated checksums gives their minimum in the same message.
+        header = torch.tensor([priority, flag, checksum, -checksum], device=self._device)
+        with self._explain_lost_connection():
+            distributed.all_reduce(header, distributed.ReduceOp.MAX, self._group)
+            max_priority, any_flag, max_checksum, negated_min_checksum = header.tolist()
+        if max_priority != _NO_ERROR:
+            self._raise_on_all_ranks(error if priority == max_priority else None)
+        if max_checksum != -negated_min_checksum:
+            raise _mark_do_not_send(RuntimeError(OUT_OF_STEP))
+        return bool(any_flag)
+
+    def _raise_on_all_ranks(self, local_error: Exception | None) -> None:
+        """Raise the error of the lowest failed rank. The message names the ranks that had it, unless all did."""
+        description = None if local_error is None else _describe_error(local_error)
+        descriptions = self._exchange(pickle.dumps(description))
+        kind, message, attributes = next(filter(None, descriptions))
+        ranks = [rank for rank, other in enumerate(descriptions) if other and other[:2] == (kind, message)]
+        if local_error is not None and len(ranks) == self.size:
+            raise _mark_do_not_send(local_error)
+        # The constructor is skipped, since its arguments are unknown.
         error = kind.__new__(kind)
-        error.args, error.__dict__ = (f"On {format_ranks(ranks)}: {message}",), attributes
-        raise _shared(error) from own
+        error.args = (f"On {format_ranks(ranks)}: {message}",)
+        error.__dict__ = attributes
+        raise _mark_do_not_send(error) from local_error
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Take a failure in this block to the meeting that the others hold next."""
+        """Send any error in this block to the other ranks, which raise it at their next `barrier`."""
         try:
             yield
         except Exception as error:
-            if not hasattr(error, _SHARED):
+            if not hasattr(error, _DO_NOT_SEND):
                 self.barrier("failure", failure=error)
             raise
 
     def gather(self, value: Any, device: torch.device = CPU) -> list[Any]:
-        """Every rank's value, in order, with its tensors on `device`."""
+        """Return every rank's `value`, in rank order, with its tensors on `device`."""
         with self.together():
+            # The copy is needed on the CPU too: the pickle of a slice would hold the whole tensor's storage.
             pickled = pickle.dumps(moved(value, CPU))
         self.barrier("gather")
-        return moved(self._objects(pickled), device)
+        values = self._exchange(pickled)
+        return values if device == CPU else moved(values, device)
+
+    def on_all_ranks(self, condition: bool) -> bool:
+        """Return whether `condition` is true on every rank."""
+        return not self.barrier("condition", flag=not condition)
 
     def add(self, tensors: list[Tensor]) -> None:
-        """Replace each by its sum over the ranks, in one message for each dtype, with no meeting."""
+        """Overwrite each tensor with its sum over the ranks. This takes one message per dtype, and no barrier."""
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-            alike = [tensor for tensor in tensors if tensor.dtype == dtype]
-            flat = torch.cat([tensor.flatten() for tensor in alike]).to(self._device if self._nccl else None)
-            with self._connected():
-                distributed.all_reduce(flat, group=self._group)
-            for tensor, piece in zip(alike, flat.split([tensor.numel() for tensor in alike])):
+            same_dtype = [tensor for tensor in tensors if tensor.dtype == dtype]
+            if len(same_dtype) == 1 and self._can_send_in_place(same_dtype[0]):
+                self._all_reduce(same_dtype[0].view(-1))
+                continue
+            flat = torch.cat([tensor.flatten() for tensor in same_dtype])
+            if self._gpu_only:
+                flat = flat.to(self._device)
+            self._all_reduce(flat)
+            for tensor, piece in zip(same_dtype, flat.split([tensor.numel() for tensor in same_dtype])):
                 tensor.copy_(piece.view(tensor.shape))
+
+    def _can_send_in_place(self, tensor: Tensor) -> bool:
+        return tensor.is_contiguous() and (not self._gpu_only or tensor.device == self._device)
+
+    def _all_reduce(self, flat: Tensor) -> None:
+        with self._explain_lost_connection():
+            distributed.all_reduce(flat, group=self._group)

@@ -1,133 +1,84 @@
-"""Rows of data in batches, and the one function that sums over them."""
+"""The rows of one process: batching, caching and summing over them."""
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import warn
 from laplacebnn.core.runtime import progress_bar
+from laplacebnn.data.base import BaseData
 from laplacebnn.data.batch import Batch, join, row_shapes
-from laplacebnn.data.inputs import (
-    as_inputs,
-    as_tensor,
-    byte_size,
-    column_names,
-    count_rows,
-    is_array,
-    map_inputs,
-    row_size,
-)
+from laplacebnn.data.inputs import byte_size, column_names, is_array, map_inputs, row_size
+from laplacebnn.data.loaders import as_batch, as_loader, drops_rows, is_empty, is_xy_pair, split_batch
 
+#: Data up to this size is copied into memory.
 HELD_BYTES = 64 * 2**20
-LABEL_KEYS = ("labels", "label")
+#: The batch size of a pass that only counts the rows.
+COUNTING_BATCH_ROWS = 1024
 
 
 class NoRowsError(ValueError):
-    """The data is empty, as only a shard may be."""
+    """The data has no rows. Only a `Shard` may be empty."""
 
 
-def as_loader(source: Any) -> Any:
-    """A `Dataset` yields single rows, which would pass for batches."""
-    single_rows = isinstance(source, Dataset) and not isinstance(source, IterableDataset)
-    return DataLoader(source, batch_size=256) if single_rows else source
-
-
-def split_batch(batch: Any) -> tuple[Any, Any]:
-    """The inputs and targets of a loader's batch. The targets are None where it has none."""
-    if isinstance(batch, Mapping):
-        key = next((key for key in LABEL_KEYS if key in batch), None)
-        return {name: value for name, value in batch.items() if name != key}, key and batch[key]
-    if not isinstance(batch, tuple | list):
-        return batch, None
-    if len(batch) not in (1, 2):
-        raise ValueError(f"A batch has {len(batch)} items. Yield (x, y), or ((x1, x2), y) for two inputs.")
-    x = batch[0]
-    # torch's collation turns a tuple of inputs into a list.
-    several = isinstance(x, list) and all(isinstance(item, Tensor) for item in x)
-    return tuple(x) if several else x, batch[1] if len(batch) == 2 else None
-
-
-def _is_pair(data: Any) -> bool:
-    """Whether this is (x, y), and not a list of two batches."""
-    if not isinstance(data, tuple | list) or len(data) != 2:
-        return False
-    y = data[1]
-    return not (isinstance(y, Mapping) or (isinstance(y, tuple | list) and len(y) == 2 and is_array(y[1])))
-
-
-def _is_empty(value: Any) -> bool:
-    if isinstance(value, Mapping | tuple | list):
-        return all(map(_is_empty, value.values() if isinstance(value, Mapping) else value))
-    return tuple(getattr(value, "shape", ()))[:1] == (0,)
-
-
-def _as_batch(raw: Any) -> Batch:
-    x, y = split_batch(raw)
-    if y is None:
-        raise ValueError(
-            'The data has no targets. Pass (x, y), or a loader whose batches are (x, y) or dicts with a "labels" entry.'
-        )
-    batch = Batch(map_inputs(Tensor.detach, as_inputs(x)), as_tensor(y, "y").detach())
-    if count_rows(batch.x) != len(batch.y):
-        raise ValueError(
-            f"x has {count_rows(batch.x)} rows but y has {len(batch.y)}. Give them the same length, "
-            "with one row per example."
-        )
-    return batch
-
-
-class Data:
-    """The user's rows, as (x, y) or as an iterable of batches.
+class Data(BaseData):
+    """The user's rows, given as (x, y) or as an iterable of batches. `BaseData` documents the methods.
 
     Attributes
     ----------
     first : Batch
-        The first batch as it came, from which a model learns how to `prepare` the rest.
+        The first batch. It is not prepared, unless the data is cached.
+    in_memory : bool
+        Whether the rows were given as (x, y), or have been cached.
+    columns : tuple of str or None
+        The column names, if x is a data frame.
     prepare : callable
-        Checks a batch, given the number of its first row, and gives it the network's dtype and device.
+        `prepare(batch, first_row)` checks a batch and gives it the network's dtype and device. `first_row` is the
+        batch's position in the data, for error messages. It does nothing until a `Problem` sets it.
     """
 
     def __init__(self, source: Any) -> None:
         source = as_loader(source)
-        self.in_memory = _is_pair(source)
         if not isinstance(source, Iterable) or is_array(source):
             raise TypeError(f"data must be (x, y) or a loader of batches, not {type(source).__name__}.")
-        self.one_shot = isinstance(source, Iterator)
+        self.in_memory = is_xy_pair(source)
         self._source: Any = [source] if self.in_memory else source
-        stream = itertools.filterfalse(_is_empty, self._source)
-        raw = next(stream, None)
-        if raw is None:
+        stream = itertools.filterfalse(is_empty, self._source)
+        loaded = next(stream, None)
+        if loaded is None:
             raise NoRowsError("The data has no rows. Pass at least one example; a generator may be used up.")
-        self.first = _as_batch(raw)
-        self.columns = column_names(split_batch(raw)[0])
+        super().__init__(as_batch(loaded), one_shot=isinstance(source, Iterator))
+        self.columns = column_names(split_batch(loaded)[0])
         self.prepare: Callable[[Batch, int], Batch] = lambda batch, first_row: batch
-        self.progress = False
-        self._unread: Iterator[Any] | None = itertools.chain([raw], stream)
-        self._held: list[Batch] | None = None
+        # The pass that was started to look at the first batch. The next reader finishes it.
+        self._started_pass: Iterator[Any] | None = itertools.chain([loaded], stream)
+        self._cache: list[Batch] | None = None
         self._rows: int | None = None
         if self.in_memory:
-            self._source, self._unread, self._rows = [self.first], None, len(self.first.y)
-        if isinstance(source, DataLoader) and source.drop_last and _drops_rows(source):
+            self._source = [self.first]
+            self._started_pass = None
+            self._rows = len(self.first.y)
+        if drops_rows(source):
             warn("The loader has drop_last=True, so its last rows are left out. Set drop_last=False.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_unread": None}
+        # A running iterator cannot be copied.
+        return {**self.__dict__, "_started_pass": None}
 
     @property
     def rows(self) -> int:
-        """The number of rows, which may cost a pass."""
         if self._rows is None:
-            self._rows = sum(len(batch.y) for batch in self.batches(1024))
+            self._rows = sum(len(batch.y) for batch in self.batches(COUNTING_BATCH_ROWS))
         return self._rows
 
     @property
     def expected_rows(self) -> int | None:
-        """The number of rows as a loader announces it, or None where counting would use the data up."""
         sampler = getattr(self._source, "sampler", None)
         if self._rows is None and isinstance(sampler, Sized) and getattr(self._source, "batch_size", None):
             return len(sampler)
@@ -135,47 +86,48 @@ class Data:
 
     @property
     def table(self) -> Batch | None:
-        """Every row in one batch, if the rows are held and all have one shape."""
-        return self._held[0] if self._held and len(self._held) == 1 else None
+        return self._cache[0] if self._cache and len(self._cache) == 1 else None
 
     @property
     def is_table(self) -> bool:
         return self.table is not None
 
-    def require_second_pass(self, reason: str) -> None:
-        if self.one_shot:
-            raise ValueError(
-                f"The data is a one-shot iterator, but {reason} needs more than one pass. "
-                "Pass a list of its batches, or a DataLoader."
-            )
-
     def _read(self) -> Iterator[Batch]:
-        stream, self._unread = self._unread, None
+        """Return one pass over the source's batches, not yet prepared."""
+        stream = self._started_pass
+        self._started_pass = None
         if stream is None:
             self.require_second_pass("this")
-            stream = itertools.filterfalse(_is_empty, self._source)
-        return map(_as_batch, stream)
+            stream = itertools.filterfalse(is_empty, self._source)
+        return map(as_batch, stream)
 
     def batches(self, rows: int) -> Iterator[Batch]:
-        """Prepared batches, cut or joined to take the memory of `rows` rows shaped like the first."""
-        done, waiting, size = 0, list[Batch](), 0
-        for batch in self._held or self._read():
-            limit = max(1, rows * row_size(self.first.x) // row_size(batch.x))
-            for start in range(0, len(batch.y), limit):
-                piece = batch if len(batch.y) <= limit else batch.take(slice(start, start + limit))
-                piece = piece if self._held else self.prepare(piece, done)
-                if waiting and (size + len(piece.y) > limit or row_shapes(piece) != row_shapes(waiting[0])):
-                    yield join(waiting)
-                    waiting, size = [], 0
-                waiting.append(piece)
-                done, size = done + len(piece.y), size + len(piece.y)
-        if not waiting:
+        # Large batches are cut into pieces, and pieces of one shape are buffered until they fill a batch.
+        buffer: list[Batch] = []
+        buffered_rows = 0
+        rows_read = 0
+        for batch in self._cache or self._read():
+            max_rows = max(1, rows * row_size(self.first.x) // row_size(batch.x))
+            for start in range(0, len(batch.y), max_rows):
+                piece = batch if len(batch.y) <= max_rows else batch.take(slice(start, start + max_rows))
+                if not self._cache:
+                    piece = self.prepare(piece, rows_read)
+                if buffer and (buffered_rows + len(piece.y) > max_rows or row_shapes(piece) != row_shapes(buffer[0])):
+                    yield join(buffer)
+                    buffer = []
+                    buffered_rows = 0
+                buffer.append(piece)
+                buffered_rows += len(piece.y)
+                rows_read += len(piece.y)
+        if not buffer:
             raise ValueError("The data gave no rows on a second pass. Pass a list or a DataLoader.")
-        self._rows = done
-        yield join(waiting)
+        self._rows = rows_read
+        yield join(buffer)
+
+    def all_gather(self, items: list[Any]) -> list[Any]:
+        return items
 
     def sum(self, term: Callable[[Batch], list[Any]], rows: int) -> list[Any]:
-        """Add up `term` over all rows. Its entries are fresh tensors, which add, or lists, which join."""
         batches = self.batches(rows)
         if self.progress:
             batches = progress_bar("Reading the data", True, batches, unit=" batches")
@@ -188,70 +140,70 @@ class Data:
                 total[index] += entry
         return total
 
+    def minibatches(self, rows: int) -> Iterator[Batch]:
+        while True:
+            yield from self._epoch(rows)
+
+    def _epoch(self, rows: int) -> Iterator[Batch]:
+        """Yield one pass of minibatches, in a random order if the rows are in memory."""
+        table = self.table
+        if table is not None and len(table.y) <= rows:
+            yield table
+        elif table is not None:
+            for indices in _shuffled_indices(len(table.y), rows, table.y.device):
+                yield table.take(indices)
+        elif self._cache:
+            # The rows may differ in shape, so whole batches are shuffled.
+            batches = list(self.batches(rows))
+            for index in torch.randperm(len(batches), device=CPU).tolist():
+                yield batches[index]
+        elif self.in_memory:
+            for indices in _shuffled_indices(len(self.first.y), rows, CPU):
+                yield self.prepare(self.first.take(indices), 0)
+        else:
+            yield from self.batches(rows)
+
     def estimate(self, term: Callable[[Batch], list[Tensor]], minibatches: Iterator[Batch]) -> list[Tensor]:
-        """The sum of `term` over all rows, estimated from the next minibatch."""
         batch = next(minibatches)
         return [entry.mul_(self.rows / len(batch.y)) for entry in term(batch)]
 
-    def all_gather(self, items: list[Any]) -> list[Any]:
-        """What was found from `batches`, for all rows. Only on a shard is that more than was given."""
-        return items
-
     def common_seed(self, seed: int | None) -> int | None:
-        """The seed for draws that go into a sum, which must be the same wherever its rows are."""
         return seed
 
     def some_rows(self, count: int) -> Batch:
-        """Up to this many prepared rows, the same on every call."""
-        first = self.first.take(slice(count))
-        return first if self._held else self.prepare(first, 0)
+        """Return up to `count` rows of the first batch, the same on every call."""
+        example = self.first.take(slice(count))
+        return example if self._cache else self.prepare(example, 0)
 
     def fair_rows(self, count: int) -> Batch | None:
-        """A fair sample of about this many rows, if that costs no pass. Held rows are scattered already."""
         if not self.in_memory:
             return None
-        return self.table.take(slice(count)) if self.table else next(self.minibatches(count))
-
-    def minibatches(self, rows: int) -> Iterator[Batch]:
-        """Batches without end. Rows in memory are shuffled anew on each pass; a loader keeps its own order."""
-        whole = self.table or (self.first if self.in_memory and not self._held else None)
-        while True:
-            if whole is None:
-                batches = self.batches(rows)
-                if self._held:
-                    listed = list(batches)
-                    batches = (listed[index] for index in torch.randperm(len(listed), device="cpu").tolist())
-                yield from batches
-            elif len(whole.y) <= rows and self._held:
-                yield whole
-            else:
-                order = torch.randperm(len(whole.y), device=whole.y.device if self._held else "cpu")
-                for chosen in order.tensor_split(-(-len(order) // rows)):
-                    yield whole.take(chosen) if self._held else self.prepare(whole.take(chosen), 0)
+        if self.table is not None:
+            # `_content_order` has already mixed the rows.
+            return self.table.take(slice(count))
+        return next(self.minibatches(count))
 
     def cached(self, ordered: bool = True) -> "Data":
-        """The same rows, checked, and copied into memory if they are few enough.
-
-        `ordered` sorts them by content. A search for w_MAP amplifies rounding, so only a fixed order of
-        summation makes its result independent of the order in which the rows came.
-        """
-        kept, size = [], 0
-        for batch in self.batches(max(1, HELD_BYTES // 64 // row_size(self.first.x))):
-            size += byte_size(*batch.tensors)
-            if size <= HELD_BYTES:
-                kept.append(batch)
+        # Each batch is a small part of the limit, so little is read beyond it.
+        batch_numel = HELD_BYTES // 64
+        batches = []
+        total_bytes = 0
+        for batch in self.batches(max(1, batch_numel // row_size(self.first.x))):
+            total_bytes += byte_size(*batch.tensors)
+            if total_bytes <= HELD_BYTES:
+                batches.append(batch)
             elif not self.in_memory:
-                break
-        if size > HELD_BYTES:
+                break  # Rows in memory are cheap to read, so all of those are checked.
+        if total_bytes > HELD_BYTES:
             return self
-        if all(row_shapes(batch) == row_shapes(kept[0]) for batch in kept):
-            table = join(kept)
-            order = _content_order(table) if ordered else torch.arange(len(table.y), device=table.y.device)
-            return self.replaced([table.take(order)])
-        return self.replaced([Batch(map_inputs(Tensor.clone, x), y.clone()) for x, y in kept])
+        if any(row_shapes(batch) != row_shapes(batches[0]) for batch in batches):
+            return self._with_cache([Batch(map_inputs(Tensor.clone, x), y.clone()) for x, y in batches])
+        table = join(batches)
+        order = _content_order(table) if ordered else torch.arange(len(table.y), device=table.y.device)
+        # Indexing by a tensor copies, so the cache never shares the user's memory.
+        return self._with_cache([table.take(order)])
 
     def mapped(self, change: Callable[[Batch], Batch | None], rows: int, most_rows: float) -> "Data | None":
-        """The changed batches, in memory, or None if there are too many rows or the change refuses a batch."""
         if (self.expected_rows or 0) > most_rows:
             return None
         changed = []
@@ -259,29 +211,39 @@ class Data:
             if batch is None:
                 return None
             changed.append(batch)
-        return self.replaced(changed)
+        return self._with_cache(changed)
 
     def with_rows(self, prepared: Batch) -> "Data | None":
-        """These rows and some more, if they are held in one table."""
-        return self.table and self.replaced([self.table, prepared])
+        if self.table is None:
+            return None
+        return self._with_cache([self.table, prepared])
 
-    def replaced(self, prepared: list[Batch]) -> "Data":
+    def _with_cache(self, prepared: list[Batch]) -> "Data":
+        """Return a copy whose rows are the `prepared` batches."""
         data = copy.copy(self)
-        data._held, data._source, data.first = prepared, None, prepared[0]
-        data._rows, data.in_memory, data.one_shot = sum(len(batch.y) for batch in prepared), True, False
+        data._cache = prepared
+        data._source = None
+        data._rows = sum(len(batch.y) for batch in prepared)
+        data.first = prepared[0]
+        data.in_memory = True
+        data.one_shot = False
         return data
 
 
-def _drops_rows(loader: DataLoader) -> bool:
-    return not isinstance(loader.sampler, Sized) or len(loader.sampler) % (loader.batch_size or 1) != 0
+def _shuffled_indices(total: int, batch_size: int, device: torch.device) -> Sequence[Tensor]:
+    """Split a random permutation of `total` indices into nearly equal parts of at most `batch_size`."""
+    return torch.randperm(total, device=device).tensor_split(math.ceil(total / batch_size))
 
 
 def _content_order(table: Batch) -> Tensor:
-    """Sort by a fixed projection with no simple ratios, on which only equal rows tie."""
+    """Return a permutation [N] that sorts the rows by a hash of their values, whatever order they came in.
+
+    The hash projects each row on a fixed vector whose entries have no simple ratios, so only equal rows tie.
+    """
     key = torch.zeros(len(table.y), dtype=torch.float64, device=table.y.device)
     for number, tensor in enumerate(table.tensors, start=1):
         flat = tensor.reshape(len(key), -1).double()
-        steps = torch.arange(1, flat.shape[1] + 1, dtype=key.dtype, device=key.device)
-        key += flat @ (steps.square() * number**0.5).sin()
-    # The sine scatters neighbours, so that any run of rows is a fair sample.
+        columns = torch.arange(1, flat.shape[1] + 1, dtype=key.dtype, device=key.device)
+        key += flat @ (columns.square() * number**0.5).sin()
+    # The sine separates similar rows, so that any slice of the sorted rows is a representative sample.
     return (key * 1e3).sin().argsort(stable=True)

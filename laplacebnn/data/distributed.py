@@ -1,4 +1,4 @@
-"""Rows that are spread over processes, behind the interface of `Data`."""
+"""Rows that are spread over processes, behind the interface of `BaseData`."""
 
 import dataclasses
 import itertools
@@ -11,16 +11,20 @@ import torch
 from torch import Tensor, distributed
 
 from laplacebnn.core.runtime import seeded
+from laplacebnn.data.base import BaseData
 from laplacebnn.data.batch import Batch, join, row_shapes
 from laplacebnn.data.communicator import OUT_OF_STEP, Communicator
 from laplacebnn.data.dataset import Data
+
+#: `check_agreement` compares at most this many weights.
+MAX_COMPARED_WEIGHTS = 1000
 
 
 class Shard:
     """This process's rows, of data that is spread over a `torch.distributed` group.
 
-    It goes wherever training or validation data does. Every process makes the same call with its own shard, and gets
-    the same, whole result.
+    Pass it wherever training or validation data is accepted. Every process makes the same call with its own shard,
+    and gets the same result, for all the data.
 
     Parameters
     ----------
@@ -38,52 +42,77 @@ class Shard:
             )
         if distributed.get_rank(group) < 0:
             raise ValueError("This process is not in the group, so it can hold no Shard of it.")
-        self.data, self._communicator = data, Communicator(group)
+        self.data = data
+        self._communicator = Communicator(group)
 
     def __repr__(self) -> str:
         return f"Shard(rank {self._communicator.rank} of {self._communicator.size})"
 
 
-def _common_seed(peers: Communicator, seed: int | None) -> int:
-    return peers.gather(int(torch.randint(2**62, (), device="cpu")) if seed is None else seed)[0]
+def _common_seed(communicator: Communicator, seed: int | None) -> int:
+    """Return rank 0's seed, which is drawn at random if it is None."""
+    if seed is None:
+        seed = int(torch.randint(2**62, (), device="cpu"))
+    return communicator.gather(seed)[0]
+
+
+def _check_same_options(communicator: Communicator, options: Any) -> None:
+    descriptions = communicator.gather(repr(options))
+    for rank, description in enumerate(descriptions):
+        if description != descriptions[0]:
+            raise ValueError(
+                f"Every rank must make the same call. Rank 0 has {descriptions[0]}, and rank {rank} has {description}."
+            )
 
 
 @contextmanager
 def synchronized(data: Any, seed: int | None, device: torch.device, options: Any = None) -> Iterator[None]:
-    """Seed a computation. On a `Shard` all ranks take rank 0's seed, must have the same `options`, and fail as one."""
+    """Seed the block, and if `data` is a `Shard`, keep the ranks in step throughout it.
+
+    All ranks then use rank 0's seed, must pass `options` with the same repr, and raise any error that one of them has.
+    """
     if not isinstance(data, Shard):
         with seeded(seed, device):
             yield
         return
-    peers = data._communicator
-    with peers.together():
-        given = peers.gather(repr(options))
-        if other := next((rank for rank, text in enumerate(given) if text != given[0]), None):
-            raise ValueError(
-                f"Every rank must make the same call. Rank 0 has {given[0]}, and rank {other} has {given[other]}."
-            )
-        with seeded(_common_seed(peers, seed), device):
+    communicator = data._communicator
+    with communicator.together():
+        _check_same_options(communicator, options)
+        with seeded(_common_seed(communicator, seed), device):
             yield
-        peers.barrier("the end")
+        communicator.barrier("the end")
 
 
 def check_agreement(data: Any, weights: Tensor) -> None:
-    """Each rank has done its own arithmetic on the common sums, and a difference there would otherwise go unseen."""
-    if isinstance(data, Shard):
-        sample = weights[:: 1 + len(weights) // 1000]
-        first, *others = data._communicator.gather(sample)
-        if any((other - first).norm() > torch.finfo(first.dtype).eps ** 0.5 * first.norm() for other in others):
-            raise RuntimeError(OUT_OF_STEP)
+    """If `data` is a `Shard`, raise a RuntimeError unless all ranks have the same `weights` [P], up to rounding.
+
+    Each rank computes its own weights from the shared sums, so a difference would otherwise go unnoticed.
+    """
+    if not isinstance(data, Shard):
+        return
+    stride = 1 + len(weights) // MAX_COMPARED_WEIGHTS
+    first, *others = data._communicator.gather(weights[::stride])
+    tolerance = torch.finfo(first.dtype).eps ** 0.5 * first.norm()
+    if any((other - first).norm() > tolerance for other in others):
+        raise RuntimeError(OUT_OF_STEP)
 
 
-def _parts(entries: list[Any]) -> tuple[list[Tensor], list[list[Any]]]:
-    """The tensors and the lists among the entries of a sum, and among the fields of those that are dataclasses."""
-    parts = [part for e in entries for part in (vars(e).values() if dataclasses.is_dataclass(e) else [e])]
-    return [part for part in parts if isinstance(part, Tensor)], [part for part in parts if isinstance(part, list)]
+def _tensors_and_lists(entries: list[Any]) -> tuple[list[Tensor], list[list[Any]]]:
+    """Return the tensors and the lists among the entries of a sum, including those in the fields of dataclasses."""
+    values: list[Any] = []
+    for entry in entries:
+        if dataclasses.is_dataclass(entry):
+            values.extend(vars(entry).values())
+        else:
+            values.append(entry)
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    lists = [value for value in values if isinstance(value, list)]
+    return tensors, lists
 
 
-def _nothing(entries: list[Any]) -> list[Any]:
-    tensors, lists = _parts(entries)
+def _zeroed(entries: list[Any]) -> list[Any]:
+    """Zero the tensors and empty the lists in `entries`, in place, and return it: the sum over no rows."""
+    tensors, lists = _tensors_and_lists(entries)
     for tensor in tensors:
         tensor.zero_()
     for items in lists:
@@ -91,127 +120,163 @@ def _nothing(entries: list[Any]) -> list[Any]:
     return entries
 
 
-class ShardedData(Data):
-    """Everything that a rank learns of it is the same on all ranks, so that they take the same branches.
+class ShardedData(BaseData):
+    """The rows of all the ranks in a process group. `BaseData` documents the methods.
+
+    Every rank must make the same calls. Apart from `batches` and `minibatches`, each call gives the same answer on all
+    ranks, so that they take the same branches.
 
     Parameters
     ----------
-    own : Data or None
+    communicator : Communicator
+    local : Data or None
         This rank's rows, if it has any.
     example : Batch
-        A few prepared rows that all ranks have. They give an empty rank the shapes of its zeros.
+        A few prepared rows, the same on all ranks. A rank with no rows finds the shapes of a sum from them.
     """
 
-    def __init__(self, peers: Communicator, own: Data | None, example: Batch) -> None:
-        self._communicator, self._own, self.first, self.progress = peers, own, example, False
-        self._rows, self._held, self._device = None, None, example.y.device
+    def __init__(self, communicator: Communicator, local: Data | None, example: Batch) -> None:
+        self._communicator = communicator
+        self._local = local
+        self._device = example.y.device
+        self._rows: int | None = None
         self._last_estimate: list[Tensor] = []
-        self.one_shot = any(peers.gather(own is not None and own.one_shot))
+        rereadable = self._true_of_every_shard(lambda local: not local.one_shot)
+        super().__init__(example, one_shot=not rereadable)
+
+    def _true_of_every_shard(self, condition: Callable[[Data], bool]) -> bool:
+        """Return whether `condition` holds on every rank that has rows."""
+        return self._communicator.on_all_ranks(self._local is None or condition(self._local))
 
     @contextmanager
-    def _alone(self, turn: int = 0) -> Iterator[None]:
-        """Work on this rank's rows draws its own random numbers, and leaves the common stream where it was."""
+    def _local_random_stream(self, index: int = 0) -> Iterator[None]:
+        """Give this rank its own random numbers, without advancing the generator that all ranks keep in step."""
         with torch.random.fork_rng(devices=[]):
             seed = int(torch.randint(2**40, (), device="cpu"))
-        with seeded(seed + self._communicator.rank + self._communicator.size * turn, self._device):
+        with seeded(seed + self._communicator.rank + self._communicator.size * index, self._device):
             yield
 
-    def _each(self, work: Callable[[Data], Any], empty: Any = None) -> Any:
-        with self._communicator.together(), self._alone():
-            return empty if self._own is None else work(self._own)
+    def _run_locally(self, function: Callable[[Data], Any], if_empty: Any = None) -> Any:
+        """Return `function` of this rank's rows, or `if_empty` if it has none. An error is raised on all ranks."""
+        with self._communicator.together(), self._local_random_stream():
+            return if_empty if self._local is None else function(self._local)
 
-    @property
-    def rows(self) -> int:
-        if self._rows is None:
-            self._rows = sum(self._communicator.gather(self._each(lambda own: own.rows, 0)))
-        return self._rows
-
-    @property
-    def expected_rows(self) -> int | None:
-        counts = self._communicator.gather(self._each(lambda own: own.expected_rows, 0))
-        return None if None in counts else sum(counts)
-
-    @property
-    def is_table(self) -> bool:
-        return all(self._communicator.gather(self._own is None or self._own.is_table))
-
-    def batches(self, rows: int) -> Iterator[Batch]:
-        """This rank's alone. What is found from them must be `pooled`."""
-        batches = iter(()) if self._own is None else self._own.batches(rows)
-        return self._drawn_alone(batches)
-
-    def _drawn_alone(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        for turn in itertools.count():
-            with self._alone(turn):
+    def _read_locally(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Yield the batches, reading each with this rank's own random numbers, since a loader may shuffle."""
+        for index in itertools.count():
+            with self._local_random_stream(index):
                 batch = next(batches, None)
             if batch is None:
                 return
             yield batch
 
-    def all_gather(self, items: list[Any]) -> list[Any]:
-        return [item for some in self._communicator.gather(items, self._device) for item in some]
+    @property
+    def rows(self) -> int:
+        if self._rows is None:
+            local_rows = self._run_locally(lambda local: local.rows, if_empty=0)
+            self._rows = sum(self._communicator.gather(local_rows))
+        return self._rows
 
-    def common_seed(self, seed: int | None) -> int | None:
-        return _common_seed(self._communicator, seed)
+    @property
+    def expected_rows(self) -> int | None:
+        local_rows = self._run_locally(lambda local: local.expected_rows, if_empty=0)
+        counts = self._communicator.gather(local_rows)
+        return None if None in counts else sum(counts)
+
+    @property
+    def table(self) -> None:
+        return None
+
+    @property
+    def is_table(self) -> bool:
+        return self._true_of_every_shard(lambda local: local.is_table)
+
+    def batches(self, rows: int) -> Iterator[Batch]:
+        """Yield only this rank's rows. Combine what is computed from them with `all_gather`."""
+        if self._local is None:
+            return iter(())
+        return self._read_locally(self._local.batches(rows))
+
+    def all_gather(self, items: list[Any]) -> list[Any]:
+        return list(itertools.chain(*self._communicator.gather(items, self._device)))
 
     def sum(self, term: Callable[[Batch], list[Any]], rows: int) -> list[Any]:
-        with self._communicator.together(), self._alone():
-            if self._own is not None:
-                self._own.progress = self.progress
-            total = _nothing(term(self.first)) if self._own is None else self._own.sum(term, rows)
-        tensors, lists = _parts(total)
-        if self._communicator.barrier([tensor.shape for tensor in tensors], flag=any(lists)):
-            for items, everyones in zip(lists, zip(*self._communicator.gather(lists, self._device))):
-                items[:] = itertools.chain(*everyones)
+        with self._communicator.together(), self._local_random_stream():
+            if self._local is None:
+                total = _zeroed(term(self.first))
+            else:
+                self._local.progress = self.progress
+                total = self._local.sum(term, rows)
+        tensors, lists = _tensors_and_lists(total)
+        any_rank_has_items = self._communicator.barrier([tensor.shape for tensor in tensors], flag=any(lists))
+        if any_rank_has_items:
+            lists_by_rank = self._communicator.gather(lists, self._device)
+            for index, items in enumerate(lists):
+                items[:] = [item for rank_lists in lists_by_rank for item in rank_lists[index]]
         self._communicator.add(tensors)
         return total
 
     def minibatches(self, rows: int) -> Iterator[Batch]:
-        """This rank's part of each, in proportion to its rows."""
-        total = self.rows  # counted by all ranks, the empty ones too
-        if self._own is None:
+        """Yield this rank's part of each minibatch, in proportion to its share of the rows."""
+        total_rows = self.rows  # This is collective, so an empty rank must take part too.
+        if self._local is None:
             return itertools.repeat(self.first)
-        return self._drawn_alone(self._own.minibatches(math.ceil(rows * self._own.rows / total)))
+        return self._read_locally(self._local.minibatches(math.ceil(rows * self._local.rows / total_rows)))
 
     def estimate(self, term: Callable[[Batch], list[Tensor]], minibatches: Iterator[Batch]) -> list[Tensor]:
-        """A meeting would wait for the device in every step. A rank that fails sends NaN until there is one."""
+        """Add up the ranks' estimates without a barrier, which would wait for the device at every step.
+
+        A rank that fails keeps its error pending, and contributes NaN until the next barrier raises the error.
+        """
+        communicator = self._communicator
         try:
-            if self._own is None or self._communicator.pending:
-                total = _nothing(term(self.first))
+            if self._local is None or communicator.pending:
+                total = _zeroed(term(self.first))
             else:
-                total = self._own.estimate(term, minibatches)
+                total = self._local.estimate(term, minibatches)
         except Exception as error:
-            self._communicator.pending = self._communicator.pending or error
+            if communicator.pending is None:
+                communicator.pending = error
+            # Only the shapes matter here. `term` may fail again, so it is the last resort.
             total = [torch.empty_like(entry) for entry in self._last_estimate] or term(self.first)
-        if self._communicator.pending:
+        if communicator.pending:
             total = [entry.fill_(math.nan) for entry in total]
         self._last_estimate = total
-        self._communicator.add(total)
+        communicator.add(total)
         return total
 
+    def common_seed(self, seed: int | None) -> int | None:
+        return _common_seed(self._communicator, seed)
+
     def some_rows(self, count: int) -> Batch:
-        return self.fair_rows(count) or self.first
+        sample = self.fair_rows(count)
+        return self.first if sample is None else sample
 
     def fair_rows(self, count: int) -> Batch | None:
-        total = self.rows if all(self._communicator.gather(self._own is None or self._own.in_memory)) else None
-        if total is None:
+        if not self._true_of_every_shard(lambda local: local.in_memory):
             return None
-        mine = self._each(lambda own: own.fair_rows(math.ceil(count * own.rows / total)))
-        pieces = self.all_gather([] if mine is None else [mine])
-        return join([piece for piece in pieces if row_shapes(piece) == row_shapes(pieces[0])]).take(slice(count))
+        total_rows = self.rows
+        local_sample = self._run_locally(lambda local: local.fair_rows(math.ceil(count * local.rows / total_rows)))
+        samples = self.all_gather([] if local_sample is None else [local_sample])
+        joinable = [sample for sample in samples if row_shapes(sample) == row_shapes(samples[0])]
+        return join(joinable).take(slice(count))
 
-    def cached(self, ordered: bool = True) -> Data:
-        return ShardedData(self._communicator, self._each(lambda own: own.cached(ordered)), self.first)
+    def cached(self, ordered: bool = True) -> "ShardedData":
+        return ShardedData(self._communicator, self._run_locally(lambda local: local.cached(ordered)), self.first)
 
-    def mapped(self, change: Callable[[Batch], Batch | None], rows: int, most_rows: float) -> Data | None:
-        own, example = self._each(lambda own: own.mapped(change, rows, most_rows)), change(self.first)
-        if not all(self._communicator.gather(own is not None or self._own is None)) or example is None:
+    def mapped(self, change: Callable[[Batch], Batch | None], rows: int, most_rows: float) -> "ShardedData | None":
+        changed = self._run_locally(lambda local: local.mapped(change, rows, most_rows))
+        example = change(self.first)
+        if not self._true_of_every_shard(lambda _: changed is not None) or example is None:
             return None
-        return ShardedData(self._communicator, own, example)
+        return ShardedData(self._communicator, changed, example)
 
-    def with_rows(self, prepared: Batch) -> Data | None:
+    def with_rows(self, prepared: Batch) -> "ShardedData | None":
+        """Append the rows on the first rank that has any, so that sums count them once."""
         if not self.is_table:
             return None
-        taker = self._communicator.gather(self._own is not None).index(True)
-        own = self._own and (self._own.with_rows(prepared) if self._communicator.rank == taker else self._own)
-        return ShardedData(self._communicator, own, self.first)
+        local = self._local
+        receiver = self._communicator.gather(local is not None).index(True)
+        if local is not None and self._communicator.rank == receiver:
+            local = local.with_rows(prepared)
+        return ShardedData(self._communicator, local, self.first)

@@ -1,4 +1,4 @@
-"""From tensors, arrays, lists and data frames to tensors, alone or in a tuple or dict."""
+"""Converting arrays, lists and data frames to tensors, and handling a network's one or several inputs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -7,19 +7,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+#: What a network is called with: one tensor, positional arguments or keyword arguments.
 Inputs: TypeAlias = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
 
 
 def column_names(value: Any) -> tuple[str, ...] | None:
+    """Return a data frame's column names, or None for anything else."""
     return tuple(map(str, value.columns)) if hasattr(value, "columns") else None
 
 
 def is_array(value: Any) -> bool:
+    """Return whether `value` has a shape of at least one axis, as tensors, arrays and data frames do."""
     return len(getattr(value, "shape", ())) > 0
 
 
 def as_tensor(value: Any, name: str) -> Tensor:
-    """A tensor of real numbers with at least one row. It may share the user's memory: never write to it."""
+    """Convert `value` to a dense, real tensor with at least one row. Errors call it `name`.
+
+    The result may share the user's memory, so never write to it.
+    """
     if not isinstance(value, Tensor):
         value = torch.from_numpy(np.require(_as_numbers(value, name), requirements=["C", "W"]))
     if value.is_complex():
@@ -32,6 +38,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
 
 
 def _as_numbers(value: Any, name: str) -> np.ndarray:
+    """Convert `value` to a numeric array of a dtype that torch supports."""
     try:
         array = np.asarray(value.toarray() if hasattr(value, "toarray") else value)
     except (ValueError, TypeError) as error:
@@ -44,40 +51,50 @@ def _as_numbers(value: Any, name: str) -> np.ndarray:
         return array.astype(np.float64, copy=False)
     if array.ndim == 0:
         raise TypeError(f"{name} must be a tensor, an array or a data frame, not {type(value).__name__}.")
-    table, names = array.reshape(len(array), -1), column_names(value)
+    table = array.reshape(len(array), -1)
+    names = column_names(value)
     columns = []
     for index, column in enumerate(table.T):
-        place = f"Column {names[index] if names else index!r} of {name}" if array.ndim > 1 else name
-        columns.append(_column_as_floats(column, place))
+        label = names[index] if names else index
+        description = f"Column {label!r} of {name}" if array.ndim > 1 else name
+        columns.append(_column_as_floats(column, description))
     return np.stack(columns, axis=1).reshape(array.shape)
 
 
-def _column_as_floats(column: np.ndarray, place: str) -> np.ndarray:
+def _column_as_floats(column: np.ndarray, description: str) -> np.ndarray:
+    """Convert a column of Python objects to float64. `description` names the column in errors."""
     if column.dtype.kind in "mM":
-        raise ValueError(f"{place} holds dates or durations. Convert them to numbers.")
+        raise ValueError(f"{description} holds dates or durations. Convert them to numbers.")
     # pandas' NA has no float value. As NaN, it is reported with the other missing values.
     items = [np.nan if type(item).__name__ == "NAType" else item for item in column.tolist()]
     try:
         return np.array(items, dtype=np.float64)
     except (ValueError, TypeError) as error:
         raise ValueError(
-            f"{place} holds text or other values that are not numbers ({error}). "
+            f"{description} holds text or other values that are not numbers ({error}). "
             "Drop it, or encode it: one-hot columns for an input, indices from 0 for class labels."
         ) from error
 
 
 def check_finite(value: Tensor, name: str, first_row: int = 0, columns: Sequence[str] | None = None) -> None:
-    # One sum is far cheaper than a mask, and is finite unless something needs a closer look.
+    """Raise a ValueError that gives the row and column of the first NaN or infinity in `value`.
+
+    `first_row` is the position of this batch in the whole data, and `columns` are the columns' names.
+    """
+    # A finite sum proves that every entry is finite, and is far cheaper than a mask. It may overflow, though.
     if not value.is_floating_point() or value.detach().sum().isfinite() or value.isfinite().all():
         return
     row, *rest = (~value.isfinite()).nonzero()[0].tolist()
     kind = "NaN (a missing value)" if value[(row, *rest)].isnan() else "infinity"
-    column = f", column {columns[rest[0]] if columns else rest[0]!r}" if len(rest) == 1 else ""
-    raise ValueError(f"{name} holds {kind} at row {first_row + row}{column}. Drop or impute such rows.")
+    position = f"row {first_row + row}"
+    if len(rest) == 1:
+        column = columns[rest[0]] if columns else rest[0]
+        position += f", column {column!r}"
+    raise ValueError(f"{name} holds {kind} at {position}. Drop or impute such rows.")
 
 
 def as_inputs(x: Any) -> Inputs:
-    """A network's inputs. A tuple of arrays or a mapping is several inputs; anything else is one."""
+    """Convert `x` to a network's inputs. A tuple of arrays or a mapping is several inputs; anything else is one."""
     inputs: Inputs
     if isinstance(x, Mapping):
         inputs = {key: as_tensor(value, f"x[{key!r}]") for key, value in x.items()}
@@ -92,10 +109,16 @@ def as_inputs(x: Any) -> Inputs:
 
 
 def tensors_of(x: Inputs) -> Sequence[Tensor]:
-    return (x,) if isinstance(x, Tensor) else tuple(x.values()) if isinstance(x, dict) else x
+    """Return the tensors in `x`, in order."""
+    if isinstance(x, Tensor):
+        return (x,)
+    if isinstance(x, dict):
+        return tuple(x.values())
+    return x
 
 
 def map_inputs(function: Callable[..., Tensor], x: Inputs, *others: Any) -> Inputs:
+    """Apply `function` to each tensor in `x`, and to the matching tensors of `others`, keeping the structure."""
     if isinstance(x, Tensor):
         return function(x, *others)
     if isinstance(x, dict):
@@ -104,16 +127,20 @@ def map_inputs(function: Callable[..., Tensor], x: Inputs, *others: Any) -> Inpu
 
 
 def count_rows(x: Inputs) -> int:
+    """Return the number of examples in `x`."""
     return tensors_of(x)[0].shape[0]
 
 
 def row_size(x: Inputs) -> int:
+    """Return the number of elements in one example, over all the inputs, and at least 1."""
     return max(1, sum(tensor.shape[1:].numel() for tensor in tensors_of(x)))
 
 
 def take_rows(x: Inputs, rows: slice | Tensor | list[int]) -> Inputs:
+    """Return the selected rows of every input."""
     return map_inputs(lambda tensor: tensor[rows], x)
 
 
 def byte_size(*tensors: Tensor | None) -> int:
+    """Return the total size of the tensors' elements, in bytes. None counts as 0."""
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors if tensor is not None)

@@ -1,0 +1,83 @@
+"""Reading the forms in which users pass data: (x, y) pairs, datasets, and loaders of tuples or dicts."""
+
+from collections.abc import Mapping, Sized
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from laplacebnn.data.batch import Batch
+from laplacebnn.data.inputs import as_inputs, as_tensor, count_rows, is_array, map_inputs
+
+#: The keys under which a dict batch may hold its targets.
+LABEL_KEYS = ("labels", "label")
+#: The batch size in which a `Dataset` is read.
+DATASET_BATCH_SIZE = 256
+
+
+def as_loader(source: Any) -> Any:
+    """Wrap a map-style `Dataset` in a `DataLoader`, or its rows would be taken for batches. Return all else as is."""
+    if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
+        return DataLoader(source, batch_size=DATASET_BATCH_SIZE)
+    return source
+
+
+def drops_rows(source: Any) -> bool:
+    """Return whether `source` is a `DataLoader` whose `drop_last` may leave rows out."""
+    if not isinstance(source, DataLoader) or not source.drop_last:
+        return False
+    return not isinstance(source.sampler, Sized) or len(source.sampler) % (source.batch_size or 1) != 0
+
+
+def is_xy_pair(source: Any) -> bool:
+    """Return whether `source` is one (x, y) pair, as opposed to a loader or a list of two batches."""
+    if not isinstance(source, tuple | list) or len(source) != 2:
+        return False
+    second = source[1]
+    if isinstance(second, Mapping):
+        return False
+    second_is_batch = isinstance(second, tuple | list) and len(second) == 2 and is_array(second[1])
+    return not second_is_batch
+
+
+def is_empty(value: Any) -> bool:
+    """Return whether an array, or every array in a nest of dicts, tuples and lists, has no rows."""
+    if isinstance(value, Mapping):
+        return all(map(is_empty, value.values()))
+    if isinstance(value, tuple | list):
+        return all(map(is_empty, value))
+    return is_array(value) and value.shape[0] == 0
+
+
+def split_batch(batch: Any) -> tuple[Any, Any]:
+    """Return the inputs and the targets of a loader's batch. The targets are None if it has none."""
+    if isinstance(batch, Mapping):
+        label_key = next((key for key in LABEL_KEYS if key in batch), None)
+        inputs = {key: value for key, value in batch.items() if key != label_key}
+        return inputs, None if label_key is None else batch[label_key]
+    if not isinstance(batch, tuple | list):
+        return batch, None
+    if len(batch) not in (1, 2):
+        raise ValueError(f"A batch has {len(batch)} items. Yield (x, y), or ((x1, x2), y) for two inputs.")
+    x = batch[0]
+    y = batch[1] if len(batch) == 2 else None
+    # torch's collation turns a tuple of inputs into a list.
+    if isinstance(x, list) and all(isinstance(item, Tensor) for item in x):
+        x = tuple(x)
+    return x, y
+
+
+def as_batch(loaded: Any) -> Batch:
+    """Convert what a loader yielded to a `Batch` of detached tensors."""
+    x, y = split_batch(loaded)
+    if y is None:
+        raise ValueError(
+            'The data has no targets. Pass (x, y), or a loader whose batches are (x, y) or dicts with a "labels" entry.'
+        )
+    batch = Batch(map_inputs(Tensor.detach, as_inputs(x)), as_tensor(y, "y").detach())
+    if count_rows(batch.x) != len(batch.y):
+        raise ValueError(
+            f"x has {count_rows(batch.x)} rows but y has {len(batch.y)}. Give them the same length, "
+            "with one row per example."
+        )
+    return batch
