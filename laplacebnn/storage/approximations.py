@@ -87,7 +87,7 @@ def describe_vae(fitted: FittedVAE) -> Saved:
 def restored_vae(saved: Saved, own: Own) -> FittedVAE:
     options = VAE(**saved["options"], **{part: passed_back(own, part, f"your {part}") for part in saved["own"]})
     like = saved["state"]["centre"]
-    network = options._network(saved["shape"], like.dtype, like.device)
+    network = options._build_network(saved["shape"], like.dtype, like.device)
     fill(network, saved["state"], "= or ".join(saved["own"]))
     return FittedVAE(options, network, *_run(saved), saved["columns"])
 

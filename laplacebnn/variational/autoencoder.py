@@ -1,7 +1,10 @@
-"""The networks of a VAE and all of its fitted state, in one module."""
+"""The networks of a VAE and all of its fitted state, in one module.
+
+In shapes, B counts rows, S counts samples of z, and `size` is the number of values in one row.
+"""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,29 +17,59 @@ from laplacebnn.model.mlp import mlp
 from laplacebnn.variational.family import log_softplus
 from laplacebnn.variational.flows import FlowFamily
 
-#: The least learned noise, in standard deviations of the data. With none, a constant column has no optimum.
-LEAST_NOISE = 1e-3
+#: The floor on the learned noise, in standard deviations of the data. Without it, a constant column has no optimum.
+MIN_NOISE = 1e-3
+#: Multiplies the raw noise. Adam moves a parameter by about its learning rate per step, which is too slow for a scale
+#: that spans orders of magnitude.
+RAW_NOISE_GAIN = 4
+#: The number of rows on which a user's module is tried.
 EXAMPLE_ROWS = 3
+#: A query decodes about this many batches of samples at once.
+BATCHES_PER_QUERY = 8
 
 
-def _probe(name: str, module: nn.Module, given: Tensor) -> Tensor:
+def _example_output(name: str, module: nn.Module, example: Tensor) -> Tensor:
+    """Run the user's encoder or decoder on `example`, and check that it returns one tensor with the same rows."""
     try:
         with torch.no_grad():
-            output: Any = module.eval()(given)
+            output: Any = module.eval()(example)
     except (RuntimeError, IndexError, ValueError) as error:
-        shape = ", ".join(["rows", *map(str, given.shape[1:])])
-        raise ValueError(f"The {name} must take a {given.dtype} tensor [{shape}], but it failed: {error}") from error
-    if not isinstance(output, Tensor) or output.shape[:1] != (len(given),) or not output.numel():
+        shape = ", ".join(["rows", *map(str, example.shape[1:])])
+        raise ValueError(f"The {name} must take a {example.dtype} tensor [{shape}], but it failed: {error}") from error
+    if not isinstance(output, Tensor) or output.shape[:1] != (len(example),) or not output.numel():
         found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         wanted = "features [rows, ...]; the VAE adds the mean and scale" if name == "encoder" else "rows shaped like x"
-        raise ValueError(f"The {name} returned {found} for {len(given)} rows. It must return one tensor of {wanted}.")
+        raise ValueError(f"The {name} returned {found} for {len(example)} rows. It must return one tensor of {wanted}.")
     return output
 
 
 class Autoencoder(nn.Module):
-    """q(z | x) and p(x | z), under the prior N(0, I). It takes `encoder` and `decoder` for its own.
+    """The approximate posterior q(z | x) and the likelihood p(x | z), under the prior z ~ N(0, I).
 
-    A default network works on standardised rows, and the user's on rows as they are.
+    A default encoder or decoder works on standardised rows, and a user's works on the rows as they are. Saved files
+    and pickles hold the names of this module's attributes.
+
+    Parameters
+    ----------
+    shape : tuple of int
+        The shape of one row.
+    latent, likelihood, hidden
+        As in `VAE`.
+    encoder, decoder : torch.nn.Module or None
+        They are trained in place, so pass copies. None builds a default network.
+    flow : FlowFamily or None
+        The flow that follows the diagonal Gaussian in q.
+    like : Tensor
+        Gives the dtype and device.
+
+    Attributes
+    ----------
+    centre, spread : Tensor [size]
+        The mean and the standard deviation of the training rows.
+    binary : bool
+        Whether the likelihood is Bernoulli.
+    head : torch.nn.Linear
+        Maps the encoder's features to the parameters of q.
     """
 
     centre: Tensor
@@ -54,117 +87,182 @@ class Autoencoder(nn.Module):
         like: Tensor,
     ) -> None:
         super().__init__()
-        self.shape, self.latent, self.flow, size = shape, latent, flow, math.prod(shape)
+        self.shape = shape
+        self.latent = latent
+        self.flow = flow
         self.binary = likelihood == "bernoulli" or isinstance(likelihood, Bernoulli)
-        self.default_encoder, self.default_decoder = encoder is None, decoder is None
+        self.default_encoder = encoder is None
+        self.default_decoder = decoder is None
+        size = math.prod(shape)
         self.register_buffer("centre", like.new_zeros(size))
         self.register_buffer("spread", like.new_ones(size))
+
         if encoder is None:
-            encoder, features = mlp(size, hidden, 1, activation="silu", dtype=like.dtype)[:-1], (size, *hidden)[-1]
+            # The head takes the place of the perceptron's output layer.
+            encoder = mlp(size, hidden, 1, activation="silu", dtype=like.dtype)[:-1]
+            n_features = hidden[-1] if hidden else size
         else:
-            features = _probe("encoder", encoder, like.new_zeros(EXAMPLE_ROWS, *shape))[0].numel()
+            n_features = _example_output("encoder", encoder, like.new_zeros(EXAMPLE_ROWS, *shape))[0].numel()
         if decoder is None:
             decoder = mlp(latent, hidden[::-1], size, activation="silu", dtype=like.dtype)
         else:
-            found = _probe("decoder", decoder, like.new_zeros(EXAMPLE_ROWS, latent)).shape[1:]
-            if found != shape and (len(found) > 1 or found.numel() != size):
-                raise ValueError(
-                    f"The decoder returns rows of shape {tuple(found)}, but they must have the shape of x's, {shape}, "
-                    f"or be flat: one {'logit' if self.binary else 'mean'} for each of its {size} values."
-                )
-        self.encoder, self.decoder = encoder, decoder
-        identity = flow.identity(like.new_zeros(latent)).flatten() if flow else like.new_zeros(0)
-        self.head = nn.Linear(features, 2 * latent + len(identity), dtype=like.dtype, device=like.device)
-        with torch.no_grad():
-            self.head.weight[latent:] = 0
-            self.head.bias[2 * latent :] = identity
+            self._check_decoder(decoder, like)
+        self.encoder = encoder
+        self.decoder = decoder
+        self.head = self._build_head(n_features, like)
+
         if isinstance(likelihood, Gaussian):
             self.register_buffer("fixed_noise", self._fixed_noise(likelihood, like))
-        # A table's columns have units of their own, and an image's pixels share theirs.
-        learned = like.new_zeros(size if len(shape) < 2 else 1)
-        self.raw_noise = nn.Parameter(learned) if likelihood == "gaussian" else None
+        n_noise_levels = size if self._has_columns else 1
+        self.raw_noise = nn.Parameter(like.new_zeros(n_noise_levels)) if likelihood == "gaussian" else None
         self.to(like.device)
 
+    @property
+    def _has_columns(self) -> bool:
+        """Whether the rows are a table's, whose columns each have their own unit. An image's pixels share one."""
+        return len(self.shape) < 2
+
+    def _check_decoder(self, decoder: nn.Module, like: Tensor) -> None:
+        size = math.prod(self.shape)
+        found = _example_output("decoder", decoder, like.new_zeros(EXAMPLE_ROWS, self.latent)).shape[1:]
+        if found != self.shape and (len(found) > 1 or found.numel() != size):
+            raise ValueError(
+                f"The decoder returns rows of shape {tuple(found)}, but they must have the shape of x's, {self.shape}, "
+                f"or be flat: one {'logit' if self.binary else 'mean'} for each of its {size} values."
+            )
+
+    def _build_head(self, n_features: int, like: Tensor) -> nn.Linear:
+        """Return the head, initialised so that only the mean of q depends on x and the flow is the identity."""
+        identity = self.flow.identity(like.new_zeros(self.latent)).flatten() if self.flow else like.new_zeros(0)
+        head = nn.Linear(n_features, 2 * self.latent + len(identity), dtype=like.dtype, device=like.device)
+        with torch.no_grad():
+            head.weight[self.latent :] = 0
+            head.bias[2 * self.latent :] = identity
+        return head
+
     def _fixed_noise(self, likelihood: Gaussian, like: Tensor) -> Tensor:
-        beta, columns = like.new_tensor(likelihood.beta).flatten(), (1, *self.shape)[-1]
+        """Return the standard deviation beta^-1/2 of each value in a flat row, [size]."""
+        beta = like.new_tensor(likelihood.beta).flatten()
+        columns = self.shape[-1] if self.shape else 1
         if len(beta) not in (1, columns):
             raise ValueError(f"beta has {len(beta)} values, but x has {columns} columns. Give one, or one for each.")
         return beta.rsqrt().expand(self.shape or (1,)).flatten().clone()
 
     @torch.no_grad()
     def standardise(self, batches: Iterable[Tensor]) -> int:
-        """Take the centre and spread from one pass over the rows, and count them."""
-        count, mean, squares = 0, *self.centre.new_zeros(2, len(self.centre), dtype=torch.float64)
+        """Set the data's mean and standard deviation in one pass (Welford's method), and return the number of rows."""
+        count = 0
+        mean = torch.zeros_like(self.centre, dtype=torch.float64)
+        sum_of_squares = torch.zeros_like(mean)
         for batch in batches:
             rows = batch.reshape(len(batch), -1).double()
-            # From the first row, a constant column's offsets are exactly 0.
-            mean = mean if count else rows[0].clone()
-            count, offsets = count + len(rows), rows - mean
-            mean += offsets.sum(0) / count
-            squares += (offsets * (rows - mean)).sum(0)
+            if count == 0:
+                # Starting at the first row makes a constant column's deviations exactly 0.
+                mean = rows[0].clone()
+            count += len(rows)
+            deviations = rows - mean
+            mean += deviations.sum(0) / count
+            sum_of_squares += (deviations * (rows - mean)).sum(0)
         if self.binary:
+            # The pseudo-counts keep the logit of the mean finite.
             self.centre.copy_((count * mean + 0.5) / (count + 1))
             return count
-        spread = ((squares if len(self.shape) < 2 else squares.mean()) / count).sqrt()
+        if not self._has_columns:
+            sum_of_squares = sum_of_squares.mean()
         self.centre.copy_(mean)
-        self.spread.copy_(spread)
+        self.spread.copy_((sum_of_squares / count).sqrt())
         return count
 
     def train(self, mode: bool = True) -> "Autoencoder":
-        """A frozen part keeps its batch statistics, and has no dropout."""
+        """Set the mode, but leave frozen modules in eval mode, with fixed batch statistics and no dropout."""
         super().train(mode)
-        for part in self.modules() if mode else ():
-            learned = [parameter.requires_grad for parameter in part.parameters()]
-            if not any(learned) and (learned or part is self.encoder or part is self.decoder):
-                part.eval()
+        if not mode:
+            return self
+        for module in self.modules():
+            trainable = [parameter.requires_grad for parameter in module.parameters()]
+            # A layer with no parameters, such as dropout, follows the module that holds it.
+            decides_for_itself = bool(trainable) or module is self.encoder or module is self.decoder
+            if decides_for_itself and not any(trainable):
+                module.eval()
         return self
 
     @property
-    def _unit(self) -> Tensor:
+    def _nonzero_std(self) -> Tensor:
+        """The data's standard deviation, with 1 for a constant column, [size]."""
         return self.spread.where(self.spread > 0, 1.0)
 
     @property
     def noise(self) -> Tensor:
-        """The Gaussian likelihood's standard deviation for each value of a flat row."""
+        """The Gaussian likelihood's standard deviation for each value in a flat row, [size]."""
         if self.raw_noise is None:
             return self.get_buffer("fixed_noise")
-        # The default decoder gets a constant column exactly, so there the noise starts at its least.
-        reach = self.spread if self.default_decoder else self._unit
-        # Adam moves a parameter by about its rate, which is too slow for a scale that spans decades.
-        return LEAST_NOISE * self._unit + reach * softplus(4 * self.raw_noise)
+        # The default decoder reproduces a constant column exactly, so its noise stays at the floor.
+        scale = self.spread if self.default_decoder else self._nonzero_std
+        return MIN_NOISE * self._nonzero_std + scale * softplus(RAW_NOISE_GAIN * self.raw_noise)
 
     def posterior(self, x: Tensor) -> Tensor:
-        """The base's mean and raw scale, then every layer's parameters: [B, ...]."""
-        features = self.encoder((x.reshape(len(x), -1) - self.centre) / self._unit if self.default_encoder else x)
-        return self.head(features.reshape(len(x), -1))
+        """Return the parameters of q(z | x), [B, ...]: the Gaussian's mean and raw scale, then each flow layer's."""
+        if self.default_encoder:
+            x = (x.reshape(len(x), -1) - self.centre) / self._nonzero_std
+        return self.head(self.encoder(x).reshape(len(x), -1))
 
-    def draw(self, posterior: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """z [S, B, D] from standard normal noise, and ln p(z) - ln q(z | x) there [S, B]."""
-        mean, rho, raw = posterior.tensor_split((self.latent, 2 * self.latent), -1)
-        log_scale = log_softplus(rho)
-        z, log_det = torch.addcmul(mean, noise, log_scale.exp()), log_scale.sum(-1)
+    def reparameterise(self, posterior: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Turn standard normal `noise` into z ~ q(z | x). Return z [S, B, latent] and ln p(z) - ln q(z | x) [S, B]."""
+        mean, raw_scale, flow_parameters = posterior.tensor_split((self.latent, 2 * self.latent), -1)
+        log_scale = log_softplus(raw_scale)
+        z = torch.addcmul(mean, noise, log_scale.exp())
+        log_det = log_scale.sum(-1)
         if self.flow:
-            z, more = self.flow.forward(raw.reshape(len(raw), self.flow.layers, -1).movedim(1, 0), z)
-            log_det = log_det + more
+            by_layer = flow_parameters.reshape(len(posterior), self.flow.layers, -1).movedim(1, 0)
+            z, flow_log_det = self.flow.forward(by_layer, z)
+            log_det = log_det + flow_log_det
         return z, log_det + 0.5 * (noise.square() - z.square()).sum(-1)
 
     def decode(self, z: Tensor) -> Tensor:
-        """Flat logits or means [..., size], from z [..., D]."""
+        """Return the flat logits or means [..., size] of p(x | z), for z [..., latent]."""
         output = self.decoder(z.reshape(-1, self.latent)).reshape(*z.shape[:-1], -1)
         if not self.default_decoder:
             return output
-        return output + self.centre.logit() if self.binary else torch.addcmul(self.centre, output, self.spread)
+        if self.binary:
+            return output + self.centre.logit()
+        return torch.addcmul(self.centre, output, self.spread)
 
     def mean(self, z: Tensor) -> Tensor:
-        """E[x | z], [..., *shape]."""
+        """Return E[x | z], [..., *shape]."""
         output = self.decode(z)
-        return (output.sigmoid() if self.binary else output).reshape((*z.shape[:-1], *self.shape))
+        mean = output.sigmoid() if self.binary else output
+        return mean.reshape((*z.shape[:-1], *self.shape))
 
-    def terms(self, x: Tensor, posterior: Tensor, draws: int) -> tuple[Tensor, Tensor]:
-        """ln p(x | z) and ln p(z) - ln q(z | x) at fresh draws, each [S, B]. Their sum is a log importance weight."""
-        z, ratio = self.draw(posterior, x.new_empty(draws, len(x), self.latent).normal_())
-        output, x = self.decode(z), x.reshape(len(x), -1)
+    def elbo_terms(self, x: Tensor, posterior: Tensor, samples: int) -> tuple[Tensor, Tensor]:
+        """Draw z ~ q(z | x), and return ln p(x | z) and ln p(z) - ln q(z | x), each [S, B]."""
+        z, log_ratio = self.reparameterise(posterior, x.new_empty(samples, len(x), self.latent).normal_())
+        output = self.decode(z)
+        x = x.reshape(len(x), -1)
         if self.binary:
-            return -binary_cross_entropy_with_logits(output, x.expand_as(output), reduction="none").sum(-1), ratio
-        noise = self.noise
-        return -0.5 * ((output - x) / noise).square().sum(-1) - (noise * math.sqrt(math.tau)).log().sum(), ratio
+            log_likelihood = -binary_cross_entropy_with_logits(output, x.expand_as(output), reduction="none").sum(-1)
+        else:
+            std = self.noise
+            log_likelihood = -0.5 * ((output - x) / std).square().sum(-1) - (std * math.sqrt(math.tau)).log().sum()
+        return log_likelihood, log_ratio
+
+    def _log_weights(self, x: Tensor, samples: int, batch_size: int) -> Iterator[Tensor]:
+        """Yield the log importance weights ln p(x, z) - ln q(z | x) of `samples` draws, in chunks [S, B]."""
+        posterior = self.posterior(x)
+        chunk_size = BATCHES_PER_QUERY * batch_size // len(x)
+        for start in range(0, samples, chunk_size):
+            log_likelihood, log_ratio = self.elbo_terms(x, posterior, min(chunk_size, samples - start))
+            yield log_likelihood + log_ratio
+
+    def elbo(self, x: Tensor, samples: int, batch_size: int) -> Tensor:
+        """Estimate each row's ELBO [B], as the mean log importance weight. x has at most `batch_size` rows."""
+        total = x.new_zeros(len(x))
+        for log_weights in self._log_weights(x, samples, batch_size):
+            total = total + log_weights.sum(0)
+        return total / samples
+
+    def log_prob(self, x: Tensor, samples: int, batch_size: int) -> Tensor:
+        """Estimate each row's ln p(x) [B], as the log mean importance weight. x has at most `batch_size` rows."""
+        total = x.new_full((len(x),), -math.inf)
+        for log_weights in self._log_weights(x, samples, batch_size):
+            total = total.logaddexp(log_weights.logsumexp(0))
+        return total - math.log(samples)

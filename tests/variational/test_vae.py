@@ -143,7 +143,7 @@ def test_held_out_rows_never_train(limit, count, size, loaded):
     rows = Rows(DataLoader(torch.arange(count).float()[:, None], loaded, shuffle=True))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dataset, "HELD_BYTES", limit)
-        rows.keep()
+        rows.cache()
     batches, held = rows.split(count, size, hold=True)
     seen = torch.stack(list(itertools.islice(batches, 20 * count // size))).unique()
     assert len(held) == count // 10
@@ -172,14 +172,14 @@ def test_the_users_modules_are_copied_and_a_state_dict_rebuilds_the_fit():
     assert encoder.training and decoder.training and encoder[0].weight.grad is None
     assert not torch.equal(vae.network.encoder[0].weight, encoder[0].weight)
     assert torch.allclose(vae.encode(x)[5:6], vae.encode(x[5:6]))
-    network = vae.options._network((2, 3), torch.float64)
+    network = vae.options._build_network((2, 3), torch.float64)
     network.load_state_dict(vae.network.state_dict())
     assert torch.equal(FittedVAE(vae.options, network, (), False).log_prob(x), vae.log_prob(x))
 
 
 def test_options_and_results_are_immutable():
     vae = brief(posterior=Planar(3))
-    assert "planar flow of 3 layers; not converged after 4 steps" in repr(vae)
+    assert "planar flow of 3 layers; NOT converged after 4 steps" in repr(vae)
     with pytest.raises(AttributeError, match="immutable"):
         vae.converged = True
     with pytest.raises(dataclasses.FrozenInstanceError):

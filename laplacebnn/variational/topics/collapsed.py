@@ -1,5 +1,6 @@
-"""Sweeps of CVB0 and CVB over a corpus in memory."""
+"""Collapsed variational Bayes (CVB) and its zeroth-order form (CVB0), over a corpus in memory."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 
@@ -10,70 +11,106 @@ from scipy import sparse
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.memory import check_memory
 from laplacebnn.variational.topics import kernels
-from laplacebnn.variational.topics.corpus import even_cuts, grid_side
+from laplacebnn.variational.topics.corpus import balanced_bounds, count_partitions
 
-#: Float32 counts drift as they are updated, so they are summed afresh this often.
-RECOUNT = 25
+#: Float32 counts drift as they are updated, so they are recomputed from q every this many sweeps.
+RECOUNT_INTERVAL = 25
+
+
+def _part_of_each(sizes: ndarray, n_parts: int) -> ndarray:
+    """Cut the items into `n_parts` runs of about equal total size, and return the index of each item's run."""
+    return np.repeat(np.arange(n_parts, dtype=np.uint8), np.diff(balanced_bounds(sizes, n_parts)))
+
+
+def _schedule_blocks(counts: sparse.csr_array, docs: ndarray) -> tuple[ndarray, list[list[slice]]]:
+    """Cut the count matrix into a square grid of blocks, and group the blocks that share no document or word.
+
+    `docs` is the document of each pair. Return a permutation that sorts the pairs by block, and for each group (a
+    wrapped diagonal of the grid) the slices of the sorted pairs that are its blocks.
+    """
+    side = count_partitions(counts)
+    grid_row = _part_of_each(np.diff(counts.indptr), side)[docs]
+    grid_column = _part_of_each(np.bincount(counts.indices, minlength=counts.shape[1]), side)[counts.indices]
+    diagonal = (grid_column + side - grid_row) % side
+    block = diagonal * side + grid_row
+    bounds = np.cumsum([0, *np.bincount(block, minlength=side**2)])
+    slices = [slice(start, end) for start, end in itertools.pairwise(bounds)]
+    groups = [slices[first : first + side] for first in range(0, side**2, side)]
+    return np.argsort(block, kind="stable"), groups
 
 
 class Collapsed:
-    """One q for each (document, word) pair.
+    """The variational distribution q(z) of collapsed VB, with one distribution over the topics for each pair.
 
-    Documents and words are cut into a grid. Blocks that share no row or column run together, each with its own copy
-    of the topic totals, which are then merged.
+    Blocks of pairs that share no document or word are updated in parallel, by `parallel_map`. Each block works on its
+    own copy of the topic totals, and the changes are then added up.
+
+    Attributes
+    ----------
+    pairs : array [pairs, 2]
+        The document and the word of each pair.
+    counts : array [pairs]
+        How often the word occurs in the document.
+    q : array [pairs, K]
     """
 
-    def __init__(self, counts: sparse.csr_array, topics: int, random: np.random.RandomState, spread: Callable) -> None:
-        needed = 4 * topics * (counts.nnz + 6 * sum(counts.shape)) + 40 * counts.nnz
-        what = f"A vector of {topics:,} topics for each of {counts.nnz:,} document-word pairs"
-        check_memory(needed, CPU, what, "InputBatches the corpus in pieces to partial_fit, which keeps none.")
-        side, sizes, self._spread, self._sweeps = grid_side(counts), np.diff(counts.indptr), spread, 0
-        uses = np.bincount(counts.indices, minlength=counts.shape[1])
-        doc_part, word_part = (
-            np.repeat(np.arange(side, dtype=np.uint8), np.diff(even_cuts(s, side))) for s in (sizes, uses)
-        )
-        docs = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
-        row = doc_part[docs]
-        block = (word_part[counts.indices] + side - row) % side * side + row
-        order, ends = np.argsort(block, kind="stable"), np.cumsum([0, *np.bincount(block, minlength=side**2)])
-        self._rounds = [
-            [slice(*ends[first + i : first + i + 2]) for i in range(side)] for first in range(0, side**2, side)
-        ]
-        self.pairs, self.counts = np.stack([docs[order], counts.indices[order].astype(np.int32)], 1), counts.data[order]
-        self._lengths, self._shape = counts.sum(1, dtype=np.float64), counts.shape
-        # One topic for each pair. A start near the uniform q would stall there for several sweeps.
-        self.q = np.zeros((counts.nnz, topics), np.float32)
-        self.q[np.arange(counts.nnz), random.randint(topics, size=counts.nnz)] = 1
-        self._tables: list[list[ndarray]] = []
+    def __init__(
+        self, counts: sparse.csr_array, n_topics: int, random: np.random.RandomState, parallel_map: Callable
+    ) -> None:
+        # q and the tables of counts grow with the number of topics, and the index arrays do not.
+        needed_bytes = 4 * n_topics * (counts.nnz + 6 * sum(counts.shape)) + 40 * counts.nnz
+        what = f"A vector of {n_topics:,} topics for each of {counts.nnz:,} document-word pairs"
+        check_memory(needed_bytes, CPU, what, "Pass the corpus in pieces to partial_fit, which does not keep them.")
+        docs = np.repeat(np.arange(counts.shape[0], dtype=np.int32), np.diff(counts.indptr))
+        order, self._block_groups = _schedule_blocks(counts, docs)
+        self.pairs = np.stack([docs[order], counts.indices[order].astype(np.int32)], 1)
+        self.counts = counts.data[order]
+        # Each pair starts in one random topic. A start near the uniform q would stall for several sweeps.
+        self.q = np.zeros((counts.nnz, n_topics), np.float32)
+        self.q[np.arange(counts.nnz), random.randint(n_topics, size=counts.nnz)] = 1
+        self._doc_lengths = counts.sum(1, dtype=np.float64)
+        self._shape = counts.shape
+        self._parallel_map = parallel_map
+        self._sweeps = 0
+        # The counts' means and, for the second-order update, their variances. Each is (by document, by word).
+        self._moments: list[tuple[ndarray, ndarray]] = []
 
-    def expected_counts(self, variance: bool = False, dtype: type = np.float64) -> list[ndarray]:
-        """By document [D, K] and by word [V, K]: the means, or the variances."""
-        tables = [np.zeros((size, self.q.shape[1])) for size in self._shape]
+    def expected_counts(self, variance: bool = False, dtype: type = np.float64) -> tuple[ndarray, ndarray]:
+        """Return the means under q, or the variances, of the topic counts by document [D, K] and by word [V, K]."""
+        n_docs, n_words = self._shape
+        by_doc = np.zeros((n_docs, self.q.shape[1]))
+        by_word = np.zeros((n_words, self.q.shape[1]))
 
-        def add(block: slice) -> None:
-            kernels.recount(self.pairs[block], self.counts[block], self.q[block], variance, *tables)
+        def add_block(block: slice) -> None:
+            kernels.recount(self.pairs[block], self.counts[block], self.q[block], variance, by_doc, by_word)
 
-        for blocks in self._rounds:
-            list(self._spread(add, blocks))
-        return [table.astype(dtype, copy=False) for table in tables]
+        for blocks in self._block_groups:
+            list(self._parallel_map(add_block, blocks))
+        return by_doc.astype(dtype, copy=False), by_word.astype(dtype, copy=False)
 
-    def _update(self, totals: ndarray, priors: list[ndarray], block: slice) -> tuple[float, ndarray]:
-        kernel: Callable[..., float] = kernels.cvb if len(totals) > 1 else kernels.cvb0
-        own = totals.astype(np.float32)
-        moments = [(*tables, by_topic) for tables, by_topic in zip(self._tables, own)]
-        return kernel(self.pairs[block], self.counts[block], self.q[block], *moments, *priors), own - totals
+    def _update_block(self, totals: ndarray, alpha: ndarray, beta: ndarray, block: slice) -> tuple[float, ndarray]:
+        """Update one block's q. Return its log probability, and its change to the topic `totals` [moments, K]."""
+        kernel: Callable[..., float] = kernels.cvb if len(self._moments) == 2 else kernels.cvb0
+        new_totals = totals.astype(np.float32)
+        moments = [(by_doc, by_word, by_topic) for (by_doc, by_word), by_topic in zip(self._moments, new_totals)]
+        log_prob = kernel(self.pairs[block], self.counts[block], self.q[block], *moments, alpha, beta)
+        return log_prob, new_totals - totals
 
     def sweep(self, alpha: ndarray, beta: ndarray, second_order: bool) -> float:
-        """Update every pair. Returns the sum over the tokens of ln p(token | all the others)."""
-        if self._sweeps % RECOUNT == 0 or len(self._tables) != 1 + second_order:
-            self._tables = [
-                self.expected_counts(variance, np.float32) for variance in (False, True)[: 1 + second_order]
-            ]
+        """Update every pair once, by CVB or CVB0. Return the sum over the tokens of ln p(token | all the others)."""
+        n_moments = 2 if second_order else 1
+        if self._sweeps % RECOUNT_INTERVAL == 0 or len(self._moments) != n_moments:
+            self._moments = [self.expected_counts(dtype=np.float32)]
+            if second_order:
+                self._moments.append(self.expected_counts(variance=True, dtype=np.float32))
         self._sweeps += 1
-        totals = np.stack([by_doc.sum(0, dtype=np.float64) for by_doc, _ in self._tables])
+        totals = np.stack([by_doc.sum(0, dtype=np.float64) for by_doc, _ in self._moments])
         totals[0] += beta.sum()
-        priors, log_prob = [prior.astype(np.float32) for prior in (alpha, beta)], 0.0
-        for blocks in self._rounds:
-            parts, changes = zip(*self._spread(partial(self._update, totals, priors), blocks))
-            log_prob, totals = log_prob + sum(parts), totals + sum(changes)
-        return log_prob - self._lengths @ np.log(np.maximum(self._lengths - 1, 0) + alpha.sum())
+        priors = (alpha.astype(np.float32), beta.astype(np.float32))
+        log_prob = 0.0
+        for blocks in self._block_groups:
+            log_probs, changes = zip(*self._parallel_map(partial(self._update_block, totals, *priors), blocks))
+            log_prob += sum(log_probs)
+            totals = totals + sum(changes)
+        # The kernels leave out the normaliser of each document's topic proportions.
+        return log_prob - self._doc_lengths @ np.log(np.maximum(self._doc_lengths - 1, 0) + alpha.sum())

@@ -1,4 +1,4 @@
-"""Count matrices: checked, and in the form that the kernels read."""
+"""Checking a matrix of word counts, converting it for the kernels, and dividing it among threads."""
 
 from typing import Any
 
@@ -6,12 +6,15 @@ import numpy as np
 from numpy import ndarray
 from scipy import sparse
 
-#: Up to here float32 holds every whole number.
+#: Float32 holds every whole number up to this one exactly.
 LARGEST_COUNT = 2**24
+#: Corpora with at least these numbers of pairs are cut into 4 and 8 parts.
+MEDIUM_CORPUS_PAIRS = 20_000
+LARGE_CORPUS_PAIRS = 2_000_000
 
 
 def check_structure(given: Any) -> None:
-    """A sparse matrix's indices can point outside its shape, and scipy's own conversions would follow them."""
+    """Refuse a malformed sparse matrix. scipy's conversions would follow indices that point outside its shape."""
     if sparse.issparse(given) and given.format in ("csr", "csc", "bsr"):
         try:
             given.copy().check_format(full_check=True)
@@ -20,13 +23,14 @@ def check_structure(given: Any) -> None:
 
 
 def clean_counts(given: Any) -> sparse.csr_array:
-    """A copy with sorted indices, and no duplicate or zero entries."""
+    """Check the counts, and return a float32 copy with sorted indices and no duplicate or zero entries."""
     counts = sparse.csr_array(given, dtype=np.float64, copy=True)
     if (counts.data < 0).any():
         raise ValueError("Negative values in data passed to LDA. It needs word counts, as from CountVectorizer.")
     counts.sum_duplicates()
     counts.eliminate_zeros()
-    if (fractions := counts.data[counts.data != counts.data.round()]).size:
+    fractions = counts.data[counts.data != counts.data.round()]
+    if fractions.size:
         raise ValueError(
             f"X holds {fractions[0]:.4g}, but LDA needs whole-number counts, and not tf-idf weights or frequencies. "
             "Use CountVectorizer."
@@ -36,17 +40,25 @@ def clean_counts(given: Any) -> sparse.csr_array:
     return counts.astype(np.float32)
 
 
-def rows_of(counts: sparse.csr_array) -> tuple[ndarray, ndarray, ndarray]:
-    """One set of dtypes, so that the kernels compile once."""
+def csr_arrays(counts: sparse.csr_array) -> tuple[ndarray, ndarray, ndarray]:
+    """Return where each document's pairs start [D + 1], and the word and the count of each pair.
+
+    The dtypes are always the same, so that the kernels compile only once.
+    """
     return counts.indptr.astype(np.int64), counts.indices.astype(np.int32, copy=False), counts.data
 
 
-def even_cuts(sizes: ndarray, parts: int) -> ndarray:
-    """The bounds [parts + 1] of runs of about equal total size."""
-    ends = np.cumsum(sizes)
-    return np.array([0, *np.searchsorted(ends, ends[-1] * np.arange(1, parts) / parts), len(sizes)])
+def balanced_bounds(sizes: ndarray, n_parts: int) -> ndarray:
+    """Return the bounds [n_parts + 1] that cut the items into consecutive runs of about equal total size."""
+    cumulative = np.cumsum(sizes)
+    cuts = np.searchsorted(cumulative, cumulative[-1] * np.arange(1, n_parts) / n_parts)
+    return np.array([0, *cuts, len(sizes)])
 
 
-def grid_side(counts: sparse.csr_array) -> int:
-    """Into how many parts work is cut. It depends on the corpus alone, so the threads do not change the result."""
-    return 1 if counts.nnz < 20_000 else 4 if counts.nnz < 2_000_000 else 8
+def count_partitions(counts: sparse.csr_array) -> int:
+    """Return into how many parts to cut the work. It ignores the number of threads, so the result does too."""
+    if counts.nnz < MEDIUM_CORPUS_PAIRS:
+        return 1
+    if counts.nnz < LARGE_CORPUS_PAIRS:
+        return 4
+    return 8

@@ -1,7 +1,10 @@
-"""Documents under fixed topics: the step behind `transform`, stochastic CVB0 and standard VB."""
+"""Folding in: inferring documents' topics while the topics stay fixed.
 
+`transform` and stochastic CVB0 use it, and it is the E step of standard VB.
+"""
+
+import itertools
 from collections.abc import Callable
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +13,15 @@ from scipy import sparse
 from scipy.special import digamma, gammaln
 
 from laplacebnn.variational.topics import kernels
-from laplacebnn.variational.topics.corpus import even_cuts, grid_side, rows_of
+from laplacebnn.variational.topics.corpus import balanced_bounds, count_partitions, csr_arrays
+
+#: A learned prior takes this many fixed-point steps at a time, and stays within these bounds.
+PRIOR_ITERATIONS = 3
+PRIOR_BOUNDS = (1e-4, 1e4)
 
 
-class Folded(NamedTuple):
-    """Expected counts [D, K] and [V, K], and for standard VB the entropy of q(z)."""
+class FoldInResult(NamedTuple):
+    """The expected topic counts by document [D, K] and by word [V, K], and for standard VB the entropy of q(z)."""
 
     by_doc: ndarray
     by_word: ndarray
@@ -27,50 +34,76 @@ def fold_in(
     alpha: ndarray,
     collapsed: bool,
     stop: tuple[int, float],
-    spread: Callable,
+    parallel_map: Callable,
     *,
     by_word: bool = True,
-) -> Folded:
-    """`components` is [V, K], with the prior added."""
+) -> FoldInResult:
+    """Return the expected topic counts of the documents `counts` [D, V], under fixed topics.
+
+    Parameters
+    ----------
+    components : array [V, K]
+        The topics' expected word counts plus their prior.
+    collapsed : bool
+        Use CVB0 rather than standard VB.
+    stop : (int, float)
+        The most passes over a document, and the mean change in its counts below which they end.
+    by_word : bool
+        If False, the counts by word are left empty and the entropy is NaN.
+    """
     totals = components.sum(0)
-    logs = np.log(components / totals) if collapsed else digamma(components) - digamma(totals)
-    # Each word's largest weight is 1, so that nothing underflows in float32.
-    logs = np.maximum(logs - logs.max(1, keepdims=True), -35)
-    topics, (starts, *entries) = np.exp(logs, dtype=np.float32, order="C"), rows_of(counts)
-    by_doc, alpha = np.zeros((counts.shape[0], len(alpha)), np.float32), alpha.astype(np.float32)
+    log_topics = np.log(components / totals) if collapsed else digamma(components) - digamma(totals)
+    # Scale each word's largest weight to 1, so that nothing underflows in float32.
+    log_topics = np.maximum(log_topics - log_topics.max(1, keepdims=True), kernels.MIN_LOG_WEIGHT)
+    topics = np.exp(log_topics, dtype=np.float32, order="C")
+    starts, words, word_counts = csr_arrays(counts)
+    alpha = alpha.astype(np.float32)
+    doc_counts = np.zeros((counts.shape[0], len(alpha)), np.float32)
+    stop = (int(stop[0]), float(stop[1]))  # Other types would compile the kernel again.
 
-    def run(bounds: tuple[int, int]) -> tuple[float, ndarray]:
-        (first, last), sums = bounds, np.zeros((len(topics) * by_word, len(alpha)))
-        rows, limits = (starts[first : last + 1], *entries), (int(stop[0]), float(stop[1]))
-        return kernels.fold_in(rows, topics, alpha, collapsed, limits, by_doc[first:last], sums), sums
+    def fold_in_part(bounds: tuple[int, int]) -> tuple[float, ndarray]:
+        first, end = bounds
+        rows = (starts[first : end + 1], words, word_counts)
+        part_by_word = np.zeros((len(topics) if by_word else 0, len(alpha)))
+        term = kernels.fold_in(rows, topics, alpha, collapsed, stop, doc_counts[first:end], part_by_word)
+        return term, part_by_word
 
-    parts, tables = zip(*spread(run, pairwise(even_cuts(np.diff(starts), grid_side(counts)))))
-    words = sum(tables[1:], tables[0])
-    entropy = sum(parts) - float((words * logs).sum()) if by_word and not collapsed else np.nan
-    return Folded(np.maximum(by_doc, 0, dtype=np.float64), words, entropy)
+    bounds = balanced_bounds(np.diff(starts), count_partitions(counts))
+    terms, parts_by_word = zip(*parallel_map(fold_in_part, itertools.pairwise(bounds)))
+    total_by_word = sum(parts_by_word[1:], parts_by_word[0])
+    entropy = np.nan
+    if by_word and not collapsed:
+        entropy = sum(terms) - float((total_by_word * log_topics).sum())
+    return FoldInResult(np.maximum(doc_counts, 0, dtype=np.float64), total_by_word, entropy)
 
 
 def _log_dirichlet_ratio(counts: ndarray, prior: ndarray) -> float:
-    """The sum over the rows of ln B(prior + counts) - ln B(prior)."""
-    within = (gammaln(counts + prior) - gammaln(prior)).sum()
-    return float(within - (gammaln(counts.sum(1) + prior.sum()) - gammaln(prior.sum())).sum())
+    """Return the sum over the rows of ln B(prior + counts) - ln B(prior), where B is the multivariate beta function."""
+    entry_terms = (gammaln(counts + prior) - gammaln(prior)).sum()
+    row_terms = (gammaln(counts.sum(1) + prior.sum()) - gammaln(prior.sum())).sum()
+    return float(entry_terms - row_terms)
 
 
-def standard_bound(folded: Folded, alpha: ndarray, beta: ndarray) -> float:
-    """Standard VB's ELBO, with q(theta) and q(topics) at their optimum for this q(z)."""
-    return _log_dirichlet_ratio(folded.by_doc, alpha) + _log_dirichlet_ratio(folded.by_word.T, beta) + folded.entropy
+def standard_bound(result: FoldInResult, alpha: ndarray, beta: ndarray) -> float:
+    """Return standard VB's ELBO, with q(theta) and q(topics) at their optimum for this q(z)."""
+    return _log_dirichlet_ratio(result.by_doc, alpha) + _log_dirichlet_ratio(result.by_word.T, beta) + result.entropy
 
 
-def reestimated(prior: ndarray, counts: ndarray, symmetric: bool) -> ndarray:
-    """Minka's fixed point for a Dirichlet prior, given rows of expected counts.
+def reestimate_prior(prior: ndarray, counts: ndarray, symmetric: bool) -> ndarray:
+    """Update a Dirichlet prior [M] by Minka's fixed-point iteration, given expected counts [rows, M].
 
-    A small expected count is mostly 0 and sometimes 1, not a fraction, so it enters by its Poisson chance of being
-    positive. Taken as it is, it would inflate the prior.
+    A small expected count stands for a count that is usually 0 and sometimes 1, and using it as a fraction would
+    inflate the prior. So each count is treated as Poisson: its mean given that it is positive enters the update,
+    weighted by the probability of being positive.
     """
-    chance = -np.expm1(-np.maximum(counts, 1e-12))
-    positive, lengths = np.maximum(counts, 1e-12) / chance, counts.sum(1)
-    for _ in range(3):
-        gains = (chance * (digamma(positive + prior) - digamma(prior))).sum(0)
-        losses = (digamma(lengths + prior.sum()) - digamma(prior.sum())).sum()
-        prior = np.clip(prior * (gains.mean() if symmetric else gains) / losses, 1e-4, 1e4)
+    rates = np.maximum(counts, 1e-12)
+    prob_positive = -np.expm1(-rates)
+    mean_if_positive = rates / prob_positive
+    row_totals = counts.sum(1)
+    for _ in range(PRIOR_ITERATIONS):
+        numerator = (prob_positive * (digamma(mean_if_positive + prior) - digamma(prior))).sum(0)
+        if symmetric:
+            numerator = numerator.mean()
+        denominator = (digamma(row_totals + prior.sum()) - digamma(prior.sum())).sum()
+        prior = np.clip(prior * numerator / denominator, *PRIOR_BOUNDS)
     return prior

@@ -1,4 +1,9 @@
-"""The compiled inner loops. They check no bounds, and topics are the contiguous axis of every array."""
+"""The compiled inner loops.
+
+They check no bounds. The topics are the contiguous axis of every array, and each loop over them is kept simple so
+that it vectorises. The indices are d for a document, v for a word and k for a topic. A `rows` argument is the result
+of `csr_arrays`.
+"""
 
 import math
 
@@ -11,13 +16,23 @@ except ImportError as error:
     raise ImportError('LDA needs numba. Install it with: pip install "laplacebnn[topics]"') from error
 
 compiled = numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
-ZERO, HALF, ONE = float32(0), float32(0.5), float32(1)
+
+# A Python float would promote the arithmetic to float64.
+ZERO = float32(0)
+HALF = float32(0.5)
+ONE = float32(1)
+#: The floor on a log weight whose largest value is 0. A product of two such weights is still a normal float32.
+MIN_LOG_WEIGHT = -35
 
 
 @compiled
 def _exp(x: float32) -> float32:
-    """For x <= 0, to 1e-5. Unlike the library's, it vectorises."""
-    x, y = max(x, float32(-40)) * float32(1 / 64), ONE
+    """Return exp(x) for x <= 0, to within 1e-5. Unlike `math.exp`, this vectorises.
+
+    It sums the Taylor series of exp(x / 64), and squares the result six times.
+    """
+    x = max(x, float32(-40)) * float32(1 / 64)
+    y = ONE
     for order in (7, 6, 5, 4, 3, 2, 1):
         y = ONE + y * x * float32(1 / order)
     for _ in range(6):
@@ -27,124 +42,167 @@ def _exp(x: float32) -> float32:
 
 @compiled
 def _digamma(x: float) -> float:
+    """Return digamma(x), by the recurrence up to x >= 6 and then the asymptotic series."""
     shift = 0.0
     while x < 6:
-        shift, x = shift - 1 / x, x + 1
+        shift = shift - 1 / x
+        x = x + 1
     r = 1 / (x * x)
     return shift + math.log(x) - 0.5 / x - r * (1 / 12 - r * (1 / 120 - r / 252))
 
 
 @compiled
 def recount(pairs: ndarray, counts: ndarray, q: ndarray, variance: bool, by_doc: ndarray, by_word: ndarray) -> None:
-    """Add each pair's share of the counts' means, or of their variances."""
+    """Add each pair's contribution to the means of the topic counts, or to their variances, in place."""
     for pair in range(len(counts)):
         d, v = pairs[pair]
         for k in range(q.shape[1]):
-            share = counts[pair] * q[pair, k] * (ONE - q[pair, k] if variance else ONE)
-            by_doc[d, k] += share
-            by_word[v, k] += share
+            contribution = counts[pair] * q[pair, k] * (ONE - q[pair, k] if variance else ONE)
+            by_doc[d, k] += contribution
+            by_word[v, k] += contribution
 
 
 @compiled
 def cvb0(pairs: ndarray, counts: ndarray, q: ndarray, means: tuple, alpha: ndarray, beta: ndarray) -> float:
-    """Update each pair in turn. `means` is by document, by word, and by topic with the sum of beta added.
+    """Update each pair's q and the expected counts in place: q_k is proportional to
 
-    Returns the sum of each token's ln p given the others, but for its document's normaliser.
+        (n_vk + beta_v) (n_dk + alpha_k) / (n_k + sum(beta)),
+
+    where the expected counts n leave out one token of the pair. `means` holds n_dk, n_vk and n_k + sum(beta).
+    Return the sum of each token's ln p given the others, without its document's normaliser.
     """
-    (by_doc, by_word, by_topic), new, total = means, np.empty_like(alpha), 0.0
+    by_doc, by_word, by_topic = means
+    # Holds the unnormalised q, and then the change in the counts.
+    work = np.empty_like(alpha)
+    log_prob = 0.0
     for pair in range(len(counts)):
-        d, v, count, norm = pairs[pair, 0], pairs[pair, 1], counts[pair], ZERO
-        prior = beta[v]
-        for k in range(len(new)):
-            old = q[pair, k]
-            word, doc = max(by_word[v, k] - old, ZERO) + prior, max(by_doc[d, k] - old, ZERO) + alpha[k]
-            new[k] = word * doc / max(by_topic[k] - old, word)
-            norm += new[k]
-        total += count * math.log(norm)
-        scale = ONE / norm
-        for k in range(len(new)):
-            share = new[k] * scale
-            new[k], q[pair, k] = count * (share - q[pair, k]), share
-        for k in range(len(new)):
-            by_word[v, k] += new[k]
-            by_doc[d, k] += new[k]
-            by_topic[k] += new[k]
-    return total
+        d = pairs[pair, 0]
+        v = pairs[pair, 1]
+        count = counts[pair]
+        word_prior = beta[v]
+        normaliser = ZERO
+        for k in range(len(work)):
+            old_q = q[pair, k]
+            word = max(by_word[v, k] - old_q, ZERO) + word_prior
+            doc = max(by_doc[d, k] - old_q, ZERO) + alpha[k]
+            work[k] = word * doc / max(by_topic[k] - old_q, word)
+            normaliser += work[k]
+        log_prob += count * math.log(normaliser)
+        scale = ONE / normaliser
+        for k in range(len(work)):
+            new_q = work[k] * scale
+            work[k] = count * (new_q - q[pair, k])
+            q[pair, k] = new_q
+        for k in range(len(work)):
+            by_word[v, k] += work[k]
+            by_doc[d, k] += work[k]
+            by_topic[k] += work[k]
+    return log_prob
 
 
 @compiled
 def cvb(
     pairs: ndarray, counts: ndarray, q: ndarray, means: tuple, variances: tuple, alpha: ndarray, beta: ndarray
 ) -> float:
-    """The same with the second-order terms (Teh, Newman and Welling 2006)."""
-    (by_doc, by_word, by_topic), (doc_variance, word_variance, topic_variance) = means, variances
-    new, power, total = np.empty_like(alpha), np.empty_like(alpha), 0.0
+    """Do as `cvb0`, with the second-order correction of Teh, Newman and Welling (2006).
+
+    Each of the three factors (n + prior) is multiplied by exp(-var(n) / (2 (n + prior)^2)). `variances` is laid out
+    as `means` is, and is updated in place too.
+    """
+    by_doc, by_word, by_topic = means
+    var_by_doc, var_by_word, var_by_topic = variances
+    # Holds the unnormalised q, and then the change in the means.
+    work = np.empty_like(alpha)
+    # Holds the log of the correction, and then the change in the variances.
+    var_work = np.empty_like(alpha)
+    log_prob = 0.0
     for pair in range(len(counts)):
-        d, v, count, plain, norm = pairs[pair, 0], pairs[pair, 1], counts[pair], ZERO, ZERO
-        prior, top = beta[v], float32(-1e30)
-        for k in range(len(new)):
-            old = q[pair, k]
-            own = old * (ONE - old)
-            word, doc = max(by_word[v, k] - old, ZERO), max(by_doc[d, k] - old, ZERO)
-            # A count's variance is at most its mean, which rounding must not undo beside a tiny prior.
-            word_spread = min(max(word_variance[v, k] - own, ZERO), word)
-            doc_spread = min(max(doc_variance[d, k] - own, ZERO), doc)
-            word, doc = word + prior, doc + alpha[k]
-            topic = max(by_topic[k] - old, word)
-            topic_spread = min(max(topic_variance[k] - own, ZERO), topic)
-            new[k] = word * doc / topic
-            power[k] = HALF * (topic_spread / (topic * topic) - word_spread / (word * word) - doc_spread / (doc * doc))
-            plain += new[k]
-        for k in range(len(new)):
-            top = max(top, power[k])
-        for k in range(len(new)):
-            new[k] *= _exp(power[k] - top)
-            norm += new[k]
-        total += count * math.log(plain)
-        for k in range(len(new)):
-            share, old = new[k] / norm, q[pair, k]
-            new[k], power[k], q[pair, k] = count * (share - old), count * (share - old) * (ONE - share - old), share
-        for k in range(len(new)):
-            by_word[v, k] += new[k]
-            by_doc[d, k] += new[k]
-            by_topic[k] += new[k]
-        for k in range(len(new)):
-            word_variance[v, k] += power[k]
-            doc_variance[d, k] += power[k]
-            topic_variance[k] += power[k]
-    return total
+        d = pairs[pair, 0]
+        v = pairs[pair, 1]
+        count = counts[pair]
+        word_prior = beta[v]
+        uncorrected_normaliser = ZERO
+        normaliser = ZERO
+        max_correction = float32(-1e30)
+        for k in range(len(work)):
+            old_q = q[pair, k]
+            token_var = old_q * (ONE - old_q)
+            word = max(by_word[v, k] - old_q, ZERO)
+            doc = max(by_doc[d, k] - old_q, ZERO)
+            # A count's variance is at most its mean. Rounding could break that, which matters beside a tiny prior.
+            word_var = min(max(var_by_word[v, k] - token_var, ZERO), word)
+            doc_var = min(max(var_by_doc[d, k] - token_var, ZERO), doc)
+            word = word + word_prior
+            doc = doc + alpha[k]
+            topic = max(by_topic[k] - old_q, word)
+            topic_var = min(max(var_by_topic[k] - token_var, ZERO), topic)
+            work[k] = word * doc / topic
+            var_work[k] = HALF * (topic_var / (topic * topic) - word_var / (word * word) - doc_var / (doc * doc))
+            uncorrected_normaliser += work[k]
+        for k in range(len(work)):
+            max_correction = max(max_correction, var_work[k])
+        for k in range(len(work)):
+            work[k] *= _exp(var_work[k] - max_correction)
+            normaliser += work[k]
+        log_prob += count * math.log(uncorrected_normaliser)
+        for k in range(len(work)):
+            new_q = work[k] / normaliser
+            old_q = q[pair, k]
+            work[k] = count * (new_q - old_q)
+            var_work[k] = count * (new_q - old_q) * (ONE - new_q - old_q)
+            q[pair, k] = new_q
+        for k in range(len(work)):
+            by_word[v, k] += work[k]
+            by_doc[d, k] += work[k]
+            by_topic[k] += work[k]
+        for k in range(len(work)):
+            var_by_word[v, k] += var_work[k]
+            var_by_doc[d, k] += var_work[k]
+            var_by_topic[k] += var_work[k]
+    return log_prob
 
 
 @compiled
 def _collapsed_pass(
-    words: ndarray, counts: ndarray, topics: ndarray, alpha: ndarray, q: ndarray, sums: ndarray
+    words: ndarray, counts: ndarray, topics: ndarray, alpha: ndarray, q: ndarray, doc_counts: ndarray
 ) -> None:
-    new = np.empty_like(alpha)
+    """Update one document's q and its expected counts [K] in place, by CVB0 under fixed `topics` [V, K]."""
+    unnormalised = np.empty_like(alpha)
     for pair in range(len(words)):
-        v, count, norm = words[pair], counts[pair], ZERO
-        for k in range(len(new)):
-            new[k] = topics[v, k] * (max(sums[k] - q[pair, k], ZERO) + alpha[k])
-            norm += new[k]
-        scale = ONE / norm
-        for k in range(len(new)):
-            share = new[k] * scale
-            sums[k] += count * (share - q[pair, k])
-            q[pair, k] = share
+        v = words[pair]
+        count = counts[pair]
+        normaliser = ZERO
+        for k in range(len(unnormalised)):
+            unnormalised[k] = topics[v, k] * (max(doc_counts[k] - q[pair, k], ZERO) + alpha[k])
+            normaliser += unnormalised[k]
+        scale = ONE / normaliser
+        for k in range(len(unnormalised)):
+            new_q = unnormalised[k] * scale
+            doc_counts[k] += count * (new_q - q[pair, k])
+            q[pair, k] = new_q
 
 
 @compiled
-def _plain_pass(words: ndarray, counts: ndarray, topics: ndarray, weights: ndarray, q: ndarray, sums: ndarray) -> float:
-    """q proportional to topics times weights. Returns the sum of the tokens' log normalisers."""
-    sums[:], total = 0, 0.0
+def _mean_field_pass(
+    words: ndarray, counts: ndarray, topics: ndarray, weights: ndarray, q: ndarray, doc_counts: ndarray
+) -> float:
+    """Set one document's q in proportion to `topics` [V, K] times `weights` [K], and recompute its expected counts.
+
+    Return the sum of the tokens' log normalisers.
+    """
+    doc_counts[:] = 0
+    total = 0.0
     for pair in range(len(words)):
-        v, count, norm = words[pair], counts[pair], ZERO
-        for k in range(len(sums)):
-            norm += topics[v, k] * weights[k]
-        scale = ONE / norm
-        for k in range(len(sums)):
+        v = words[pair]
+        count = counts[pair]
+        normaliser = ZERO
+        for k in range(len(doc_counts)):
+            normaliser += topics[v, k] * weights[k]
+        scale = ONE / normaliser
+        for k in range(len(doc_counts)):
             q[pair, k] = topics[v, k] * weights[k] * scale
-            sums[k] += count * q[pair, k]
-        total += count * math.log(norm)
+            doc_counts[k] += count * q[pair, k]
+        total += count * math.log(normaliser)
     return total
 
 
@@ -152,53 +210,66 @@ def _plain_pass(words: ndarray, counts: ndarray, topics: ndarray, weights: ndarr
 def fold_in(
     rows: tuple, topics: ndarray, alpha: ndarray, collapsed: bool, stop: tuple, by_doc: ndarray, by_word: ndarray
 ) -> float:
-    """Each document's expected counts under fixed topics [V, K], by CVB0 or by standard VB.
+    """Write each document's expected counts under fixed `topics` [V, K] to `by_doc`, by CVB0 or by standard VB.
 
-    `stop` is the most passes, and the mean change of a count that ends them. The counts by word are added to `by_word`
-    unless it is empty. For standard VB, returns E ln p(w, z | theta, topics) - E ln q(z) - sum_k n_k E ln theta_k.
+    `stop` is the most passes, and the mean change in a count below which they end. The counts by word are added to
+    `by_word`, unless it is empty. For standard VB, return the sum over the documents of
+    E ln p(w, z | theta, topics) - E ln q(z) - sum_k n_k E ln theta_k.
     """
-    (starts, all_words, all_counts), total, weights = rows, 0.0, alpha.copy()
+    starts, all_words, all_counts = rows
+    max_passes, tolerance = stop
+    total = 0.0
+    # Proportional to exp(E ln theta), with a largest value of 1.
+    weights = alpha.copy()
     for d in range(len(starts) - 1):
-        words, counts, sums = all_words[starts[d] : starts[d + 1]], all_counts[starts[d] : starts[d + 1]], by_doc[d]
+        words = all_words[starts[d] : starts[d + 1]]
+        counts = all_counts[starts[d] : starts[d + 1]]
+        doc_counts = by_doc[d]
         q = np.empty((len(words), len(alpha)), float32)
         weights[:] = alpha / alpha.max()
-        found = _plain_pass(words, counts, topics, weights, q, sums)
-        for _ in range(stop[0]):
-            before = sums.copy()
+        log_normalisers = _mean_field_pass(words, counts, topics, weights, q, doc_counts)
+        for _ in range(max_passes):
+            previous = doc_counts.copy()
             if collapsed:
-                _collapsed_pass(words, counts, topics, alpha, q, sums)
+                _collapsed_pass(words, counts, topics, alpha, q, doc_counts)
             else:
-                top = _digamma((sums + alpha).max())
+                largest = _digamma((doc_counts + alpha).max())
                 for k in range(len(alpha)):
-                    weights[k] = math.exp(max(_digamma(sums[k] + alpha[k]) - top, -35))
-                found = _plain_pass(words, counts, topics, weights, q, sums)
-            if np.abs(sums - before).mean() < stop[1]:
+                    weights[k] = math.exp(max(_digamma(doc_counts[k] + alpha[k]) - largest, MIN_LOG_WEIGHT))
+                log_normalisers = _mean_field_pass(words, counts, topics, weights, q, doc_counts)
+            if np.abs(doc_counts - previous).mean() < tolerance:
                 break
-        total += found - (sums * np.log(weights)).sum()
-        for pair in range(len(words) if len(by_word) else 0):
-            for k in range(len(alpha)):
-                by_word[words[pair], k] += counts[pair] * q[pair, k]
+        total += log_normalisers - (doc_counts * np.log(weights)).sum()
+        if len(by_word):
+            for pair in range(len(words)):
+                for k in range(len(alpha)):
+                    by_word[words[pair], k] += counts[pair] * q[pair, k]
     return total
 
 
 @compiled
-def held_out_counts(rows: tuple, share: float) -> ndarray:
-    """Each token is held out with this probability, by draws that depend on its own document alone."""
+def held_out_counts(rows: tuple, fraction: float) -> ndarray:
+    """Hold out each token with probability `fraction`, and return the held-out count of each pair.
+
+    A hash of each document seeds its draws, so its split does not depend on the other documents.
+    """
     starts, words, counts = rows
-    held = np.zeros_like(counts)
+    held_out = np.zeros_like(counts)
     for d in range(len(starts) - 1):
-        key = 1
+        seed = 1
         for pair in range(starts[d], starts[d + 1]):
-            key = (key * 48271 + 31 * words[pair] + int(counts[pair])) % 2147483647
-        np.random.seed(key)  # numba's own generator, not numpy's
+            seed = (seed * 48271 + 31 * words[pair] + int(counts[pair])) % 2147483647  # Lehmer's constants
+        np.random.seed(seed)  # In compiled code this is numba's own generator, not numpy's.
         for pair in range(starts[d], starts[d + 1]):
-            held[pair] = np.random.binomial(int(counts[pair]), share)
-    return held
+            held_out[pair] = np.random.binomial(int(counts[pair]), fraction)
+    return held_out
 
 
 @compiled
 def log_likelihood(rows: tuple, proportions: ndarray, topics: ndarray) -> float:
-    (starts, words, counts), total = rows, 0.0
+    """Return the sum over the tokens of ln sum_k proportions[d, k] topics[v, k]."""
+    starts, words, counts = rows
+    total = 0.0
     for d in range(len(starts) - 1):
         for pair in range(starts[d], starts[d + 1]):
             total += counts[pair] * math.log((proportions[d] * topics[words[pair]]).sum())

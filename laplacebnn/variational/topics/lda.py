@@ -1,10 +1,10 @@
 """The topic model, as a scikit-learn estimator."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from joblib import effective_n_jobs
@@ -15,57 +15,88 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from laplacebnn.core.errors import ConvergenceWarning, check_choice, check_count, check_positive, positive_values, warn
+from laplacebnn.core.estimator_state import StatefulEstimator
 from laplacebnn.core.runtime import progress_bar, unchanged_on_failure
+from laplacebnn.core.serialize import State
 from laplacebnn.variational.topics import kernels
+from laplacebnn.variational.topics.coherence import mean_npmi
 from laplacebnn.variational.topics.collapsed import Collapsed
-from laplacebnn.variational.topics.corpus import check_structure, clean_counts, rows_of
-from laplacebnn.variational.topics.folding import fold_in, reestimated, standard_bound
+from laplacebnn.variational.topics.corpus import check_structure, clean_counts, csr_arrays
+from laplacebnn.variational.topics.folding import FoldInResult, fold_in, reestimate_prior, standard_bound
 
-HELD_OUT_SHARE = 0.2
-#: The first sweeps are CVB0's, with a raised document prior that fades. Fewer topics then end up merged.
-WARM_UP = 40
-#: Convergence is judged, and priors are learned, this often.
-EVERY = 5
-#: The first `partial_fit` starts from a batch fit of at most this many documents.
-FIRST_DOCUMENTS = 1000
+DEFAULT_SWEEPS = 500
+DEFAULT_ONLINE_PASSES = 10
+#: The first sweeps of a collapsed fit use CVB0 and a raised alpha that fades. Fewer topics then end up merged.
+WARM_UP_SWEEPS = 40
+#: Convergence is tested, and priors are learned, every this many sweeps.
+CHECK_INTERVAL = 5
+#: A fit runs at least this long after the warm-up, since the perplexity can be flat before the topics separate.
+MIN_SWEEPS = 20
+#: Online learning starts from a batch fit of at most this many documents and sweeps.
+INITIAL_DOCUMENTS = 1000
+INITIAL_SWEEPS = 30
+#: The fraction of the tokens that `score` and `perplexity` hold out.
+HELD_OUT_FRACTION = 0.2
+#: Keeps the perplexity finite in float64.
+MAX_LOG_PERPLEXITY = 700
 
 
-class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StatefulEstimator, BaseEstimator):
     """Latent Dirichlet allocation by collapsed variational Bayes.
 
     Parameters
     ----------
     n_components : int
+        The number of topics.
     method : {"cvb0", "cvb", "vb"}
         The zeroth- or the second-order collapsed update, or standard mean field.
     doc_topic_prior, topic_word_prior : float, vector or "auto", default 1 / n_components
-        "auto" learns a prior for each topic, or one for all words.
+        The Dirichlet priors on a document's topics and on a topic's words. "auto" learns the first with a value for
+        each topic, and the second with one value for all the words.
     max_iter : int, optional
         The most sweeps: by default 500, or for ``learning_method="online"`` 10 passes.
     tol : float
-        Stop when a sweep changes the perplexity of `history_` by less than this share.
+        Stop when a sweep changes the perplexity of `history_` by less than this fraction.
     learning_method : {"batch", "online"}
-        "online" makes `fit` take passes of `partial_fit`.
+        "online" makes `fit` pass over the corpus in minibatches, as `partial_fit` does.
     batch_size, learning_decay, learning_offset, total_samples
-        Of `partial_fit`: minibatch t has the weight (learning_offset + t) ** -learning_decay, and stands for
+        For online learning. Minibatch t has the weight (learning_offset + t) ** -learning_decay, and is scaled up to
         `total_samples` documents, by default all those seen so far.
     max_doc_update_iter, mean_change_tol
-        When the passes over one document stop.
+        The most passes over one document, and the mean change in its topic counts below which they stop.
     n_jobs : int, optional
-        Threads. They do not change the result.
+        The number of threads. It does not change the result.
     verbose : bool
-        Show a bar once a fit has lasted more than a moment.
+        Show a progress bar once a fit has lasted more than a moment.
 
     Attributes
     ----------
     components_ : array [n_components, words]
-        Expected counts plus the prior.
+        Each topic's expected word counts, plus the prior.
     doc_topic_prior_, topic_word_prior_ : float or array
     history_ : array
         The training perplexity at each sweep: of each token given the others, or for "vb" that of the ELBO.
     n_iter_, n_batch_iter_ : int
+        The number of sweeps or passes, and the number of online minibatches.
     converged_ : bool
     """
+
+    kind = "LDA"
+    saved_attributes: ClassVar[Mapping[str, str]] = {
+        "components": "components_",
+        "doc_topic_prior": "doc_topic_prior_",
+        "topic_word_prior": "topic_word_prior_",
+        "history": "history_",
+        "sweeps": "n_iter_",
+        "minibatches": "n_batch_iter_",
+        "converged": "converged_",
+        # The number of topics and the kind of method at the fit, which `set_params` does not change.
+        "topics": "_topics",
+        "collapsed": "_collapsed",
+        # The number of documents seen, and the number to which `components_` is scaled.
+        "seen": "_seen",
+        "weight": "_weight",
+    }
 
     def __init__(
         self,
@@ -87,17 +118,33 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         verbose: bool = True,
         random_state: Any = None,
     ) -> None:
-        self.n_components, self.method, self.max_iter, self.tol = n_components, method, max_iter, tol
-        self.doc_topic_prior, self.topic_word_prior = doc_topic_prior, topic_word_prior
-        self.learning_method, self.batch_size, self.total_samples = learning_method, batch_size, total_samples
-        self.learning_decay, self.learning_offset = learning_decay, learning_offset
-        self.max_doc_update_iter, self.mean_change_tol = max_doc_update_iter, mean_change_tol
-        self.n_jobs, self.verbose, self.random_state = n_jobs, verbose, random_state
+        self.n_components = n_components
+        self.method = method
+        self.doc_topic_prior = doc_topic_prior
+        self.topic_word_prior = topic_word_prior
+        self.max_iter = max_iter
+        self.tol = tol
+        self.learning_method = learning_method
+        self.batch_size = batch_size
+        self.learning_decay = learning_decay
+        self.learning_offset = learning_offset
+        self.total_samples = total_samples
+        self.max_doc_update_iter = max_doc_update_iter
+        self.mean_change_tol = mean_change_tol
+        self.n_jobs = n_jobs
+        self.verbose = verbose
+        self.random_state = random_state
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = tags.input_tags.positive_only = tags.input_tags.categorical = True
+        tags.input_tags.sparse = True
+        tags.input_tags.positive_only = True
+        tags.input_tags.categorical = True
         return tags
+
+    def to_state(self) -> State:
+        check_is_fitted(self)
+        return super().to_state()
 
     @property
     def _n_features_out(self) -> int:
@@ -106,18 +153,22 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def _check_options(self) -> None:
         check_choice("method", self.method, ("cvb0", "cvb", "vb"))
         check_choice("learning_method", self.learning_method, ("batch", "online"))
-        for name in ("n_components", "batch_size", "max_doc_update_iter", "max_iter"):
-            check_count(name, 1 if name == "max_iter" and self.max_iter is None else getattr(self, name))
-        check_positive("total_samples", 1 if self.total_samples is None else self.total_samples)
+        for name in ("n_components", "batch_size", "max_doc_update_iter"):
+            check_count(name, getattr(self, name))
+        if self.max_iter is not None:
+            check_count("max_iter", self.max_iter)
+        if self.total_samples is not None:
+            check_positive("total_samples", self.total_samples)
         for name in ("tol", "mean_change_tol", "learning_decay", "learning_offset"):
             if not 0 <= getattr(self, name) < math.inf:
                 raise ValueError(f"{name} must be a finite number of at least 0, but it is {getattr(self, name)!r}.")
 
-    def _counts(self, X: Any, reset: bool = False) -> sparse.csr_array:
+    def _validate_counts(self, X: Any, reset: bool = False) -> sparse.csr_array:
         check_structure(X)
         return clean_counts(validate_data(self, X, reset=reset, accept_sparse=("csr", "coo")))
 
-    def _given_prior(self, name: str, size: int) -> float | ndarray:
+    def _initial_prior(self, name: str, size: int) -> float | ndarray:
+        """Return the checked value of the prior option `name`: one number, or `size` of them."""
         given = getattr(self, name)
         if given is None or (isinstance(given, str) and given == "auto"):
             return 1 / self.n_components
@@ -128,159 +179,213 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             )
         return prior if prior.ndim else float(prior)
 
-    def _priors(self) -> tuple[ndarray, ndarray]:
-        return np.full(self._topics, self.doc_topic_prior_), np.full(self.n_features_in_, self.topic_word_prior_)
+    def _alpha(self) -> ndarray:
+        return np.full(self._topics, self.doc_topic_prior_)
+
+    def _beta(self) -> ndarray:
+        return np.full(self.n_features_in_, self.topic_word_prior_)
 
     @contextmanager
-    def _threads(self) -> Iterator[Callable]:
-        """A `map`. The kernels release the interpreter's lock."""
-        with ThreadPoolExecutor(threads := effective_n_jobs(self.n_jobs)) as pool:
-            yield pool.map if threads > 1 else map
+    def _thread_pool(self) -> Iterator[Callable]:
+        """Yield a `map` that runs on `n_jobs` threads. The kernels release the GIL."""
+        n_threads = effective_n_jobs(self.n_jobs)
+        with ThreadPoolExecutor(n_threads) as pool:
+            yield pool.map if n_threads > 1 else map
 
-    def _fold_in(self, counts: sparse.csr_array, spread: Callable, by_word: bool = True) -> Any:
-        stop, alpha = (self.max_doc_update_iter, self.mean_change_tol), self._priors()[0]
-        return fold_in(counts, self.components_.T, alpha, self._collapsed, stop, spread, by_word=by_word)
+    def _fold_in(self, counts: sparse.csr_array, parallel_map: Callable, by_word: bool = True) -> FoldInResult:
+        stop = (self.max_doc_update_iter, self.mean_change_tol)
+        return fold_in(counts, self.components_.T, self._alpha(), self._collapsed, stop, parallel_map, by_word=by_word)
 
     def _set_components(self, by_word: ndarray) -> None:
-        self.components_ = np.ascontiguousarray(by_word.T + self._priors()[1])
+        """Set `components_` from the expected counts [V, K]."""
+        self.components_ = np.ascontiguousarray(by_word.T + self._beta())
 
-    def _fit_batch(self, counts: sparse.csr_array, sweeps: int, spread: Callable) -> None:
+    def _fit_batch(self, counts: sparse.csr_array, max_sweeps: int, parallel_map: Callable) -> None:
         if not counts.nnz:
             raise ValueError("X has no words: every count is 0.")
-        self._topics, self._collapsed = int(self.n_components), self.method != "vb"
-        self.doc_topic_prior_: Any = self._given_prior("doc_topic_prior", self._topics)
-        self.topic_word_prior_: Any = self._given_prior("topic_word_prior", counts.shape[1])
-        random, tokens = check_random_state(self.random_state), counts.data.sum(dtype=np.float64)
-        if self._collapsed:
-            state = Collapsed(counts, self._topics, random, spread)
-        else:
-            self.components_ = random.gamma(100, 0.01, (self._topics, counts.shape[1]))
-        history, self.converged_ = list[float](), False
-        warm_up = min(WARM_UP, sweeps // 2) if self._collapsed else 0
-        boost = min(1.0, tokens / counts.shape[0] / (2 * self._topics))
-        for sweep in progress_bar("LDA", bool(self.verbose), range(1, sweeps + 1), unit=" sweeps"):
-            if self._collapsed:
-                (alpha, beta), second_order = self._priors(), self.method == "cvb" and sweep > warm_up
-                log_prob = state.sweep(alpha + boost * max(0, 1 - sweep / (warm_up + 1)) ** 2, beta, second_order)
-            else:
-                folded = self._fold_in(counts, spread)
-                log_prob = standard_bound(folded, *self._priors())
-            history.append(math.exp(min(-log_prob / tokens, 700)))
-            if sweep % EVERY == 0 and sweep > EVERY:
-                # The first sweeps can change little, before the topics part.
-                settled = np.ptp(np.log(history[-EVERY - 1 :])) < EVERY * self.tol
-                self.converged_ = bool(settled and sweep >= warm_up + 4 * EVERY)
-                self._learn_priors(state.expected_counts if self._collapsed else folded.__iter__)
-            if not self._collapsed:
-                self._set_components(folded.by_word)
+        self._topics = int(self.n_components)
+        self._collapsed = self.method != "vb"
+        self.doc_topic_prior_: Any = self._initial_prior("doc_topic_prior", self._topics)
+        self.topic_word_prior_: Any = self._initial_prior("topic_word_prior", counts.shape[1])
+        self.converged_ = False
+        fit_method = self._fit_collapsed if self._collapsed else self._fit_standard
+        history = fit_method(counts, max_sweeps, parallel_map)
+        self.history_ = np.array(history)
+        self.n_iter_ = len(history)
+        self.n_batch_iter_ = 0
+        self._seen = float(counts.shape[0])
+        self._weight = self._seen
+
+    def _sweep_numbers(self, max_sweeps: int) -> Iterable[int]:
+        return progress_bar("LDA", bool(self.verbose), range(1, max_sweeps + 1), unit=" sweeps")
+
+    def _fit_collapsed(self, counts: sparse.csr_array, max_sweeps: int, parallel_map: Callable) -> list[float]:
+        """Fit by CVB0 or CVB, and return the perplexity at each sweep."""
+        state = Collapsed(counts, self._topics, check_random_state(self.random_state), parallel_map)
+        n_tokens = counts.data.sum(dtype=np.float64)
+        warm_up = min(WARM_UP_SWEEPS, max_sweeps // 2)
+        # In total, the extra alpha is worth at most half of an average document.
+        initial_boost = min(1.0, n_tokens / counts.shape[0] / (2 * self._topics))
+        history = []
+        for sweep in self._sweep_numbers(max_sweeps):
+            boost = initial_boost * max(0, 1 - sweep / (warm_up + 1)) ** 2
+            second_order = self.method == "cvb" and sweep > warm_up
+            log_prob = state.sweep(self._alpha() + boost, self._beta(), second_order)
+            history.append(_training_perplexity(log_prob, n_tokens))
+            if _is_check_due(sweep):
+                self.converged_ = self._has_converged(history, warm_up)
+                if isinstance(self.doc_topic_prior, str) or isinstance(self.topic_word_prior, str):
+                    self._learn_priors(*state.expected_counts())
             if self.converged_:
                 break
-        if self._collapsed:
-            self._set_components(state.expected_counts()[1])
-        self.history_, self.n_iter_, self.n_batch_iter_ = np.array(history), len(history), 0
-        self._seen = self._weight = float(counts.shape[0])
+        _, by_word = state.expected_counts()
+        self._set_components(by_word)
+        return history
 
-    def _learn_priors(self, expected_counts: Callable[[], Any]) -> None:
-        if isinstance(self.doc_topic_prior, str) or isinstance(self.topic_word_prior, str):
-            (alpha, beta), (by_doc, by_word, *_) = self._priors(), expected_counts()
-            if isinstance(self.doc_topic_prior, str):
-                self.doc_topic_prior_ = reestimated(alpha, by_doc, symmetric=False)
-            if isinstance(self.topic_word_prior, str):
-                self.topic_word_prior_ = float(reestimated(beta, by_word.T, symmetric=True)[0])
+    def _fit_standard(self, counts: sparse.csr_array, max_sweeps: int, parallel_map: Callable) -> list[float]:
+        """Fit by standard mean-field VB, and return the perplexity of the ELBO at each sweep."""
+        self.components_ = check_random_state(self.random_state).gamma(100, 0.01, (self._topics, counts.shape[1]))
+        n_tokens = counts.data.sum(dtype=np.float64)
+        history = []
+        for sweep in self._sweep_numbers(max_sweeps):
+            result = self._fold_in(counts, parallel_map)
+            history.append(_training_perplexity(standard_bound(result, self._alpha(), self._beta()), n_tokens))
+            if _is_check_due(sweep):
+                self.converged_ = self._has_converged(history, warm_up=0)
+                self._learn_priors(result.by_doc, result.by_word)
+            self._set_components(result.by_word)
+            if self.converged_:
+                break
+        return history
+
+    def _has_converged(self, history: list[float], warm_up: int) -> bool:
+        recent_change = np.ptp(np.log(history[-CHECK_INTERVAL - 1 :]))
+        return bool(recent_change < CHECK_INTERVAL * self.tol and len(history) >= warm_up + MIN_SWEEPS)
+
+    def _learn_priors(self, by_doc: ndarray, by_word: ndarray) -> None:
+        """Re-estimate each prior that is "auto" from the expected counts [D, K] and [V, K]."""
+        if isinstance(self.doc_topic_prior, str):
+            self.doc_topic_prior_ = reestimate_prior(self._alpha(), by_doc, symmetric=False)
+        if isinstance(self.topic_word_prior, str):
+            self.topic_word_prior_ = float(reestimate_prior(self._beta(), by_word.T, symmetric=True)[0])
 
     @unchanged_on_failure
     def fit(self, X: Any, y: Any = None) -> Self:
         """Fit to counts [documents, words], sparse or dense."""
         self._check_options()
-        counts = self._counts(X, reset=True)
-        with self._threads() as spread:
+        counts = self._validate_counts(X, reset=True)
+        with self._thread_pool() as parallel_map:
             if self.learning_method == "online":
-                self._start_online(counts, spread)
-                self._seen, self.n_iter_ = float(counts.shape[0]), self.max_iter or 10
-                for _ in progress_bar("LDA", bool(self.verbose), range(self.n_iter_), unit=" passes"):
-                    self._online_pass(counts, spread)
+                self._fit_online(counts, parallel_map)
                 return self
-            self._fit_batch(counts, self.max_iter or 500, spread)
+            self._fit_batch(counts, self.max_iter or DEFAULT_SWEEPS, parallel_map)
         if self.tol and not self.converged_:
             warn(
                 f"LDA had not converged after {self.n_iter_} sweeps. Raise max_iter, or set tol=0.", ConvergenceWarning
             )
         return self
 
-    def _start_online(self, counts: sparse.csr_array, spread: Callable) -> None:
-        self._fit_batch(counts[:: math.ceil(counts.shape[0] / FIRST_DOCUMENTS)], 30, spread)
-        self._seen, self.converged_ = 0.0, False
+    def _fit_online(self, counts: sparse.csr_array, parallel_map: Callable) -> None:
+        self._start_online(counts, parallel_map)
+        self._seen = float(counts.shape[0])
+        self.n_iter_ = self.max_iter or DEFAULT_ONLINE_PASSES
+        for _ in progress_bar("LDA", bool(self.verbose), range(self.n_iter_), unit=" passes"):
+            self._online_pass(counts, parallel_map)
 
-    def _online_pass(self, counts: sparse.csr_array, spread: Callable) -> None:
-        """Stochastic CVB0 (Foulds et al. 2013). The counts stand for `_weight` documents."""
-        documents = self.total_samples or self._seen
-        by_word = np.maximum(self.components_ - self._priors()[1], 0).T * (documents / self._weight)
-        self._weight = documents
+    def _start_online(self, counts: sparse.csr_array, parallel_map: Callable) -> None:
+        """Initialise the topics by a short batch fit of evenly spaced documents."""
+        stride = math.ceil(counts.shape[0] / INITIAL_DOCUMENTS)
+        self._fit_batch(counts[::stride], INITIAL_SWEEPS, parallel_map)
+        self._seen = 0.0
+        self.converged_ = False
+
+    def _online_pass(self, counts: sparse.csr_array, parallel_map: Callable) -> None:
+        """Pass over the documents once in minibatches, by stochastic CVB0 (Foulds et al. 2013) or stochastic VB."""
+        corpus_size = self.total_samples or self._seen
+        by_word = np.maximum(self.components_ - self._beta(), 0).T * (corpus_size / self._weight)
+        self._weight = corpus_size
         for rows in np.array_split(np.arange(counts.shape[0]), math.ceil(counts.shape[0] / self.batch_size)):
             self._set_components(by_word)
             self.n_batch_iter_ += 1
-            # A short minibatch counts for less.
+            # A short minibatch takes a smaller step.
             rate = (self.learning_offset + self.n_batch_iter_) ** -self.learning_decay * len(rows) / self.batch_size
-            by_word = (1 - rate) * by_word + rate * documents / len(rows) * self._fold_in(counts[rows], spread).by_word
+            minibatch_by_word = self._fold_in(counts[rows], parallel_map).by_word
+            by_word = (1 - rate) * by_word + rate * corpus_size / len(rows) * minibatch_by_word
         self._set_components(by_word)
 
     @unchanged_on_failure
     def partial_fit(self, X: Any, y: Any = None) -> Self:
-        """Learn from more documents, keeping nothing of them but the topics. Learned priors stay as they first were."""
+        """Learn from more documents, which are not kept. Only the first call learns "auto" priors."""
         self._check_options()
-        first = not hasattr(self, "components_")
-        counts = self._counts(X, reset=first)
-        with self._threads() as spread:
-            if first:
-                self._start_online(counts, spread)
+        is_first_call = not hasattr(self, "components_")
+        counts = self._validate_counts(X, reset=is_first_call)
+        with self._thread_pool() as parallel_map:
+            if is_first_call:
+                self._start_online(counts, parallel_map)
             self._seen += counts.shape[0]
-            self._online_pass(counts, spread)
+            self._online_pass(counts, parallel_map)
         return self
 
-    def _proportions(self, counts: sparse.csr_array) -> ndarray:
-        with self._threads() as spread:
-            return self._fold_in(counts, spread, by_word=False).by_doc + self._priors()[0]
+    def _doc_topic_counts(self, counts: sparse.csr_array) -> ndarray:
+        """Return each document's expected topic counts plus alpha, [D, K]."""
+        with self._thread_pool() as parallel_map:
+            return self._fold_in(counts, parallel_map, by_word=False).by_doc + self._alpha()
 
     def transform(self, X: Any, *, normalize: bool = True) -> ndarray:
-        """Each document's topic proportions [documents, n_components], or without `normalize` counts plus prior."""
-        check_is_fitted(self, "components_")
-        found = self._proportions(self._counts(X))
-        return found / found.sum(1, keepdims=True) if normalize else found
+        """Return each document's topic proportions, [documents, n_components].
 
-    def _completion(self, X: Any, held_out: Any) -> tuple[float, float]:
-        """The log probability of the held-out tokens, and their number."""
+        With `normalize=False`, return its expected topic counts plus the prior.
+        """
         check_is_fitted(self, "components_")
-        seen = self._counts(X)
+        topic_counts = self._doc_topic_counts(self._validate_counts(X))
+        return _normalise_rows(topic_counts) if normalize else topic_counts
+
+    def _complete_documents(self, X: Any, held_out: Any) -> tuple[float, float]:
+        """Return the log probability of the held-out tokens given the observed ones, and their number."""
+        check_is_fitted(self, "components_")
+        observed = self._validate_counts(X)
         if held_out is None:
-            held = seen.copy()
-            held.data = kernels.held_out_counts(rows_of(seen), HELD_OUT_SHARE)
-            seen = seen - held
-        elif (held := self._counts(held_out)).shape != seen.shape:
-            raise ValueError(f"held_out has {held.shape[0]} documents, but X has {seen.shape[0]}. Give the same ones.")
-        proportions, topics = (a / a.sum(1, keepdims=True) for a in (self._proportions(seen), self.components_))
-        return kernels.log_likelihood(rows_of(held), proportions, topics.T.copy()), held.data.sum(dtype=np.float64)
+            held_out = observed.copy()
+            held_out.data = kernels.held_out_counts(csr_arrays(observed), HELD_OUT_FRACTION)
+            observed = observed - held_out
+        else:
+            held_out = self._validate_counts(held_out)
+        if held_out.shape != observed.shape:
+            raise ValueError(
+                f"held_out has {held_out.shape[0]} documents, but X has {observed.shape[0]}. Give the same ones."
+            )
+        proportions = _normalise_rows(self._doc_topic_counts(observed))
+        topics = _normalise_rows(self.components_).T.copy()
+        return kernels.log_likelihood(csr_arrays(held_out), proportions, topics), held_out.data.sum(dtype=np.float64)
 
     def score(self, X: Any, y: Any = None) -> float:
-        """The log probability of a fifth of each document's tokens, given the rest. Higher is better."""
-        return self._completion(X, None)[0]
+        """Return the log probability of a fifth of each document's tokens, given the rest. Higher is better."""
+        log_prob, _ = self._complete_documents(X, None)
+        return log_prob
 
     def perplexity(self, X: Any, held_out: Any = None) -> float:
-        """By document completion: of the counts `held_out` given those in X, or else of a fifth of X given the rest."""
-        log_prob, tokens = self._completion(X, held_out)
-        if not tokens:
+        """Return the perplexity of the counts `held_out`, given the same documents' counts in X. Lower is better.
+
+        By default, a fifth of the tokens in X are held out and predicted from the rest.
+        """
+        log_prob, n_tokens = self._complete_documents(X, held_out)
+        if not n_tokens:
             raise ValueError("No token is held out, so there is no perplexity. Pass more or longer documents.")
-        return math.exp(-log_prob / tokens)
+        return math.exp(-log_prob / n_tokens)
 
     def top_words(self, vocabulary: Any = None, n: int = 10) -> ndarray:
-        """Each topic's most probable words [n_components, n], from `vocabulary` or the columns' names or numbers.
+        """Return each topic's most probable words, [n_components, n].
 
-        `vocabulary` lists the words in column order, as `CountVectorizer.get_feature_names_out()` does.
+        `vocabulary` lists the words in column order, as `CountVectorizer.get_feature_names_out()` does. Without it,
+        the words are the columns' names, or else their numbers.
         """
-        top = self._top_columns(n)
+        columns = self._top_columns(n)
         vocabulary = getattr(self, "feature_names_in_", None) if vocabulary is None else np.asarray(vocabulary)
-        if vocabulary is not None and vocabulary.shape != (self.n_features_in_,):
+        if vocabulary is None:
+            return columns
+        if vocabulary.shape != (self.n_features_in_,):
             raise ValueError(f"vocabulary must list the {self.n_features_in_} words in column order.")
-        return top if vocabulary is None else vocabulary[top]
+        return vocabulary[columns]
 
     def _top_columns(self, n: int) -> ndarray:
         check_is_fitted(self, "components_")
@@ -288,14 +393,23 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return np.argsort(-self.components_, axis=1, kind="stable")[:, :n]
 
     def coherence(self, X: Any, n: int = 10) -> ndarray:
-        """Each topic's mean NPMI, from -1 to 1, over pairs of its top words, by their sharing documents of X."""
+        """Return how often each topic's top `n` words occur together in the documents X, [n_components].
+
+        The score is the mean normalised pointwise mutual information (NPMI) over pairs of words, from -1 to 1.
+        """
         check_count("n", n, minimum=2)
-        top, present, scores = self._top_columns(n), (self._counts(X) > 0).astype(np.float64).tocsc(), []
-        for words in top:
-            joint = (present[:, words].T @ present[:, words]).toarray() / present.shape[0]
-            first, second = np.triu_indices(len(words), 1)
-            both = joint[first, second]
-            with np.errstate(divide="ignore", invalid="ignore"):
-                npmi = np.log(joint[first, first] * joint[second, second]) / np.log(both) - 1
-            scores.append(np.select([both == 0, both == 1], [-1, 1], npmi).mean())
-        return np.array(scores)
+        top_columns = self._top_columns(n)
+        occurs = (self._validate_counts(X) > 0).astype(np.float64).tocsc()
+        return np.array([mean_npmi(occurs[:, columns]) for columns in top_columns])
+
+
+def _is_check_due(sweep: int) -> bool:
+    return sweep > CHECK_INTERVAL and sweep % CHECK_INTERVAL == 0
+
+
+def _training_perplexity(log_prob: float, n_tokens: float) -> float:
+    return math.exp(min(-log_prob / n_tokens, MAX_LOG_PERPLEXITY))
+
+
+def _normalise_rows(weights: ndarray) -> ndarray:
+    return weights / weights.sum(1, keepdims=True)
