@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.memory import batch_rows
-from laplacebnn.data.dataset import as_loader, split_batch
 from laplacebnn.data.inputs import (
     Inputs,
     as_inputs,
@@ -20,6 +19,7 @@ from laplacebnn.data.inputs import (
     take_rows,
     tensors_of,
 )
+from laplacebnn.data.loaders import as_loader, split_batch
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import check_columns, check_inputs
 from laplacebnn.model.tracing import activation_numel, example_rows, find_input_cast
