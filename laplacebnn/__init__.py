@@ -5,22 +5,25 @@ from typing import Any
 
 from laplacebnn import variational
 from laplacebnn.comparison import compare, rank_models
+from laplacebnn.core import legacy
 from laplacebnn.core.errors import ConvergenceWarning, FitWarning
 from laplacebnn.curvature.structures.low_rank import LowRank
 from laplacebnn.curvature.types import SampledFisher
 from laplacebnn.data.distributed import Shard
 from laplacebnn.fitting import fit
-from laplacebnn.laplace.evidence import Evidence
+from laplacebnn.laplace.evidence import Evidence, Round
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.tuning import tune
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.bernoulli import Bernoulli
+from laplacebnn.likelihoods.calibration import Calibration
 from laplacebnn.likelihoods.categorical import Categorical
 from laplacebnn.likelihoods.gaussian import Gaussian
 from laplacebnn.likelihoods.heteroscedastic import HeteroscedasticGaussian
 from laplacebnn.likelihoods.poisson import Poisson
 from laplacebnn.likelihoods.student_t import StudentT
 from laplacebnn.mcmc.method import HMC
+from laplacebnn.mcmc.posterior import ChainDiagnostics
 from laplacebnn.model.density import Density
 from laplacebnn.model.mlp import mlp
 from laplacebnn.model.model import Model
@@ -69,6 +72,8 @@ __all__ = [
     "tune",
     "variational",
 ]
+
+legacy.install_old_paths(globals() | {"Calibration": Calibration, "Health": ChainDiagnostics, "Round": Round})
 
 
 def __getattr__(name: str) -> Any:

@@ -16,6 +16,7 @@ from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 import torch
 from torch import Tensor, nn
 
+from laplacebnn.core import legacy
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.runtime import differentiable, seeded
 
@@ -109,14 +110,15 @@ class Stateful(ABC):
             return {"laplacebnn_format": VERSION, "state": _tag_options(self.to_state())}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        if "laplacebnn_format" not in pickled:
-            vars(self).update(pickled)
-            return
-        check_version(pickled["laplacebnn_format"], "This pickle")
-        state = _untag_options(pickled["state"])
         # Building a module draws weights, which must not move the user's generator.
         with differentiable(), seeded(0, CPU):
-            vars(self).update(vars(self.from_state(state, {})))
+            if "laplacebnn_format" in pickled:
+                check_version(pickled["laplacebnn_format"], "This pickle")
+                state = pickled["state"]
+            else:
+                state = _tag_options(legacy.upgrade(self.kind, pickled))
+            attributes = pickled if state is None else vars(self.from_state(_untag_options(state), {}))
+        vars(self).update(attributes)
 
     def __copy__(self) -> Self:
         duplicate = object.__new__(type(self))

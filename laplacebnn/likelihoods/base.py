@@ -59,6 +59,8 @@ class Likelihood(ABC):
     elementwise = False
     #: Whether the targets are class labels and the outputs are logits.
     is_classification = False
+    #: Whether each logit is a label of its own, with the two classes 0 and 1.
+    one_logit_per_label = False
     #: The axis of the network's output that holds the classes, where that may not be the last.
     class_dim: int | None = None
     #: Whether there is a noise precision beta for the evidence to choose.

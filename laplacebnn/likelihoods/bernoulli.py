@@ -21,6 +21,8 @@ from laplacebnn.likelihoods.mixture import OutputMixture
 class Bernoulli(ClassLikelihood):
     """Labels 0 or 1, with one logit per label (PRML 5.181). Several outputs are independent labels."""
 
+    one_logit_per_label = True
+
     def distribution(self, output: Tensor) -> Distribution:
         return distributions.Bernoulli(logits=output, validate_args=False)
 

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from laplacebnn.data.inputs import column_names
-from laplacebnn.likelihoods.bernoulli import Bernoulli
-from laplacebnn.likelihoods.categorical import Categorical
 from laplacebnn.model.model import Model
 from laplacebnn.plots.arguments import as_matrix
 from laplacebnn.prediction.predictive import Predictive
@@ -40,7 +38,7 @@ class FittedView:
             raise TypeError(f"Pass the posterior that lb.fit gave for a Model, or a fitted estimator, not a {kind}.")
         self.posteriors = list(fitted.posteriors_) if self.is_estimator else [fitted]
         self.model = self.posteriors[0].model
-        self.is_classifier = isinstance(self.model.likelihood, Bernoulli | Categorical)
+        self.is_classifier = self.model.likelihood.is_classification
         self.classes = getattr(fitted, "classes_", None)
         columns = getattr(fitted, "feature_names_in_", ()) if self.is_estimator else self.model.columns
         self.columns = () if columns is None else tuple(map(str, columns))

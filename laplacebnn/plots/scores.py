@@ -9,7 +9,6 @@ from matplotlib.axes import Axes
 from numpy import ndarray
 
 from laplacebnn.core.errors import check_choice, check_count
-from laplacebnn.likelihoods.categorical import Categorical
 from laplacebnn.plots import canvas
 from laplacebnn.plots.arguments import class_indices, to_numpy, unpack_xy
 from laplacebnn.plots.canvas import BLUE, GREY
@@ -61,8 +60,7 @@ class ReliabilityCurve(NamedTuple):
 def _accuracy_curve(view: FittedView, x: Any, y: Any, bins: int) -> ReliabilityCurve:
     """Return the accuracy of the most probable class, in each bin of its probability."""
     predictive = view.predictive(x)
-    is_categorical = isinstance(view.model.likelihood, Categorical)
-    if view.classes is not None and is_categorical:
+    if view.classes is not None and not view.model.likelihood.one_logit_per_label:
         y = class_indices(y, view.classes.tolist())
     counts, confidence, accuracy = reliability(*labelled_probs(predictive, y), bins)
     return ReliabilityCurve(to_numpy(counts), to_numpy(confidence), to_numpy(accuracy))

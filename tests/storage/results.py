@@ -43,8 +43,16 @@ def values(method, **options):
     return lb.fit(model(**options), (X, Y), method)
 
 
-DENSITY = lb.Density(lambda z: (3 * z.log() - z).sum(1), 2, support=constraints.positive)
-SWITCHES = lb.Density(lambda z: z[:, 0] - z[:, 1].square(), 2, support=[constraints.boolean, constraints.real])
+def gamma_log_prob(z):
+    return (3 * z.log() - z).sum(1)
+
+
+def switch_log_prob(z):
+    return z[:, 0] - z[:, 1].square()
+
+
+DENSITY = lb.Density(gamma_log_prob, 2, support=constraints.positive)
+SWITCHES = lb.Density(switch_log_prob, 2, support=[constraints.boolean, constraints.real])
 PRIOR = Normal(0.0, 1.0)
 SMALL = {"hidden": 2, "random_state": 0}
 #: By name: how to make it, and the code that `load` is given.
