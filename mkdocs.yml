@@ -24,6 +24,7 @@ plugins:
             show_source: false
 nav:
   - Home: index.md
+  - Tutorial: tutorial.md
   - Choosing: choosing.md
   - Examples: examples.md
   - Estimators: estimators.md
@@ -37,9 +38,10 @@ nav:
   - Plots: plots.md
   - Saving and loading: storage.md
   - Machines and GPUs: scaling-out.md
-  - Moving here: migrating.md
+  - Migrating: migrating.md
   - Limits: limits.md
   - Gallery: gallery.md
   - Benchmarks: benchmarks.md
+  - Glossary: glossary.md
   - API reference: api.md
   - Contributing: contributing.md
