@@ -122,9 +122,9 @@ class CurvatureOperator:
         remedy = 'Use curvature="sampled_fisher".'
         if len({parameter.layer for parameter in network.slices}) > 1:
             remedy = 'Use curvature="sampled_fisher", or restrict the model to its last layer.'
-        if numel.direction and self.n_directions > MAX_BACKWARD_PASSES:
+        if numel.per_direction and self.n_directions > MAX_BACKWARD_PASSES:
             raise TooLargeError(f"{what} needs more than {MAX_BACKWARD_PASSES:,} backward passes. {remedy}")
-        per_direction = numel.direction + (numel.squaring if dense_blocks else 0)
+        per_direction = numel.per_direction + (numel.squaring if dense_blocks else 0)
         check_memory(16 * (numel.inputs + self.n_directions * per_direction), network.device, what, remedy)
 
     # Passes over the data
@@ -137,7 +137,7 @@ class CurvatureOperator:
         likelihood = model.likelihood
         weights = model.weights
         numel = self.jacobian_numel
-        row_numel += self.problem.row_numel + numel.inputs + self.n_directions * numel.direction
+        row_numel += self.problem.row_numel + numel.inputs + self.n_directions * numel.per_direction
 
         def batch_term(batch: Batch) -> list[Any]:
             def hessian_sqrt(output: Tensor) -> HessianSqrt:
@@ -155,7 +155,7 @@ class CurvatureOperator:
 
         def by_jacobians(vectors: Tensor) -> Tensor:
             vectors = vectors.to(model.dtype)
-            per_vector = self.jacobian_numel.direction + self.n_directions
+            per_vector = self.jacobian_numel.per_direction + self.n_directions
             row_numel = len(vectors) * per_vector + self.n_directions * self.n_outputs
             return self.sum(model, lambda jacobian: [jacobian.vjp(jacobian.jvp(vectors))], row_numel)[1].double()
 

@@ -153,8 +153,8 @@ class Committee(StatefulEstimator, BaseEstimator):
     def relevance_(self) -> dict[str, float]:
         """By column: the prior standard deviation that ARD gave its weights, from 0 to 1 for the largest."""
         check_is_fitted(self, "posteriors_")
-        quadratic = max(self._quadratics, key=lambda member: (member.model.grouping.inputs, member.log_evidence))
-        if not quadratic.model.grouping.inputs:
+        quadratic = max(self._quadratics, key=lambda member: (member.model.grouping.n_inputs, member.log_evidence))
+        if not quadratic.model.grouping.n_inputs:
             # No member has ARD, so it is applied at this one's weights. That tells the inputs apart less well.
             model = quadratic.model.replace(prior=Prior(float(quadratic.model.alpha), groups="ard"))
             quadratic = tune_at_fixed_weights(replace(quadratic, model=model), fixed=("beta",))[0]

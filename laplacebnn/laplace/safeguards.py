@@ -71,7 +71,7 @@ def output_alpha_floor(problem: Problem, moments: DataMoments) -> Tensor:
 
 def tied_rounds(problem: Problem) -> int:
     """Return for how many rounds the inputs share one alpha."""
-    return TIED_ROUNDS if problem.model.grouping.inputs > 1 and not problem.linear else 0
+    return TIED_ROUNDS if problem.model.grouping.n_inputs > 1 and not problem.linear else 0
 
 
 def tie_input_alphas(update: MacKayUpdate, rounds: int) -> Step:
@@ -84,7 +84,7 @@ def tie_input_alphas(update: MacKayUpdate, rounds: int) -> Step:
     def tied_update(quadratic: LocalQuadratic) -> LocalQuadratic:
         if next(calls) >= rounds:
             return update(quadratic)
-        inputs = slice(quadratic.model.grouping.inputs)
+        inputs = slice(quadratic.model.grouping.n_inputs)
         gamma = quadratic.gamma.clone()
         squared_weights = quadratic.squared_weights.clone()
         gamma[inputs] = gamma[inputs].sum()
@@ -184,7 +184,7 @@ def _hardly_needed_inputs(quadratic: LocalQuadratic) -> list[int]:
     model = quadratic.model
     offset = model.offset(model.weights).double()
     rises = {}
-    for group in (quadratic.gamma[: model.grouping.inputs] > 0.5).nonzero()[:, 0].tolist():
+    for group in (quadratic.gamma[: model.grouping.n_inputs] > 0.5).nonzero()[:, 0].tolist():
         indices = (model.grouping.index == group).nonzero()[:, 0]
         covariance = quadratic.precision.solve(functional.one_hot(indices, model.dim).double())[:, indices]
         rises[group] = float(offset[indices] @ torch.linalg.solve(covariance, offset[indices])) / 2

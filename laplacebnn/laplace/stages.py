@@ -102,7 +102,7 @@ class EvidenceFit:
         result = minimize(best)
         if "alpha" not in self._options.fixed:
             result = safeguards.climb(result, minimize, self._update, self._record)
-            if self._problem.model.grouping.inputs > 1 and best.curvature.is_full:
+            if self._problem.model.grouping.n_inputs > 1 and best.curvature.is_full:
                 result = safeguards.prune(result, minimize, self._objective, self._record)
         return result if result.converged else optimizer.minimize(result.quadratic)
 

@@ -51,7 +51,7 @@ class ValidationSet:
         row_numel = problem.row_numel + covariance_numel(quadratic, problem.example_batch.x, example.numel())
         self._batch_rows = batch_rows(row_numel, model.device)
         numel = self._provider.numel(model.weights, problem.example_batch.x)
-        row_bytes = (numel.inputs + example.numel() * (numel.direction + 1)) * example.element_size()
+        row_bytes = (numel.inputs + example.numel() * (numel.per_direction + 1)) * example.element_size()
         has_room = rows * row_bytes < min(memory_limit(model.device) / 4, 2e9)
         self._kept = list(self._jacobians()) if has_room else None
 

@@ -13,15 +13,15 @@ from laplacebnn.core.checks import differ, fixed_direction, perturbed
 from laplacebnn.core.torch_compat import in_place_count, last_uses
 from laplacebnn.data.inputs import Inputs, count_rows, take_rows
 from laplacebnn.model.network import FEATURES, Network, ParameterSlice
-from laplacebnn.model.subsets import Free, as_free
+from laplacebnn.model.subsets import FreeEntries, as_free
 
 
-def last_registered_layer(network: Network) -> Free:
+def last_registered_layer(network: Network) -> FreeEntries:
     """Return the free entries of the layer that was registered last. This is the best guess without any data."""
     return as_free(_layers_from_last(network.slices)[0])
 
 
-def last_run_layers(network: Network, example_x: Inputs) -> Free:
+def last_run_layers(network: Network, example_x: Inputs) -> FreeEntries:
     """Return the free entries of the last layer that affects the output. With several heads, return each head's.
 
     Layers are perturbed one at a time, from the last to run. A layer is chosen if it moves an output that no
@@ -30,7 +30,7 @@ def last_run_layers(network: Network, example_x: Inputs) -> Free:
     with torch.no_grad(), network.use_weights(_starting_pieces(network)):
         output = network.run(example_x)
     layers = _layers_from_last(_in_order_of_use(network, example_x))
-    free: Free = {}
+    free: FreeEntries = {}
     covered = torch.zeros_like(output[0], dtype=torch.bool)
     for parameters in layers:
         restricted = network.with_free(as_free(parameters))

@@ -19,8 +19,8 @@ from laplacebnn.model.base import BaseModel
 from laplacebnn.model.last_layer import last_registered_layer, last_run_layers
 from laplacebnn.model.network import Network, copy_module
 from laplacebnn.model.network_state import network_state, restore_network
-from laplacebnn.model.prior import Groups, Prior, find_groups, find_mean, matching
-from laplacebnn.model.subsets import Free, free_entries, kept_places
+from laplacebnn.model.prior import Groups, Prior, find_groups, find_mean, matching_parameters
+from laplacebnn.model.subsets import FreeEntries, free_entries, kept_indices
 
 
 class _LastLayerGuess(NamedTuple):
@@ -189,7 +189,7 @@ class Model(BaseModel):
         """Return whether `replace` has set weights that differ from those in the module."""
         return "_weights" in vars(self) and not torch.equal(self._weights, self._function.starting_weights())
 
-    def _restricted(self, free: Free) -> "Model":
+    def _restricted(self, free: FreeEntries) -> "Model":
         network = Network(self.to_module(), free) if self._has_new_weights() else self._function.with_free(free)
         model = self._with(
             _function=network.with_classes_last(self._function.class_dim),
@@ -202,12 +202,14 @@ class Model(BaseModel):
 
     def _prior_of_subset(self, subset: Network) -> Prior:
         """Return the prior under which the free weights of `subset` keep their precisions and means."""
-        kept = kept_places(self._function, subset)
+        kept = kept_indices(self._function, subset)
         groups = self.prior.groups
         if not isinstance(groups, str):
             free = {parameter.name for parameter in subset.slices}
             patterns = {
-                group: [glob.escape(p.name) for p in matching(self._function.slices, wanted) if p.name in free]
+                group: [
+                    glob.escape(p.name) for p in matching_parameters(self._function.slices, wanted) if p.name in free
+                ]
                 for group, wanted in groups.items()
             }
             groups = {group: names for group, names in patterns.items() if names}

@@ -106,13 +106,13 @@ class Groups:
         The name of each group.
     index : Tensor [P]
         The number of each weight's group.
-    inputs : int
+    n_inputs : int
         How many groups belong to ARD's input columns. They come first.
     """
 
     names: tuple[str, ...]
     index: Tensor
-    inputs: int = 0
+    n_inputs: int = 0
 
     def sum(self, per_weight: Tensor) -> Tensor:
         """Sum a vector [P] within each group, which gives [G] in float64."""
@@ -127,7 +127,7 @@ def as_patterns(patterns: str | Sequence[str]) -> tuple[str, ...]:
     return (patterns,) if isinstance(patterns, str) else tuple(patterns)
 
 
-def matching(parameters: Sequence[ParameterSlice], patterns: Sequence[str]) -> list[ParameterSlice]:
+def matching_parameters(parameters: Sequence[ParameterSlice], patterns: Sequence[str]) -> list[ParameterSlice]:
     """Return, in their order, the parameters whose names match a pattern. Every pattern must match at least one."""
     found = set()
     for pattern in patterns:
@@ -157,7 +157,7 @@ def find_groups(groups: str | Mapping[str, Any], network: Network) -> Groups:
     for number, group in enumerate(members.values(), start=len(input_names)):
         for parameter in group:
             index[parameter.span] = number
-    return Groups((*input_names, *members), index, inputs=len(input_names))
+    return Groups((*input_names, *members), index, n_inputs=len(input_names))
 
 
 def _first_matrix(parameters: list[ParameterSlice]) -> ParameterSlice:
@@ -191,7 +191,7 @@ def _group_parameters(
 
 
 def _group_by_patterns(groups: Mapping[str, Any], parameters: list[ParameterSlice]) -> dict[str, list[ParameterSlice]]:
-    members = {name: matching(parameters, patterns) for name, patterns in groups.items()}
+    members = {name: matching_parameters(parameters, patterns) for name, patterns in groups.items()}
     for parameter in parameters:
         names = [name for name, group in members.items() if parameter in group]
         if len(names) != 1:

@@ -90,7 +90,7 @@ class Problem:
         self.example_output = output
         model.likelihood.check_shapes(output, self.example_batch.y)
         self.network_info = trace_network(model.function, model.weights, self.example_batch.x)
-        if self.network_info.squashed and model.likelihood.is_classification:
+        if self.network_info.outputs_probabilities and model.likelihood.is_classification:
             warn("The network ends in a softmax or sigmoid, but logits are expected. Remove that last step.")
 
     def cached(self, ordered: bool = True) -> "Problem":

@@ -7,23 +7,23 @@ from torch import Tensor
 
 from laplacebnn.data.inputs import as_tensor
 from laplacebnn.model.network import Network, ParameterSlice
-from laplacebnn.model.prior import as_patterns, matching
+from laplacebnn.model.prior import as_patterns, matching_parameters
 
 #: For each free parameter's name, the flat indices of its free entries, or None for all of them.
-Free: TypeAlias = dict[str, Tensor | None]
+FreeEntries: TypeAlias = dict[str, Tensor | None]
 
 
-def as_free(parameters: list[ParameterSlice]) -> Free:
+def as_free(parameters: list[ParameterSlice]) -> FreeEntries:
     """Return the subset that keeps every free entry of these parameters."""
     return {parameter.name: parameter.index for parameter in parameters}
 
 
-def free_entries(network: Network, subset: Any) -> Free:
+def free_entries(network: Network, subset: Any) -> FreeEntries:
     """Return the entries that `subset` chooses: by name patterns, or by indices or a mask over the flat vector."""
     if _is_patterns(subset):
-        return as_free(matching(network.slices, as_patterns(subset)))
+        return as_free(matching_parameters(network.slices, as_patterns(subset)))
     mask = _as_mask(subset, network.size).to(network.device)
-    free: Free = {}
+    free: FreeEntries = {}
     for parameter in network.slices:
         chosen = mask[parameter.span].nonzero()[:, 0]
         if len(chosen):
@@ -53,7 +53,7 @@ def _as_mask(subset: Any, size: int) -> Tensor:
     return torch.zeros(size, dtype=torch.bool, device=given.device).index_fill_(0, given.long(), True)
 
 
-def kept_places(network: Network, restricted: Network) -> Tensor:
+def kept_indices(network: Network, restricted: Network) -> Tensor:
     """Return the index, in the flat vector of `network`, of each weight that is still free in `restricted`."""
     originals = {parameter.name: parameter for parameter in network.slices}
     indices = []

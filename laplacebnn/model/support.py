@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints
 from torch.distributions.constraints import Constraint
 
+from laplacebnn.core.torch_compat import has_bijection
+
 
 class Range(NamedTuple):
     """The whole numbers that a discrete coordinate can take, from `low` to `high`, which may be infinite."""
@@ -126,7 +128,7 @@ def _group_by_constraint(support: Any, dim: int) -> dict[Constraint, list[int]]:
 
 
 def _continuous_block(constraint: Constraint, coordinates: list[int]) -> _Block:
-    if constraint.event_dim > 1 or type(constraint) not in biject_to._registry:
+    if constraint.event_dim > 1 or not has_bijection(constraint):
         raise ValueError(f"The support {constraint} is not a range of numbers or a simplex. Reparameterise it.")
     transform = biject_to(constraint)
     (size,) = transform.inverse_shape((len(coordinates),))

@@ -129,7 +129,7 @@ class NetworkInfo:
         Whether a free weight acts through ReLU, a maximum or another operation whose derivative jumps.
     custom_backward : bool
         Whether a free weight acts through a user's `autograd.Function`.
-    squashed : bool
+    outputs_probabilities : bool
         Whether the output comes straight from a softmax or a sigmoid.
     layers : tuple of str
         The modules with free weights that affect the output, in the order in which they last ran.
@@ -139,7 +139,7 @@ class NetworkInfo:
 
     nonsmooth: bool
     custom_backward: bool
-    squashed: bool
+    outputs_probabilities: bool
     layers: tuple[str, ...]
     row_numel: int
 
@@ -169,7 +169,7 @@ def trace_network(network: Network, weights: Tensor, example_x: Inputs) -> Netwo
     return NetworkInfo(
         nonsmooth=has_nonsmooth_operation(output),
         custom_backward=has_custom_backward(output),
-        squashed=ends_in_softmax_or_sigmoid(output),
+        outputs_probabilities=ends_in_softmax_or_sigmoid(output),
         layers=_sort_by_last_run(network, layers, modules),
         row_numel=row_numel,
     )

@@ -29,7 +29,7 @@ class JointOutputs:
             inputs = linearised_inputs(quadratic, x, grad_enabled)
             n_outputs = inputs.example_output[0].numel()
             numel = provider.numel(model.weights, inputs.example_inputs)
-            row_bytes = 8 * (numel.inputs + n_outputs * (numel.direction + n_outputs // numel.positions))
+            row_bytes = 8 * (numel.inputs + n_outputs * (numel.per_direction + n_outputs // numel.positions))
             row_numel = inputs.row_numel + covariance_numel(quadratic, inputs.example_inputs, n_outputs)
             for batch in inputs.batches(row_numel):
                 rows = inputs.rows or sum(map(len, outputs))
@@ -40,7 +40,7 @@ class JointOutputs:
                 outputs.append(output)
         self._output = torch.cat(outputs)
         # How many weight vectors to multiply by the Jacobians at once.
-        vector_numel = model.dim + len(outputs[0]) * (numel.direction + n_outputs)
+        vector_numel = model.dim + len(outputs[0]) * (numel.per_direction + n_outputs)
         self._chunk_size = batch_rows(vector_numel, model.device)
 
     def _jvp(self, vectors: Tensor) -> Tensor:

@@ -34,9 +34,9 @@ def covariance_numel(quadratic: LocalQuadratic, example_inputs: Inputs, n_output
     numel = jacobians.numel(quadratic.model.weights, example_inputs)
     block_size = n_outputs // numel.positions
     # A wide last layer under a block-diagonal structure gives its variances with no C x C matrix.
-    if block_size > LARGEST_COVARIANCE_BLOCK and numel.direction == quadratic.precision.numel_per_output == 0:
+    if block_size > LARGEST_COVARIANCE_BLOCK and numel.per_direction == quadratic.precision.numel_per_output == 0:
         block_size = 1
-    per_output = numel.direction + numel.squaring + quadratic.precision.numel_per_output
+    per_output = numel.per_direction + numel.diagonal_workspace + quadratic.precision.numel_per_output
     total = numel.inputs + n_outputs * (2 * per_output + block_size)
     what = f"The Jacobian of one row's {n_outputs:,} outputs"
     check_memory(16 * total, jacobians.network.device, what, "Predict by sampled weights, with samples=.")

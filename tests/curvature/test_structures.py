@@ -246,4 +246,4 @@ def test_any_convolution_has_autograds_diagonal(kernel, stride, dilation, paddin
     net, y = convolutional(layer, layer(x)[0].numel()).double(), randn(3, 3, seed=1)
     post = fit(lb.Model(net, lb.Gaussian(1.0)), (x, y), "diag")
     close(post.covariance().diagonal(), 1 / (1 + reference.jacobian(net, x)[1].square().sum((0, 1))))
-    assert not post._quadratic.curvature.jacobians.rest
+    assert not post._quadratic.curvature.jacobians.other_parameters

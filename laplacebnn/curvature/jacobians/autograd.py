@@ -70,17 +70,19 @@ def autograd_vjp(
     parameters: list[ParameterSlice],
     x: Inputs,
     directions: Tensor,
-    graph: bool = False,
+    create_graph: bool = False,
 ) -> Tensor:
     """Return the Jacobian along `directions` [n, K, C] by these parameters, summed over the rows to give [K, p].
 
     It uses plain autograd alone, and is the reference against which every other path is checked.
-    With `graph`, the result can be differentiated by `x`.
+    With `create_graph`, the result can be differentiated by `x`.
     """
     leaves = [weights[parameter.span].detach().requires_grad_() for parameter in parameters]
-    with network.use_weights(_replace_pieces(network, weights, parameters, leaves), plain_kernels=graph):
+    with network.use_weights(_replace_pieces(network, weights, parameters, leaves), plain_kernels=create_graph):
         output = network.run(x).flatten(1)
-        return torch.stack([_flat_gradient(output, direction, leaves, graph) for direction in directions.unbind(1)])
+        return torch.stack(
+            [_flat_gradient(output, direction, leaves, create_graph) for direction in directions.unbind(1)]
+        )
 
 
 def _flat_gradient(output: Tensor, direction: Tensor, leaves: list[Tensor], create_graph: bool) -> Tensor:

@@ -70,7 +70,7 @@ class Block(ABC):
         """Write `dense()` into `out`."""
         out.copy_(self.dense())
 
-    def squares(self, n_betas: int) -> Tensor:
+    def gram_diagonal(self, n_betas: int) -> Tensor:
         """Return the diagonal of J'J for each beta, [n_betas, O, I]."""
         return split_by_beta(self.dense().square(), n_betas).sum((1, 2))
 
@@ -137,17 +137,17 @@ class LayerBlock(Block):
         self.convolution = convolution
 
     @property
-    def single(self) -> bool:
+    def has_one_position(self) -> bool:
         """Whether there is one position, so that each row and direction has just one outer product."""
         return self.a.shape[1] == 1
 
     def dense(self) -> Tensor:
-        if self.single:
+        if self.has_one_position:
             return self.g.mT * self.a[:, None]
         return (self.g.mT.flatten(1, 2) @ self.a).unflatten(1, (self.g.shape[1], -1))
 
     def write(self, out: Tensor) -> None:
-        if self.single and not self.a.requires_grad and not self.g.requires_grad:
+        if self.has_one_position and not self.a.requires_grad and not self.g.requires_grad:
             torch.mul(self.g.mT, self.a[:, None], out=out)
         else:
             super().write(out)
@@ -155,9 +155,9 @@ class LayerBlock(Block):
     def to(self, dtype: torch.dtype) -> Block:
         return LayerBlock(self.indices, self.a.to(dtype), self.g.to(dtype), self.convolution)
 
-    def squares(self, n_betas: int) -> Tensor:
-        if not self.single:
-            return super().squares(n_betas)
+    def gram_diagonal(self, n_betas: int) -> Tensor:
+        if not self.has_one_position:
+            return super().gram_diagonal(n_betas)
         return self._output_squares(n_betas)[:, :, 0].mT @ self.a[:, 0].square()
 
     def jvp(self, vectors: Tensor) -> Tensor:
@@ -166,7 +166,7 @@ class LayerBlock(Block):
     def vjp(self, vectors: Tensor) -> Tensor:
         return torch.einsum("snto,nti->soi", torch.einsum("nkto,snk->snto", self.g, vectors), self.a)
 
-    def factors(self, n_betas: int) -> list[Tensor]:
+    def kronecker_factors(self, n_betas: int) -> list[Tensor]:
         """Return this batch's terms of the Kronecker factors.
 
         They are the sum of g g' [n_betas, O, O], the sum of a a' [I, I], and the number of terms in the second sum.
@@ -185,7 +185,7 @@ class LayerBlock(Block):
     def covariance(self, variances: Tensor, left: Tensor | None, right: Tensor | None, group: int) -> Tensor:
         a = self.a if right is None else self.a @ right
         g = self.g if left is None else self.g @ left
-        if not self.single:
+        if not self.has_one_position:
             return Block.covariance(LayerBlock(self.indices, a, g), variances, None, None, group)
         return grouped_product(g[:, :, 0] * (a.square() @ variances.T), g[:, :, 0], group)
 

@@ -35,7 +35,7 @@ class Layer(ABC):
         Those of `weight` and `bias` that are not None.
     indices : list of Tensor
         The `indices` of each of the layer's blocks. A grouped convolution can have a block for each group.
-    factored : bool
+    has_kronecker_factors : bool
         Whether the layer's blocks have Kronecker factors.
     """
 
@@ -46,7 +46,7 @@ class Layer(ABC):
         self.bias = bias
         self.slices = [parameter for parameter in (weight, bias) if parameter is not None]
         self.indices = [weight_indices(self.slices)]
-        self.factored = False
+        self.has_kronecker_factors = False
 
     @abstractmethod
     def blocks(self, inputs: list[Tensor], gradients: list[Tensor], rows: int) -> list[Block]:
@@ -81,16 +81,16 @@ class Linear(Layer):
 
     def __init__(self, name: str, module: Any, weight: ParameterSlice | None, bias: ParameterSlice | None) -> None:
         super().__init__(name, module, weight, bias)
-        self.factored = all(parameter.index is None for parameter in self.slices)
+        self.has_kronecker_factors = all(parameter.index is None for parameter in self.slices)
         self.groups = getattr(module, "groups", 1)
-        if self.factored:
+        if self.has_kronecker_factors:
             matrices = [weight_indices([parameter]).view(len(parameter.value), -1) for parameter in self.slices]
             self.indices = list(torch.cat(matrices, 1).chunk(self.groups))
 
     def blocks(self, inputs: list[Tensor], gradients: list[Tensor], rows: int) -> list[Block]:
         a_by_group = _join_calls([self._inputs(x, rows) for x in inputs])
         g_by_group = _join_calls([self._gradients(gradient, rows) for gradient in gradients]).chunk(self.groups, -1)
-        if self.factored:
+        if self.has_kronecker_factors:
             convolution = isinstance(self.module, _CONVOLUTIONS)
             groups = zip(self.indices, a_by_group, g_by_group)
             return [LayerBlock(indices, a, g, convolution) for indices, a, g in groups]
@@ -134,7 +134,7 @@ class Linear(Layer):
         outputs = torch.cat(output_indices)
         inputs = torch.cat(input_indices)
         first = whole_layer[0]
-        if len(whole_layer) == 1 and first.single:
+        if len(whole_layer) == 1 and first.has_one_position:
             return first.g[:, :, 0, outputs] * first.a[:, :, inputs]
         return torch.cat([block.dense() for block in whole_layer], 2)[:, :, outputs, inputs]
 

@@ -27,17 +27,17 @@ class JacobianNumel(NamedTuple):
     ----------
     inputs : int
         The numbers that do not depend on the directions, which are the layers' inputs.
-    direction : int
+    per_direction : int
         The numbers for each direction.
-    squaring : int
+    diagonal_workspace : int
         The extra numbers for each direction while the diagonal of J'J is computed.
     positions : int
         How many rows of the Jacobian one row of data gives. It is 1 unless each token or pixel is a row.
     """
 
     inputs: int
-    direction: int
-    squaring: int
+    per_direction: int
+    diagonal_workspace: int
     positions: int
 
 
@@ -56,7 +56,7 @@ class JacobianProvider:
     ----------
     layers : list of Layer
         The layers that take the fast path.
-    rest : list of ParameterSlice
+    other_parameters : list of ParameterSlice
         The other free parameters. They take the general path, and share one last, dense block.
     """
 
@@ -64,7 +64,7 @@ class JacobianProvider:
         self.network = network
         self.layers = [layer for layer in layers or find_layers(network) if layer.name in fast]
         covered = {parameter for layer in self.layers for parameter in layer.slices}
-        self.rest = [parameter for parameter in network.slices if parameter not in covered]
+        self.other_parameters = [parameter for parameter in network.slices if parameter not in covered]
         self._has_user_code = _has_user_code(network.module)
         self._vmap_works = True
         self._numel_cache: dict[Any, JacobianNumel] = {}
@@ -87,8 +87,8 @@ class JacobianProvider:
     def indices(self) -> list[Tensor]:
         """The `indices` of each block."""
         indices = [block_indices for layer in self.layers for block_indices in layer.indices]
-        if self.rest:
-            indices.append(weight_indices(self.rest))
+        if self.other_parameters:
+            indices.append(weight_indices(self.other_parameters))
         return indices
 
     @property
@@ -113,7 +113,7 @@ class JacobianProvider:
         return self._numel_cache[key]
 
     def __call__(
-        self, weights: Tensor, x: Inputs, directions: Directions, graph: bool = False
+        self, weights: Tensor, x: Inputs, directions: Directions, create_graph: bool = False
     ) -> tuple[Tensor, Jacobian]:
         """Return the network's output on a batch, and its Jacobian along the chosen directions.
 
@@ -128,16 +128,16 @@ class JacobianProvider:
         graph : bool
             Whether both results can be differentiated by `x`.
         """
-        output, hessian_sqrt, fast_blocks = self._fast(weights, x, directions, graph, check="if needed")
+        output, hessian_sqrt, fast_blocks = self._fast(weights, x, directions, create_graph, check="if needed")
         blocks = []
         for layer in self.layers:
             if layer in fast_blocks:
                 blocks += fast_blocks[layer]
             else:  # its fast path failed on this batch
-                blocks += layer.blocks_from_dense(self._general(weights, layer.slices, x, hessian_sqrt, graph))
-        if self.rest:
-            values = self._general(weights, self.rest, x, hessian_sqrt, graph)
-            blocks.append(DenseBlock(weight_indices(self.rest), values[:, :, None]))
+                blocks += layer.blocks_from_dense(self._general(weights, layer.slices, x, hessian_sqrt, create_graph))
+        if self.other_parameters:
+            values = self._general(weights, self.other_parameters, x, hessian_sqrt, create_graph)
+            blocks.append(DenseBlock(weight_indices(self.other_parameters), values[:, :, None]))
         if isinstance(blocks[0], HeadBlock):
             return output, Jacobian(blocks, len(blocks[0].a), blocks[0].hessian_sqrt.count, weights.dtype)
         return output, Jacobian(blocks, len(output), hessian_sqrt.count, weights.dtype)
@@ -216,27 +216,29 @@ class JacobianProvider:
     def _count_numel(self, blocks_by_layer: BlocksByLayer, rows: int) -> JacobianNumel:
         """Return the size of one row's Jacobian, given the fast path's blocks for a batch of `rows` rows."""
         blocks = [block for found in blocks_by_layer.values() for block in found]
-        if len(blocks) == 1 and isinstance(blocks[0], HeadBlock) and not self.rest:
+        if len(blocks) == 1 and isinstance(blocks[0], HeadBlock) and not self.other_parameters:
             a = blocks[0].a
-            return JacobianNumel(inputs=a.numel() // rows, direction=0, squaring=0, positions=len(a) // rows)
+            return JacobianNumel(
+                inputs=a.numel() // rows, per_direction=0, diagonal_workspace=0, positions=len(a) // rows
+            )
         inputs = 0
-        squaring = 0
+        diagonal_workspace = 0
         # The general path holds each whole parameter's gradient, and a copy when it joins them.
-        direction = 2 * sum(parameter.value.numel() for parameter in self.rest)
+        per_direction = 2 * sum(parameter.value.numel() for parameter in self.other_parameters)
         for block in blocks:
             n_outputs, n_inputs = block.indices.shape
             if isinstance(block, LayerBlock):
                 positions = block.a.shape[1]
                 inputs += positions * n_inputs
-                direction += positions * n_outputs
-                if not block.single:
-                    squaring = max(squaring, n_outputs * n_inputs)
+                per_direction += positions * n_outputs
+                if not block.has_one_position:
+                    diagonal_workspace = max(diagonal_workspace, n_outputs * n_inputs)
             else:
-                direction += n_outputs * n_inputs
+                per_direction += n_outputs * n_inputs
         for layer in self.layers:
-            if not layer.factored:  # its dense block is made from the gradient at its output
-                direction += len(layer.slices[0].value)
-        return JacobianNumel(inputs, direction, squaring, positions=1)
+            if not layer.has_kronecker_factors:  # its dense block is made from the gradient at its output
+                per_direction += len(layer.slices[0].value)
+        return JacobianNumel(inputs, per_direction, diagonal_workspace, positions=1)
 
 
 def _has_user_code(module: nn.Module) -> bool:

@@ -88,7 +88,7 @@ def _head_over_positions(calls: _CallsByLayer, output: Tensor, hessian_sqrt: Hes
     if not calls or output.ndim <= 2:
         return {}
     [(layer, layer_calls)] = calls.items()
-    if len(layer_calls) > 1 or not isinstance(layer, Linear) or not layer.factored or layer.groups != 1:
+    if len(layer_calls) > 1 or not isinstance(layer, Linear) or not layer.has_kronecker_factors or layer.groups != 1:
         return {}
     call = layer_calls[0]
     is_output = _is_same_view(layer.channels_last(call.output_copy), output) and in_place_count(output) == 0
@@ -115,7 +115,7 @@ def _blocks_over_rows(
     blocks: BlocksByLayer = {}
     inner_calls: _CallsByLayer = {}
     for layer, layer_calls in calls.items():
-        if type(layer) is Linear and layer.factored and _gives_the_output(layer_calls, output):
+        if type(layer) is Linear and layer.has_kronecker_factors and _gives_the_output(layer_calls, output):
             blocks[layer] = [layer.head_block(layer_calls[0].input, hessian_sqrt)]
         elif all(call.output.ndim > 1 and len(call.output) % rows == 0 for call in layer_calls):
             inner_calls[layer] = layer_calls

@@ -22,9 +22,11 @@ class Diagonal(Structure):
 
     def compute(self, operator: CurvatureOperator, model: Model) -> tuple[LossStatistics, Curvature]:
         def term(jacobian: Jacobian) -> list[Tensor]:
-            return [block.squares(operator.n_betas) for block in jacobian.blocks]
+            return [block.gram_diagonal(operator.n_betas) for block in jacobian.blocks]
 
-        statistics, *diagonals = operator.sum(model, term, operator.n_directions * operator.jacobian_numel.squaring)
+        statistics, *diagonals = operator.sum(
+            model, term, operator.n_directions * operator.jacobian_numel.diagonal_workspace
+        )
         blocks = [DiagonalBlock(*pair) for pair in zip(operator.jacobians.indices, diagonals)]
         return statistics, BlockDiagonal(operator.jacobians, blocks, "diagonal")
 

@@ -37,21 +37,21 @@ def dual_size(operator: CurvatureOperator) -> int:
 def dual_bytes(operator: CurvatureOperator) -> int:
     """Return the memory that the Gram matrix and the Jacobian take."""
     numel = operator.jacobian_numel
-    per_direction = numel.direction + (operator.problem.network.size if numel.squaring else operator.n_outputs)
+    per_direction = numel.per_direction + (operator.problem.network.size if numel.squaring else operator.n_outputs)
     per_row = numel.inputs + operator.n_directions * per_direction
     return 8 * (WORKING_COPIES * dual_size(operator) ** 2 + 2 * (operator.expected_rows or 0) * per_row)
 
 
 def compute_dual(operator: CurvatureOperator, model: Model) -> tuple[LossStatistics, Curvature]:
     """Return the loss statistics and the curvature, which keeps every batch's Jacobian."""
-    row_numel = operator.n_directions * (operator.jacobian_numel.squaring + operator.n_outputs)
+    row_numel = operator.n_directions * (operator.jacobian_numel.diagonal_workspace + operator.n_outputs)
     statistics, batches = operator.sum(model, lambda jacobian: [[_compact(jacobian)]], row_numel)
     return statistics, DualCurvature(operator.jacobians, concatenate_jacobians(batches))
 
 
 def _outer_factors(block: Block) -> tuple[Tensor, Tensor] | None:
     """Return a [n, I] and g [n, K, O] if the block is their outer product, as a linear layer's is."""
-    if isinstance(block, LayerBlock) and block.single:
+    if isinstance(block, LayerBlock) and block.has_one_position:
         return block.a[:, 0], block.g[:, :, 0]
     return None
 

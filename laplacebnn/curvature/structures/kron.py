@@ -34,7 +34,7 @@ class Kronecker(Structure):
 
     def check(self, operator: CurvatureOperator) -> None:
         network = operator.problem.network
-        factored = [layer for layer in operator.jacobians.layers if layer.factored]
+        factored = [layer for layer in operator.jacobians.layers if layer.has_kronecker_factors]
         sides = [side for layer in factored for indices in layer.indices for side in indices.shape]
         needed = network.dtype.itemsize * WORKING_COPIES * sum(side**2 for side in sides)
         what = f"Kronecker factors with up to {max(sides, default=0):,} rows"
@@ -44,17 +44,19 @@ class Kronecker(Structure):
     def compute(self, operator: CurvatureOperator, model: Model) -> tuple[LossStatistics, Curvature]:
         jacobians = operator.jacobians
         # For each block, the name of its layer if it has factors, or else None.
-        factored = [layer.name if layer.factored else None for layer in jacobians.layers for _ in layer.indices]
-        if jacobians.rest:
+        factored = [
+            layer.name if layer.has_kronecker_factors else None for layer in jacobians.layers for _ in layer.indices
+        ]
+        if jacobians.other_parameters:
             factored.append(None)
 
         def term(jacobian: Jacobian) -> list[Tensor]:
             sums = []
             for block, layer in zip(jacobian.blocks, factored):
                 if layer is None:
-                    sums.append(block.squares(operator.n_betas))
+                    sums.append(block.gram_diagonal(operator.n_betas))
                 elif isinstance(block, LayerBlock):
-                    sums += block.factors(operator.n_betas)
+                    sums += block.kronecker_factors(operator.n_betas)
                 else:
                     raise _NoFactorsError(layer)
             return sums
@@ -81,8 +83,12 @@ class Kronecker(Structure):
 
 def _describe(jacobians: JacobianProvider) -> str:
     """Return the summary's line, which names the layers that have no factors."""
-    unfactored = [parameter for layer in jacobians.layers if not layer.factored for parameter in layer.slices]
-    names = list(dict.fromkeys(parameter.layer or parameter.name for parameter in unfactored + jacobians.rest))
+    unfactored = [
+        parameter for layer in jacobians.layers if not layer.has_kronecker_factors for parameter in layer.slices
+    ]
+    names = list(
+        dict.fromkeys(parameter.layer or parameter.name for parameter in unfactored + jacobians.other_parameters)
+    )
     description = "Kronecker factors"
     if names:
         description += f", with diagonal blocks for {', '.join(map(repr, names[:5]))}"
