@@ -124,7 +124,7 @@ class CurvatureOperator:
             remedy = 'Use curvature="sampled_fisher", or restrict the model to its last layer.'
         if numel.per_direction and self.n_directions > MAX_BACKWARD_PASSES:
             raise TooLargeError(f"{what} needs more than {MAX_BACKWARD_PASSES:,} backward passes. {remedy}")
-        per_direction = numel.per_direction + (numel.squaring if dense_blocks else 0)
+        per_direction = numel.per_direction + (numel.diagonal_workspace if dense_blocks else 0)
         check_memory(16 * (numel.inputs + self.n_directions * per_direction), network.device, what, remedy)
 
     # Passes over the data

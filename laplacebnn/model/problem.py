@@ -12,6 +12,7 @@ from torch import Tensor
 from laplacebnn.core.checks import fixed_direction
 from laplacebnn.core.errors import warn
 from laplacebnn.core.memory import batch_rows, memory_limit
+from laplacebnn.data.base import BaseData
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.dataset import Data
 from laplacebnn.data.inputs import Inputs, check_finite, row_size, tensors_of
@@ -85,7 +86,7 @@ class Problem:
 
         self.model = model
         self.network = model.function
-        self.data = data
+        self.data: BaseData = data
         self.example_batch = Batch(example_rows(first.x), tensors_of(example_rows(first.y))[0])
         self.example_output = output
         model.likelihood.check_shapes(output, self.example_batch.y)
@@ -98,7 +99,7 @@ class Problem:
         problem = self._on_last_layer_features() or self
         return problem.with_data(problem.data.cached(ordered))
 
-    def with_data(self, data: Any) -> "Problem":
+    def with_data(self, data: BaseData) -> "Problem":
         """Return the same problem on other rows, which are already prepared."""
         problem = copy.copy(self)
         problem.data = data

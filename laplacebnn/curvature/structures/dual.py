@@ -37,7 +37,9 @@ def dual_size(operator: CurvatureOperator) -> int:
 def dual_bytes(operator: CurvatureOperator) -> int:
     """Return the memory that the Gram matrix and the Jacobian take."""
     numel = operator.jacobian_numel
-    per_direction = numel.per_direction + (operator.problem.network.size if numel.squaring else operator.n_outputs)
+    per_direction = numel.per_direction + (
+        operator.problem.network.size if numel.diagonal_workspace else operator.n_outputs
+    )
     per_row = numel.inputs + operator.n_directions * per_direction
     return 8 * (WORKING_COPIES * dual_size(operator) ** 2 + 2 * (operator.expected_rows or 0) * per_row)
 
