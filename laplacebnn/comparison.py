@@ -11,6 +11,7 @@ from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.posterior import Posterior
 from laplacebnn.core.runtime import differentiable, progress_bar
 from laplacebnn.core.table import Table
+from laplacebnn.data.base import BaseData
 from laplacebnn.data.dataset import Data
 from laplacebnn.data.distributed import synchronized
 from laplacebnn.data.inputs import row_size
@@ -39,7 +40,7 @@ def _describe_task(name: str, posterior: Any, x: Any) -> str:
     return posterior.model.likelihood.describe_targets(predictive._example)
 
 
-def _check_one_task(posteriors: Mapping[str, Any], rows: Data) -> None:
+def _check_one_task(posteriors: Mapping[str, Any], rows: BaseData) -> None:
     x = rows.first.take(slice(2)).x
     tasks = {name: _describe_task(name, posterior, x) for name, posterior in posteriors.items()}
     if len(set(tasks.values())) > 1:

@@ -94,8 +94,8 @@ def _common_model(model: Model, communicator: Communicator) -> Model:
     return model
 
 
-def _local_data(model: Model, source: Any) -> Data | None:
-    """Return this rank's rows, checked against the model as in a single process, or None if it has no rows."""
+def _local_data(model: Model, source: Any) -> Any:
+    """Return this rank's `Data`, checked against the model as in a single process, or None if it has no rows."""
     try:
         # A loader draws random numbers and a rank without one does not, but all generators must stay in step.
         with seeded(int(torch.initial_seed()), model.function.device):
