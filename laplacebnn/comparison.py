@@ -14,7 +14,7 @@ from laplacebnn.core.table import Table
 from laplacebnn.data.base import BaseData
 from laplacebnn.data.dataset import Data
 from laplacebnn.data.distributed import synchronized
-from laplacebnn.data.inputs import row_size
+from laplacebnn.data.inputs import class_indices, row_size
 from laplacebnn.fitting import fit
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.model.distributed import read_problem
@@ -27,17 +27,44 @@ from laplacebnn.prediction.scores import calibration_error, labelled_probs
 Predictions: TypeAlias = dict[str, Tensor]
 
 
+class _AsPosterior:
+    """A fitted estimator, with the parts of a posterior's interface that `compare` uses."""
+
+    _seconds = None
+
+    def __init__(self, estimator: Any) -> None:
+        self._estimator = estimator
+        self.columns = estimator._columns
+        self.converged = all(member.converged for member in estimator.posteriors_)
+
+    def predictive(self, x: Any, progress: bool) -> Predictive:
+        return self._estimator._predictive_of_table(x)
+
+
+def _with_class_indices(data: Any, estimators: list[Any]) -> Any:
+    """Return the data with the labels that classifiers were fitted on replaced by their indices."""
+    classes = {tuple(estimator.classes_.tolist()) for estimator in estimators if estimator._has_class_labels}
+    if not classes:
+        return data
+    if len(classes) > 1:
+        raise ValueError("The classifiers are of different tasks: their classes_ differ. Compare those of one task.")
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        raise TypeError("To compare a classifier, data must be a pair (X, y).")
+    return data[0], class_indices(data[1], classes.pop())
+
+
 def _describe_task(name: str, posterior: Any, x: Any) -> str:
     """Return a phrase for what this posterior predicts at `x`, such as "3 classes"."""
-    if not isinstance(posterior, Posterior) or not posterior.model.has_predictive:
+    if not isinstance(posterior, Posterior | _AsPosterior) or not hasattr(posterior, "predictive"):
         raise ValueError(
-            f"{name!r} is not the posterior of a Model, so it has no task to predict. Pass lb.fit's results."
+            f"{name!r} is not the posterior of a Model, so it has no task to predict. Pass lb.fit's results, or "
+            "fitted estimators."
         )
     try:
         predictive = posterior.predictive(x, progress=False)
     except ValueError as error:
         raise ValueError(f"{name!r} cannot predict these inputs, so it may be of a different task: {error}") from error
-    return posterior.model.likelihood.describe_targets(predictive._example)
+    return predictive._likelihood.describe_targets(predictive._example)
 
 
 def _check_one_task(posteriors: Mapping[str, Any], rows: BaseData) -> None:
@@ -106,8 +133,9 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
 
     Parameters
     ----------
-    posteriors : dict of names to the results of `fit`
+    posteriors : dict of names to the results of `fit`, or to fitted estimators
     data : (x, y), or batches of them
+        With a classifier among them, y holds its own labels.
     reference : str, optional
         The name of the posterior to measure the others against, usually HMC's.
 
@@ -127,10 +155,12 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
         raise TypeError('posteriors must be a dict of at least one name and posterior, such as {"laplace": post}.')
     if reference is not None and reference not in posteriors:
         raise ValueError(f"Unknown reference={reference!r}. Choose one of: {', '.join(map(repr, posteriors))}.")
-    rows = Data(data)
+    estimators = {name: value for name, value in posteriors.items() if hasattr(value, "posteriors_")}
+    rows = Data(_with_class_indices(data, list(estimators.values())))
+    posteriors = {**posteriors, **{name: _AsPosterior(estimator) for name, estimator in estimators.items()}}
     _check_one_task(posteriors, rows)
-    for posterior in posteriors.values():
-        check_columns(posterior.model, rows.columns)
+    for name, posterior in posteriors.items():
+        check_columns(posterior if name in estimators else posterior.model, rows.columns)
     predictions = _predict_all(posteriors, rows, progress)
     table = {}
     for name, posterior in posteriors.items():

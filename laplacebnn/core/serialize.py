@@ -36,6 +36,8 @@ _IMPORTED_ON_DEMAND = {
     "BayesianMLPClassifier": "laplacebnn.estimators.supervised",
     "LDA": "laplacebnn.variational.topics.lda",
 }
+#: The metadata of an option's field that a state holds only where it is not the default, so that its layout stays.
+SAVED_IF_SET = {"saved": "if set"}
 _OPTION_TAG = "laplacebnn option"
 
 T = TypeVar("T")
@@ -54,7 +56,12 @@ def is_option(value: Any) -> bool:
 
 def option_fields(option: Any) -> dict[str, Any]:
     """Return the arguments with which its constructor rebuilds an option object."""
-    return {entry.name: getattr(option, entry.name) for entry in dataclasses.fields(option)}
+    fields = {}
+    for entry in dataclasses.fields(option):
+        value = getattr(option, entry.name)
+        if entry.metadata != SAVED_IF_SET or value != entry.default:
+            fields[entry.name] = value
+    return fields
 
 
 @dataclass(frozen=True)

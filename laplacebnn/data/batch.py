@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from laplacebnn.core.checks import fixed_direction
 from laplacebnn.data.inputs import Inputs, map_inputs, take_rows, tensors_of
 
 
@@ -35,3 +36,12 @@ def join(batches: list[Batch]) -> Batch:
 def row_shapes(batch: Batch) -> list[torch.Size]:
     """Return the shape of one row of each tensor. Batches can be joined only if these are equal."""
     return [tensor.shape[1:] for tensor in batch.tensors]
+
+
+def content_hash(batch: Batch) -> Tensor:
+    """Return a number in [0, 1) for each row, which looks random and depends only on the row's values."""
+    key = torch.zeros(len(batch.y), dtype=torch.float64, device=batch.y.device)
+    for tensor in batch.tensors:
+        rows = tensor.reshape(len(key), -1).double()
+        key = 3**0.5 * key + rows @ fixed_direction(rows[0])
+    return (1e4 * key.asinh()).remainder(1)

@@ -144,3 +144,20 @@ def take_rows(x: Inputs, rows: slice | Tensor | list[int]) -> Inputs:
 def byte_size(*tensors: Tensor | None) -> int:
     """Return the total size of the tensors' elements, in bytes. None counts as 0."""
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors if tensor is not None)
+
+
+#: An error message lists at most this many classes.
+MAX_LISTED_CLASSES = 12
+
+
+def class_indices(y: Any, classes: Sequence[Any]) -> Tensor:
+    """Return the index in `classes` of each label in `y`, [N]."""
+    labels = np.asarray(y.detach().cpu() if isinstance(y, Tensor) else y, dtype=object)
+    if labels.ndim == 0 or labels.size != len(labels):
+        raise ValueError(f"y must be one column of labels, but its shape is {labels.shape}.")
+    index_of = {label: index for index, label in enumerate(classes)}
+    for label in labels.flat:
+        if label not in index_of:
+            listed = list(classes)[:MAX_LISTED_CLASSES]
+            raise ValueError(f"y holds the label {label!r}, which is not among the classes {listed}.")
+    return torch.tensor([index_of[label] for label in labels.flat], device="cpu")

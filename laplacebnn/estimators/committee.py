@@ -1,7 +1,6 @@
 """What the two estimators share: a few networks, each fitted by the evidence, and calibrated together."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 from sklearn.base import BaseEstimator
@@ -17,12 +16,12 @@ from laplacebnn.core.serialize import State, UserCode, restore
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures import as_structure
 from laplacebnn.data.inputs import column_names
-from laplacebnn.estimators.members import Member, choose_method, fit_members
-from laplacebnn.estimators.preprocessing import Standardizer, read_inputs
+from laplacebnn.estimators.members import Member, choose_method, fit_members, permutation_effects
+from laplacebnn.estimators.preprocessing import Standardizer, as_numbers, read_inputs
 from laplacebnn.laplace.calibration import calibrate_by_leave_one_out
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.posterior import LaplacePosterior
-from laplacebnn.laplace.stages import tune_at_fixed_weights
+from laplacebnn.laplace.residuals import NoSignalWarning
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.mixture import OutputMixture
@@ -87,7 +86,7 @@ class Committee(StatefulEstimator, BaseEstimator):
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         table = read_inputs(self, X, None, reset=True)
         self._columns = column_names(X)
-        self._inputs = Standardizer.of(table)
+        self._inputs = Standardizer.of(table, signed=True)
         return self._inputs.for_fitting(table)
 
     def _default_groups(self, full_structure: bool) -> tuple[str, ...]:
@@ -118,7 +117,9 @@ class Committee(StatefulEstimator, BaseEstimator):
         members = fit_members(models, (x, y), method, self.n_jobs, bool(self.verbose))
         self._refit_trailing_members(members, models, (x, y), method)
         for message, category in dict.fromkeys(warning for member in members for warning in member.warnings):
-            warn(message, category)
+            # One member that found no signal does no harm beside others that did.
+            if category is not NoSignalWarning or all((message, category) in member.warnings for member in members):
+                warn(message, category)
         self.posteriors_: list[LaplacePosterior] = [member.posterior for member in members]
         self.calibration_: Calibration = self._fit_calibration(x, y) if self.calibrate else UNCALIBRATED
 
@@ -151,16 +152,13 @@ class Committee(StatefulEstimator, BaseEstimator):
 
     @property
     def relevance_(self) -> dict[str, float]:
-        """By column: the prior standard deviation that ARD gave its weights, from 0 to 1 for the largest."""
+        """By column: how far the predictions move when it is shuffled, from 0 to 1 for the column that moves most."""
         check_is_fitted(self, "posteriors_")
-        quadratic = max(self._quadratics, key=lambda member: (member.model.grouping.n_inputs, member.log_evidence))
-        if not quadratic.model.grouping.n_inputs:
-            # No member has ARD, so it is applied at this one's weights. That tells the inputs apart less well.
-            model = quadratic.model.replace(prior=Prior(float(quadratic.model.alpha), groups="ard"))
-            quadratic = tune_at_fixed_weights(replace(quadratic, model=model), fixed=("beta",))[0]
-        prior_std = quadratic.model.alpha[: self.n_features_in_].rsqrt() * (self._inputs.scale != 0)
+        # A member without ARD has fitted a little chance structure in every column.
+        best = max(self.posteriors_, key=lambda member: (member.model.grouping.n_inputs, member.log_evidence))
+        effects = permutation_effects(best) * (self._inputs.scale != 0)
         names = self._columns or [f"x{column}" for column in range(self.n_features_in_)]
-        return dict(zip(names, (prior_std / prior_std.max().clamp(min=1e-300)).tolist()))
+        return dict(zip(names, (effects / effects.max().clamp(min=1e-300)).tolist()))
 
     def standardise(self, X: Any) -> Tensor:
         """Return X as the networks of `posteriors_` take it."""
@@ -173,8 +171,24 @@ class Committee(StatefulEstimator, BaseEstimator):
 
     def predictive(self, X: Any) -> Predictive:
         """Return the whole distribution of the targets, in the units of `fit`. Classes are indices into `classes_`."""
+        return self._predictive(X, self._in_user_units)
+
+    def _predictive_of_table(self, table: Any) -> Predictive:
+        """Return `predictive` of a table whose column names the caller has checked and dropped."""
+        table = as_numbers(table, "X")
+        if table.shape[1] != self.n_features_in_:
+            raise ValueError(f"X has {table.shape[1]} columns, but the fit had {self.n_features_in_}.")
+        x = self._inputs(table)
+        return linearised_predictive(self._quadratics, x, False, self.calibration_, self._in_user_units)
+
+    @property
+    def _has_class_labels(self) -> bool:
+        """Whether y was one column of labels, for which `predictive` gives indices into `classes_`."""
+        return hasattr(self, "classes_") and self._label_type is None
+
+    def _predictive(self, X: Any, transform: Callable[[Any], OutputMixture]) -> Predictive:
         x = self.standardise(X)
-        return linearised_predictive(self._quadratics, x, bool(self.verbose), self.calibration_, self._in_user_units)
+        return linearised_predictive(self._quadratics, x, bool(self.verbose), self.calibration_, transform)
 
     # Saving
 

@@ -9,6 +9,7 @@ import torch
 from joblib import Parallel, delayed, effective_n_jobs
 from torch import Tensor
 
+from laplacebnn.core.checks import fixed_noise
 from laplacebnn.core.errors import ConvergenceWarning
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.curvature.structures import as_structure
@@ -30,7 +31,7 @@ WIDE_COLUMNS = 1500
 LONG_ROWS = 50_000
 #: Beyond this many products the search is cut short. On a table with hardly any noise it would gain for an hour.
 COSTLY = 5e9
-SHORT_SEARCH = Laplace(optimizer=CG(max_steps=20), tune=Evidence(max_rounds=100))
+SHORT_SEARCH = Laplace(calibrate=False, optimizer=CG(max_steps=20), tune=Evidence(max_rounds=100))
 CUT_SHORT = (
     "The table is large, so the search stopped at its budget while it was still gaining. The fit is usable, and "
     "lb.fit on a lb.Model would take it further."
@@ -45,7 +46,10 @@ class Member(NamedTuple):
 
 
 def choose_method(weights: int, rows: int, columns: int, outputs: int, structure: Any, smooth: bool) -> Laplace:
-    """Return the method for a network and a table of these sizes. `structure` may be "auto"."""
+    """Return the method for a network and a table of these sizes. `structure` may be "auto".
+
+    The committee is calibrated as a whole, so its members are not.
+    """
     if structure == "auto":
         targets = rows * outputs
         side = min(weights, targets)
@@ -58,8 +62,10 @@ def choose_method(weights: int, rows: int, columns: int, outputs: int, structure
         else:
             structure = "full"
     if as_structure(structure).is_full or not smooth:
-        return Laplace(structure=structure)
-    return Laplace(structure=structure, optimizer=Adam(batch_size=512) if rows > LONG_ROWS else LBFGS())
+        return Laplace(calibrate=False, structure=structure)
+    return Laplace(
+        calibrate=False, structure=structure, optimizer=Adam(batch_size=512) if rows > LONG_ROWS else LBFGS()
+    )
 
 
 def fit_members(
@@ -95,3 +101,28 @@ def _torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@torch.no_grad()
+def permutation_effects(posterior: LaplacePosterior) -> Tensor:
+    """Return, for each column, the root mean square change of a member's prediction when that column is shuffled.
+
+    It is measured on the training rows that the posterior has kept, or on standard normal rows if it has none.
+    """
+    network: Any = posterior.model.to_module()
+    first_layer = network[0]
+    kept = posterior._info.replay_rows
+    x: Any = fixed_noise(first_layer.weight, 128, first_layer.in_features) if kept is None else kept.x
+    # Several shuffles, each of which pairs every row with another.
+    shuffles = torch.stack([x.roll(shift, 0) - x for shift in range(1, min(len(x), 5))])
+
+    def predict(activations: Tensor) -> Tensor:
+        output = network[1:](activations).flatten(0, -2)
+        return posterior.model.likelihood.predictive(output[None], None).mean().view(-1, len(x), output.shape[-1])
+
+    activations = first_layer(x)
+    unchanged = predict(activations)
+    effects = []
+    for changes, weights in zip(shuffles.unbind(2), first_layer.weight.T):
+        effects.append((predict(activations + changes[..., None] * weights) - unchanged).square().mean().sqrt())
+    return torch.stack(effects)

@@ -19,20 +19,22 @@ GRID = 2.0**-18
 class Standardizer(NamedTuple):
     """Maps each column to z = (column - mean) / scale.
 
-    `scale` is the standard deviation, or 0 for a constant column. Its sign makes the skew of z positive, so that a
-    column and its negative give the same fit.
+    `scale` is the standard deviation, or 0 for a constant column. With `signed`, its sign makes the skew of z
+    positive, so that a column and its negative give the same fit.
     """
 
     mean: Tensor
     scale: Tensor
 
     @classmethod
-    def of(cls, table: Tensor) -> "Standardizer":
+    def of(cls, table: Tensor, signed: bool) -> "Standardizer":
         size = table.abs().amax(0).clamp(min=1e-300)
         table = table / size  # so that squares neither overflow nor vanish
         mean = table.mean(0)
         std = table.std(0, correction=0)
-        scale = std * size * canonical_sign((table - mean) / std)
+        scale = std * size
+        if signed:
+            scale = scale * canonical_sign((table - mean) / std)
         return cls(mean * size, scale.where(std > 1e-14, 0))
 
     def __call__(self, table: Tensor) -> Tensor:

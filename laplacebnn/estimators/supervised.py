@@ -17,7 +17,7 @@ from laplacebnn.estimators.preprocessing import Standardizer, as_array, as_numbe
 from laplacebnn.likelihoods.bernoulli import Bernoulli
 from laplacebnn.likelihoods.calibration import Calibration
 from laplacebnn.likelihoods.categorical import Categorical
-from laplacebnn.likelihoods.gaussian import Gaussian
+from laplacebnn.likelihoods.gaussian import Gaussian, noise_scale
 from laplacebnn.likelihoods.mixture import OutputMixture
 
 
@@ -66,7 +66,7 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         self._flat = targets.ndim == 1
         targets = targets.reshape(len(x), -1)
         outputs = targets.shape[1]
-        self._targets = Standardizer.of(targets)
+        self._targets = Standardizer.of(targets, signed=False)
         self._fit_committee(x, self._targets.for_fitting(targets), outputs, Gaussian([10.0] * outputs))
         return self
 
@@ -87,14 +87,20 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         return (1 - min(gamma / y.numel(), 0.4)) ** -1.5
 
     def _in_user_units(self, mixture: Any) -> OutputMixture:
+        scale = self._targets.scale[self._targets.scale != 0]
+        if not (scale.square().isfinite() & scale.square().reciprocal().isfinite()).all():
+            raise ValueError("y is so far from unit scale that its variance overflows. Rescale y, or use predict.")
         return mixture.rescaled(*self._targets)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Return the mean, and with `return_std` the standard deviation of a new target, noise included."""
-        predictive = self.predictive(X)
+        # The units are put back last, since a variance in the user's units may overflow where these two do not.
+        standardised = self._predictive(X, transform=lambda mixture: mixture)
         column = 0 if self._flat else slice(None)
-        mean = as_array(predictive.mean[:, column])
-        return (mean, as_array(predictive.std[:, column])) if return_std else mean
+        mean = as_array(self._targets.mean + self._targets.scale * standardised.mean)[:, column]
+        if not return_std:
+            return mean
+        return mean, as_array(noise_scale(*self._targets).abs() * standardised.std)[:, column]
 
 
 class BayesianMLPClassifier(ClassifierMixin, Committee):

@@ -1,90 +1,22 @@
 """Signs that a fit may mislead, each with its warning."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
-
 import torch
 from torch import Tensor
 
 from laplacebnn.core.errors import ConvergenceWarning, warn
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch
+from laplacebnn.data.inputs import Inputs, take_rows
 from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.model.batched import BatchedNetwork
+from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize.base import OptimizeResult
 
-#: Data whose spread is this many times above or below 1 is far from the scale that the prior and the start assume.
-FAR_FROM_UNIT = 15.0
-
-
-def _power_sums(values: Tensor) -> Tensor:
-    """Return the count, sum and sum of squares [3, columns] of each column. Anything but a table is one column."""
-    values = values.double().reshape(-1, values.shape[1] if values.ndim == 2 else 1)
-    return torch.stack([torch.full_like(values[0], len(values)), values.sum(0), values.square().sum(0)])
-
-
-class ColumnMoments(NamedTuple):
-    """The mean square and the variance of each column."""
-
-    mean_square: Tensor
-    variance: Tensor
-
-    @classmethod
-    def of_sums(cls, sums: Tensor) -> "ColumnMoments":
-        count, total, squares = sums
-        mean_square = squares / count
-        variance = mean_square - (total / count).square()
-        return cls(mean_square, variance.where(variance > 1e-13 * mean_square, 0))
-
-
-@dataclass(frozen=True)
-class DataMoments:
-    """The moments of the inputs if they are one real tensor, and of the targets if they have additive noise."""
-
-    inputs: ColumnMoments | None
-    targets: ColumnMoments | None
-
-    @classmethod
-    def of(cls, problem: Problem) -> "DataMoments":
-        x = problem.example_batch.x
-        wanted = (isinstance(x, Tensor) and x.is_floating_point(), problem.model.likelihood.has_beta)
-
-        def term(batch: Any) -> list[Any]:
-            return [_power_sums(values) if flag else [] for values, flag in zip(batch, wanted)]
-
-        return cls(*(ColumnMoments.of_sums(sums) if flag else None for sums, flag in zip(problem.sum(term), wanted)))
-
-    @property
-    def target_mean_square(self) -> float:
-        return 0.0 if self.targets is None else float(self.targets.mean_square.mean())
-
-    @property
-    def target_variance(self) -> float:
-        return 0.0 if self.targets is None else float(self.targets.variance.mean())
-
-    def check(self, linear: bool) -> None:
-        """Warn of a constant target and, unless the model is linear, of data far from unit scale."""
-        if self.targets is not None and not self.targets.variance.all():
-            warn("The target is constant, so there is no noise level to estimate and its error bars mean little.")
-        if not linear:
-            # One rare flag among the inputs is harmless, but every target matters.
-            _check_scale("x", self.inputs, torch.median)
-            _check_scale("y", self.targets, torch.min)
-
-
-def _check_scale(name: str, moments: ColumnMoments | None, typical: Callable[[Tensor], Tensor]) -> None:
-    """Warn if any column is too large, or the `typical` standard deviation of the columns is too small."""
-    if moments is None or not moments.variance.any():
-        return
-    varies = moments.variance > 0
-    largest = moments.mean_square[varies].sqrt().max()
-    std = moments.variance[varies].sqrt()
-    if largest > FAR_FROM_UNIT or typical(std) < 1 / FAR_FROM_UNIT:
-        warn(
-            f"{name} is far from unit scale (root mean square up to {largest:.3g}, standard deviation "
-            f"down to {std.min():.3g}), which can spoil the fit. Standardise its columns."
-        )
+#: The rows and samples by which `check_linearity` judges, and the mean divergence, in nats, that it lets pass.
+CHECKED_ROWS = 32
+CHECKED_SAMPLES = 64
+LARGEST_DIVERGENCE = 0.1
 
 
 def explains_little(problem: Problem, quadratic: LocalQuadratic) -> bool:
@@ -141,3 +73,24 @@ def check_structure(quadratic: LocalQuadratic) -> None:
     """Pass on the structure's own warnings."""
     for message in quadratic.curvature.warnings(quadratic.model, quadratic.curvature_scale):
         warn(message)
+
+
+@torch.no_grad()
+def check_linearity(model: Model, network: BatchedNetwork, weights: Tensor, x: Inputs) -> None:
+    """Warn if sampled `weights` [S, P] predict at `x` quite unlike they do in the linearised network."""
+    x = take_rows(x, slice(CHECKED_ROWS))
+    offsets = weights[:CHECKED_SAMPLES] - model.weights
+    output = model.function(model.weights, x)
+    step = torch.finfo(model.dtype).eps ** (1 / 3)
+    slopes = (network(model.weights + step * offsets, x) - network(model.weights - step * offsets, x)) / (2 * step)
+    linearised = model.likelihood.predictive(output + slopes, None)
+    sampled = model.likelihood.predictive(network(weights[:CHECKED_SAMPLES], x), None)
+    # The KL divergence between Gaussians with the two predictions' moments.
+    variance = sampled.variance_components().sum(-1)
+    ratio = linearised.variance_components().sum(-1) / variance
+    divergence = (ratio - 1 - ratio.log() + (linearised.mean() - sampled.mean()).square() / variance) / 2
+    if divergence.nanmean() > LARGEST_DIVERGENCE:
+        warn(
+            "The network is far from linear over the posterior's width, so sampled weights predict badly. Leave "
+            "samples= out for the linearised predictive, or draw linearised functions with sample_outputs."
+        )

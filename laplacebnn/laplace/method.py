@@ -1,22 +1,27 @@
 """The Laplace approximation, as a method for `fit`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from laplacebnn.core.errors import check_choice
 from laplacebnn.core.posterior import Method, Posterior
 from laplacebnn.core.runtime import progress_bar
-from laplacebnn.core.serialize import loadable_option
+from laplacebnn.core.serialize import SAVED_IF_SET, loadable_option
 from laplacebnn.curvature.operator import CurvatureOperator
+from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures import as_structure
 from laplacebnn.curvature.types import as_curvature_type
+from laplacebnn.laplace.confidence import match_confidence
 from laplacebnn.laplace.density import fit_density
-from laplacebnn.laplace.diagnostics import DataMoments, check_hyperparameters, check_mode, check_structure
+from laplacebnn.laplace.diagnostics import check_hyperparameters, check_mode, check_structure
 from laplacebnn.laplace.evidence import Evidence, Round
 from laplacebnn.laplace.fit_info import FitInfo
 from laplacebnn.laplace.posterior import LaplacePosterior
+from laplacebnn.laplace.residuals import check_residuals
 from laplacebnn.laplace.stages import EvidenceFit, tune_at_fixed_weights
 from laplacebnn.laplace.updating import sample_replay_rows
+from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
+from laplacebnn.model.data_checks import DataMoments
 from laplacebnn.model.density import Density
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.model.log_joint import DensityLogJoint
@@ -45,16 +50,21 @@ class Laplace(Method):
         "auto" is "cg", or "adam" for a non-smooth network, such as one with ReLU. None keeps the weights as given.
     tune : Evidence or None
         None keeps alpha and beta as given.
+    calibrate : bool
+        For classes, with `tune`: if the predictive is clearly less confident on the training rows than the network
+        warrants, put a temperature on its logits. False always gives the textbook predictive.
     """
 
     curvature: Any = "ggn"
     structure: Any = "full"
     optimizer: str | Optimizer | None = "auto"
     tune: Evidence | None = field(default_factory=Evidence)
+    calibrate: bool = field(default=True, metadata=SAVED_IF_SET)
 
     def __post_init__(self) -> None:
         as_structure(self.structure).check_options(as_curvature_type(self.curvature), n_betas=1)
         check_optimizer(self.optimizer)
+        check_choice("calibrate", self.calibrate, (True, False))
         if isinstance(self.tune, str) and self.tune == "evidence":
             object.__setattr__(self, "tune", Evidence())
         if not isinstance(self.tune, Evidence):
@@ -77,6 +87,9 @@ class Laplace(Method):
         problem.data.require_second_pass("the search for w_MAP")
         self._operator(problem)  # refuses what is too large, before the rows are read
         objective = Objective(self._operator(problem.cached()))
+        moments = DataMoments.of(objective.problem)
+        if not objective.linear:
+            moments.check_scale()
         with progress_bar("Fitting", progress, unit=" rounds") as bar:
             if self.tune is None:
                 search = optimizer.start(objective, bar.update)
@@ -84,16 +97,14 @@ class Laplace(Method):
                 history = [Round.of("mode", mode.quadratic)]
                 tuned = True
             else:
-                moments = DataMoments.of(objective.problem)
-                moments.check(objective.linear)
+                moments.check_targets_vary()
                 evidence_fit = EvidenceFit(objective, optimizer, self.tune, moments, bar.update)
                 mode, tuned = evidence_fit.run()
                 history = evidence_fit.history
                 check_hyperparameters(mode.quadratic, tuned, self.tune.fixed)
         check_mode(mode)
-        check_structure(mode.quadratic)
-        info = FitInfo(tuple(history), tuned, replay_rows=sample_replay_rows(objective.problem))
-        return LaplacePosterior(mode.quadratic, self, info.after_search(optimizer, mode), objective.problem)
+        info = FitInfo(tuple(history), tuned).after_search(optimizer, mode)
+        return self._posterior(mode.quadratic, info, objective.problem)
 
     def _mode_tolerance(self) -> float:
         """Return a tighter tolerance for the exact Hessian, which is indefinite at any distance from the mode."""
@@ -105,14 +116,48 @@ class Laplace(Method):
         if as_structure(self.structure).takes_many_passes:
             self._operator(problem)  # refuses what is too large, before the rows are read
             problem = problem.cached()
+        elif self.tune is not None:
+            problem = problem.with_few_features_cached()
         problem.data.progress = progress
         quadratic = self._operator(problem).expand(problem.model)
+        problem.data.progress = False
         quadratic.statistics.check_finite()
         history: tuple[Round, ...] = ()
         tuned = True
         if self.tune is not None:
-            quadratic, tuned, history = tune_at_fixed_weights(quadratic, self.tune.fixed)
+            quadratic, tuned, history = self._tune(quadratic, self.tune.fixed, problem)
             check_hyperparameters(quadratic, tuned, self.tune.fixed)
+        return self._posterior(quadratic, FitInfo(history, tuned), problem)
+
+    def _tune(
+        self, quadratic: LocalQuadratic, fixed: tuple[str, ...], problem: Problem | None
+    ) -> tuple[LocalQuadratic, bool, tuple[Round, ...]]:
+        """Maximise the evidence at fixed weights. `problem` has the training rows, if they are at hand."""
+        likelihood = quadratic.model.likelihood
+        if not (likelihood.has_beta and likelihood.has_own_log_prob) or "beta" in fixed:
+            return tune_at_fixed_weights(quadratic, fixed)
+        # The curvature of such a likelihood need not be proportional to beta, so each round computes it again.
+        if problem is None or problem.data.one_shot:
+            raise ValueError(
+                f"{type(likelihood).__name__} has its own log_prob, so a new beta needs more passes over the training "
+                'rows. Fit again on a list of batches, or hold beta with Evidence(fixed=("beta",)).'
+            )
+        operator = self._operator(problem)
+        return tune_at_fixed_weights(quadratic, fixed, lambda current: operator.expand(current.model))
+
+    def _calibration(self, quadratic: LocalQuadratic, problem: Problem) -> Calibration:
+        """Return the temperature, if any, of a posterior whose alpha the evidence has chosen."""
+        if not (self.calibrate and quadratic.model.likelihood.is_classification):
+            return UNCALIBRATED
+        # At a true mode with the whole curvature, some loss of confidence is MacKay's moderation and is right.
+        is_textbook = self.optimizer is not None and quadratic.curvature.is_full
+        return match_confidence(quadratic, problem, tolerance=0.1 if is_textbook else 0.02)
+
+    def _posterior(self, quadratic: LocalQuadratic, info: FitInfo, problem: Problem) -> LaplacePosterior:
+        """Check the result of a fit, and return its posterior."""
         check_structure(quadratic)
-        info = FitInfo(history, tuned, replay_rows=sample_replay_rows(problem))
+        info = replace(info, replay_rows=sample_replay_rows(problem))
+        if self.tune is not None:
+            check_residuals(problem, quadratic, self.tune.fixed, self.optimizer is not None)
+            info = replace(info, calibration=self._calibration(quadratic, problem))
         return LaplacePosterior(quadratic, self, info, None if problem.data.one_shot else problem)

@@ -20,6 +20,7 @@ from laplacebnn.curvature.structures import as_structure
 from laplacebnn.curvature.types import as_curvature_type
 from laplacebnn.data.distributed import synchronized
 from laplacebnn.data.inputs import as_tensor
+from laplacebnn.laplace.diagnostics import check_linearity
 from laplacebnn.laplace.evidence import Round
 from laplacebnn.laplace.fit_info import FitInfo
 from laplacebnn.laplace.updating import add_rows
@@ -47,7 +48,7 @@ class LaplacePosterior(Posterior):
     history : tuple of Round
         The stage, alpha, beta, gamma, error and log evidence of each round.
     calibration : Calibration
-        The `temperature`, or the Student-t's `spread` and `dof`, that `tune` fitted for the linearised predictive.
+        The `temperature`, or the Student-t's `spread` and `dof`, of the linearised predictive.
     """
 
     kind = "laplace"
@@ -179,10 +180,11 @@ class LaplacePosterior(Posterior):
         samples : int, optional
             Run this many sampled weights through the network instead. Under a Gauss-Newton posterior
             that can be far worse, since it is wide in directions that only the linearised network ignores.
+            A warning then says so.
         """
         if samples is None:
             return linearised_predictive([self._quadratic], x, progress, self.calibration)
-        return sampled_predictive(self.model, self.sample, x, samples, seed, progress)
+        return sampled_predictive(self.model, self.sample, x, samples, seed, progress, check_linearity)
 
     def output_covariance(self, x: Any) -> Tensor:
         """Return the covariance J A^-1 J' of all the linearised outputs at `x`, [N C, N C], without noise."""
@@ -229,7 +231,6 @@ class LaplacePosterior(Posterior):
         lines["weights"] = "as given"
         if info.optimizer is not None:
             lines["weights"] = f"by {info.optimizer}, {outcome(info.weights_converged)}"
-            lines["weights"] += f", gradient norm {info.gradient_norm:.2g}"
         lines["alpha"] = _format_by_group(self.groups, self.alpha)
         if not info.hyperparameters_converged:
             lines["alpha"] += " (NOT converged)"
@@ -239,6 +240,8 @@ class LaplacePosterior(Posterior):
         lines["log evidence"] = f"{self.log_evidence:,.2f}"
         if self.calibration != UNCALIBRATED:
             lines["calibration"] = str(self.calibration)
+        elif self.model.likelihood.is_classification:
+            lines["calibration"] = "none: the textbook predictive"
         return "Laplace", lines
 
     def to_state(self) -> State:
@@ -252,7 +255,7 @@ class LaplacePosterior(Posterior):
                 "method": self._method,
                 "fast_layers": [layer.name for layer in quadratic.curvature.jacobians.layers],
                 "curvature": quadratic.curvature.to_state(),
-                "misfit": [statistics.total, statistics.count, statistics.squares],
+                "misfit": [statistics.total, statistics.count, statistics.rows],
                 "spectral": quadratic.use_eigenvalues,
             }
         )

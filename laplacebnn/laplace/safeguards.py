@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.laplace.diagnostics import DataMoments, explains_little
+from laplacebnn.laplace.diagnostics import explains_little
 from laplacebnn.laplace.evidence import Step
 from laplacebnn.laplace.updates import LARGEST, MacKayUpdate, hyperparameters, log_change
+from laplacebnn.model.data_checks import DataMoments
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize.base import TOLERANCE, OptimizeResult

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.laplace import safeguards
-from laplacebnn.laplace.diagnostics import DataMoments
-from laplacebnn.laplace.evidence import Evidence, Round, evidence_loop
+from laplacebnn.laplace.evidence import Evidence, Round, Step, evidence_loop
 from laplacebnn.laplace.updates import CONVERGED_CHANGE, FixedPointTest, MacKayUpdate
+from laplacebnn.model.data_checks import DataMoments
 from laplacebnn.model.model import Model
 from laplacebnn.optimize.base import Callback, Optimizer, OptimizeResult, OptimizerState
 from laplacebnn.optimize.objective import Objective
@@ -129,9 +129,12 @@ class EvidenceFit:
 
 
 def tune_at_fixed_weights(
-    start: LocalQuadratic, fixed: tuple[str, ...]
+    start: LocalQuadratic, fixed: tuple[str, ...], expand: Step = lambda quadratic: quadratic
 ) -> tuple[LocalQuadratic, bool, tuple[Round, ...]]:
-    """Maximise the evidence over alpha and beta. Return the result, whether it converged, and the rounds."""
+    """Maximise the evidence over alpha and beta. Return the result, whether it converged, and the rounds.
+
+    `expand` brings the curvature up to date, where it depends on the hyperparameters.
+    """
     if "beta" not in fixed:
         start.curvature_type.check_beta_can_change(start.model.likelihood)
     start = start.for_many_values()
@@ -140,7 +143,7 @@ def tune_at_fixed_weights(
     history = []
     result, _ = evidence_loop(
         start,
-        optimize=lambda quadratic: quadratic,
+        optimize=expand,
         update=safeguards.shorten_by_secant(update),
         record=lambda quadratic: history.append(Round.of("tune", quadratic)),
         stop=stop,

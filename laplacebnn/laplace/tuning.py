@@ -3,15 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+
+from laplacebnn.core.errors import warn
 from laplacebnn.core.runtime import differentiable, progress_bar
+from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.distributed import synchronized
 from laplacebnn.laplace.calibration import calibrate_by_leave_one_out
 from laplacebnn.laplace.diagnostics import check_hyperparameters
 from laplacebnn.laplace.evidence import Evidence, Round
 from laplacebnn.laplace.posterior import LaplacePosterior
-from laplacebnn.laplace.stages import tune_at_fixed_weights
 from laplacebnn.laplace.validation import tune_on_validation
-from laplacebnn.likelihoods.calibration import UNCALIBRATED
+from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
 
 
 @differentiable()
@@ -60,11 +63,26 @@ def tune(
         converged = True
         rounds = (Round.of("tune", quadratic),)
     else:
-        quadratic, converged, rounds = tune_at_fixed_weights(quadratic, fixed)
+        quadratic, converged, rounds = posterior._method._tune(quadratic, fixed, posterior._problem)
         check_hyperparameters(quadratic, converged, fixed)
-        calibration = UNCALIBRATED
+        calibration = _calibration_after_tuning(posterior, quadratic)
     history = (*posterior.history, *rounds)
     info = replace(posterior._info, history=history, hyperparameters_converged=converged, calibration=calibration)
     tuned = LaplacePosterior(quadratic, posterior._method, info, posterior._problem)
     tuned._seconds = posterior._seconds
     return tuned
+
+
+def _calibration_after_tuning(posterior: LaplacePosterior, tuned: LocalQuadratic) -> Calibration:
+    """Return the temperature that a fit would give. Without the training rows, keep one that still holds."""
+    if posterior._problem is not None:
+        return posterior._method._calibration(tuned, posterior._problem)
+    if posterior.calibration.temperature == 1:
+        return UNCALIBRATED
+    if torch.allclose(tuned.model.alpha, posterior.alpha, rtol=0.01):
+        return posterior.calibration
+    warn(
+        "The temperature was set at another alpha, and this posterior no longer holds its training rows, so the "
+        "temperature is dropped and the predictive may be underconfident. Pass validation= or leave_one_out=."
+    )
+    return UNCALIBRATED

@@ -1,12 +1,14 @@
 """Adding rows to a Laplace posterior, with a check that the earlier ones are not forgotten."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from laplacebnn.core.errors import warn
+from laplacebnn.core.errors import TooLargeError, warn
+from laplacebnn.core.memory import batch_rows
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures.base import Structure
@@ -17,48 +19,37 @@ from laplacebnn.laplace.evidence import Round
 from laplacebnn.laplace.fit_info import FitInfo
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
+from laplacebnn.model.tracing import example_rows
 from laplacebnn.optimize import as_optimizer
 from laplacebnn.optimize.base import Callback, OptimizeResult
+from laplacebnn.optimize.objective import Objective
 from laplacebnn.optimize.sequential import SequentialObjective
+from laplacebnn.prediction.linearised import covariance_numel, linearised_mixture
 
 #: The most rows, and the most bytes of them, that a posterior keeps for replay.
 REPLAY_ROWS = 128
 REPLAY_BYTES = 2**16
+#: More rows cannot widen an error bar, so an update that multiplies the earlier rows' by this much has failed.
+LARGEST_WIDENING = 1.5
 
 
 def add_rows(
     previous: LocalQuadratic, info: FitInfo, problem: Problem, structure: Structure, optimizer: Any, callback: Callback
 ) -> tuple[LocalQuadratic, FitInfo]:
     """Return the expansion of the earlier rows and those of `problem` together, and the record of the fit."""
-
-    def objective_on(rows: Problem) -> SequentialObjective:
-        operator = CurvatureOperator(rows, previous.curvature_type, structure, previous.curvature)
-        return SequentialObjective(operator, previous)
-
+    operator = CurvatureOperator(problem, previous.curvature_type, structure, previous.curvature)
     if optimizer is None:
-        quadratic = objective_on(problem).expand(problem.model)
+        quadratic = SequentialObjective(operator, previous).expand(problem.model)
         info = replace(info, optimizer=None, gradient_norm=None)
     else:
         problem.data.require_second_pass("the search for w_MAP")
-        CurvatureOperator(problem, previous.curvature_type, structure, previous.curvature)  # refuses what is too large
         problem = problem.cached()
         optimizer = as_optimizer(optimizer, problem)
 
-        def minimize(objective: SequentialObjective) -> OptimizeResult:
+        def minimize(objective: Objective) -> OptimizeResult:
             return optimizer.start(objective, callback).minimize(objective.expand_ggn(problem.model))
 
-        objective = objective_on(problem)
-        result = minimize(objective)
-        if info.replay_rows is not None and has_forgotten(previous, result.quadratic.model, info.replay_rows):
-            with_replay = problem.data.with_rows(info.replay_rows)
-            if with_replay is None:
-                warn(
-                    "The update moved the weights so far that the earlier rows are fitted worse. Fit again on all rows."
-                )
-            else:
-                # The replayed rows count twice in the search, but once in the result.
-                result = minimize(objective_on(problem.with_data(with_replay)))
-                result = result._replace(quadratic=objective.expand(result.quadratic.model))
+        result = _find_mode(previous, info.replay_rows, problem, structure, minimize)
         check_mode(result)
         quadratic = result.quadratic
         info = info.after_search(optimizer, result)
@@ -67,6 +58,43 @@ def add_rows(
     quadratic.statistics.check_finite()
     check_structure(quadratic)
     return quadratic, replace(info, history=(*info.history, Round.of("update", quadratic)), replay_rows=replay_rows)
+
+
+def _find_mode(
+    previous: LocalQuadratic,
+    replay_rows: Batch | None,
+    problem: Problem,
+    structure: Structure,
+    minimize: Callable[[Objective], OptimizeResult],
+) -> OptimizeResult:
+    """Find w_MAP with the earlier rows' expansion as the prior, and fall back on the rows if that expansion fails."""
+
+    def sequential(rows: Problem) -> SequentialObjective:
+        operator = CurvatureOperator(rows, previous.curvature_type, structure, previous.curvature)
+        return SequentialObjective(operator, previous)
+
+    objective = sequential(problem)
+    result = minimize(objective)
+    if replay_rows is None:
+        return result
+    forgotten = has_forgotten(previous, result.quadratic.model, replay_rows)
+    if not forgotten and not has_widened(previous, result.quadratic, replay_rows):
+        return result
+    both = problem.data.with_rows(replay_rows)
+    if both is not None and replay_rows.y.numel() >= previous.statistics.count.sum():
+        # Every earlier row was kept, so this is an ordinary fit.
+        return minimize(Objective(CurvatureOperator(problem.with_data(both), previous.curvature_type, structure)))
+    if both is not None and forgotten:
+        # The replayed rows count twice in the search, but once in the result.
+        result = minimize(sequential(problem.with_data(both)))
+        result = result._replace(quadratic=objective.expand(result.quadratic.model))
+        if not has_widened(previous, result.quadratic, replay_rows):
+            return result
+    warn(
+        "The update moved the weights so far that the earlier rows are fitted worse, or have wider error bars than "
+        "before. Fit again on all rows."
+    )
+    return result
 
 
 def sample_replay_rows(problem: Problem, earlier: Batch | None = None, earlier_share: float = 0.0) -> Batch | None:
@@ -99,3 +127,20 @@ def has_forgotten(previous: LocalQuadratic, model: Model, replay_rows: Batch) ->
     curvature = previous.curvature.clipped(previous.curvature_scale)
     predicted_rise = step @ curvature.matvec(step[None], previous.curvature_scale)[0] / 2
     return not rise < 2 * predicted_rise + 3
+
+
+def has_widened(previous: LocalQuadratic, current: LocalQuadratic, replay_rows: Batch) -> bool:
+    """Return whether these rows' error bars grew, as they do once the stored curvature is out of date."""
+    model = current.model
+    example = example_rows(replay_rows.x)
+    n_outputs = model.function(model.weights, example)[0].numel()
+    try:
+        step = batch_rows(covariance_numel(current, example, n_outputs), model.device)
+    except TooLargeError:  # such a posterior has no linearised error bars
+        return False
+
+    def mean_std(quadratic: LocalQuadratic) -> Tensor:
+        parts = (replay_rows.take(slice(start, start + step)) for start in range(0, len(replay_rows.y), step))
+        return torch.cat([linearised_mixture(quadratic, part.x).output_variance() for part in parts]).sqrt().mean()
+
+    return bool(mean_std(current) > LARGEST_WIDENING * mean_std(previous))

@@ -11,12 +11,27 @@ from torch.distributions import Distribution
 
 from laplacebnn.core.serialize import PickleOnly, State, UserCode, is_option, user_object
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
-from laplacebnn.likelihoods.fisher import fisher_sqrt
+from laplacebnn.likelihoods.fisher import fisher_information, hessian_of_own_log_prob, matrix_sqrt, support_of
 from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
 from laplacebnn.likelihoods.mixture import OutputMixture
 
 #: With more classes or outputs than this, a prediction has their variances and not their covariance.
 LARGEST_COVARIANCE_BLOCK = 300
+#: The members that a likelihood may replace by formulas, which then hold only for its own distribution.
+_FORMULAS = (
+    "elementwise",
+    "hessian_sqrt",
+    "statistics",
+    "error",
+    "error_per_beta",
+    "error_is_linear_in_beta",
+    "with_error",
+    "sum_of_squares",
+    "explains_little",
+    "predictive",
+    "can_calibrate",
+    "cdf",
+)
 
 
 @dataclass(frozen=True)
@@ -29,16 +44,16 @@ class LossStatistics:
         Half the sum of squared errors for Gaussian noise. With no beta, the negative log-likelihood itself.
     count : Tensor [n_betas]
         The number of scalar targets, N.
-    squares : list of Tensor
-        Every squared residual, kept only by a likelihood whose error is not linear in beta.
+    rows : list of Tensor
+        What a likelihood whose error is not linear in beta must keep of every row, such as its squared residual.
     """
 
     total: Tensor
     count: Tensor
-    squares: list[Tensor] = field(default_factory=list)
+    rows: list[Tensor] = field(default_factory=list)
 
     def __add__(self, other: "LossStatistics") -> "LossStatistics":
-        return LossStatistics(self.total + other.total, self.count + other.count, self.squares + other.squares)
+        return LossStatistics(self.total + other.total, self.count + other.count, self.rows + other.rows)
 
     def check_finite(self) -> None:
         if not self.total.isfinite().all():
@@ -71,10 +86,21 @@ class Likelihood(ABC):
     can_calibrate = False
 
     def __init_subclass__(cls) -> None:
-        if "distribution" in vars(cls) and "log_prob" not in vars(cls) and cls.log_prob is not Likelihood.log_prob:
-            raise TypeError(
-                f"{cls.__name__} changes the distribution but inherits another's formulas. Subclass lb.Likelihood."
-            )
+        """Take back every formula that `cls` would inherit from a likelihood whose distribution it changes."""
+        super().__init_subclass__()
+
+        def origin(name: str) -> int:
+            return next(place for place, base in enumerate(cls.__mro__) if name in vars(base))
+
+        # The nearest of the library's abstract classes, whose versions hold for any distribution.
+        general = next(base for base in cls.__mro__ if base.__module__.startswith(__package__) and _is_abstract(base))
+        changed_at = min(origin("distribution"), origin("log_prob"))
+        outdated = [name for name in _FORMULAS if origin(name) > changed_at]
+        if origin("log_prob") > origin("distribution"):
+            outdated.append("log_prob")
+        for name in outdated:
+            if getattr(cls, name) is not getattr(general, name):
+                setattr(cls, name, getattr(general, name))
 
     @abstractmethod
     def distribution(self, output: Tensor) -> Distribution:
@@ -97,7 +123,7 @@ class Likelihood(ABC):
         `output` is only an example of the network's output, and may belong to other rows.
         """
         y = match_axes(y, self.target_shape(output)).to(output.dtype)
-        support = self.distribution(output[:1]).support
+        support = support_of(self.distribution(output[:1]))
         if support is not None and not support.check(y).all():
             raise ValueError(f"y has values outside the support of {type(self).__name__}, which is {support}.")
         return y
@@ -114,7 +140,7 @@ class Likelihood(ABC):
 
     def describe_targets(self, output: Tensor) -> str:
         """Return a phrase, such as "3 classes", that is the same for all likelihoods of one task."""
-        support = self.distribution(output).support
+        support = support_of(self.distribution(output))
         kind = "counts" if support is not None and support.is_discrete else "real targets"
         return f"{kind} of shape {tuple(self.target_shape(output)[1:])}"
 
@@ -130,8 +156,32 @@ class Likelihood(ABC):
         return distribution.log_prob(y).reshape(len(y), -1).sum(1)
 
     def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
-        """Return B, where BB' is each row's expected Hessian of -ln p in its outputs, without the factor beta."""
-        return fisher_sqrt(self.distribution, output)
+        """Return B, where BB' is each row's expected Hessian of -ln p in its outputs, without the factor beta.
+
+        Where a subclass's `log_prob` is not that of its `distribution`, as for a censored target, there is nothing
+        to take the expectation over, and the Hessian is that of `log_prob` at the observed target.
+        """
+        if self.has_own_log_prob:
+            return matrix_sqrt(hessian_of_own_log_prob(self.distribution, self.log_prob, output, y))
+        return matrix_sqrt(fisher_information(self.distribution, output, y))
+
+    @property
+    def has_own_log_prob(self) -> bool:
+        """Whether a user's subclass overrides `log_prob`."""
+        return not type(self).log_prob.__module__.startswith(__package__)
+
+    def check_curvature(self, output: Tensor, y: Tensor) -> None:
+        """Refuse a subclass whose curvature would be silently wrong, such as one with a piecewise linear `log_prob`."""
+        if not self.has_own_log_prob:
+            return
+        # Outputs near the targets are tried too, since a robust loss is flat only in its tails.
+        near = y.to(output) + 1e-3 if y.shape == output.shape else torch.zeros_like(output)
+        varies = not torch.equal(self.log_prob(output, y), self.log_prob(near, y))
+        if varies and not any(self.hessian_sqrt(trial, y).diagonal().any() for trial in (output, near)):
+            raise ValueError(
+                f"The log_prob of {type(self).__name__} has no second derivative in the outputs, so it gives no error "
+                "bars. Leave log_prob out, and let `distribution` return the matching distribution."
+            )
 
     def statistics(self, output: Tensor, y: Tensor) -> LossStatistics:
         """Return the sums over these rows that `error` takes."""
@@ -168,7 +218,7 @@ class Likelihood(ABC):
 
     def sum_of_squares(self, statistics: LossStatistics) -> Tensor:
         """Return the sum of squared errors in PRML 5.180, [n_betas]."""
-        return 2 * statistics.total
+        raise TypeError(f"{self!r} has no beta.")
 
     # Prediction
 
@@ -187,7 +237,7 @@ class Likelihood(ABC):
         return self.distribution(output).cdf(y)
 
     def class_table(self, probs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Flatten a classifier's `probs` and `labels` to [n, classes] and [n], keeping the labels that count."""
+        """Flatten `probs` [..., classes] and `labels` to [n, classes] and [n], keeping the labels that count."""
         raise TypeError(f"{self!r} is not a likelihood for classes.")
 
     # Saving
@@ -211,6 +261,10 @@ class Likelihood(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
+
+
+def _is_abstract(likelihood_class: Any) -> bool:
+    return likelihood_class.distribution is Likelihood.distribution
 
 
 def match_axes(y: Tensor, shape: torch.Size) -> Tensor:

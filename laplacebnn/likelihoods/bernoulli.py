@@ -63,6 +63,8 @@ class Bernoulli(ClassLikelihood):
 class BernoulliMixture(ClassMixture):
     """Each label is two classes, and P(y = 1) is sigmoid(a / sqrt(1 + pi s2 / 8)) (PRML 5.190)."""
 
+    by_quadrature = ("variance_components", "quantile", "mutual_information")
+
     def row_numel(self, method: str) -> int:
         return 2 * super().row_numel(method)
 
@@ -73,9 +75,3 @@ class BernoulliMixture(ClassMixture):
     def _probs_at_nodes(self) -> Tensor:
         logits = self._sobol_outputs(self._logits())
         return torch.stack([-logits, logits], -1).sigmoid()
-
-    def _reported(self, by_class: Tensor) -> Tensor:
-        return by_class[..., 1]
-
-    def sample(self, count: int) -> Tensor:
-        return super().sample(count).to(self.means.dtype)

@@ -1,7 +1,7 @@
 """Corrections to a predictive distribution that are fitted to rows it has not seen."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -53,16 +53,22 @@ class HeldOut(NamedTuple):
     y: Tensor
 
 
-def held_out_loss(batches: Sequence[HeldOut], calibration: Calibration) -> float:
-    """Return the negative log-likelihood of all the batches under `calibration`, or infinity if it is NaN."""
-    total = 0.0
+def calibrated(batches: Sequence[HeldOut], calibration: Calibration) -> Iterator[HeldOut]:
+    """Yield the batches under `calibration`, in parts that are small enough to evaluate."""
     for mixture, y in batches:
         step = batch_rows(mixture.row_numel("log_prob"), y.device)
         for start in range(0, mixture.rows, step):
             rows = slice(start, start + step)
             part = mixture.take(rows)
             part.calibration = calibration
-            total -= float(part.log_prob(y[rows]).sum(dtype=torch.float64))
+            yield HeldOut(part, y[rows])
+
+
+def held_out_loss(batches: Sequence[HeldOut], calibration: Calibration) -> float:
+    """Return the negative log-likelihood of all the batches under `calibration`, or infinity if it is NaN."""
+    total = 0.0
+    for mixture, y in calibrated(batches, calibration):
+        total -= float(mixture.log_prob(y).sum(dtype=torch.float64))
     return total if math.isfinite(total) else math.inf
 
 

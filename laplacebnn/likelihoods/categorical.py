@@ -66,24 +66,32 @@ class Categorical(ClassLikelihood):
                 f"The network has {classes} outputs, so labels must be whole numbers from 0 to {classes - 1}, "
                 f"but y holds {format_labels(y)}. Recode them, or change the number of outputs."
             )
+        if type(self).log_prob is Likelihood.log_prob and not self.counted(labels).all():
+            raise ValueError(
+                f"y holds the ignore_index {self.ignore_index}, which the distribution of {type(self).__name__} "
+                "cannot skip. Override log_prob too, or drop those rows."
+            )
         return labels
+
+    def counted(self, y: Tensor) -> Tensor:
+        return y != self.ignore_index
 
     def describe_targets(self, output: Tensor) -> str:
         return f"{output.shape[-1]} classes"
 
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
-        counted = y != self.ignore_index
+        counted = self.counted(y)
         of_labels = output.log_softmax(-1).gather(-1, (y * counted)[..., None]).squeeze(-1)
         return of_labels.where(counted, 0).reshape(len(y), -1).sum(1)
 
     def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
         probs = output.softmax(-1).reshape(len(y), -1, output.shape[-1])
-        return SoftmaxSqrt(probs, (y != self.ignore_index).reshape(len(y), -1))
+        return SoftmaxSqrt(probs, self.counted(y).reshape(len(y), -1))
 
     def class_table(self, probs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        probs = probs.movedim(self.class_dim or -1, -1).flatten(0, -2)
+        probs = probs.flatten(0, -2)
         labels = labels.flatten()
-        counted = labels != self.ignore_index
+        counted = self.counted(labels)
         return probs[counted], labels[counted]
 
     def predictive(
@@ -160,7 +168,7 @@ def pairwise_log_probs(logits: Tensor, covariance: Tensor) -> Tensor:
 class CategoricalMixture(ClassMixture):
     """The softmax, moderated by the variance of each difference of two logits."""
 
-    likelihood: Categorical
+    by_quadrature = ("variance_components", "quantile", "mutual_information")
 
     def row_numel(self, method: str) -> int:
         # The pairwise differences are counted 16 times over, so that a batch of them stays in the cache.
@@ -176,6 +184,3 @@ class CategoricalMixture(ClassMixture):
 
     def _probs_at_nodes(self) -> Tensor:
         return self._sobol_outputs(self._logits()).softmax(-1)
-
-    def _counted(self, y: Tensor) -> Tensor:
-        return y != self.likelihood.ignore_index

@@ -1,14 +1,14 @@
 """What the likelihoods for classes share. The network outputs logits."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, distributions
 
 from laplacebnn.likelihoods.base import Likelihood, LossStatistics
-from laplacebnn.likelihoods.calibration import Calibration, HeldOut, held_out_loss, minimize_on_log_scale
+from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss, minimize_on_log_scale
 from laplacebnn.likelihoods.mixture import OutputMixture
 
 
@@ -22,11 +22,24 @@ class ClassLikelihood(Likelihood):
         """Return whether a fit removes less than half of the cross-entropy of a constant output."""
         return bool(fitted.total.sum() > constant.total.sum() / 2)
 
+    def counted(self, y: Tensor) -> Tensor:
+        """Return which labels count towards the likelihood."""
+        return torch.ones_like(y, dtype=torch.bool)
 
-class ClassMixture(OutputMixture, ABC):
-    """Class probabilities, moderated by the uncertainty of the logits. A row may have several labels."""
+    def predictive(
+        self, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
+    ) -> OutputMixture:
+        return ClassMixture(self, means, covariances, calibration)
 
-    by_quadrature = ("variance_components", "quantile", "mutual_information")
+
+class ClassMixture(OutputMixture):
+    """Class probabilities, averaged over the logits by quadrature. A row may have several labels.
+
+    The library's own likelihoods replace the average by MacKay's moderated output.
+    """
+
+    likelihood: ClassLikelihood
+    by_quadrature = (*OutputMixture.by_quadrature, "probs", "sample")
 
     @classmethod
     def fit_calibration(
@@ -43,21 +56,20 @@ class ClassMixture(OutputMixture, ABC):
     def _logits(self) -> Tensor:
         return self.calibration.temperature * self.means
 
-    @abstractmethod
     def _log_probs(self) -> Tensor:
-        """Return the moderated log probability of each class under each component, [M, n, ..., classes]."""
+        """Return the log probability of each class under each component, [M, n, ..., classes]."""
+        return self._probs_at_nodes().unflatten(0, (-1, len(self.means))).mean(0).log()
 
-    @abstractmethod
     def _probs_at_nodes(self) -> Tensor:
         """Return the probabilities [S, n, ..., classes] at quasi-random logits."""
+        logits = self._sobol_outputs(self._logits())
+        distribution: Any = self.likelihood.distribution(logits.flatten(0, 1))
+        probs = distribution.probs.unflatten(0, (len(logits), -1))
+        return torch.stack([1 - probs, probs], -1) if self.likelihood.one_logit_per_label else probs
 
     def _reported(self, by_class: Tensor) -> Tensor:
         """Return the part of a table [..., classes] that the user sees."""
-        return by_class
-
-    def _counted(self, y: Tensor) -> Tensor:
-        """Return which labels count towards the likelihood."""
-        return torch.ones_like(y, dtype=torch.bool)
+        return by_class[..., 1] if self.likelihood.one_logit_per_label else by_class
 
     def probs(self) -> Tensor:
         return self._reported(self._log_probs().exp().mean(0))
@@ -75,7 +87,7 @@ class ClassMixture(OutputMixture, ABC):
         return (probs * (1 - probs))[..., None] * torch.stack([share, 1 - share], -1)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        counted = self._counted(y)
+        counted = self.likelihood.counted(y)
         log_probs = self._log_probs()
         labels = (y.long() * counted).expand(log_probs.shape[:-1])
         of_labels = log_probs.gather(-1, labels[..., None])[..., 0].where(counted, 0)
@@ -88,7 +100,8 @@ class ClassMixture(OutputMixture, ABC):
 
     def sample(self, count: int) -> Tensor:
         log_probs = self._of_components(self._log_probs(), self._draw_components(count))
-        return distributions.Categorical(logits=log_probs).sample().transpose(0, 1)
+        labels = distributions.Categorical(logits=log_probs).sample().transpose(0, 1)
+        return labels.to(self.means.dtype) if self.likelihood.one_logit_per_label else labels
 
     def entropy(self) -> Tensor:
         return _entropy(self._log_probs().exp().mean(0)[None])[0]

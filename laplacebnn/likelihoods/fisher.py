@@ -1,12 +1,13 @@
-"""The Fisher information of any distribution in a network's outputs, for likelihoods with no formula for it."""
+"""The curvature of any likelihood in a network's outputs, for those that have no formula for it."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution, kl_divergence
 
+from laplacebnn.core.devices import CPU
 from laplacebnn.core.runtime import differentiable, seeded
 from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
 
@@ -16,30 +17,97 @@ FISHER_DRAWS = 512
 DistributionOf: TypeAlias = Callable[[Tensor], Distribution]
 
 
-def fisher_sqrt(distribution_of: DistributionOf, output: Tensor) -> HessianSqrt:
-    """Return B, where BB' [rows, C, C] is the Fisher information of `distribution_of(output)` in each row's outputs."""
-    with differentiable():
-        fisher = _fisher_from_divergence(distribution_of, output.detach())
-        if fisher is None:
-            fisher = _fisher_from_draws(distribution_of, output.detach())
-    eigenvalues, eigenvectors = torch.linalg.eigh(fisher)
+def support_of(distribution: Distribution) -> Any:
+    """Return the distribution's support, or None if it does not say."""
+    try:
+        return distribution.support
+    except NotImplementedError:
+        return None
+
+
+def matrix_sqrt(hessians: Tensor) -> HessianSqrt:
+    """Return B, where BB' is each of `hessians` [rows, C, C] with its negative eigenvalues clipped."""
+    eigenvalues, eigenvectors = torch.linalg.eigh(hessians)
     return HessianSqrt((eigenvectors * eigenvalues.clamp(min=0).sqrt()[:, None]).mT)
 
 
-def _fisher_from_divergence(distribution_of: DistributionOf, output: Tensor) -> Tensor | None:
-    """Return the Hessian of KL(p || q) at q = p, or None unless torch has that divergence and it is smooth."""
-    variable = output.clone().requires_grad_()
-    fixed = distribution_of(output)
-    if isinstance(getattr(fixed, "base_dist", fixed), distributions.Laplace):
-        return None  # autograd sees no curvature at the kink of its divergence
+@differentiable()
+def fisher_information(distribution_of: DistributionOf, output: Tensor, y: Tensor) -> Tensor:
+    """Return the Fisher information [rows, C, C] of `distribution_of(output)` in each row's outputs.
+
+    A distribution that cannot be sampled gives the observed information at `y`.
+    """
+    output = output.detach()
+    fisher = _fisher_from_divergence(distribution_of, output)
+    if fisher is not None:
+        return fisher
     try:
-        divergence = kl_divergence(fixed, distribution_of(variable)).sum()
+        return _fisher_from_draws(distribution_of, output)
+    except NotImplementedError:
+        return _derivatives(lambda variable: -distribution_of(variable).log_prob(y).sum(), output)[1]
+
+
+@differentiable()
+def hessian_of_own_log_prob(
+    distribution_of: DistributionOf, log_prob: Callable[[Tensor, Tensor], Tensor], output: Tensor, y: Tensor
+) -> Tensor:
+    """Return [rows, C, C]: the Fisher information where `log_prob` is the distribution's, and elsewhere its Hessian."""
+    gradient, hessian = _derivatives(lambda variable: -log_prob(variable, y).sum(), output)
+    try:
+        expected = _derivatives(lambda variable: -distribution_of(variable).log_prob(y).sum(), output)
+    except (ValueError, RuntimeError, IndexError):  # targets that only `log_prob` understands
+        return hessian
+    own = torch.cat([gradient, hessian.flatten(1)], 1)
+    theirs = torch.cat([expected[0], expected[1].flatten(1)], 1)
+    same = (own - theirs).norm(dim=1) <= torch.finfo(own.dtype).eps ** 0.5 * theirs.norm(dim=1)
+    if not same.any():
+        return hessian
+    return fisher_information(distribution_of, output, y).where(same[:, None, None], hessian)
+
+
+def _derivatives(function: Callable[[Tensor], Tensor], output: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the gradients [rows, C] and Hessians [rows, C, C] of a sum with one term for each row of `output`."""
+    variable = output.detach().clone().requires_grad_()
+
+    def gradient_of(value: Tensor, create_graph: bool = False) -> Tensor:
+        if not value.requires_grad:
+            return torch.zeros_like(variable).flatten(1)
+        gradient = torch.autograd.grad(value, variable, None, True, create_graph, materialize_grads=True)[0]
+        return gradient.flatten(1)
+
+    gradient = gradient_of(function(variable), create_graph=True)
+    return gradient.detach(), torch.stack([gradient_of(entry) for entry in gradient.sum(0)], 1)
+
+
+def _fisher_from_divergence(distribution_of: DistributionOf, output: Tensor) -> Tensor | None:
+    """Return the Hessian of KL(p || q) at q = p, or None where torch has no such divergence that can be trusted."""
+    if not _has_smooth_divergence(distribution_of(output.clone().requires_grad_())):
+        return None
+    fixed = distribution_of(output)
+    try:
+        _, fisher = _derivatives(lambda variable: kl_divergence(fixed, distribution_of(variable)).sum(), output)
     except NotImplementedError:
         return None
-    gradient = torch.autograd.grad(divergence, variable, create_graph=True)[0].flatten(1).sum(0)
-    columns = [torch.autograd.grad(entry, variable, retain_graph=True)[0].flatten(1) for entry in gradient]
-    fisher = torch.stack(columns, 1)
     return fisher if fisher.isfinite().all() else None
+
+
+def _has_smooth_divergence(distribution: Any) -> bool:
+    """Return whether torch's KL divergence has the right second derivatives in this distribution's parameters."""
+    # torch would give a user's subclass the divergence of its parent.
+    if not type(distribution).__module__.startswith("torch.distributions."):
+        return False
+    # Autograd sees no curvature at the kink of this one.
+    if isinstance(distribution, distributions.Laplace):
+        return False
+    if isinstance(distribution, distributions.TransformedDistribution):
+        # Equal transforms are cancelled, along with any dependence of theirs on the outputs.
+        with seeded(0, CPU):
+            value = distribution.base_dist.sample()
+        for transform in distribution.transforms:
+            value = transform(value)
+        if value.requires_grad:
+            return False
+    return not hasattr(distribution, "base_dist") or _has_smooth_divergence(distribution.base_dist)
 
 
 def _fisher_from_draws(distribution_of: DistributionOf, output: Tensor) -> Tensor:
@@ -49,7 +117,9 @@ def _fisher_from_draws(distribution_of: DistributionOf, output: Tensor) -> Tenso
         repeated = rows.repeat_interleave(FISHER_DRAWS, 0).requires_grad_()
         distribution = distribution_of(repeated)
         with seeded(seed, output.device):
-            log_prob = distribution.log_prob(distribution.sample()).sum()
-        score = torch.autograd.grad(log_prob, repeated)[0].reshape(len(rows), FISHER_DRAWS, -1)
+            # A copy, since a transform that caches its last result would skip the inverse and its gradient.
+            targets = distribution.sample().clone()
+        score = torch.autograd.grad(distribution.log_prob(targets).sum(), repeated)[0]
+        score = score.reshape(len(rows), FISHER_DRAWS, -1)
         estimates.append(score.mT @ score / FISHER_DRAWS)
     return torch.cat(estimates)

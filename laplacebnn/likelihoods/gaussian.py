@@ -35,7 +35,9 @@ class Gaussian(NoiseLikelihood):
         One precision for all outputs, or one per output. The evidence starts from it.
     """
 
+    elementwise = True
     can_calibrate = True
+    error_is_linear_in_beta = True
 
     def distribution(self, output: Tensor) -> Distribution:
         return distributions.Normal(output, self.beta_like(output).rsqrt(), validate_args=False)
@@ -63,6 +65,9 @@ class Gaussian(NoiseLikelihood):
         shares = statistics.total.clamp(min=1e-200)
         shift = (error - self.error(statistics)) * shares / (self.betas(error.device) @ shares)
         return replace(statistics, total=statistics.total + shift)
+
+    def sum_of_squares(self, statistics: LossStatistics) -> Tensor:
+        return 2 * statistics.total
 
     def explains_little(self, fitted: LossStatistics, constant: LossStatistics) -> bool:
         """Return whether a fit explains less than half of the variance."""
@@ -110,8 +115,7 @@ class GaussianMixture(OutputMixture):
     def rescaled(self, shift: Tensor, scale: Tensor) -> OutputMixture:
         """Return the distribution of shift + scale y, for a linearised mixture. Both are [C]."""
         assert self.covariances is not None
-        # A constant target has scale 0, and still needs a density.
-        std_scale = scale.where(scale != 0, 1e-8 * shift.abs().clamp(min=1))
+        std_scale = noise_scale(shift, scale)
         by_block = std_scale.view(self.covariances.shape[2:4])
         result = copy.copy(self)
         result.means = shift + scale * self.means
@@ -242,6 +246,11 @@ class GaussianMixture(OutputMixture):
         if self.betas is not None:
             component.betas = self.betas[index, None]
         return component
+
+
+def noise_scale(shift: Tensor, scale: Tensor) -> Tensor:
+    """Return the factor on the noise of shift + scale y. A constant target has scale 0, and still needs a density."""
+    return scale.where(scale != 0, 1e-8 * shift.abs().clamp(min=1))
 
 
 def _log_det(lower: Tensor) -> Tensor:

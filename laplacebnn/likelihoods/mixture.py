@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss
-from laplacebnn.likelihoods.quadrature import NODES, MarginalLikelihood, covariance_sqrt, invert_cdf, sobol_normal
+from laplacebnn.likelihoods.fisher import support_of
+from laplacebnn.likelihoods.quadrature import (
+    NODES,
+    MarginalLikelihood,
+    covariance_sqrt,
+    invert_cdf,
+    mean_and_variance,
+    sobol_normal,
+)
 
 if TYPE_CHECKING:
     from laplacebnn.likelihoods.base import Likelihood
@@ -120,9 +128,9 @@ class OutputMixture:
     def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return E[E[y | f]], Var[E[y | f]] and E[Var[y | f]], over the outputs f."""
         outputs, weights = self._quadrature_rule()
-        distribution = self.likelihood.distribution(outputs.flatten(0, 1))
-        means = distribution.mean.unflatten(0, (len(outputs), -1))
-        variances = distribution.variance.unflatten(0, (len(outputs), -1))
+        means, variances = mean_and_variance(self.likelihood.distribution(outputs.flatten(0, 1)), outputs.device)
+        means = means.unflatten(0, (len(outputs), -1))
+        variances = variances.unflatten(0, (len(outputs), -1))
         mean = torch.tensordot(weights, means, 1)
         epistemic = torch.tensordot(weights, (means - mean).square(), 1)
         aleatoric = torch.tensordot(weights, variances, 1)
@@ -224,7 +232,7 @@ class OutputMixture:
     def quantile(self, level: float) -> Tensor:
         outputs, weights = self._quadrature_rule(NODES // 4)
         flat = outputs.flatten(0, 1)
-        support = self.likelihood.distribution(flat[:1]).support
+        support = support_of(self.likelihood.distribution(flat[:1]))
         discrete = support is not None and support.is_discrete
 
         def cdf(y: Tensor) -> Tensor:

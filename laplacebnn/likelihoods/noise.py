@@ -1,22 +1,29 @@
 """The base class of the likelihoods that have a noise precision beta."""
 
-from dataclasses import dataclass, replace
+import copy
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from laplacebnn.core.errors import positive_values
-from laplacebnn.likelihoods.base import Likelihood, match_axes
+from laplacebnn.likelihoods.base import Likelihood, LossStatistics, match_axes
+from laplacebnn.likelihoods.fisher import fisher_information
+from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
 
 
 @dataclass(frozen=True)
 class NoiseLikelihood(Likelihood):
-    """Additive noise of precision beta: one for all outputs, or one for each."""
+    """Additive noise of precision beta: one for all outputs, or one for each.
+
+    The methods here hold for any such distribution. They keep every row's output and target, where a subclass's
+    formulas need only sums.
+    """
 
     beta: Any = 10.0
-    elementwise = True
     has_beta = True
+    error_is_linear_in_beta = False
 
     def __post_init__(self) -> None:
         beta = positive_values("beta", self.beta)
@@ -29,7 +36,11 @@ class NoiseLikelihood(Likelihood):
         return len(self.beta) if isinstance(self.beta, tuple) else 1
 
     def with_beta(self, beta: Any) -> Self:
-        return replace(self, beta=beta)
+        # A copy keeps the attributes of a user's subclass, whatever its constructor takes.
+        likelihood = copy.copy(self)
+        object.__setattr__(likelihood, "beta", beta)
+        NoiseLikelihood.__post_init__(likelihood)
+        return likelihood
 
     def betas(self, device: torch.device) -> Tensor:
         return torch.tensor(self.beta, dtype=torch.float64, device=device).reshape(-1)
@@ -53,3 +64,52 @@ class NoiseLikelihood(Likelihood):
 
     def targets(self, y: Tensor, output: Tensor) -> Tensor:
         return match_axes(y, output.shape).to(output.dtype)
+
+    def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
+        with_beta = super().hessian_sqrt(output, y)
+        if self.n_betas == 1:
+            return HessianSqrt(with_beta.dense() / self.beta**0.5)
+        # Each beta needs a direction of its own. `check_curvature` has seen that the outputs are independent.
+        return DiagonalSqrt((with_beta.diagonal().view(output.shape) / self.beta_like(output)).sqrt())
+
+    def check_curvature(self, output: Tensor, y: Tensor) -> None:
+        super().check_curvature(output, y)
+        if type(self).hessian_sqrt is not NoiseLikelihood.hessian_sqrt:
+            return
+        name = type(self).__name__
+        if self.n_betas > 1 and self.distribution(output).event_shape:
+            raise ValueError(f"The distribution of {name} joins its outputs, so it takes one beta and not several.")
+        information = fisher_information(self.distribution, output, y)
+        sharper = self.with_beta(4 * self.betas(output.device))
+        if (fisher_information(sharper.distribution, output, y) - 4 * information).norm() > 0.2 * information.norm():
+            raise ValueError(
+                f"{name} inherits a beta, but the scale of its distribution is not self.beta ** -0.5. "
+                "Use that scale, or subclass lb.Likelihood, which has no beta."
+            )
+
+    def statistics(self, output: Tensor, y: Tensor) -> LossStatistics:
+        total = 0 * output.double().reshape(-1, self.n_betas).sum(0)  # zero, unless an output is NaN
+        return LossStatistics(total, torch.full_like(total, y.numel() // self.n_betas), [torch.stack([output, y])])
+
+    def error(self, statistics: LossStatistics) -> Tensor:
+        log_probs = [self.log_prob(output, y).sum(dtype=torch.float64) for output, y in statistics.rows]
+        return statistics.total.sum() - torch.stack(log_probs).sum()
+
+    def error_per_beta(self, output: Tensor, y: Tensor, index: int) -> Tensor:
+        if self.n_betas > 1:
+            raise ValueError(f'{type(self).__name__} has no formula for each beta\'s Hessian. Use curvature="ggn".')
+        return -self.log_prob(output, y).sum() / self.beta_like(output)
+
+    def sum_of_squares(self, statistics: LossStatistics) -> Tensor:
+        """Return (N + 2 dE / d ln beta) / beta, which for Gaussian noise is the sum of squared errors.
+
+        With it, PRML 5.180 has its fixed point where the evidence is stationary in beta.
+        """
+        betas = self.betas(statistics.total.device)
+        step = torch.finfo(statistics.rows[0].dtype).eps ** (1 / 3)
+        derivatives = []
+        for direction in torch.ones_like(betas).diag():
+            ahead = self.with_beta(betas * (step * direction).exp()).error(statistics)
+            behind = self.with_beta(betas * (-step * direction).exp()).error(statistics)
+            derivatives.append((ahead - behind) / (2 * step))
+        return (statistics.count + 2 * torch.stack(derivatives)) / betas

@@ -1,19 +1,24 @@
 """Numerical integration over Gaussian outputs, and quantiles by bisection."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from laplacebnn.core.devices import CPU
+from laplacebnn.core.runtime import seeded
 
 #: The number of points of a quadrature rule.
 NODES = 1024
 #: The longest step of the search for an integrand's peak, in standard deviations of the outputs.
 LONGEST_STEP = 4.0
 SEARCH_STEPS = 50
+#: The draws at each node, for a distribution that gives neither its moments nor its quantiles.
+MOMENT_DRAWS = 512
 
 
 def covariance_sqrt(covariance: Tensor) -> Tensor:
@@ -48,6 +53,30 @@ def student_log_prob(distance: Tensor, log_det: Tensor, dim: int, dof: float) ->
         return -(distance + log_det + dim * math.log(2 * math.pi)) / 2
     constant = math.lgamma((dof + dim) / 2) - math.lgamma(dof / 2) - dim / 2 * math.log(dof * math.pi)
     return constant - log_det / 2 - (dof + dim) / 2 * (distance / dof).log1p()
+
+
+def mean_and_variance(distribution: Distribution, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return a distribution's own moments or, if it has none, integrate its quantile function or average its draws."""
+    with suppress(NotImplementedError):
+        return distribution.mean, distribution.variance
+    z = torch.linspace(-7, 7, 57, dtype=torch.float64, device=device)
+    with suppress(NotImplementedError):
+        return _weighted_moments(map(distribution.icdf, torch.special.ndtr(z)), (-z.square() / 2).softmax(0).tolist())
+    with seeded(0, device):
+        return _weighted_moments((distribution.sample() for _ in range(MOMENT_DRAWS)), [1.0] * MOMENT_DRAWS)
+
+
+def _weighted_moments(values: Iterable[Tensor], weights: list[float]) -> tuple[Tensor, Tensor]:
+    """Return the weighted mean and variance by Welford's recurrence, which holds one value at a time."""
+    total = 0.0
+    mean: Any = 0.0
+    squares: Any = 0.0
+    for value, weight in zip(values, weights):
+        total += weight
+        deviation = value - mean
+        mean = mean + weight / total * deviation
+        squares = squares + weight * deviation * (value - mean)
+    return mean, squares / total
 
 
 def invert_cdf(cdf: Callable[[Tensor], Tensor], level: float, low: Tensor, high: Tensor, steps: int) -> Tensor:

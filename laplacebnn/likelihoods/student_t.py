@@ -33,7 +33,7 @@ class StudentT(NoiseLikelihood):
 
     _: KW_ONLY
     dof: float = 4.0
-    error_is_linear_in_beta = False
+    elementwise = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,7 +56,7 @@ class StudentT(NoiseLikelihood):
         return LossStatistics(total, torch.full_like(total, len(squares)), [squares])
 
     def error(self, statistics: LossStatistics) -> Tensor:
-        residuals = torch.cat(statistics.squares).sqrt()
+        residuals = torch.cat(statistics.rows).sqrt()
         return statistics.total.sum() - self.log_prob(residuals, torch.zeros_like(residuals)).sum()
 
     def error_per_beta(self, output: Tensor, y: Tensor, index: int) -> Tensor:
@@ -65,7 +65,7 @@ class StudentT(NoiseLikelihood):
 
     def sum_of_squares(self, statistics: LossStatistics) -> Tensor:
         """Return the sum of squared errors with the weights of the EM algorithm, which discount outliers."""
-        squares = torch.cat(statistics.squares)
+        squares = torch.cat(statistics.rows)
         return ((self.dof + 1) * squares / (self.dof + self.beta_like(squares) * squares)).sum(0)
 
     def predictive(

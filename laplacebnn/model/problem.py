@@ -1,6 +1,7 @@
 """A model together with its data: checked, and ready for sums of the error."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from laplacebnn.core.checks import fixed_direction
 from laplacebnn.core.errors import warn
 from laplacebnn.core.memory import batch_rows, memory_limit
 from laplacebnn.data.base import BaseData
-from laplacebnn.data.batch import Batch
+from laplacebnn.data.batch import Batch, content_hash
 from laplacebnn.data.dataset import Data
 from laplacebnn.data.inputs import Inputs, check_finite, row_size, tensors_of
 from laplacebnn.likelihoods.base import Likelihood, LossStatistics
@@ -21,8 +22,10 @@ from laplacebnn.model.last_layer import example_features, features
 from laplacebnn.model.model import Model
 from laplacebnn.model.tracing import InputCast, example_rows, find_input_cast, trace_network
 
+FEW_ROWS = 4096
 
-def check_columns(model: Model, columns: tuple[str, ...] | None) -> None:
+
+def check_columns(model: Any, columns: tuple[str, ...] | None) -> None:
     """Refuse a data frame whose column names differ from those that the model was fitted on."""
     if model.columns and columns and columns != model.columns:
         raise ValueError(
@@ -90,6 +93,7 @@ class Problem:
         self.example_batch = Batch(example_rows(first.x), tensors_of(example_rows(first.y))[0])
         self.example_output = output
         model.likelihood.check_shapes(output, self.example_batch.y)
+        model.likelihood.check_curvature(output, self.example_batch.y)
         self.network_info = trace_network(model.function, model.weights, self.example_batch.x)
         if self.network_info.outputs_probabilities and model.likelihood.is_classification:
             warn("The network ends in a softmax or sigmoid, but logits are expected. Remove that last step.")
@@ -98,6 +102,17 @@ class Problem:
         """Return the same problem, ready for many passes: with its rows, or its last layer's inputs, in memory."""
         problem = self._on_last_layer_features() or self
         return problem.with_data(problem.data.cached(ordered))
+
+    def with_few_features_cached(self) -> "Problem":
+        """Return the problem of a free last layer on its cached inputs, if there are few rows, or else this one.
+
+        A check on a sample of those rows would otherwise run the frozen layers a second time on most of them.
+        """
+        if self.data.one_shot or example_features(self.network, self.model.weights, self.example_batch.x) is None:
+            return self
+        if (self.data.expected_rows or math.inf) > FEW_ROWS:
+            return self
+        return self._on_last_layer_features() or self
 
     def with_data(self, data: BaseData) -> "Problem":
         """Return the same problem on other rows, which are already prepared."""
@@ -147,6 +162,21 @@ class Problem:
     def sum(self, term: Callable[[Batch], list[Any]], copies: int = 1) -> list[Any]:
         """Sum `term` over batches that are small enough for this many `copies` of the network's activations."""
         return self.data.sum(term, batch_rows(copies * self.row_numel, self.network.device))
+
+    def sample(self, count: int) -> list[Batch]:
+        """Return batches with about `count` of the rows, chosen by a hash of their content and not by their order.
+
+        It takes a pass over the data, without the network. One-shot data gives rows of its first batch.
+        """
+        if self.data.one_shot:
+            return [self.data.some_rows(count)]
+        share = count / self.data.rows
+
+        def term(batch: Batch) -> list[Any]:
+            chosen = (content_hash(batch) < share).nonzero()[:, 0]
+            return [[batch.take(chosen)] if len(chosen) else []]
+
+        return self.sum(term)[0]
 
     def output(self, likelihood: Likelihood, batch: Batch) -> Tensor:
         """Run the network at the weights that it is using, and check the output's shape against the targets."""

@@ -11,6 +11,7 @@ from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.structures.diag import Diagonal
 from laplacebnn.curvature.structures.full import Full
 from laplacebnn.curvature.types import GGN, SampledFisher
+from laplacebnn.model.data_checks import DataMoments
 from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
@@ -128,6 +129,8 @@ def find_whitening(log_joint: LogJoint, dense: bool, start: Tensor | None = None
 def _from_curvature(log_joint: LogJoint, problem: Problem, dense: bool) -> Whitening:
     """Whiten a network by its Gauss-Newton curvature at the mode, or on the way to the mode."""
     model = log_joint.model
+    if log_joint.nonlinear:
+        DataMoments.of(problem).check_scale()
     many_outputs = problem.example_output[0].numel() > MAX_EXACT_OUTPUTS and len(model.betas) == 1
     diagonal = CurvatureOperator(problem, SampledFisher(1) if many_outputs else GGN(), Diagonal())
     if not problem.statistics(model.likelihood, model.weights).total.isfinite().all():

@@ -1,17 +1,11 @@
 """Converting the data that users pass to the plots."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-import torch
 from numpy import ndarray
 from torch import Tensor
 
 from laplacebnn.data.inputs import as_tensor, check_finite, column_names
-
-#: An error message lists at most this many classes.
-MAX_LISTED_CLASSES = 12
 
 
 def to_numpy(values: Tensor) -> ndarray:
@@ -40,16 +34,3 @@ def unpack_xy(data: Any) -> tuple[Any, Any]:
     if not isinstance(data, tuple | list) or len(data) != 2:
         raise TypeError(f"data must be a pair (x, y), not {type(data).__name__}.")
     return data[0], data[1]
-
-
-def class_indices(y: Any, classes: Sequence[Any]) -> Tensor:
-    """Return the index in `classes` of each label in `y`, [N]."""
-    labels = np.asarray(y.detach().cpu() if isinstance(y, Tensor) else y, dtype=object)
-    if labels.ndim == 0 or labels.size != len(labels):
-        raise ValueError(f"y must be one column of labels, but its shape is {labels.shape}.")
-    index_of = {label: index for index, label in enumerate(classes)}
-    for label in labels.flat:
-        if label not in index_of:
-            listed = list(classes)[:MAX_LISTED_CLASSES]
-            raise ValueError(f"y holds the label {label!r}, which is not among the classes {listed}.")
-    return torch.tensor([index_of[label] for label in labels.flat], device="cpu")

@@ -169,7 +169,9 @@ def _input_names(view: FittedView, groups: Sequence[str]) -> Sequence[str]:
 
 
 def relevance(fitted: Any, *, top: int = 25, ax: Axes | None = None) -> Axes:
-    """Draw a bar for each input: the prior width alpha^-1/2 that ARD gave its weights, as a fraction of the widest.
+    """Draw a bar for each input, as a share of the longest.
+
+    For a posterior it is the prior width alpha^-1/2 that ARD gave its weights, and for an estimator its `relevance_`.
 
     Parameters
     ----------
@@ -178,10 +180,12 @@ def relevance(fitted: Any, *, top: int = 25, ax: Axes | None = None) -> Axes:
         The most bars to draw.
     """
     check_count("top", top)
-    ranked = sorted(_relevances(FittedView(fitted)), key=lambda item: -item[1])
+    view = FittedView(fitted)
+    measure = "effect on the prediction" if view.is_estimator else "prior width"
+    ranked = sorted(_relevances(view), key=lambda item: -item[1])
     names, values = zip(*ranked[:top])
     ylabel = "input" if len(ranked) <= top else f"top {top} of {len(ranked):,} inputs"
-    ax = canvas.category_axes(ax, "relevance (prior width, as a share of the widest)", ylabel, names)
+    ax = canvas.category_axes(ax, f"relevance ({measure}, as a share of the largest)", ylabel, names)
     bars = ax.barh(range(len(names)), values, color=BLUE)
     ax.bar_label(bars, fmt="%.2f", padding=3, fontsize="small")
     ax.set_xlim(0, 1.12)

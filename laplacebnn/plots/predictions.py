@@ -12,9 +12,9 @@ from scipy import special
 from torch import Tensor
 
 from laplacebnn.core.errors import check_count
-from laplacebnn.data.inputs import column_names
+from laplacebnn.data.inputs import class_indices, column_names
 from laplacebnn.plots import canvas
-from laplacebnn.plots.arguments import as_matrix, class_indices, to_numpy, unpack_xy, variable_names
+from laplacebnn.plots.arguments import as_matrix, to_numpy, unpack_xy, variable_names
 from laplacebnn.plots.canvas import BLUE
 from laplacebnn.plots.fitted import FittedView
 

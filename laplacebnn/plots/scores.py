@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from numpy import ndarray
 
 from laplacebnn.core.errors import check_choice, check_count
+from laplacebnn.data.inputs import class_indices
 from laplacebnn.plots import canvas
-from laplacebnn.plots.arguments import class_indices, to_numpy, unpack_xy
+from laplacebnn.plots.arguments import to_numpy, unpack_xy
 from laplacebnn.plots.canvas import BLUE, GREY
 from laplacebnn.plots.fitted import FittedView
 from laplacebnn.prediction.scores import BINS, labelled_probs, reliability

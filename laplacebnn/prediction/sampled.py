@@ -140,9 +140,18 @@ class EmpiricalPosterior(SampledPosterior):
 
 
 def sampled_predictive(
-    model: Model, draw: Callable[..., Tensor], x: Any, samples: int, seed: int, progress: bool
+    model: Model,
+    draw: Callable[..., Tensor],
+    x: Any,
+    samples: int,
+    seed: int,
+    progress: bool,
+    check: Callable[..., None] | None = None,
 ) -> Predictive:
-    """Return the mixture over `samples` weight vectors from `draw(samples, seed=seed)`, run through the network."""
+    """Return the mixture over `samples` weight vectors from `draw(samples, seed=seed)`, run through the network.
+
+    `check(model, network, weights, inputs)` is called on the first batch, and may warn about those weights.
+    """
     check_count("samples", samples)
     grad_enabled = torch.is_grad_enabled()
     with differentiable():
@@ -152,6 +161,10 @@ def sampled_predictive(
         network = BatchedNetwork(model.function, weights[0], inputs.example_inputs, inputs.row_numel)
 
         def predict(batch: Inputs) -> OutputMixture:
+            nonlocal check
+            if check is not None:
+                check(model, network, weights, batch)
+                check = None
             with torch.set_grad_enabled(needs_graph):
                 return model.likelihood.predictive(network(weights, batch), None)
 

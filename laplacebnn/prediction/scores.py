@@ -11,7 +11,9 @@ BINS = 15
 
 def labelled_probs(predictive: Predictive, y: Any) -> tuple[Tensor, Tensor]:
     """Return the probabilities [n, classes] and the label [n] of every target that counts."""
-    return predictive._likelihood.class_table(predictive.probs.detach(), predictive.targets(y))
+    likelihood = predictive._likelihood
+    probs = predictive.probs.detach().movedim(likelihood.class_dim or -1, -1)
+    return likelihood.class_table(probs, predictive.targets(y))
 
 
 def reliability(probs: Tensor, labels: Tensor, bins: int = BINS) -> tuple[Tensor, Tensor, Tensor]:

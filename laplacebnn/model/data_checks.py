@@ -1,0 +1,88 @@
+"""The moments of the training rows, and warnings about data that the default prior and start do not suit."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.errors import warn
+from laplacebnn.model.problem import Problem
+
+#: Data whose spread is this many times above or below 1 is far from the scale that the prior and the start assume.
+FAR_FROM_UNIT = 15.0
+
+
+def _power_sums(values: Tensor) -> Tensor:
+    """Return each column's count, nonzero count, sum and sum of squares. Anything but a table is one column."""
+    values = values.double().reshape(-1, values.shape[1] if values.ndim == 2 else 1)
+    count = torch.full_like(values[0], len(values))
+    return torch.stack([count, values.count_nonzero(0).double(), values.sum(0), values.square().sum(0)])
+
+
+class ColumnMoments(NamedTuple):
+    """For each column: the mean square, the variance, and whether most of its entries are nonzero."""
+
+    mean_square: Tensor
+    variance: Tensor
+    dense: Tensor
+
+    @classmethod
+    def of_sums(cls, name: str, sums: Tensor) -> "ColumnMoments":
+        count, nonzero, total, squares = sums
+        if not squares.isfinite().all() or ((squares == 0) & (nonzero > 0)).any():
+            raise ValueError(f"{name} is so far from unit scale that its squares overflow or vanish. Standardise it.")
+        mean_square = squares / count
+        variance = mean_square - (total / count).square()
+        return cls(mean_square, variance.where(variance > 1e-13 * mean_square, 0), nonzero > count / 2)
+
+    def check_scale(self, name: str) -> None:
+        """Warn if a column is far too large or too small. Among larger ones, a rare flag's small spread is harmless."""
+        varies = self.variance > 0
+        if not varies.any():
+            return
+        largest = self.mean_square[varies].sqrt().max()
+        std = self.variance[varies].sqrt()
+        too_small = std < 1 / FAR_FROM_UNIT
+        if largest > FAR_FROM_UNIT or (too_small & self.dense[varies]).any() or std.median() < 1 / FAR_FROM_UNIT:
+            warn(
+                f"{name} is far from unit scale (root mean square up to {largest:.3g}, standard deviation "
+                f"down to {std.min():.3g}), which can spoil the fit. Standardise its columns."
+            )
+
+
+@dataclass(frozen=True)
+class DataMoments:
+    """The moments of the inputs if they are one real tensor, and of the targets if they have additive noise."""
+
+    inputs: ColumnMoments | None
+    targets: ColumnMoments | None
+
+    @classmethod
+    def of(cls, problem: Problem) -> "DataMoments":
+        x = problem.example_batch.x
+        wanted = {"x": isinstance(x, Tensor) and x.is_floating_point(), "y": problem.model.likelihood.has_beta}
+
+        def term(batch: Any) -> list[Any]:
+            return [_power_sums(values) if flag else [] for values, flag in zip(batch, wanted.values())]
+
+        sums = zip(wanted, problem.sum(term))
+        return cls(*(ColumnMoments.of_sums(name, total) if wanted[name] else None for name, total in sums))
+
+    @property
+    def target_mean_square(self) -> float:
+        return 0.0 if self.targets is None else float(self.targets.mean_square.mean())
+
+    @property
+    def target_variance(self) -> float:
+        return 0.0 if self.targets is None else float(self.targets.variance.mean())
+
+    def check_scale(self) -> None:
+        """Warn of data far from unit scale, on which hidden units saturate or stay idle."""
+        for name, moments in (("x", self.inputs), ("y", self.targets)):
+            if moments is not None:
+                moments.check_scale(name)
+
+    def check_targets_vary(self) -> None:
+        if self.targets is not None and not self.targets.variance.all():
+            warn("The target is constant, so there is no noise level to estimate and its error bars mean little.")
