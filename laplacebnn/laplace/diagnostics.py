@@ -13,10 +13,11 @@ from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize.base import OptimizeResult
 
-#: The rows and samples by which `check_linearity` judges, and the mean divergence, in nats, that it lets pass.
+#: The rows and samples by which `check_linearity` judges.
 CHECKED_ROWS = 32
 CHECKED_SAMPLES = 64
-LARGEST_DIVERGENCE = 0.1
+#: The squared error of the linearisation that it lets pass, as a share of the predictive variance.
+NONLINEAR_SHARE = 0.5
 
 
 def explains_little(problem: Problem, quadratic: LocalQuadratic) -> bool:
@@ -83,13 +84,15 @@ def check_linearity(model: Model, network: BatchedNetwork, weights: Tensor, x: I
     output = model.function(model.weights, x)
     step = torch.finfo(model.dtype).eps ** (1 / 3)
     slopes = (network(model.weights + step * offsets, x) - network(model.weights - step * offsets, x)) / (2 * step)
-    linearised = model.likelihood.predictive(output + slopes, None)
-    sampled = model.likelihood.predictive(network(weights[:CHECKED_SAMPLES], x), None)
-    # The KL divergence between Gaussians with the two predictions' moments.
-    variance = sampled.variance_components().sum(-1)
-    ratio = linearised.variance_components().sum(-1) / variance
-    divergence = (ratio - 1 - ratio.log() + (linearised.mean() - sampled.mean()).square() / variance) / 2
-    if divergence.nanmean() > LARGEST_DIVERGENCE:
+    linearised = output + slopes
+    sampled = network(weights[:CHECKED_SAMPLES], x)
+
+    def target_means(outputs: Tensor) -> Tensor:
+        return model.likelihood.predictive(outputs.flatten(0, 1)[None], None).mean().unflatten(0, outputs.shape[:2])
+
+    squared_error = (target_means(sampled) - target_means(linearised)).square().mean(0)
+    variance = model.likelihood.predictive(linearised, None).variance_components().sum(-1)
+    if squared_error.sum() > NONLINEAR_SHARE * variance.sum():
         warn(
             "The network is far from linear over the posterior's width, so sampled weights predict badly. Leave "
             "samples= out for the linearised predictive, or draw linearised functions with sample_outputs."
