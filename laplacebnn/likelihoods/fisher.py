@@ -118,7 +118,7 @@ def _fisher_from_draws(distribution_of: DistributionOf, output: Tensor) -> Tenso
         distribution = distribution_of(repeated)
         with seeded(seed, output.device):
             # A copy, since a transform that caches its last result would skip the inverse and its gradient.
-            targets = distribution.sample().clone()
+            targets = distribution.sample().detach().clone()
         score = torch.autograd.grad(distribution.log_prob(targets).sum(), repeated)[0]
         score = score.reshape(len(rows), FISHER_DRAWS, -1)
         estimates.append(score.mT @ score / FISHER_DRAWS)
