@@ -10,6 +10,7 @@ import torch
 import laplacebnn as lb
 from tests.problems import blobs, close, small_model, wave
 
+pytestmark = pytest.mark.xdist_group("contract")
 BRIEF = {"steps": 60}
 METHODS = {
     "laplace": lb.Laplace(tune=None),
@@ -54,6 +55,10 @@ def test_the_contract(method, task):
     pred = post.predictive(x)
     assert isinstance(pred, lb.Predictive) and pred.mean.shape == (30, 3 if task == "classes" else 1)
     assert torch.equal(pred.variance, post.predictive(x).variance) and (pred.epistemic_variance > 0).all()
+    targets = pred.sample(20_000, seed=0)
+    if task == "classes":
+        targets = torch.eye(3)[targets]
+    close(pred.variance, targets.var(0), 0.04)
     close(pred.variance, pred.epistemic_variance + pred.aleatoric_variance, 1e-6)
     assert pred.log_prob(y).isfinite().all() and post.predictive(x, samples=7, seed=3).mean.shape == pred.mean.shape
     assert torch.equal(pickle.loads(pickle.dumps(post)).predictive(x).mean, pred.mean)
@@ -79,6 +84,9 @@ def test_a_density_has_samples_in_its_support_and_no_predictive(method):
     draws = post.sample(2000, seed=0)
     assert draws.shape == (2000, 2) and (draws > 0).all() and post.model is density
     close(draws.mean(0), gamma.mean, 0.25)
+    # Laplace centres ln z on its mode, and the others on its mean. Without the Jacobian the first is 0.4 lower.
+    expected = gamma.concentration.log() if method == "laplace" else gamma.concentration.digamma()
+    assert (draws.log().mean(0) - expected).abs().max() < 0.1
     assert not hasattr(post, "predictive") and "density" in repr(post)
 
 
