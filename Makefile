@@ -2,16 +2,26 @@
 PYTHON ?= python3
 PIP = -m pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-slow docs figures bench
+# The environments are installed uncompiled, so Python must keep the bytecode of what it imports.
+# Otherwise every process that a test starts compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint pytest test-slow docs figures bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
 
+# mypy uses one core, so the tests run beside it.
 test: .venv/ready
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+pytest: .venv/ready
 	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 test-slow: .venv/ready

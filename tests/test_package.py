@@ -7,6 +7,7 @@ def test_importing_loads_no_heavy_extra_and_changes_no_setting():
 import sys, warnings, numpy, scipy.special, scipy.optimize, scipy.sparse.linalg, torch
 def settings():
     return torch.get_default_dtype(), torch.get_num_threads(), torch.get_rng_state().tolist(), list(warnings.filters)
+torch.set_num_threads(3)  # a count that the import would not choose
 before = settings()
 import laplacebnn
 assert settings() == before
