@@ -18,7 +18,7 @@ import laplacebnn as lb
 from laplacebnn import plots
 
 pyplot.switch_backend("Agg")
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.xdist_group("plots")]
 AS_GIVEN = lb.Laplace(optimizer=None, tune=None)
 ALPHA, BETA = 2.0, 25.0
 RNG = np.random.default_rng(0)

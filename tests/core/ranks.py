@@ -1,4 +1,4 @@
-"""What each rank of `test_shard.py` runs: python -m tests.core.ranks job rank size folder."""
+"""What each rank of `test_shard.py` runs: python -m tests.core.ranks rank size folder."""
 
 import contextlib
 import io
@@ -272,11 +272,16 @@ def death():
 
 
 if __name__ == "__main__":
-    job, rank, size, folder = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4])
+    rank = int(sys.argv[1])
+    size = int(sys.argv[2])
+    folder = Path(sys.argv[3])
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", lb.FitWarning)
     store = (folder / "store").as_uri()
     distributed.init_process_group("gloo", store, timedelta(seconds=120), size, rank)
-    torch.save(globals()[job](), folder / f"{rank}.pt")
-    if job != "death":
+    torch.save(everything(), folder / f"everything-{rank}.pt")
+    if size == 3:
+        # Starting processes is slow, so the same three go on to lose one of their number.
+        torch.save(death(), folder / f"death-{rank}.pt")
+    else:
         distributed.destroy_process_group()

@@ -80,6 +80,14 @@ def everything(model, rows, method, path):
     return found
 
 
+@pytest.fixture
+def few_draws(monkeypatch):
+    """Entropies loop over Monte Carlo draws. To compare two seeded runs, a few draws serve as well as many."""
+    monkeypatch.setattr("laplacebnn.prediction.forecast.DRAWS", 8)
+    monkeypatch.setattr("laplacebnn.prediction.normal.DRAWS", 8)
+
+
+@pytest.mark.usefixtures("few_draws")
 @pytest.mark.parametrize("case", CASES)
 def test_no_tensor_is_made_on_the_default_device(case, tmp_path):
     make, rows, method = CASES[case]

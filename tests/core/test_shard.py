@@ -19,9 +19,9 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 pytestmark = [pytest.mark.filterwarnings("ignore::laplacebnn.FitWarning"), pytest.mark.xdist_group("ranks")]
 
 
-def launch(job, size, folder):
-    """Each rank's result, or None if it left none."""
-    commands = ([sys.executable, "-m", "tests.core.ranks", job, str(rank), str(size), folder] for rank in range(size))
+def launch(size, folder):
+    """Return, for each job, each rank's result, or None if the rank left none."""
+    commands = ([sys.executable, "-m", "tests.core.ranks", str(rank), str(size), folder] for rank in range(size))
     processes = [subprocess.Popen(command, cwd=ROOT, env=os.environ | LOOPBACK) for command in commands]
     try:
         for process in processes:
@@ -29,13 +29,21 @@ def launch(job, size, folder):
     finally:
         for process in processes:
             process.kill()
-    paths = [folder / f"{rank}.pt" for rank in range(size)]
-    return [torch.load(path) if path.exists() else None for path in paths]
+    found = {}
+    for job in ("everything", "death"):
+        paths = [folder / f"{job}-{rank}.pt" for rank in range(size)]
+        found[job] = [torch.load(path) if path.exists() else None for path in paths]
+    return found
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    return cache(lambda size: launch("everything", size, tmp_path_factory.mktemp("ranks")))
+def launched(tmp_path_factory):
+    return cache(lambda size: launch(size, tmp_path_factory.mktemp("ranks")))
+
+
+@pytest.fixture
+def results(launched):
+    return lambda size: launched(size)["everything"]
 
 
 def on_each_size(cases):
@@ -83,8 +91,8 @@ def test_only_rank_0_shows_progress(results):
     assert "Fitting" in results(3)[0]["bar"] and not any(found["bar"] for found in results(3)[1:])
 
 
-def test_if_a_process_dies_the_others_fail(tmp_path):
-    *living, dead = launch("death", 3, tmp_path)
+def test_if_a_process_dies_the_others_fail(launched):
+    *living, dead = launched(3)["death"]
     assert dead is None and living[0] is not None
     assert any("Another rank died" in message for message in living) and None not in living
 

@@ -17,7 +17,10 @@ from tests import reference
 from tests.architectures import ARCHITECTURES, case, convolutional
 from tests.problems import close, randn
 
-pytestmark = pytest.mark.filterwarnings("ignore:The smallest eigenvalue that LowRank kept")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:The smallest eigenvalue that LowRank kept"),
+    pytest.mark.xdist_group("structures"),
+]
 RANK = 3
 STRUCTURES = {"full": "full", "dual": "full", "kron": "kron", "diag": "diag", "low rank": lb.LowRank(RANK)}
 

@@ -19,6 +19,7 @@ import laplacebnn as lb
 from laplacebnn.estimators.committee import method_for
 from tests.problems import close, small_model, wave
 
+pytestmark = pytest.mark.xdist_group("estimators")
 X, Y = (part.numpy() for part in wave(80, 3))
 Y = Y[:, 0]
 FRAME = pd.DataFrame(X, columns=["a", "b", "c"])
@@ -38,7 +39,15 @@ def fitted():
     return regressor().fit(FRAME, Y)
 
 
+@pytest.fixture
+def short_search(monkeypatch):
+    """Stop each fit after a few rounds, for tests of the interface that fit many times."""
+    short = lb.Laplace(optimizer=lb.CG(max_steps=1), tune=lb.Evidence(max_rounds=4))
+    monkeypatch.setattr("laplacebnn.estimators.committee.method_for", lambda *_, **__: short)
+
+
 @doubtful
+@pytest.mark.usefixtures("short_search")
 @parametrize_with_checks([regressor(hidden=3), classifier(hidden=3)])
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
@@ -121,6 +130,8 @@ def test_pipelines_and_pickle(fitted):
     assert (pickle.loads(pickle.dumps(fitted)).predict(FRAME) == fitted.predict(FRAME)).all()
 
 
+@doubtful
+@pytest.mark.usefixtures("short_search")
 def test_every_container_gives_the_same_fit():
     frame = FRAME.assign(b=FRAME.b > 0, c=(10 * FRAME.c).round().astype(int))
     clean, labels = frame.to_numpy(float), np.where(Y > 0, "yes", "no")

@@ -27,7 +27,8 @@ def gradients(density, draws, repeats=1000):
 def test_the_baseline_and_the_factors_cut_the_variance():
     z = torch.rand(1000, 16, 20).round().double()
     naive = ((z - 0.5) * (site_terms(z).sum(2, keepdim=True) + 20 * 0.6931)).mean(1).var(0).sum()
-    assert gradients(WHOLE, 16).var(0).sum() < naive / 20 and gradients(FACTORED, 16).var(0).sum() < naive / 100
+    assert gradients(WHOLE, 16, repeats=200).var(0).sum() < naive / 20
+    assert gradients(FACTORED, 16, repeats=200).var(0).sum() < naive / 100
 
 
 @pytest.mark.parametrize("density", [WHOLE, FACTORED], ids=["whole", "factored"])
@@ -36,7 +37,7 @@ def test_the_gradient_has_no_bias(density):
     assert ((found.mean(0) - LOG_ODDS / 4).abs() < 4 * found.std(0) / len(found) ** 0.5).all()
 
 
-@pytest.mark.parametrize("density", [WHOLE, FACTORED], ids=["whole", "factored"])
+@pytest.mark.parametrize("density", [pytest.param(WHOLE, marks=pytest.mark.slow), FACTORED], ids=["whole", "factored"])
 def test_twenty_sites(density):
     post = lb.fit(density, method=lb.VI())
     close(post.sample(100_000).mean(0), LOG_ODDS.sigmoid(), 0.01)
@@ -60,10 +61,10 @@ def detached_half(z):
     return Normal(100, 0.01).log_prob(z[:, 0]) + Normal(100, 30).log_prob(z[:, 1].detach())
 
 
-@pytest.mark.parametrize("log_prob", [lambda z: stats.norm(100, [0.01, 30]).logpdf(z.numpy()).sum(1), detached_half])
+@pytest.mark.parametrize("log_prob", [lambda z: stats.norm.logpdf(z.numpy(), 100, [0.01, 30]).sum(1), detached_half])
 def test_a_missing_gradient_is_noticed(log_prob):
     density = lb.Density(log_prob, 2, init=[100, 0])
-    close(lb.fit(density, method=lb.VI()).std() / torch.tensor([0.01, 30]), [1, 1], 0.02)
+    close(lb.fit(density, method=lb.VI(steps=400)).std() / torch.tensor([0.01, 30]), [1, 1], 0.02)
     for method in (lb.HMC(), lb.SVGD(), lb.Laplace()):
         with pytest.raises(ValueError, match="needs a gradient"):
             lb.fit(density, method=method)

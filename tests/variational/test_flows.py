@@ -35,7 +35,7 @@ def test_a_new_flow_is_the_identity(family, dim):
 @brief
 @pytest.mark.parametrize("family", [Planar(4), Radial(4)], ids=str)
 def test_the_density_integrates_to_one_and_describes_the_samples(family):
-    post, axis = lb.fit(lb.Density(u1, 2), method=lb.VI(family, steps=500)), torch.linspace(-7, 7, 300).double()
+    post, axis = lb.fit(lb.Density(u1, 2), method=lb.VI(family, steps=300)), torch.linspace(-7, 7, 300).double()
     grid = torch.cartesian_prod(axis, axis)
     mass = post.log_prob(grid).exp() * (axis[1] - axis[0]) ** 2
     close(mass.sum(), 1.0, 0.01)

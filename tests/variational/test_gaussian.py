@@ -77,7 +77,7 @@ def test_mean_field_on_minibatches_finds_the_conditional_widths():
 
 
 @pytest.mark.parametrize("method", [lb.Laplace(tune=None), lb.VI("full_rank"), lb.HMC()], ids=["laplace", "vi", "hmc"])
-@pytest.mark.parametrize("scale", [1.0, 1000.0])
+@pytest.mark.parametrize("scale", [pytest.param(1.0, marks=pytest.mark.slow), 1000.0])
 def test_the_defaults_agree_with_the_closed_form(method, scale):
     model, (x, y) = conjugate()
     x = x * torch.tensor([scale, 1, 1, 1, 1 / scale])

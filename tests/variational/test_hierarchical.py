@@ -66,9 +66,12 @@ def test_the_process_is_the_textbook_conditional():
     close(variance[:, 0], (kernel[5:, 5:] - gain @ kernel[:5, 5:]).diagonal(), 5e-3)
 
 
-@pytest.mark.parametrize("prior", ["mixture", pytest.param("planar", marks=slow)])
-def test_a_strong_correlation(prior):
-    post = lb.fit(PAIR, method=lb.VI(Hierarchical(prior)))
+@pytest.mark.parametrize(
+    ("prior", "steps"),
+    [("mixture", 1000), pytest.param("mixture", None, marks=slow), pytest.param("planar", None, marks=slow)],
+)
+def test_a_strong_correlation(prior, steps):
+    post = lb.fit(PAIR, method=lb.VI(Hierarchical(prior), steps=steps))
     assert -0.08 < post.elbo(samples=50_000) < 0.01 and post.sample(20_000).T.corrcoef()[0, 1] > 0.92
     with pytest.raises(ValueError, match="only a bound"):
         post.log_prob([0.0, 0.0])

@@ -22,6 +22,7 @@ from laplacebnn.variational.topics.collapsed import Collapsed
 from laplacebnn.variational.topics.corpus import clean_counts
 from laplacebnn.variational.topics.folding import fold_in, standard_bound
 
+pytestmark = pytest.mark.xdist_group("topics")  # so that one worker alone compiles the kernels
 METHODS = ["cvb0", "cvb", "vb"]
 TINY = np.array([[2, 1, 0, 0], [0, 1, 1, 1], [1, 0, 0, 3]])
 ALPHA, BETA = np.array([0.3, 0.9]), np.array([0.2, 0.5, 0.4, 0.7])

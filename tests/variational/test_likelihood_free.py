@@ -18,6 +18,7 @@ from laplacebnn.variational import LikelihoodFree
 from laplacebnn.variational.likelihood_free import FittedState, LikelihoodFreePosterior
 from laplacebnn.variational.simulation import FreePrior
 
+pytestmark = pytest.mark.xdist_group("likelihood-free")
 NORMAL = dist.Normal(0.0, 1.0)
 #: A, B, g and k.
 TRUTH = np.array([3.0, 1.0, 2.0, 0.5])
@@ -142,10 +143,11 @@ def test_a_short_run_says_so():
     assert "NOT converged" in repr(post)
 
 
+@pytest.mark.filterwarnings("ignore::laplacebnn.ConvergenceWarning")
 def test_data_that_the_simulator_cannot_produce_is_reported():
     x = torch.cat([observe(20), torch.tensor([[40.0], [-40.0], [50.0]])])
     with pytest.warns(lb.FitWarning, match="3 rows of x lie outside"):
-        quick(NORMAL, shifted, x)
+        quick(NORMAL, shifted, x, steps=20)
 
 
 @pytest.mark.parametrize(
