@@ -8,10 +8,8 @@ from tests.densities import posteriordb
 from tests.problems import close, randn, small_model, wave
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["eight_schools_noncentered", *(pytest.param(name, marks=pytest.mark.slow) for name in ("kidiq_momiq", "arK"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["eight_schools_noncentered", "kidiq_momiq", "arK"])
 def test_the_posteriordb_references(data_folder, name):
     density, reported, mean, sd = posteriordb(data_folder, name)
     post = lb.fit(density, method=lb.HMC())

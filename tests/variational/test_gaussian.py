@@ -87,6 +87,8 @@ def test_the_defaults_agree_with_the_closed_form(method, scale):
     assert post.converged and white.mean(1).abs().max() < 0.1 and (white.cov() - torch.eye(6)).abs().max() < 0.12
     if post.gaussian:
         assert post.elbo() == pytest.approx(float(evidence), abs=0.01)
+    if isinstance(method, lb.HMC):
+        assert post.r_hat.max() < 1.01 and post.ess.min() > 1000
 
 
 @pytest.mark.parametrize(
