@@ -83,8 +83,8 @@ def everything(model, rows, method, path):
 @pytest.fixture
 def few_draws(monkeypatch):
     """Entropies loop over Monte Carlo draws. To compare two seeded runs, a few draws serve as well as many."""
-    monkeypatch.setattr("laplacebnn.prediction.forecast.DRAWS", 8)
-    monkeypatch.setattr("laplacebnn.prediction.normal.DRAWS", 8)
+    monkeypatch.setattr("laplacebnn.likelihoods.mixture.DRAWS", 8)
+    monkeypatch.setattr("laplacebnn.likelihoods.gaussian.DRAWS", 8)
 
 
 @pytest.mark.usefixtures("few_draws")

@@ -43,7 +43,7 @@ def fitted():
 def short_search(monkeypatch):
     """Stop each fit after a few rounds, for tests of the interface that fit many times."""
     short = lb.Laplace(optimizer=lb.CG(max_steps=1), tune=lb.Evidence(max_rounds=4))
-    monkeypatch.setattr("laplacebnn.estimators.committee.method_for", lambda *_, **__: short)
+    monkeypatch.setattr("laplacebnn.estimators.committee.choose_method", lambda *_, **__: short)
 
 
 @doubtful
