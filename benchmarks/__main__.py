@@ -9,6 +9,7 @@ BENCHMARKS = (
     "evidence",
     "activations",
     "tables",
+    "safeguards",
     "scaling",
     "shards",
     "curvature",

@@ -22,7 +22,7 @@ from laplacebnn.model.distributed import read_problem
 from laplacebnn.model.log_joint import DensityLogJoint
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize import as_optimizer, check_optimizer
-from laplacebnn.optimize.base import TOLERANCE, Optimizer
+from laplacebnn.optimize.base import Optimizer
 from laplacebnn.optimize.objective import Objective
 
 
@@ -80,7 +80,7 @@ class Laplace(Method):
         with progress_bar("Fitting", progress, unit=" rounds") as bar:
             if self.tune is None:
                 search = optimizer.start(objective, bar.update)
-                mode = search.minimize(objective.expand_ggn(problem.model), self._mode_tolerance())
+                mode = search.minimize(objective.expand_ggn(problem.model))
                 history = [Round.of("mode", mode.quadratic)]
                 tuned = True
             else:
@@ -94,10 +94,6 @@ class Laplace(Method):
         check_structure(mode.quadratic)
         info = FitInfo(tuple(history), tuned, replay_rows=sample_replay_rows(objective.problem))
         return LaplacePosterior(mode.quadratic, self, info.after_search(optimizer, mode), objective.problem)
-
-    def _mode_tolerance(self) -> float:
-        """Return a tighter tolerance for the exact Hessian, which is indefinite at any distance from the mode."""
-        return TOLERANCE * 1e-3 if as_curvature_type(self.curvature).is_exact else TOLERANCE
 
     def _fit_at_given_weights(self, problem: Problem, progress: bool) -> LaplacePosterior:
         if self.tune is not None and "beta" not in self.tune.fixed:

@@ -43,27 +43,12 @@ Minimize: TypeAlias = Callable[[LocalQuadratic], OptimizeResult]
 Record: TypeAlias = Callable[[str, LocalQuadratic], None]
 
 
-# Limits on the update
+# The limit on the update
 
 
 def beta_ceiling(moments: DataMoments) -> float:
     """Return the largest beta to allow. On data with no noise, beta would rise until rounding decides the fit."""
     return min(LARGEST, 1e10 / (moments.target_mean_square or 1.0))
-
-
-def output_alpha_floor(problem: Problem, moments: DataMoments) -> Tensor:
-    """Return the least alpha of each group: 1 for a group within the output layer, and none for the others.
-
-    Left free, that alpha drifts to 0 as the output weights grow and the hidden ones shrink.
-    """
-    model = problem.model
-    layers = problem.network_info.layers
-    is_hidden = torch.ones_like(model.prior_precision)
-    for parameter in model.function.slices:
-        is_hidden[parameter.span] = len(layers) < 2 or parameter.layer != layers[-1]
-    within_output_layer = model.grouping.sum(is_hidden) == 0
-    floor = min(1.0, 2 / (moments.target_mean_square or 1.0))
-    return torch.full_like(model.alpha, 1 / LARGEST).masked_fill(within_output_layer, floor)
 
 
 # Wrappers of the update

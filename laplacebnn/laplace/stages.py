@@ -1,7 +1,6 @@
 """The stages of a fit by the evidence: which loop runs, with which safeguards, and what follows it."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -41,8 +40,6 @@ class EvidenceFit:
         # A linear model does not overfit past a peak of the evidence: its fixed point is the peak.
         self._keep_best = options.keep == "best" and not objective.linear
         self._update = MacKayUpdate(options.fixed, beta_ceiling=safeguards.beta_ceiling(moments))
-        if self._keep_best:
-            self._update = replace(self._update, alpha_floor=safeguards.output_alpha_floor(self._problem, moments))
 
     def run(self) -> EvidenceResult:
         result = self._fit_from(self._problem.model, "round", self._options.warmup)

@@ -11,8 +11,6 @@ from laplacebnn.laplace.evidence import Step
 
 #: alpha and beta stay between the inverse of this and this.
 LARGEST = 1e30
-#: A group with a gamma below this is switched off, and its alpha rises no further.
-SWITCHED_OFF_GAMMA = 1e-8
 #: A group with a gamma below this, and an alpha that still rises, is on its way to being switched off.
 FADING_GAMMA = 1e-3
 #: alpha and beta have converged once one more update would change their logarithms by less than this.
@@ -26,12 +24,10 @@ class MacKayUpdate:
     Attributes
     ----------
     fixed : tuple of {"alpha", "beta"}
-    alpha_floor : float, or Tensor [groups]
     beta_ceiling : float
     """
 
     fixed: tuple[str, ...] = ()
-    alpha_floor: Tensor | float = 1 / LARGEST
     beta_ceiling: float = LARGEST
 
     def __call__(self, quadratic: LocalQuadratic) -> LocalQuadratic:
@@ -44,9 +40,7 @@ class MacKayUpdate:
             return old
         # Weights that sit on the prior's mean, or that no output depends on, say nothing about alpha.
         new = (gamma / squared_weights).where((squared_weights > 0) & (gamma > 0), old)
-        new = new.where(gamma > SWITCHED_OFF_GAMMA, new.minimum(old))
-        floor = torch.as_tensor(self.alpha_floor, dtype=new.dtype, device=new.device)
-        return new.maximum(floor).clamp(max=LARGEST)
+        return new.clamp(1 / LARGEST, LARGEST)
 
     def beta(self, quadratic: LocalQuadratic) -> Tensor | None:
         """Return beta = (N - gamma) / sum (y - t)^2 (PRML 5.180), or None if there is no beta to change."""

@@ -104,7 +104,7 @@ class AdamState(GaussNewtonState):
         weights = model.weights.double()
         error = quadratic.error
         rate = self.options.learning_rate
-        # A round that lowers E by less than this many nats calls for a lower rate.
+        # A round that lowers E by less than this many nats ends the search. One that raises it far lowers the rate.
         small = max(0.5, 1e-3 * float(quadratic.statistics.count.sum()))
         for _ in range(self.max_steps):
             trial = self._run(model, weights, rate)
@@ -113,7 +113,8 @@ class AdamState(GaussNewtonState):
                 weights = trial
                 error -= decrease
             self.callback()
-            stopped = self._should_stop(decrease, small, rate, tolerance)
+            # Still lower rates would gain a few nats by moving kinks onto single rows, which inflates gamma.
+            stopped = -max(20 * small, tolerance) < decrease < max(small, tolerance)
             if stopped:
                 break
             if decrease < small:
@@ -121,13 +122,3 @@ class AdamState(GaussNewtonState):
         gradient_norm = float(objective.value_and_grad(model, weights)[1].norm())
         converged = stopped or decrease <= 0
         return OptimizeResult(objective.expand(model, weights), converged, gradient_norm, max(decrease, 0.0))
-
-    def _should_stop(self, decrease: float, small: float, rate: float, tolerance: float) -> bool:
-        """Return whether a round at `rate` that lowered E by `decrease` ends the search.
-
-        Low rates gain a few more nats by moving kinks onto single rows, which inflates gamma and the error bars.
-        So under a loose `tolerance` the search ends at the first rate at which E no longer jumps.
-        """
-        if tolerance > TOLERANCE:
-            return -max(20 * small, tolerance) < decrease < max(small, tolerance)
-        return abs(decrease) < small / 50 and rate < self.options.learning_rate / 5

@@ -150,19 +150,13 @@ class GaussNewtonState(OptimizerState):
         steps: int,
         tolerance: float,
     ) -> Tensor:
-        """Return the weights after L-BFGS steps from `weights`, which stop early once g'A^-1 g is small."""
-        threshold = lbfgs_threshold(quadratic, tolerance)
+        """Return the weights after L-BFGS steps from `weights`, which stop early once g'A^-1 g / 2 < tolerance."""
 
         def converged(gradient: Tensor, preconditioned: Tensor) -> bool:
             # The damped A gives a lower bound at no cost, so the undamped solve is seldom needed.
-            if not gradient @ preconditioned < threshold:
+            if not gradient @ preconditioned / 2 < tolerance:
                 return False
-            return bool(gradient @ quadratic.precision.solve(gradient[None])[0] < threshold)
+            return bool(gradient @ quadratic.precision.solve(gradient[None])[0] / 2 < tolerance)
 
         value_and_grad = partial(self.objective.value_and_grad, quadratic.model)
         return lbfgs(value_and_grad, weights, lambda v: preconditioner.solve(v[None])[0], steps, converged).point
-
-
-def lbfgs_threshold(quadratic: LocalQuadratic, tolerance: float) -> float:
-    """Return the g'A^-1 g at which L-BFGS stops: just under the goal, or far under if A is only approximate."""
-    return tolerance * (1.6 if quadratic.curvature.is_full else 0.02)

@@ -38,9 +38,6 @@ class LBFGS(Optimizer):
 
 
 class LBFGSState(GaussNewtonState):
-    #: The factor on the preconditioner's damping after each round.
-    DAMPING_DECAY = 0.5
-
     def __init__(self, objective: Objective, callback: Callback, options: LBFGS) -> None:
         super().__init__(objective, callback, options.max_steps)
         self.steps = options.steps
@@ -48,5 +45,4 @@ class LBFGSState(GaussNewtonState):
     def step(self, quadratic: LocalQuadratic) -> Tensor:
         quadratic = self.objective.as_ggn(quadratic)
         preconditioner = self._damped_precision(quadratic)
-        self.damping *= self.DAMPING_DECAY
         return self._lbfgs(quadratic, quadratic.model.weights.double(), preconditioner, self.steps, TOLERANCE)

@@ -86,13 +86,9 @@ def test_fixed_and_warmup_hold_what_they_name():
     assert post.alpha != 0.3
 
 
-def test_the_output_alpha_has_a_floor_that_tune_ignores():
-    x, y = wave(noise=0.02)
-    post = lb.fit(small_model(groups="layer"), (x, y))
-    assert post.alpha[1] >= 1
-    assert lb.tune(post).alpha[1] == pytest.approx(
-        float(lb.tune(post).gamma[1] / post.model.weights[18:].square().sum())
-    )
+def test_tune_reaches_each_groups_fixed_point():
+    tuned = lb.tune(lb.fit(small_model(groups="layer"), wave(noise=0.02)))
+    assert tuned.alpha[1] == pytest.approx(float(tuned.gamma[1] / tuned.model.weights[18:].square().sum()))
 
 
 @pytest.mark.parametrize("classes", [2, 3])

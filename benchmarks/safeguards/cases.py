@@ -1,0 +1,99 @@
+"""The data of the ablation: real tables, and made-up cases on which the plain evidence loop is known to fail."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn import datasets
+
+from benchmarks.datasets import FOLDERS, csv_table, data_folder, uci
+
+TEST_ROWS = 1000
+NOISE_COLUMNS = 8
+
+
+class Split(NamedTuple):
+    """Standardised rows. `classes` is 0 for regression."""
+
+    x: np.ndarray
+    y: np.ndarray
+    x_test: np.ndarray
+    y_test: np.ndarray
+    classes: int
+
+
+def frame(file, target, transform=lambda y: y):
+    table = pd.read_csv(data_folder() / "tables" / file).dropna()
+    y = table.pop(target).to_numpy()
+    return pd.get_dummies(table, drop_first=True).to_numpy(float), transform(y)
+
+
+def last_column(*tables):
+    table = np.concatenate(tables)
+    return table[:, :-1], table[:, -1]
+
+
+def fast_wave():
+    random = np.random.default_rng(0)
+    x = random.uniform(-1.7, 1.7, (3000, 1))
+    return x, np.sin(8 * x[:, 0]) + 0.1 * random.normal(size=3000)
+
+
+def noiseless_plane():
+    x = np.random.default_rng(0).normal(size=(3000, 3))
+    return x, x @ [1.0, -2.0, 0.5]
+
+
+REGRESSION = {
+    **{name: lambda name=name: uci(name, 0)[:2] for name in FOLDERS},
+    "airfoil": lambda: frame("airfoil.csv", "target"),
+    "hitters": lambda: frame("hitters.csv", "Salary", np.log),
+    "diamonds": lambda: frame("diamonds.csv.gz", "price", np.log),
+    "diabetes": lambda: datasets.load_diabetes(return_X_y=True),
+    "mcycle": lambda: last_column(csv_table("mcycle")),
+    "snelson": lambda: last_column(csv_table("snelson")),
+    "iris": lambda: last_column(datasets.load_iris().data),
+    "sin 8x": fast_wave,
+    "plane": noiseless_plane,
+    "sparse": lambda: datasets.make_regression(2000, 1600, n_informative=10, noise=50.0, random_state=0),
+}
+CLASSIFICATION = {
+    "credit": lambda: frame("credit.csv", "Status"),
+    "pima": lambda: last_column(csv_table("pima_train"), csv_table("pima_test")),
+    "ripley": lambda: last_column(csv_table("ripley_synth_train"), csv_table("ripley_synth_test")),
+    "cancer": lambda: datasets.load_breast_cancer(return_X_y=True),
+    "iris species": lambda: datasets.load_iris(return_X_y=True),
+    "cultivars": lambda: datasets.load_wine(return_X_y=True),
+    "digits": lambda: datasets.load_digits(return_X_y=True),
+}
+
+
+@cache
+def whole_table(name):
+    return (REGRESSION | CLASSIFICATION)[name]()
+
+
+def standardise(train, test):
+    mean = train.mean(0)
+    std = np.where(train.std(0) > 1e-10, train.std(0), 1)
+    return (train - mean) / std, (test - mean) / std
+
+
+def load(name, rows, seed):
+    """Return a random split with at most this many training rows. "name+noise" adds useless columns."""
+    base = name.removesuffix("+noise")
+    x, y = whole_table(base)
+    random = np.random.default_rng(seed)
+    order = random.permutation(len(x))
+    rows = min(rows, max(len(x) - TEST_ROWS, int(0.75 * len(x))))
+    train = order[:rows]
+    test = order[rows : rows + TEST_ROWS]
+    if name != base:
+        x = np.hstack([x, random.normal(size=(len(x), NOISE_COLUMNS))])
+    x_train, x_test = standardise(x[train], x[test])
+    if base in CLASSIFICATION:
+        labels, y = np.unique(y, return_inverse=True)
+        return Split(x_train, y[train], x_test, y[test], len(labels))
+    y_train, y_test = standardise(y[train, None], y[test, None])
+    return Split(x_train, y_train, x_test, y_test, 0)

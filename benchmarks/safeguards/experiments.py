@@ -1,0 +1,123 @@
+"""How each heuristic is switched off, and on what it is tried."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import laplacebnn as lb
+from benchmarks.safeguards import scenarios as run
+from laplacebnn.laplace.safeguards import BestRound
+
+SAFEGUARDS = "laplace.safeguards"
+ADAM = "optimize.adam"
+MEMBERS = "estimators.members"
+
+
+class LastRound(BestRound):
+    def __call__(self, quadratic):
+        stop = super().__call__(quadratic)
+        if stop:
+            self.best = quadratic
+        return stop
+
+
+#: By heuristic, a name within the package and the value that switches it off.
+SWITCHES = {
+    "beta ceiling": (f"{SAFEGUARDS}.beta_ceiling", lambda moments: 1e30),
+    "retry": (f"{SAFEGUARDS}.retry_start", lambda *_: None),
+    "best round": (f"{SAFEGUARDS}.BestRound", LastRound),
+    "tied alphas": (f"{SAFEGUARDS}.TIED_ROUNDS", 0),
+    "single steps": (f"{SAFEGUARDS}.SINGLE_STEP_ROUNDS", 0),
+    "patience": (f"{SAFEGUARDS}.PATIENCE", math.inf),
+    "climb": (f"{SAFEGUARDS}.MAX_CLIMBS", 0),
+    "loose tolerance": (f"{SAFEGUARDS}.LOOSE_TOLERANCE", 0),
+    "prune": (f"{SAFEGUARDS}.NEEDED_INPUT", -math.inf),
+    "secant step": (f"{SAFEGUARDS}.shorten_by_secant", lambda update: update),
+    "EM form of beta": ("laplace.updates.em_beta", lambda old, count, gamma, squares: (count - gamma) / squares),
+    "fading groups": ("laplace.updates.FADING_GAMMA", 0),
+    "validation ties": ("laplace.validation.TIE", 0),
+    "replay": ("laplace.updating.REPLAY_ROWS", 0),
+    "temperature from 1 to 3": ("laplace.calibration.TRAINING_TEMPERATURES", (0.1, 10.0)),
+    "first damping": ("optimize.gauss_newton.FIRST_DAMPING", 0.0),
+    "L-BFGS after each step": ("optimize.gauss_newton.LBFGS_STEPS", 0),
+    "stall at kinks": ("optimize.gauss_newton.GaussNewtonState._allow_for_kinks", lambda self, remaining, _: remaining),
+    "Adam for kinks": ("optimize.automatic_optimizer", lambda problem: lb.CG()),
+    "Adam on E / beta": (f"{ADAM}.gradient_scale", lambda model: 1.0),
+    "Adam's one batch": (f"{ADAM}.FULL_BATCH_NUMEL", 0),
+    "first descent": ("optimize.whitening.DESCENT_STEPS", 0),
+    "reach": ("optimize.whitening.REACH_SHARE", 0),
+    "three priors": ("estimators.committee.GROUPS", ("all", "all", "all")),
+    "refit with ARD": ("estimators.committee.TRAILING", math.inf),
+    "fewer classifiers": (
+        "estimators.supervised.BayesianMLPClassifier._default_groups",
+        lambda *_: ("ard", "all", "tensor"),
+    ),
+    "widening": ("estimators.supervised.BayesianMLPRegressor._widening", lambda *_: 1.0),
+    "structure by size": (f"{MEMBERS}.FULL_SIDE", math.inf),
+    "sign": ("estimators.preprocessing.canonical_sign", lambda z: 1.0),
+    "grid": ("estimators.preprocessing.GRID", 2.0**-200),
+    "sorted rows": ("data.dataset._content_order", lambda table: torch.arange(len(table.y))),
+}
+
+
+class Experiment(NamedTuple):
+    """Each of `heuristics` is switched off against one baseline, on `pairs` splits that take the tables in turn."""
+
+    scenario: Callable
+    tables: tuple[str, ...]
+    heuristics: tuple[str, ...]
+    rows: int = 200
+    pairs: int = 10
+    cap_seconds: float = 15.0
+
+
+NARROW = ("airfoil", "kin8nm", "power", "mcycle", "snelson")
+FIVE = ("airfoil", "kin8nm", "power", "hitters", "protein")
+WITH_NOISE = tuple(f"{name}+noise" for name in NARROW)
+CLASSES = ("credit", "pima", "ripley", "cancer")
+SHORT_ADAM = lb.Laplace(optimizer=lb.Adam(steps=100))
+
+EXPERIMENTS = {
+    "default": Experiment(
+        run.fitting(hidden=50),
+        ("diabetes", "hitters", "protein", "wine", "boston"),
+        ("best round", "patience", "climb", "loose tolerance"),
+        rows=350,
+    ),
+    "ARD, little noise": Experiment(run.fitting(hidden=30, groups="ard"), ("energy",), ("tied alphas",), rows=400),
+    "fixed point": Experiment(
+        run.fitting(lb.Laplace(tune=lb.Evidence(keep="last")), hidden=10), NARROW, ("single steps",)
+    ),
+    "sin 8x": Experiment(run.fitting(), ("sin 8x",), ("retry",)),
+    "no noise": Experiment(run.fitting(hidden=()), ("plane",), ("beta ceiling",), rows=50),
+    "ARD": Experiment(run.selecting_inputs, WITH_NOISE, ("prune",)),
+    "linear ARD": Experiment(run.fitting(hidden=(), groups="ard"), WITH_NOISE, ("fading groups",)),
+    "tune, ARD": Experiment(run.tuning(groups="ard"), WITH_NOISE, ("secant step",)),
+    "tune, diag": Experiment(run.tuning(structure="diag"), FIVE, ("EM form of beta",), rows=30),
+    "validation": Experiment(run.validating, FIVE, ("validation ties",)),
+    "leave-one-out": Experiment(
+        run.leaving_one_out, ("iris species", "cultivars", "cancer"), ("temperature from 1 to 3",), rows=60, pairs=30
+    ),
+    "updates": Experiment(run.drifting, NARROW, ("replay",), pairs=20),
+    "kron": Experiment(run.fitting(lb.Laplace(structure="kron"), hidden=10), NARROW, ("L-BFGS after each step",), 100),
+    "L-BFGS": Experiment(run.fitting(lb.Laplace(optimizer="lbfgs")), FIVE, ("first damping",)),
+    "ReLU": Experiment(run.fitting(hidden=50, activation="relu"), ("yacht", "energy"), ("Adam for kinks",), 600, 4, 40),
+    "ReLU, CG": Experiment(
+        run.fitting(lb.Laplace(optimizer="cg"), activation="relu"), NARROW, ("stall at kinks",), pairs=5, cap_seconds=5
+    ),
+    "ReLU, Adam": Experiment(
+        run.fitting(SHORT_ADAM, activation="relu"), NARROW, ("Adam on E / beta", "Adam's one batch")
+    ),
+    "VI": Experiment(run.fitting(lb.VI(learn_beta=True), hidden=10), NARROW, ("first descent", "reach"), 100, 5, 30),
+    "regressor": Experiment(run.estimating(), WITH_NOISE, ("three priors", "refit with ARD"), rows=150),
+    "calibration": Experiment(
+        run.calibrating, ("airfoil", "kin8nm", "concrete", "power", "boston"), ("widening",), 300
+    ),
+    "classifier": Experiment(run.estimating(), CLASSES, ("fewer classifiers",), rows=150),
+    "large classifier": Experiment(
+        run.estimating(hidden=25, n_members=1), ("digits",), ("structure by size",), 1100, 2
+    ),
+    "other units": Experiment(run.repeating(run.in_other_units), NARROW, ("sign", "grid", "sorted rows"), 100, 5),
+}
