@@ -4,12 +4,12 @@ A fast path and its slow reference both run on a small example, and must give th
 The test vectors here are the same on every call, so a check is repeatable and never moves the user's generator.
 """
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
+
+from laplacebnn.core.errors import ignore_warning
 
 # A tolerance is the dtype's machine epsilon to one of these powers, so a little under half of the digits must match.
 _VALUE_TOLERANCE_POWER = 0.4
@@ -60,9 +60,6 @@ def perturbed(weights: Tensor) -> Tensor:
     return 1.5 * weights + 0.1
 
 
-@contextmanager
-def ignore_vmap_warning() -> Iterator[None]:
+def ignore_vmap_warning() -> AbstractContextManager[None]:
     """Hide the warning that vmap gives when it loops over an operation. The user can do nothing about it."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")
-        yield
+    return ignore_warning("There is a performance drop")

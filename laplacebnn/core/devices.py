@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, backends
 from torch.overrides import TorchFunctionMode
 
+from laplacebnn.core.settings import SharedOverride
+
 CPU = torch.device("cpu")
 
 
@@ -60,14 +62,55 @@ def _restore_precision(backend: Any, precision: str) -> None:
         backend.fp32_precision = precision
 
 
-def _override_setting(stack: ExitStack, read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -> None:
-    """Give one of torch's global settings this value until `stack` closes."""
+def _override_setting(undo: ExitStack, read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -> None:
+    """Give one of torch's global settings this value until `undo` closes. A change made meanwhile is kept."""
+
+    def restore(previous: Any) -> None:
+        with suppress(RuntimeError):
+            if read() != value:
+                return
+        write(previous)
+
     # torch refuses to read its older settings once `fp32_precision` disagrees with them.
     with suppress(RuntimeError):
         previous = read()
         if previous != value:
-            stack.callback(write, previous)
+            undo.callback(restore, previous)
             write(value)
+
+
+def _override_precision(undo: ExitStack) -> None:
+    """Turn off TF32 and bfloat16 matrix products until `undo` closes. A change made meanwhile is kept."""
+    all_backends = _precision_backends()
+    wanted = [backend.fp32_precision for backend in all_backends]
+    reduced = [backend for backend, precision in zip(all_backends, wanted) if precision in ("tf32", "bf16")]
+
+    def restore() -> None:
+        for backend, precision in zip(all_backends, wanted):
+            _restore_precision(backend, precision)
+
+    def keep_changes(overridden: list[str]) -> None:
+        for index, backend in enumerate(all_backends):
+            if backend.fp32_precision != overridden[index]:
+                wanted[index] = backend.fp32_precision
+
+    if reduced:
+        # Writing the older settings below changes other backends too, so all are restored.
+        undo.callback(restore)
+    _override_setting(undo, torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest")
+    _override_setting(
+        undo,
+        read=lambda: backends.cudnn.allow_tf32,
+        write=lambda allowed: setattr(backends.cudnn, "allow_tf32", allowed),
+        value=False,
+    )
+    for backend in reduced:
+        backend.fp32_precision = "ieee"
+    if reduced:
+        undo.callback(keep_changes, [backend.fp32_precision for backend in all_backends])
+
+
+_FULL_PRECISION_PRODUCTS = SharedOverride(_override_precision)
 
 
 @contextmanager
@@ -76,23 +119,8 @@ def full_precision() -> Iterator[None]:
 
     They keep about three digits, so their rounding errors would swamp the curvature's small eigenvalues.
     """
-    with ExitStack() as stack:
+    with _FULL_PRECISION_PRODUCTS, ExitStack() as stack:
         for device_type in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
-        all_backends = _precision_backends()
-        reduced = [backend for backend in all_backends if backend.fp32_precision in ("tf32", "bf16")]
-        if reduced:
-            # Writing the older settings below changes other backends too, so all are restored.
-            for backend in all_backends:
-                stack.callback(_restore_precision, backend, backend.fp32_precision)
-        _override_setting(stack, torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest")
-        _override_setting(
-            stack,
-            read=lambda: backends.cudnn.allow_tf32,
-            write=lambda allowed: setattr(backends.cudnn, "allow_tf32", allowed),
-            value=False,
-        )
-        for backend in reduced:
-            backend.fp32_precision = "ieee"
         yield

@@ -4,8 +4,11 @@ import inspect
 import math
 import numbers
 import os
+import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,8 @@ import torch
 from torch import Tensor
 
 _LIBRARY_FOLDERS = (str(Path(__file__).parent.parent) + os.sep, str(Path(torch.__file__).parent) + os.sep)
+#: The list of the innermost `collect_warnings` on this thread.
+_COLLECTED: ContextVar[list[tuple[str, type[Warning]]] | None] = ContextVar("collected", default=None)
 
 
 class FitWarning(UserWarning):
@@ -30,12 +35,47 @@ class TooLargeError(MemoryError, ValueError):
 
 def warn(message: str, category: type[Warning] = FitWarning) -> None:
     """Issue a warning that points at the user's line: the first frame outside this library and torch."""
+    collected = _COLLECTED.get()
+    if collected is not None:
+        collected.append((message, category))
+        return
     frame = inspect.currentframe()
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame = frame.f_back
         level += 1
     warnings.warn(message, category, stacklevel=level)
+
+
+@contextmanager
+def collect_warnings() -> Iterator[list[tuple[str, type[Warning]]]]:
+    """Yield a list that receives the (message, category) of this thread's calls of `warn`, which are not issued.
+
+    Unlike `warnings.catch_warnings`, it is safe on threads, and leaves other libraries' warnings alone.
+    """
+    collected: list[tuple[str, type[Warning]]] = []
+    token = _COLLECTED.set(collected)
+    try:
+        yield collected
+    finally:
+        _COLLECTED.reset(token)
+
+
+@contextmanager
+def ignore_warning(start: str) -> Iterator[None]:
+    """Hide another library's warning whose message has this start.
+
+    One filter is added and then removed. Putting back the whole list, as `warnings.catch_warnings` does, would undo
+    what other threads did meanwhile.
+    """
+    entry = ("ignore", re.compile(re.escape(start)), Warning, None, 0)
+    filters: Any = warnings.filters
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # the user may have reset the filters
+            filters.remove(entry)
 
 
 def check_choice(name: str, value: object, choices: Collection[Any], also: str = "") -> None:

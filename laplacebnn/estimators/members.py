@@ -1,16 +1,14 @@
 """The networks of a committee: which method suits a table of a given size, and fitting them in parallel."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from joblib import Parallel, delayed, effective_n_jobs
 from torch import Tensor
 
-from laplacebnn.core.errors import ConvergenceWarning
+from laplacebnn.core.errors import ConvergenceWarning, collect_warnings
 from laplacebnn.core.runtime import progress_bar
+from laplacebnn.core.settings import torch_threads
 from laplacebnn.curvature.structures import as_structure
 from laplacebnn.fitting import fit
 from laplacebnn.laplace.evidence import Evidence
@@ -76,22 +74,11 @@ def _fit_member(model: Model, data: tuple[Tensor, Tensor], method: Laplace, prog
     """Fit one model. Its warnings are returned with it, since another process cannot raise them."""
     # One thread is as fast on a small table, and its rounding does not depend on n_jobs or the machine's cores.
     threads = 1 if len(data[0]) * model.dim < 2e6 else torch.get_num_threads()
-    with warnings.catch_warnings(record=True) as caught, _torch_threads(threads):
-        warnings.simplefilter("always")
+    with collect_warnings() as caught, torch_threads(threads):
         posterior = fit(model, data, method, progress=progress)
     posterior._problem = None
     member = Member(posterior, [])
-    for warning in caught:
-        stopped_at_budget = method == SHORT_SEARCH and warning.category is ConvergenceWarning
-        member.warnings.append((CUT_SHORT if stopped_at_budget else str(warning.message), warning.category))
+    for message, category in caught:
+        stopped_at_budget = method == SHORT_SEARCH and category is ConvergenceWarning
+        member.warnings.append((CUT_SHORT if stopped_at_budget else message, category))
     return member
-
-
-@contextmanager
-def _torch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -1,9 +1,9 @@
 """One interface to everything that can be plotted: a posterior of any method, or a fitted estimator."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from laplacebnn.core.errors import ignore_warning
 from laplacebnn.data.inputs import column_names
 from laplacebnn.model.model import Model
 from laplacebnn.plots.arguments import as_matrix
@@ -56,7 +56,6 @@ class FittedView:
             x = x[:, [names.index(name) for name in self.columns]]
         elif self.is_estimator:
             x = as_matrix(x, "x")
-        with warnings.catch_warnings():
-            # The names were matched above.
-            warnings.filterwarnings("ignore", "X does not have valid feature names")
+        # The names were matched above.
+        with ignore_warning("X does not have valid feature names"):
             return self.fitted.predictive(x)
