@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from laplacebnn.core.posterior import Method
+from laplacebnn.core.random import redirected_if_foreign
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.data.distributed import check_agreement, synchronized
 from laplacebnn.laplace.method import Laplace
@@ -45,7 +46,7 @@ def fit(
             "Inputs and targets go together, as in fit(model, (x, y))."
         )
     started = time.perf_counter()
-    with differentiable(), synchronized(data, seed, model.device, method):
+    with differentiable(), synchronized(data, seed, model.device, method), redirected_if_foreign(method):
         posterior = method.run(model, data, progress)
         if data is not None:
             check_agreement(data, posterior.model.weights)

@@ -17,7 +17,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from laplacebnn.core.devices import CPU
-from laplacebnn.core.runtime import differentiable, seeded
+from laplacebnn.core.random import seeded
+from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.serialize import (
     OPTION_CLASSES,
     VERSION,

@@ -107,4 +107,4 @@ class Method(ABC):
 
     @abstractmethod
     def run(self, model: Any, data: Any, progress: bool) -> Posterior:
-        """Fit the model, and return its posterior. The caller has seeded torch's generator."""
+        """Fit the model, and return its posterior. The caller has entered `core.random.seeded`."""

@@ -1,4 +1,4 @@
-"""Progress bars, seeds and torch's modes: wrappers that leave the user's state as they found it."""
+"""Progress bars and torch's modes: wrappers that leave the user's state as they found it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,6 @@ from torch import distributed
 from tqdm import tqdm
 
 from laplacebnn.core.devices import full_precision
-from laplacebnn.core.errors import check_count
 
 #: A progress bar appears only after this long.
 QUIET_SECONDS = 1.0
@@ -21,24 +20,6 @@ def progress_bar(label: str, shown: bool, items: Iterable[Any] | None = None, **
     if shown and distributed.is_available() and distributed.is_initialized():
         shown = distributed.get_rank() == 0
     return tqdm(items, desc=label, disable=not shown, delay=QUIET_SECONDS, leave=False, **options)
-
-
-@contextmanager
-def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
-    """Seed torch's global generator inside the block, and restore its state afterwards. With no seed, do nothing.
-
-    Loaders, initialisers and `torch.distributions` accept no generator, so a private one would not control them.
-    """
-    if seed is None:
-        yield
-        return
-    check_count("seed", seed, minimum=0)
-    on_cuda = device.type == "cuda"
-    with torch.random.fork_rng(devices=[device] if on_cuda else []):
-        torch.default_generator.manual_seed(int(seed))
-        if on_cuda:
-            torch.cuda.default_generators[device.index or 0].manual_seed(int(seed))
-        yield
 
 
 @contextmanager

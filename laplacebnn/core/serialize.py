@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from laplacebnn.core import legacy
 from laplacebnn.core.devices import CPU
-from laplacebnn.core.runtime import differentiable, seeded
+from laplacebnn.core.random import seeded
+from laplacebnn.core.runtime import differentiable
 
 #: The user's own objects, by the keyword of `load` through which they are passed back.
 UserCode: TypeAlias = Mapping[str, Any]

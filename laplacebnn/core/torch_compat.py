@@ -3,7 +3,10 @@
 A release of torch may change any of these without notice, so no other file uses them.
 """
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +15,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.distributions import biject_to
 from torch.distributions.constraints import Constraint
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # Autograd nodes, by how their names start.
 _NONSMOOTH_ACTIVATIONS = ("Relu", "LeakyRelu", "Prelu", "Rrelu", "Threshold", "Hard", "Abs", "Clamp", "Softshrink")
@@ -20,6 +24,11 @@ _PROBABILITIES = ("Softmax", "Sigmoid")
 _RESHAPES = ("View", "UnsafeView", "Squeeze", "Unsqueeze", "Reshape", "Permute", "Transpose", "Clone")
 #: The nodes that can lie between a flat vector of weights and the operation that computes with them.
 _WEIGHT_LAYOUTS = (*_RESHAPES, "TBackward", "IndexCopy")
+#: Parts of the names of the torch functions that may draw random numbers, themselves or in what they call.
+_DRAWING_NAMES = re.compile(
+    "rand|normal(?!ize)|uniform|bernoulli|nomial|poisson|exponential|geometric|cauchy|standard_gamma|dirichlet|gumbel"
+    "|dropout|rrelu|attention|lstm|gru|rnn|fractional|lowrank|lobpcg"
+)
 
 
 def set_parameter(module: nn.Module, name: str, value: Tensor) -> None:
@@ -72,6 +81,74 @@ class UnfusedWeightNorm(TorchFunctionMode):
             direction, length, axis = args
             return direction * (length / torch.norm_except_dim(direction, 2, axis))
         return func(*args, **(kwargs or {}))
+
+
+@cache
+def may_draw(name: str) -> bool:
+    """Return whether the torch function with this name may draw random numbers."""
+    return _DRAWING_NAMES.search(name) is not None
+
+
+class DrawingOperators(TorchDispatchMode):
+    """A context in which `draw` runs each of this thread's operators that would use the CPU's global generator.
+
+    It is called as `draw(operator, args, kwargs, takes_generator)`.
+    """
+
+    def __init__(self, draw: Callable[[Any, Any, dict[str, Any], bool], Any]) -> None:
+        super().__init__()
+        self._draw = draw
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import the compiler, which takes seconds
+
+    # The inherited pair also saves and restores flags of the whole process, which threads would leave set.
+    def __enter__(self) -> None:
+        torch._C._push_on_torch_dispatch_stack(self)
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs)
+        tensors = [value for value in args if isinstance(value, Tensor)]
+        device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
+        if device.type != "cpu" or any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
+            return func(*args, **kwargs)
+        overload = _overload_with_generator(func)
+        if overload is not None:
+            return self._draw(overload, args, kwargs, True)
+        # In inference mode, a composite such as dropout arrives whole.
+        with self:
+            result = func.decompose(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        if "attention" in func.__name__:  # the CPU's fused kernel is tagged as random, but has no dropout
+            return func(*args, **kwargs)
+        return self._draw(func, args, kwargs, False)
+
+
+@cache
+def _overload_with_generator(operator: Any) -> Any:
+    """Return the form of an operator that takes the same arguments and a generator, or None if it has none."""
+
+    def arguments(overload: Any) -> dict[str, str]:
+        return {argument.name: str(argument.type) for argument in overload._schema.arguments}
+
+    wanted = arguments(operator) | {"generator": "Optional[Generator]"}
+    overloads = (getattr(operator.overloadpacket, name) for name in operator.overloadpacket.overloads())
+    return next((overload for overload in (operator, *overloads) if arguments(overload) == wanted), None)
+
+
+def replace_default_generator(undo: ExitStack, stand_in: Any) -> None:
+    """Make `torch.manual_seed`, `get_rng_state`, `set_rng_state` and `fork_rng` use `stand_in`, until `undo` closes."""
+    names = vars(torch.random)
+    if names["default_generator"] is torch.default_generator:
+        undo.callback(names.update, default_generator=torch.default_generator)
+        names["default_generator"] = stand_in
 
 
 def _graph_nodes(output: Tensor) -> Iterator[Any]:

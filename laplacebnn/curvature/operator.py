@@ -10,7 +10,7 @@ from torch import Tensor
 
 from laplacebnn.core.errors import TooLargeError
 from laplacebnn.core.memory import batch_rows, check_memory
-from laplacebnn.core.runtime import seeded
+from laplacebnn.core.random import integers, seeded
 from laplacebnn.curvature.jacobians.blocks import Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianNumel, JacobianProvider
 from laplacebnn.curvature.products import check_second_derivatives, curvature_product
@@ -74,7 +74,7 @@ class CurvatureOperator:
         else:
             self.jacobians = previous.jacobians
         # Every pass draws the same directions, so that two evidences differ by more than their noise.
-        self._seed = int(torch.randint(2**31, (), device="cpu")) if curvature_type.is_random else None
+        self._seed = int(integers(2**31)) if curvature_type.is_random else None
         hessian_sqrt = curvature_type.hessian_sqrt(model.likelihood, problem.example_output, example.y)
         self.n_directions = hessian_sqrt.count
         self._separable = hessian_sqrt.by_position(1) is not None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.errors import check_choice, check_count
+from laplacebnn.core.random import generator_on
 from laplacebnn.core.serialize import loadable_option
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
@@ -93,7 +94,8 @@ class SampledFisher(CurvatureType):
         if exact.count <= self.samples:
             return exact
         # Random signs have the same mean as sampled labels, and far less variance where one class is nearly sure.
-        signs = output.new_empty(len(output), self.samples, exact.count).bernoulli_().mul_(2).sub_(1)
+        signs = output.new_empty(len(output), self.samples, exact.count)
+        signs.bernoulli_(generator=generator_on(output.device)).mul_(2).sub_(1)
         return HessianSqrt(exact.mix(signs / self.samples**0.5))
 
 

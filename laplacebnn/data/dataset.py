@@ -11,6 +11,7 @@ from torch import Tensor
 
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import warn
+from laplacebnn.core.random import permutation, redirected_items
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.data.base import BaseData
 from laplacebnn.data.batch import Batch, join, row_shapes
@@ -49,7 +50,7 @@ class Data(BaseData):
             raise TypeError(f"data must be (x, y) or a loader of batches, not {type(source).__name__}.")
         self.in_memory = is_xy_pair(source)
         self._source: Any = [source] if self.in_memory else source
-        stream = itertools.filterfalse(is_empty, self._source)
+        stream = itertools.filterfalse(is_empty, redirected_items(self._source))
         loaded = next(stream, None)
         if loaded is None:
             raise NoRowsError("The data has no rows. Pass at least one example; a generator may be used up.")
@@ -98,7 +99,7 @@ class Data(BaseData):
         self._started_pass = None
         if stream is None:
             self.require_second_pass("this")
-            stream = itertools.filterfalse(is_empty, self._source)
+            stream = itertools.filterfalse(is_empty, redirected_items(self._source))
         return map(as_batch, stream)
 
     def batches(self, rows: int) -> Iterator[Batch]:
@@ -155,7 +156,7 @@ class Data(BaseData):
         elif self._cache:
             # The rows may differ in shape, so whole batches are shuffled.
             batches = list(self.batches(rows))
-            for index in torch.randperm(len(batches), device=CPU).tolist():
+            for index in permutation(len(batches), CPU).tolist():
                 yield batches[index]
         elif self.in_memory:
             for indices in _shuffled_indices(len(self.first.y), rows, CPU):
@@ -232,7 +233,7 @@ class Data(BaseData):
 
 def _shuffled_indices(total: int, batch_size: int, device: torch.device) -> Sequence[Tensor]:
     """Split a random permutation of `total` indices into nearly equal parts of at most `batch_size`."""
-    return torch.randperm(total, device=device).tensor_split(math.ceil(total / batch_size))
+    return permutation(total, device).tensor_split(math.ceil(total / batch_size))
 
 
 def _content_order(table: Batch) -> Tensor:

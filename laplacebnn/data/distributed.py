@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from laplacebnn.core.runtime import seeded
+from laplacebnn.core.random import cpu_generator, integers, seeded
 from laplacebnn.data.base import BaseData
 from laplacebnn.data.batch import Batch, join, row_shapes
 from laplacebnn.data.communicator import OUT_OF_STEP, Communicator
@@ -52,7 +52,7 @@ class Shard:
 def _common_seed(communicator: Communicator, seed: int | None) -> int:
     """Return rank 0's seed, which is drawn at random if it is None."""
     if seed is None:
-        seed = int(torch.randint(2**62, (), device="cpu"))
+        seed = int(integers(2**62))
     return communicator.gather(seed)[0]
 
 
@@ -151,8 +151,7 @@ class ShardedData(BaseData):
     @contextmanager
     def _local_random_stream(self, index: int = 0) -> Iterator[None]:
         """Give this rank its own random numbers, without advancing the generator that all ranks keep in step."""
-        with torch.random.fork_rng(devices=[]):
-            seed = int(torch.randint(2**40, (), device="cpu"))
+        seed = int(torch.randint(2**40, (), device="cpu", generator=cpu_generator().clone_state()))
         with seeded(seed + self._communicator.rank + self._communicator.size * index, self._device):
             yield
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from laplacebnn.core.errors import ConvergenceWarning, warn
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import listed, outcome
+from laplacebnn.core.random import normal_like
 from laplacebnn.core.serialize import State, UserCode, restore
 from laplacebnn.data.inputs import as_tensor
 from laplacebnn.model.density import Density
@@ -167,7 +168,7 @@ def _search_round(log_joint: DensityLogJoint, local: _LocalGaussian) -> Tensor:
     point = local.point
     if not local.positive_definite and not local.newton_gain > 1e-8:
         # Step off a saddle, or off a point with no gradient, such as the centre of a ring.
-        point = point + 0.01 * local.scale @ torch.randn_like(point)
+        point = point + 0.01 * local.scale @ normal_like(point)
     preconditioner = local.scale @ local.scale.T
     if 1 < local.newton_gain < math.inf:
         # Far from the mode a Newton step can be vast, so the first is cut to about one standard deviation.

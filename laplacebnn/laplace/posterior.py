@@ -12,7 +12,8 @@ from laplacebnn.core.devices import full_precision
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Posterior, listed, outcome
-from laplacebnn.core.runtime import differentiable, progress_bar, seeded
+from laplacebnn.core.random import redirected_if_foreign, seeded
+from laplacebnn.core.runtime import differentiable, progress_bar
 from laplacebnn.core.serialize import State, UserCode, restore
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.quadratic import LocalQuadratic
@@ -119,7 +120,7 @@ class LaplacePosterior(Posterior):
         check_count("n", n)
         weights = self.model.weights
         check_memory(24 * n * len(weights), weights.device, f"{n:,} weight samples", "Draw fewer at a time.")
-        with seeded(seed, weights.device):
+        with seeded(seed, weights.device), redirected_if_foreign(self._quadratic.precision):
             return self._quadratic.precision.sample(n).add_(weights).to(weights.dtype)
 
     @full_precision()
@@ -181,7 +182,8 @@ class LaplacePosterior(Posterior):
             that can be far worse, since it is wide in directions that only the linearised network ignores.
         """
         if samples is None:
-            return linearised_predictive([self._quadratic], x, progress, self.calibration)
+            with seeded(seed, self.model.device):
+                return linearised_predictive([self._quadratic], x, progress, self.calibration)
         return sampled_predictive(self.model, self.sample, x, samples, seed, progress)
 
     def output_covariance(self, x: Any) -> Tensor:
@@ -190,7 +192,8 @@ class LaplacePosterior(Posterior):
 
     def sample_outputs(self, x: Any, n: int, *, seed: int | None = None) -> Tensor:
         """Draw whole functions: the linearised outputs [n, N, ...], joint over the rows of `x`, without noise."""
-        return JointOutputs(self._quadratic, x).sample(n, seed)
+        with seeded(seed, self.model.device):  # reading a loader draws numbers too
+            return JointOutputs(self._quadratic, x).sample(n, seed)
 
     @differentiable()
     def update(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.errors import warn
+from laplacebnn.core.random import permutation
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures.base import Structure
@@ -84,7 +85,7 @@ def sample_replay_rows(problem: Problem, earlier: Batch | None = None, earlier_s
     if row_shapes(earlier) != row_shapes(new):
         return earlier
     kept = min(len(earlier.y), max(round(count * earlier_share), count - len(new.y)))
-    chosen = torch.randperm(len(earlier.y), device=new.y.device)[:kept]
+    chosen = permutation(len(earlier.y), new.y.device)[:kept]
     return join([earlier.take(chosen), new.take(slice(count - kept))])
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, distributions
 
+from laplacebnn.core.random import redirected
 from laplacebnn.likelihoods.base import Likelihood, LossStatistics
 from laplacebnn.likelihoods.calibration import Calibration, HeldOut, held_out_loss, minimize_on_log_scale
 from laplacebnn.likelihoods.mixture import OutputMixture
@@ -88,7 +89,8 @@ class ClassMixture(OutputMixture, ABC):
 
     def sample(self, count: int) -> Tensor:
         log_probs = self._of_components(self._log_probs(), self._draw_components(count))
-        return distributions.Categorical(logits=log_probs).sample().transpose(0, 1)
+        with redirected():
+            return distributions.Categorical(logits=log_probs).sample().transpose(0, 1)
 
     def entropy(self) -> Tensor:
         return _entropy(self._log_probs().exp().mean(0)[None])[0]

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution, kl_divergence
 
-from laplacebnn.core.runtime import differentiable, seeded
+from laplacebnn.core.random import redirected, seeded
+from laplacebnn.core.runtime import differentiable
 from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
 
 #: The targets drawn for each row, where the Fisher information is estimated by Monte Carlo.
@@ -48,7 +49,7 @@ def _fisher_from_draws(distribution_of: DistributionOf, output: Tensor) -> Tenso
     for seed, rows in enumerate(output.split(256)):
         repeated = rows.repeat_interleave(FISHER_DRAWS, 0).requires_grad_()
         distribution = distribution_of(repeated)
-        with seeded(seed, output.device):
+        with seeded(seed, output.device), redirected():
             log_prob = distribution.log_prob(distribution.sample()).sum()
         score = torch.autograd.grad(log_prob, repeated)[0].reshape(len(rows), FISHER_DRAWS, -1)
         estimates.append(score.mT @ score / FISHER_DRAWS)

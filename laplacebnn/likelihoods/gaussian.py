@@ -11,6 +11,7 @@ from scipy import optimize, special
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
+from laplacebnn.core.random import normal_like, redirected
 from laplacebnn.core.serialize import loadable_option
 from laplacebnn.likelihoods.base import LossStatistics
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss
@@ -199,13 +200,14 @@ class GaussianMixture(OutputMixture):
         components = self._draw_components(count)
         if self.covariances is None:
             scales = self._of_components((self.calibration.spread * self.noise_variances()).sqrt(), components)
-            noise = scales * torch.randn_like(scales)
+            noise = scales * normal_like(scales)
         else:
             noise = self._draw_noise(self._scale_matrices(), components)
         dof = self.calibration.dof
         if dof < math.inf:
             one_per_row = (*components.shape, *[1] * (noise.ndim - 2))
-            chi_squared = distributions.Chi2(noise.new_tensor(dof)).sample(one_per_row)
+            with redirected():
+                chi_squared = distributions.Chi2(noise.new_tensor(dof)).sample(one_per_row)
             noise = noise * (dof / chi_squared).sqrt()
         return (self._of_components(self.means, components) + noise).transpose(0, 1)
 

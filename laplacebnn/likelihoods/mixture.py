@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 import torch
 from torch import Tensor
 
+from laplacebnn.core.random import integers, normal, redirected
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss
 from laplacebnn.likelihoods.quadrature import NODES, MarginalLikelihood, covariance_sqrt, invert_cdf, sobol_normal
 
@@ -197,7 +198,7 @@ class OutputMixture:
 
     def _draw_components(self, count: int) -> Tensor:
         """Draw the index of a component for each sample and row, [S, n]."""
-        return torch.randint(len(self.means), (count, self.rows), device=self.means.device)
+        return integers(len(self.means), count, self.rows, device=self.means.device)
 
     def _of_components(self, values: Tensor, components: Tensor) -> Tensor:
         """Return the entries [S, n, ...] of `values` [M, n, ...] that belong to `components` [S, n]."""
@@ -206,7 +207,7 @@ class OutputMixture:
     def _draw_noise(self, covariances: Tensor, components: Tensor) -> Tensor:
         """Draw zero-mean Gaussians [S, n, ...] with the covariances of `components` [S, n]."""
         sqrts = covariance_sqrt(covariances.double())
-        standard = sqrts.new_empty(len(components), *sqrts.shape[1:-1]).normal_()
+        standard = normal(sqrts, len(components), *sqrts.shape[1:-1])
         noise = torch.zeros_like(standard)
         for index, sqrt in enumerate(sqrts):
             noise = noise.where(components[..., None, None] != index, torch.einsum("ngij,sngj->sngi", sqrt, standard))
@@ -218,7 +219,8 @@ class OutputMixture:
         outputs = self._of_components(self.means, components).double()
         if self.covariances is not None:
             outputs = outputs + self._draw_noise(self.covariances, components)
-        targets = self.likelihood.distribution(outputs.flatten(0, 1)).sample()
+        with redirected():
+            targets = self.likelihood.distribution(outputs.flatten(0, 1)).sample()
         return outputs, targets.unflatten(0, (count, -1))
 
     def quantile(self, level: float) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from laplacebnn.core.random import cpu_generator, uniform_like
 from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.optimize.whitening import Whitening
 
@@ -78,14 +79,14 @@ class Chains:
         """Make one transition. Return each chain's probability of acceptance, and whether its path diverged."""
         momentum = self.whitening.noise(len(self.points))
         steps = self._draw_path_steps()
-        step_size = self.step_size * torch.empty_like(self.step_size).uniform_(0.8, 1.2)
+        step_size = self.step_size * uniform_like(self.step_size, 0.8, 1.2)
         initial_energy = _energy(momentum, self.log_prob)
         points, momentum, log_prob, gradient = self._leapfrog(momentum, step_size, steps)
         self.leapfrogs += steps
 
         energy_error = (_energy(momentum, log_prob) - initial_energy).nan_to_num(math.inf, math.inf, math.inf)
         probability = (-energy_error).clamp(max=0).exp()
-        accepted = torch.rand_like(probability) < probability
+        accepted = uniform_like(probability) < probability
         self.points = points.where(accepted[:, None], self.points)
         self.log_prob = log_prob.where(accepted, self.log_prob)
         self._gradient = gradient.where(accepted[:, None], self._gradient)
@@ -93,7 +94,7 @@ class Chains:
 
     def _draw_path_steps(self) -> int:
         max_steps = min(self._max_leapfrog, self._max_path_length / float(self.step_size.median()) + 1)
-        return max(1, math.ceil(max_steps * float(torch.rand((), device="cpu"))))
+        return max(1, math.ceil(max_steps * float(torch.rand((), device="cpu", generator=cpu_generator()))))
 
     def _leapfrog(self, momentum: Tensor, step_size: Tensor, steps: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Integrate from the present points. Return the last points and momenta, and ln p and its gradient there."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import check_count
-from laplacebnn.core.runtime import seeded
+from laplacebnn.core.random import redirected_if_random, seeded
 from laplacebnn.core.serialize import PickleOnly, State, UserCode, user_object
 from laplacebnn.data.inputs import as_tensor, check_finite
 from laplacebnn.model.base import BaseModel
@@ -131,7 +131,8 @@ class Density(BaseModel):
     def log_terms(self, values: Tensor) -> Tensor:
         """Return the terms [S, terms] of the log density at values [S, dim]. A row that `log_prob` refuses is -inf."""
         try:
-            result = self.log_prob(values.clone())
+            with redirected_if_random(self, self.log_prob):
+                result = self.log_prob(values.clone())
         except (ValueError, torch.linalg.LinAlgError):
             # A trial step can overflow a scale, which `torch.distributions` refuses. The other rows are still good.
             if len(values) > 1:

@@ -10,7 +10,7 @@ from torch.utils.data import DistributedSampler
 
 from laplacebnn.core.checks import differ
 from laplacebnn.core.errors import warn
-from laplacebnn.core.runtime import seeded
+from laplacebnn.core.random import cpu_generator, seeded
 from laplacebnn.core.serialize import crc32
 from laplacebnn.data.communicator import Communicator, format_ranks
 from laplacebnn.data.dataset import Data, NoRowsError
@@ -98,7 +98,7 @@ def _local_data(model: Model, source: Any) -> Any:
     """Return this rank's `Data`, checked against the model as in a single process, or None if it has no rows."""
     try:
         # A loader draws random numbers and a rank without one does not, but all generators must stay in step.
-        with seeded(int(torch.initial_seed()), model.function.device):
+        with seeded(cpu_generator().initial_seed(), model.function.device):
             return None if source is None else Problem(model, source).data
     except NoRowsError:
         return None

@@ -13,7 +13,8 @@ from laplacebnn.core.checks import differ
 from laplacebnn.core.devices import full_precision
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import batch_rows
-from laplacebnn.core.runtime import differentiable, seeded
+from laplacebnn.core.random import normal, redirected, seeded
+from laplacebnn.core.runtime import differentiable
 from laplacebnn.data.batch import Batch
 from laplacebnn.model.batched import BatchedNetwork
 from laplacebnn.model.density import Density
@@ -274,7 +275,8 @@ class DensityLogJoint(LogJoint):
         # The number of rows differs from the number of coordinates, so that a sum over the wrong axis shows.
         rows = density.dim + 1 if density.dim < 64 else 3
         values, _ = density.constrain(self.start.repeat(rows, 1))
-        log_prob = density.check_terms(density.log_prob(values), values).sum(1)
+        with redirected(density.log_prob):
+            log_prob = density.check_terms(density.log_prob(values), values).sum(1)
         if not log_prob.isfinite().all():
             fault = "NaN" if log_prob.isnan().any() else "infinite"
             raise ValueError(
@@ -318,7 +320,7 @@ class DensityLogJoint(LogJoint):
         if self.model.discrete_ranges:
             return False
         with seeded(0, self.start.device):
-            directions, jitter = self.start.new_empty(2, 8, len(self.start)).normal_()
+            directions, jitter = normal(self.start, 2, 8, len(self.start))
         points = self.start + 1e-3 * jitter
         try:
             value, gradient = self.value_and_grad(points)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from laplacebnn.core.errors import check_choice, check_count
-from laplacebnn.core.runtime import seeded
+from laplacebnn.core.random import redirected, seeded
 from laplacebnn.core.torch_compat import has_hooks
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {
@@ -53,7 +53,7 @@ def mlp(
     for width in widths:
         check_count("Each layer's width", width)
     layers: list[nn.Module] = []
-    with seeded(seed, torch.get_default_device()):
+    with seeded(seed, torch.get_default_device()), redirected():
         for fan_in, fan_out in pairwise(widths):
             layers += [nn.Linear(fan_in, fan_out, dtype=dtype), ACTIVATIONS[activation]()]
     return nn.Sequential(*layers[:-1])  # no activation after the output layer

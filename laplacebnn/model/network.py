@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
 from laplacebnn.core.devices import moved
+from laplacebnn.core.random import redirected_if_random
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.torch_compat import UnfusedWeightNorm, is_batch_norm, may_use_weight_norm, set_parameter
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows
@@ -258,14 +259,15 @@ class Network:
     def run_raw(self, x: Inputs) -> Tensor:
         """Return the module's output tensor, with the classes last, and with no check or repair of its shape."""
         x = map_inputs(Tensor.clone, x)  # the module may work in place
-        if isinstance(x, dict) and FEATURES in x:
-            output = self.head(x[FEATURES])
-        elif isinstance(x, dict) and self._forward_accepts(**x):
-            output = self.module(**x)
-        elif isinstance(x, tuple) and self._forward_accepts(*x):
-            output = self.module(*x)
-        else:
-            output = self.module(x)
+        with redirected_if_random(self.module, self.module):
+            if isinstance(x, dict) and FEATURES in x:
+                output = self.head(x[FEATURES])
+            elif isinstance(x, dict) and self._forward_accepts(**x):
+                output = self.module(**x)
+            elif isinstance(x, tuple) and self._forward_accepts(*x):
+                output = self.module(*x)
+            else:
+                output = self.module(x)
         if not isinstance(output, Tensor):
             output = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
         if not isinstance(output, Tensor):

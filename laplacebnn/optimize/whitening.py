@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from laplacebnn.core.random import normal
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.structures.diag import Diagonal
 from laplacebnn.curvature.structures.full import Full
@@ -101,7 +102,7 @@ class Whitening(nn.Module):
     def noise(self, count: int, paired: bool = False) -> Tensor:
         """Draw standard normal u [count, P]. With `paired`, the draws are antithetic: they come as u and -u."""
         if not paired:
-            return self.loc.new_empty(count, len(self.loc)).normal_()
+            return normal(self.loc, count, len(self.loc))
         half = self.noise((count + 1) // 2)
         return torch.cat([half, -half])[:count]
 
@@ -252,7 +253,7 @@ def _with_correlations(log_joint: LogJoint, diagonal: Whitening) -> Whitening:
 
 def _balanced_noise(like: Tensor, pairs: int) -> Tensor:
     """Draw antithetic noise [2 pairs, P] with exactly unit variance, and with no correlation if pairs >= P."""
-    noise = like.new_empty(pairs, len(like)).normal_()
+    noise = normal(like, pairs, len(like))
     noise = torch.linalg.qr(noise).Q if pairs >= len(like) else noise / noise.norm(dim=0)
     return torch.cat([noise, -noise]) * math.sqrt(pairs)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.memory import batch_rows
+from laplacebnn.core.random import redirected_items
 from laplacebnn.data.inputs import (
     Inputs,
     as_inputs,
@@ -58,7 +59,7 @@ class InputBatches:
         x = as_loader(x)
         is_loader = _is_loader(x)
         if is_loader:
-            stream: Iterator[Any] = (split_batch(batch)[0] for batch in x)
+            stream: Iterator[Any] = (split_batch(batch)[0] for batch in redirected_items(x))
         else:
             stream = iter([split_batch(x)[0] if isinstance(x, Mapping) else x])
         raw = next(stream, None)

@@ -8,7 +8,8 @@ from torch.nn import functional
 
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import batch_rows, check_memory
-from laplacebnn.core.runtime import differentiable, seeded
+from laplacebnn.core.random import redirected_if_foreign, seeded
+from laplacebnn.core.runtime import differentiable
 from laplacebnn.curvature.jacobians.blocks import Jacobian
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.likelihoods.hessian_sqrt import IdentitySqrt
@@ -76,7 +77,7 @@ class JointOutputs:
         what = f"{count:,} samples of {self._output.numel():,} outputs"
         check_memory(16 * count * self._output.numel(), self._output.device, what, "Draw fewer.")
         offsets = []
-        with seeded(seed, self._output.device):
+        with seeded(seed, self._output.device), redirected_if_foreign(self._quadratic.precision):
             for start in range(0, count, self._chunk_size):
                 weights = self._quadratic.precision.sample(min(self._chunk_size, count - start))
                 offsets.append(self._jvp(weights).to(self._output))

@@ -11,7 +11,8 @@ from torch import Tensor
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import batch_rows, check_memory
 from laplacebnn.core.posterior import Immutable
-from laplacebnn.core.runtime import differentiable, progress_bar, seeded
+from laplacebnn.core.random import redirected_if_foreign, seeded
+from laplacebnn.core.runtime import differentiable, progress_bar
 from laplacebnn.core.serialize import State, Stateful, UserCode
 from laplacebnn.data.inputs import Inputs, as_tensor, byte_size, check_finite, count_rows, map_inputs, tensors_of
 from laplacebnn.likelihoods.base import Likelihood
@@ -70,7 +71,8 @@ class Predictive(Immutable, Stateful):
                     if y is not None:
                         arguments = (y[done : done + part.rows],)
                         self._likelihood.check_shapes(part.means[0], arguments[0])
-                    result = getattr(part, method)(*arguments)
+                    with redirected_if_foreign(part):
+                        result = getattr(part, method)(*arguments)
                     results.append(result.to(self._example.dtype) if result.is_floating_point() else result)
                     done += part.rows
                     bar.update(part.rows)

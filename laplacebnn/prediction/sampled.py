@@ -11,7 +11,8 @@ from laplacebnn.core.devices import full_precision
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Posterior
-from laplacebnn.core.runtime import differentiable, seeded
+from laplacebnn.core.random import integers, permutation, redirected_if_foreign, seeded
+from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.serialize import State
 from laplacebnn.data.inputs import Inputs
 from laplacebnn.likelihoods.mixture import OutputMixture
@@ -101,7 +102,7 @@ class SampledPosterior(Posterior):
         check_count("n", n)
         device = self._central_point.device
         check_memory(24 * n * len(self._central_point), device, f"{n:,} samples", "Draw fewer at a time.")
-        with seeded(seed, device):
+        with seeded(seed, device), redirected_if_foreign(self):
             return self._values(draw(n))
 
     def _default_samples(self) -> int:
@@ -127,7 +128,7 @@ class EmpiricalPosterior(SampledPosterior):
         self._points = points
 
     def _draw(self, count: int) -> Tensor:
-        return self._points[torch.randint(len(self._points), (count,), device=self._points.device)]
+        return self._points[integers(len(self._points), count, device=self._points.device)]
 
     def _default_samples(self) -> int:
         return min(len(self._points), 2 * super()._default_samples())
@@ -135,7 +136,7 @@ class EmpiricalPosterior(SampledPosterior):
     def _low_variance_sample(self, n: int, *, seed: int | None) -> Tensor:
         """Draw without replacement, and start again once every point has been used."""
         with seeded(seed, self._points.device):
-            order = torch.randperm(len(self._points), device=self._points.device)
+            order = permutation(len(self._points), self._points.device)
         return self._points[order[torch.arange(n, device=order.device) % len(order)]]
 
 
@@ -145,7 +146,7 @@ def sampled_predictive(
     """Return the mixture over `samples` weight vectors from `draw(samples, seed=seed)`, run through the network."""
     check_count("samples", samples)
     grad_enabled = torch.is_grad_enabled()
-    with differentiable():
+    with differentiable(), seeded(seed, model.device):
         inputs = InputBatches(model, x, grad_enabled)
         needs_graph = inputs.needs_graph
         weights = draw(samples, seed=seed)

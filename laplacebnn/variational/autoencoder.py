@@ -5,12 +5,14 @@ In shapes, B counts rows, S counts samples of z, and `size` is the number of val
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
+from laplacebnn.core.random import normal, redirected
 from laplacebnn.likelihoods.bernoulli import Bernoulli
 from laplacebnn.likelihoods.gaussian import Gaussian
 from laplacebnn.model.mlp import mlp
@@ -31,7 +33,7 @@ BATCHES_PER_QUERY = 8
 def _example_output(name: str, module: nn.Module, example: Tensor) -> Tensor:
     """Run the user's encoder or decoder on `example`, and check that it returns one tensor with the same rows."""
     try:
-        with torch.no_grad():
+        with torch.no_grad(), redirected(module):
             output: Any = module.eval()(example)
     except (RuntimeError, IndexError, ValueError) as error:
         shape = ", ".join(["rows", *map(str, example.shape[1:])])
@@ -134,7 +136,8 @@ class Autoencoder(nn.Module):
     def _build_head(self, n_features: int, like: Tensor) -> nn.Linear:
         """Return the head, initialised so that only the mean of q depends on x and the flow is the identity."""
         identity = self.flow.identity(like.new_zeros(self.latent)).flatten() if self.flow else like.new_zeros(0)
-        head = nn.Linear(n_features, 2 * self.latent + len(identity), dtype=like.dtype, device=like.device)
+        with redirected():
+            head = nn.Linear(n_features, 2 * self.latent + len(identity), dtype=like.dtype, device=like.device)
         with torch.no_grad():
             head.weight[self.latent :] = 0
             head.bias[2 * self.latent :] = identity
@@ -204,7 +207,9 @@ class Autoencoder(nn.Module):
         """Return the parameters of q(z | x), [B, ...]: the Gaussian's mean and raw scale, then each flow layer's."""
         if self.default_encoder:
             x = (x.reshape(len(x), -1) - self.centre) / self._nonzero_std
-        return self.head(self.encoder(x).reshape(len(x), -1))
+        with nullcontext() if self.default_encoder else redirected(self.encoder):
+            features = self.encoder(x)
+        return self.head(features.reshape(len(x), -1))
 
     def reparameterise(self, posterior: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Turn standard normal `noise` into z ~ q(z | x). Return z [S, B, latent] and ln p(z) - ln q(z | x) [S, B]."""
@@ -220,7 +225,9 @@ class Autoencoder(nn.Module):
 
     def decode(self, z: Tensor) -> Tensor:
         """Return the flat logits or means [..., size] of p(x | z), for z [..., latent]."""
-        output = self.decoder(z.reshape(-1, self.latent)).reshape(*z.shape[:-1], -1)
+        with nullcontext() if self.default_decoder else redirected(self.decoder):
+            output = self.decoder(z.reshape(-1, self.latent))
+        output = output.reshape(*z.shape[:-1], -1)
         if not self.default_decoder:
             return output
         if self.binary:
@@ -235,7 +242,7 @@ class Autoencoder(nn.Module):
 
     def elbo_terms(self, x: Tensor, posterior: Tensor, samples: int) -> tuple[Tensor, Tensor]:
         """Draw z ~ q(z | x), and return ln p(x | z) and ln p(z) - ln q(z | x), each [S, B]."""
-        z, log_ratio = self.reparameterise(posterior, x.new_empty(samples, len(x), self.latent).normal_())
+        z, log_ratio = self.reparameterise(posterior, normal(x, samples, len(x), self.latent))
         output = self.decode(z)
         x = x.reshape(len(x), -1)
         if self.binary:

@@ -10,6 +10,7 @@ from abc import abstractmethod
 import torch
 from torch import Tensor, nn
 
+from laplacebnn.core.random import generator_on, normal, normal_like
 from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.model.support import Range
 from laplacebnn.optimize.whitening import Whitening
@@ -35,8 +36,8 @@ class Reverse(nn.Module):
 
     def __init__(self, size: int, components: int, latent: int, like: Tensor) -> None:
         super().__init__()
-        self.first = nn.Parameter(like.new_empty(size, HIDDEN_UNITS).normal_())
-        self.bias = nn.Parameter(like.new_empty(HIDDEN_UNITS).normal_())
+        self.first = nn.Parameter(normal(like, size, HIDDEN_UNITS))
+        self.bias = nn.Parameter(normal(like, HIDDEN_UNITS))
         self.last = nn.Parameter(like.new_zeros(HIDDEN_UNITS + size + 1, components, 2 * latent + 1))
 
     def forward(self, features: Tensor, component: Tensor, xi: Tensor) -> Tensor:
@@ -74,7 +75,7 @@ class AuxiliaryApproximation(Approximation):
         self.n_parameters = len(like) + self.factors.n_parameters
         self.latent = min(latent, self.n_parameters)
         # Components start in opposite pairs, so that they can fall into different modes.
-        half = like.new_empty((components + 1) // 2, self.n_parameters).normal_()
+        half = normal(like, (components + 1) // 2, self.n_parameters)
         spread = min(1, 4 / self.n_parameters) ** 0.5 if components > 1 else 0.0
         self.offsets = nn.Parameter(torch.cat([half, -half])[:components] * spread)
         self.rho = nn.Parameter(like.new_zeros(components, len(like)))
@@ -90,7 +91,9 @@ class AuxiliaryApproximation(Approximation):
         self.offsets[:, len(self.whitening.loc) :] += self.factors.initial_parameters(values)
 
     def draw(self, count: int, paired: bool = False) -> Draw:
-        component = self.logits.softmax(0).multinomial(count, replacement=True)
+        component = self.logits.softmax(0).multinomial(
+            count, replacement=True, generator=generator_on(self.logits.device)
+        )
         points, log_q, correction = self.draw_from(component, reparameterised=True)
         return Draw(points, log_q - correction)
 
@@ -100,7 +103,7 @@ class AuxiliaryApproximation(Approximation):
         Return the points z [S, P], ln q(z | k, xi) [S], and the correction ln r(k, xi | z) - ln q(k, xi) [S].
         """
         size = len(self.whitening.loc)
-        xi = self.whitening.loc.new_empty(len(component), self.latent).normal_()
+        xi = normal(self.whitening.loc, len(component), self.latent)
         perturbation, variance = self.perturbation(component, xi)
 
         # The parameters of the factors, given k and xi.
@@ -115,7 +118,7 @@ class AuxiliaryApproximation(Approximation):
             # A Gaussian factor absorbs this variance exactly. For a discrete one it is drawn, and r takes it from q.
             std = std * (1 + variance).sqrt()
             log_det = log_det + size / 2 * variance[:, 0].log1p()
-            logits = logits + variance.sqrt() * torch.randn_like(logits)
+            logits = logits + variance.sqrt() * normal_like(logits)
 
         noise = self.whitening.noise(len(component))
         u = torch.addcmul(mean, std, noise)

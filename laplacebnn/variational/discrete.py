@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from laplacebnn.core.random import generator_on
 from laplacebnn.model.support import Range
 
 MAX_CATEGORIES = 10_000
@@ -57,8 +58,9 @@ class Factors:
         """Draw values [..., n_coordinates], one for each row of parameters."""
         log_probs, log_rates = self._unpack(parameters)
         # The Gumbel-max trick.
-        categories = (log_probs - torch.empty_like(log_probs).exponential_().log()).argmax(-1)
-        counts = torch.poisson(log_rates.clamp(max=MAX_LOG_RATE).exp())
+        generator = generator_on(log_probs.device)
+        categories = (log_probs - torch.empty_like(log_probs).exponential_(generator=generator).log()).argmax(-1)
+        counts = torch.poisson(log_rates.clamp(max=MAX_LOG_RATE).exp(), generator=generator)
         above_lowest = torch.cat([categories, counts], -1)[..., self._positions]
         return above_lowest + above_lowest.new_tensor(self._lows)
 

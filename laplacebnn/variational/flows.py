@@ -10,6 +10,7 @@ from torch.linalg import vecdot
 from torch.nn.functional import softplus
 
 from laplacebnn.core.errors import check_count
+from laplacebnn.core.random import normal
 from laplacebnn.core.serialize import loadable_option
 from laplacebnn.model.support import Range
 from laplacebnn.optimize.whitening import Whitening
@@ -73,7 +74,7 @@ class Planar(FlowFamily):
     name = "planar"
 
     def identity(self, like: Tensor) -> Tensor:
-        raw = like.new_empty(self.layers, 2 * len(like) + 1).normal_()
+        raw = normal(like, self.layers, 2 * len(like) + 1)
         raw[:, : len(like)] = 0
         return raw
 
@@ -134,7 +135,7 @@ class Radial(FlowFamily):
     name = "radial"
 
     def identity(self, like: Tensor) -> Tensor:
-        raw = like.new_empty(self.layers, len(like) + 2).normal_()
+        raw = normal(like, self.layers, len(like) + 2)
         raw[:, -2:] = 0
         return raw
 

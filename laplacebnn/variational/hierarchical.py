@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from laplacebnn.core.errors import check_choice, check_count
+from laplacebnn.core.random import normal
 from laplacebnn.core.serialize import loadable_option
 from laplacebnn.model.support import Range
 from laplacebnn.optimize.whitening import Whitening
@@ -32,7 +33,7 @@ class LinearPrior(AuxiliaryApproximation):
         super().__init__(whitening, ranges, components, latent)
         like = whitening.loc
         self.flow = flow
-        self.loadings = nn.Parameter(like.new_empty(components, self.latent, self.n_parameters).normal_(std=0.1))
+        self.loadings = nn.Parameter(normal(like, components, self.latent, self.n_parameters, std=0.1))
         self.raw = None if flow is None else nn.Parameter(flow.identity(like.new_empty(self.latent)))
 
     def perturbation(self, component: Tensor, xi: Tensor) -> tuple[Tensor, None]:
@@ -51,8 +52,8 @@ class ProcessPrior(AuxiliaryApproximation):
     def __init__(self, whitening: Whitening, ranges: list[Range], points: int, latent: int) -> None:
         super().__init__(whitening, ranges, 1, latent)
         like = whitening.loc
-        self.inputs = nn.Parameter(like.new_empty(points, self.latent).normal_(std=1.5))
-        self.outputs = nn.Parameter(like.new_empty(points, self.n_parameters).normal_(std=0.2))
+        self.inputs = nn.Parameter(normal(like, points, self.latent, std=1.5))
+        self.outputs = nn.Parameter(normal(like, points, self.n_parameters, std=0.2))
         self.log_lengths = nn.Parameter(like.new_full((self.latent,), 1.0))
         self.log_amplitude = nn.Parameter(like.new_zeros(()))
 

@@ -12,16 +12,17 @@ from torch.distributions import Distribution
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import check_count, check_positive, warn
 from laplacebnn.core.posterior import Immutable, listed, outcome, summary
-from laplacebnn.core.runtime import differentiable, seeded
+from laplacebnn.core.random import seeded
+from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.serialize import PickleOnly, State, Stateful, UserCode, user_object
 from laplacebnn.data.inputs import as_tensor
 from laplacebnn.variational.ratios import LocalSampler, unit_whitening
 from laplacebnn.variational.rounds import CHUNK_ROWS, Rounds
 from laplacebnn.variational.saved_names import from_saved_names, to_saved_names
 from laplacebnn.variational.simulation import (
+    NumpyState,
     Simulator,
     UnconstrainedPrior,
-    numpy_seeded,
     quasi_random_normal,
     read_rows,
     same_shape,
@@ -215,13 +216,14 @@ class LikelihoodFree:
         check_positive("learning_rate", self.learning_rate)
 
     def fit(self, x: Any, *, seed: int | None = 0, progress: bool = True) -> LikelihoodFreePosterior:
-        """Fit to the rows x [N, ...]. The seed covers torch's and numpy's global generators, and both are put back."""
-        with differentiable(), seeded(seed, CPU), numpy_seeded():
+        """Fit to the rows x [N, ...]. The seed also covers what the simulator draws from torch and from `np.random`."""
+        with differentiable(), seeded(seed, CPU):
             return LikelihoodFreePosterior(self.prior, self._fit_state(read_rows(x), progress))
 
     def _fit_state(self, x: Tensor, progress: bool) -> FittedState:
-        prior = UnconstrainedPrior(self.prior)
-        simulator = Simulator(self.simulator, prior.support, tuple(x.shape[1:]), self.numpy)
+        numpy_state = NumpyState()
+        prior = UnconstrainedPrior(self.prior, numpy_state.installed)
+        simulator = Simulator(self.simulator, prior.support, tuple(x.shape[1:]), self.numpy, numpy_state.installed)
         rounds = Rounds(
             prior,
             simulator,

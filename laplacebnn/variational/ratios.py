@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.functional import logsigmoid
 
+from laplacebnn.core.random import normal
 from laplacebnn.model.mlp import mlp
 from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.variational.simulation import Simulations, robust_whitening
@@ -106,7 +107,7 @@ class LocalSampler(nn.Module):
         return self.given.inverse(torch.cat([points, x], 1))
 
     def _draw_residual(self, context: Tensor) -> Tensor:
-        noise = context.new_empty(len(context), self.slopes.shape[1]).normal_()
+        noise = normal(context, len(context), self.slopes.shape[1])
         return noise + self.net(torch.cat([context, noise], 1))
 
     def forward(self, points: Tensor, x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.posterior import Posterior
+from laplacebnn.core.random import redirected
 from laplacebnn.model.base import BaseModel
 from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.optimize.whitening import MAX_DENSE_WEIGHTS, Whitening
@@ -27,9 +28,10 @@ class GivenBase(Base):
 
     def sample_values(self, count: int) -> Tensor:
         """Draw from `given`, on the model's own scale."""
-        if isinstance(self.given, torch.distributions.Distribution):
-            return self.given.sample((count,))
-        return self.given.sample(count)
+        if isinstance(self.given, Posterior):
+            return self.given.sample(count)
+        with redirected():
+            return self.given.sample((count,) if isinstance(self.given, torch.distributions.Distribution) else count)
 
     def sample(self, count: int) -> Tensor:
         points, _ = self._model.unconstrain(self.sample_values(count).detach().to(self._like))

@@ -1,7 +1,8 @@
 """The user's prior and simulator, checked, in unconstrained coordinates."""
 
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from laplacebnn.core.devices import CPU
-from laplacebnn.core.runtime import seeded
+from laplacebnn.core.random import integers, redirected, seeded
 from laplacebnn.data.inputs import as_tensor, check_finite
 from laplacebnn.model.support import Support
 from laplacebnn.optimize.whitening import Whitening
@@ -21,6 +22,10 @@ MAX_ATTEMPTS = 20
 PRIOR_DRAWS = 4096
 #: The interquartile range of a standard normal.
 NORMAL_IQR = 1.349
+
+_NUMPY_LOCK = threading.RLock()
+#: Returns the context in which the user's code runs, such as `NumpyState.installed`.
+Context = Callable[[], AbstractContextManager[None]]
 
 
 def read_rows(x: Any) -> Tensor:
@@ -48,31 +53,41 @@ def robust_whitening(rows: Tensor) -> Whitening:
 
 def quasi_random_normal(size: int, count: int) -> Tensor:
     """Return at least `count` quasi-random standard normal draws [S, size], whose mean and covariance are exact."""
-    engine = torch.quasirandom.SobolEngine(size, scramble=True)
+    with redirected():
+        engine = torch.quasirandom.SobolEngine(size, scramble=True)
     uniform = engine.draw(max(count // 2, 4 * size), dtype=torch.float64)
     half = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9))
     half = half @ torch.linalg.inv(torch.linalg.cholesky(half.T @ half / len(half))).T
     return torch.cat([half, -half])
 
 
-@contextmanager
-def numpy_seeded() -> Iterator[None]:
-    """Seed numpy's global generator from torch's, then put it back."""
-    state = np.random.get_state()
-    np.random.seed(int(torch.randint(2**32, ())))
-    try:
-        yield
-    finally:
-        np.random.set_state(state)
+class NumpyState:
+    """One fit's own state of numpy's global generator, seeded from torch's, for the user's prior and simulator."""
+
+    def __init__(self) -> None:
+        self._state = np.random.RandomState(int(integers(2**32))).get_state()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Give numpy's global generator this state inside the block. Fits on threads take turns at this."""
+        with _NUMPY_LOCK:
+            before = np.random.get_state()
+            np.random.set_state(self._state)
+            try:
+                yield
+            finally:
+                self._state = np.random.get_state()
+                np.random.set_state(before)
 
 
 class UnconstrainedPrior:
     """The user's prior over theta, as a density over unconstrained points."""
 
-    def __init__(self, prior: Distribution) -> None:
+    def __init__(self, prior: Distribution, context: Context = nullcontext) -> None:
         if not isinstance(prior, Distribution):
             raise TypeError(f"prior must be a torch distribution, such as Normal(0, 1), not {type(prior).__name__}.")
         self._prior = prior
+        self._context = context
         self._shape = prior.batch_shape + prior.event_shape
         if len(self._shape) > 1:
             raise ValueError(f"prior must be over a number or a vector, but its draws have shape {list(self._shape)}.")
@@ -84,7 +99,7 @@ class UnconstrainedPrior:
             constraint = constraint.base_constraint
         self.support = Support(constraint, self._shape.numel())
         with seeded(0, CPU):
-            example = prior.sample((2,))
+            example = self._sample(2)
         if example.device != CPU:
             raise ValueError(f"prior must be on the CPU, but it is on {example.device}.")
         self._dtype = torch.float64
@@ -92,6 +107,10 @@ class UnconstrainedPrior:
             prior.log_prob(example.double())
         except RuntimeError:  # a prior that multiplies by a matrix takes only its own dtype
             self._dtype = example.dtype
+
+    def _sample(self, count: int) -> Tensor:
+        with self._context(), redirected():
+            return self._prior.sample((count,))
 
     def log_prob(self, points: Tensor) -> Tensor:
         """Return the log density [S] of points [S, size], with the Jacobian."""
@@ -101,7 +120,7 @@ class UnconstrainedPrior:
 
     def rough_gaussian(self) -> Whitening:
         """Return a Gaussian over the points that is about as wide as the prior."""
-        values = self._prior.sample((PRIOR_DRAWS,)).reshape(PRIOR_DRAWS, -1).double()
+        values = self._sample(PRIOR_DRAWS).reshape(PRIOR_DRAWS, -1).double()
         points, inside = self.support.unconstrain(values)
         marginals = robust_whitening(points[inside])
         covariance = torch.atleast_2d(marginals.inverse(points[inside]).clamp(-5, 5).T.cov())
@@ -127,7 +146,15 @@ class Simulator:
         The rows simulated so far, and those among them that were dropped.
     """
 
-    def __init__(self, function: Callable[[Any], Any], support: Support, x_shape: tuple[int, ...], numpy: bool) -> None:
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        support: Support,
+        x_shape: tuple[int, ...],
+        numpy: bool,
+        context: Context = nullcontext,
+    ) -> None:
+        self._context = context
         self._function = function
         self._support = support
         self._numpy = numpy
@@ -155,7 +182,9 @@ class Simulator:
     def _run(self, points: Tensor) -> Simulations:
         theta, _ = self._support.constrain(points)
         theta = theta.clone()  # a simulator may write to its argument
-        x, z = self._read_output(self._function(theta.numpy() if self._numpy else theta), len(points))
+        with self._context(), redirected(self._function):
+            output = self._function(theta.numpy() if self._numpy else theta)
+        x, z = self._read_output(output, len(points))
         finite = x.isfinite().all(1) & z.isfinite().all(1)
         self.total += len(finite)
         self.failed += int((~finite).sum())

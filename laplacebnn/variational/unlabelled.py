@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from laplacebnn.core.random import permutation, redirected_items
 from laplacebnn.data import dataset
 from laplacebnn.data.inputs import as_tensor, byte_size, check_finite, column_names, is_array
 from laplacebnn.data.loaders import as_loader, split_batch
@@ -66,7 +67,7 @@ def _shuffled_batches(table: Tensor, indices: Tensor, batch_size: int) -> Iterat
     """Yield full batches of `table[indices]` without end, in a new order on each pass."""
     batch_size = min(batch_size, len(indices))
     while True:
-        indices = indices[torch.randperm(len(indices), device=indices.device)]
+        indices = indices[permutation(len(indices), indices.device)]
         for start in range(0, len(indices) - batch_size + 1, batch_size):
             yield table[indices[start : start + batch_size]]
 
@@ -92,7 +93,7 @@ class Rows:
         self.columns = column_names(x)
         self._table = as_tensor(x, "x").detach() if _is_table(x) else None
         self._source = x if self._table is None else [self._table]
-        stream = map(_input_tensor, self._source)
+        stream = map(_input_tensor, redirected_items(self._source))
         first = next(stream, None)
         if first is None:
             raise ValueError("x has no rows. Pass at least one example; a generator may be used up.")
@@ -111,7 +112,7 @@ class Rows:
         if stream is None:
             if isinstance(self._source, Iterator):
                 raise ValueError("x is a one-shot iterator, too large to keep for more passes. Pass a DataLoader.")
-            stream = map(_input_tensor, self._source)
+            stream = map(_input_tensor, redirected_items(self._source))
         batch = None
         for batch in stream:
             if batch.shape[1:] != self.shape:
@@ -153,7 +154,7 @@ class Rows:
         """
         n_held_out = min(n_rows // HOLD_OUT_EVERY, MAX_HELD_OUT) if hold else 0
         if self._table is not None:
-            order = torch.randperm(n_rows, device=self.device)
+            order = permutation(n_rows, self.device)
             held_out = self._table[order[:n_held_out]] if n_held_out else None
             return _shuffled_batches(self._table, order[n_held_out:], batch_size), held_out
         if not n_held_out:

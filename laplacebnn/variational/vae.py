@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from laplacebnn.core.devices import CPU, as_device
 from laplacebnn.core.errors import check_choice, check_count
 from laplacebnn.core.posterior import Immutable, outcome
-from laplacebnn.core.runtime import differentiable, seeded
+from laplacebnn.core.random import generator_on, normal, seeded
+from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.serialize import PickleOnly, State, Stateful, UserCode, load_weights, option_fields, user_object
 from laplacebnn.data.inputs import as_tensor, check_finite
 from laplacebnn.likelihoods.bernoulli import Bernoulli
@@ -185,7 +186,7 @@ class FittedVAE(Immutable, Stateful):
         check_count("samples", samples)
         network = self.network
         with seeded(seed, network.centre.device):
-            half = network.centre.new_empty(math.ceil(samples / 2), 1, network.latent).normal_()
+            half = normal(network.centre, math.ceil(samples / 2), 1, network.latent)
         noise = torch.cat([half, -half])
 
         def batch_expectation(batch: Tensor) -> Tensor:
@@ -213,7 +214,7 @@ class FittedVAE(Immutable, Stateful):
 
         def sample_batch(batch: Tensor) -> Tensor:
             posterior = network.posterior(batch)
-            z, _ = network.reparameterise(posterior, batch.new_empty(n, len(batch), network.latent).normal_())
+            z, _ = network.reparameterise(posterior, normal(batch, n, len(batch), network.latent))
             return z.movedim(0, 1)  # Batches are concatenated along the first axis.
 
         return self._map_batches(sample_batch, x, seed).movedim(0, 1)
@@ -233,12 +234,12 @@ class FittedVAE(Immutable, Stateful):
         check_count("n", n)
         network = self.network
         with seeded(seed, network.centre.device):
-            mean = self.decode(network.centre.new_empty(n, network.latent).normal_())
+            mean = self.decode(normal(network.centre, n, network.latent))
             if not noise:
                 return mean
             if network.binary:
-                return mean.bernoulli()
-            return torch.normal(mean, network.noise.reshape(network.shape))
+                return mean.bernoulli(generator=generator_on(mean.device))
+            return torch.normal(mean, network.noise.reshape(network.shape), generator=generator_on(mean.device))
 
     def elbo(self, x: Any, *, samples: int = 16, seed: int | None = 0) -> Tensor:
         """Return an unbiased estimate of each row's lower bound on ln p(x), [N]."""

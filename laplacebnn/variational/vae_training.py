@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from laplacebnn.core.runtime import seeded
+from laplacebnn.core.random import seeded
 from laplacebnn.variational.autoencoder import Autoencoder
 from laplacebnn.variational.training import Run, Schedule, train, with_gradient
 from laplacebnn.variational.unlabelled import HOLD_OUT_EVERY, Rows

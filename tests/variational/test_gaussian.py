@@ -7,7 +7,7 @@ from torch.distributions import MultivariateNormal, Normal, kl_divergence
 from torch.nn.functional import one_hot, softplus
 
 import laplacebnn as lb
-from laplacebnn.core.runtime import seeded
+from laplacebnn.core.random import seeded
 from laplacebnn.model.log_joint import make_log_joint
 from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.variational.family import SOFTPLUS_SCALE, UNIT_RHO

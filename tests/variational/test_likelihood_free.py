@@ -13,7 +13,7 @@ from torch import distributions as dist
 
 import laplacebnn as lb
 from laplacebnn.core.devices import CPU
-from laplacebnn.core.runtime import seeded
+from laplacebnn.core.random import seeded
 from laplacebnn.variational import LikelihoodFree
 from laplacebnn.variational.likelihood_free import FittedState, LikelihoodFreePosterior
 from laplacebnn.variational.simulation import UnconstrainedPrior

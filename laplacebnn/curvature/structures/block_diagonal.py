@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from laplacebnn.core.random import normal
 from laplacebnn.core.serialize import State
 from laplacebnn.curvature.jacobians.blocks import Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
@@ -157,7 +158,7 @@ class BlockDiagonalPrecision(PosteriorPrecision):
     def sample(self, count: int) -> Tensor:
         pieces = []
         for basis, variances in zip(self._bases, self._variances):
-            pieces.append(basis.expand(variances.new_empty(count, *variances.shape).normal_() * variances.sqrt()))
+            pieces.append(basis.expand(normal(variances, count, *variances.shape) * variances.sqrt()))
         return self._assemble(pieces)
 
     def variances(self) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from laplacebnn.core.random import normal
 from laplacebnn.core.serialize import State
 from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, Jacobian, LayerBlock, grouped_product
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
@@ -244,10 +245,10 @@ class DualPrecision(PosteriorPrecision):
 
     def sample(self, count: int) -> Tensor:
         # Matheron's rule: a draw from the prior, minus its regression on noisy observations of itself.
-        draws = self._prior_variance.new_empty(count, len(self._prior_variance)).normal_()
+        draws = normal(self._prior_variance, count, len(self._prior_variance))
         draws.mul_(self._prior_variance.sqrt())
         for chunk in draws.split(self._chunk_size()):
-            noise = chunk.new_empty(len(chunk), len(self._gram)).normal_()
+            noise = normal(chunk, len(chunk), len(self._gram))
             chunk -= self._regress(self._jvp(chunk) + noise)
         return draws
 

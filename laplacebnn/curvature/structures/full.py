@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.memory import check_memory
+from laplacebnn.core.random import normal
 from laplacebnn.core.serialize import State
 from laplacebnn.curvature.jacobians.blocks import Jacobian, grouped_product, split_by_beta, symmetric_product
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
@@ -177,7 +178,7 @@ class FullPrecision(PosteriorPrecision):
         return self._unwhiten(torch.linalg.solve_triangular(self._lower, scaled.T, upper=False))
 
     def sample(self, count: int) -> Tensor:
-        return self._unwhiten(self._prior_std.new_empty(count, len(self._prior_std)).normal_().T)
+        return self._unwhiten(normal(self._prior_std, count, len(self._prior_std)).T)
 
     def variances(self) -> Tensor:
         return (torch.cholesky_inverse(self._lower).diagonal() * self._prior_std.square())[self._inverse_order]
