@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributions
 
+from laplacebnn.core.random import redirected
 from laplacebnn.likelihoods.base import Likelihood, LossStatistics
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss, minimize_on_log_scale
 from laplacebnn.likelihoods.mixture import OutputMixture
@@ -100,7 +101,8 @@ class ClassMixture(OutputMixture):
 
     def sample(self, count: int) -> Tensor:
         log_probs = self._of_components(self._log_probs(), self._draw_components(count))
-        labels = distributions.Categorical(logits=log_probs).sample().transpose(0, 1)
+        with redirected():
+            labels = distributions.Categorical(logits=log_probs).sample().transpose(0, 1)
         return labels.to(self.means.dtype) if self.likelihood.one_logit_per_label else labels
 
     def entropy(self) -> Tensor:

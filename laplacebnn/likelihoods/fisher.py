@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution, kl_divergence
 
-from laplacebnn.core.devices import CPU
-from laplacebnn.core.runtime import differentiable, seeded
+from laplacebnn.core.random import redirected, seeded
+from laplacebnn.core.runtime import differentiable
 from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
 
 #: The targets drawn for each row, where the Fisher information is estimated by Monte Carlo.
@@ -81,7 +81,7 @@ def _derivatives(function: Callable[[Tensor], Tensor], output: Tensor) -> tuple[
 
 def _fisher_from_divergence(distribution_of: DistributionOf, output: Tensor) -> Tensor | None:
     """Return the Hessian of KL(p || q) at q = p, or None where torch has no such divergence that can be trusted."""
-    if not _has_smooth_divergence(distribution_of(output.clone().requires_grad_())):
+    if not _has_smooth_divergence(distribution_of(output.clone().requires_grad_()), output.device):
         return None
     fixed = distribution_of(output)
     try:
@@ -91,7 +91,7 @@ def _fisher_from_divergence(distribution_of: DistributionOf, output: Tensor) -> 
     return fisher if fisher.isfinite().all() else None
 
 
-def _has_smooth_divergence(distribution: Any) -> bool:
+def _has_smooth_divergence(distribution: Any, device: torch.device) -> bool:
     """Return whether torch's KL divergence has the right second derivatives in this distribution's parameters."""
     # torch would give a user's subclass the divergence of its parent.
     if not type(distribution).__module__.startswith("torch.distributions."):
@@ -101,13 +101,13 @@ def _has_smooth_divergence(distribution: Any) -> bool:
         return False
     if isinstance(distribution, distributions.TransformedDistribution):
         # Equal transforms are cancelled, along with any dependence of theirs on the outputs.
-        with seeded(0, CPU):
+        with seeded(0, device), redirected():
             value = distribution.base_dist.sample()
         for transform in distribution.transforms:
             value = transform(value)
         if value.requires_grad:
             return False
-    return not hasattr(distribution, "base_dist") or _has_smooth_divergence(distribution.base_dist)
+    return not hasattr(distribution, "base_dist") or _has_smooth_divergence(distribution.base_dist, device)
 
 
 def _fisher_from_draws(distribution_of: DistributionOf, output: Tensor) -> Tensor:
@@ -116,7 +116,7 @@ def _fisher_from_draws(distribution_of: DistributionOf, output: Tensor) -> Tenso
     for seed, rows in enumerate(output.split(256)):
         repeated = rows.repeat_interleave(FISHER_DRAWS, 0).requires_grad_()
         distribution = distribution_of(repeated)
-        with seeded(seed, output.device):
+        with seeded(seed, output.device), redirected():
             # A copy, since a transform that caches its last result would skip the inverse and its gradient.
             targets = distribution.sample().detach().clone()
         score = torch.autograd.grad(distribution.log_prob(targets).sum(), repeated)[0]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from laplacebnn.core.devices import CPU
-from laplacebnn.core.runtime import seeded
+from laplacebnn.core.random import redirected, seeded
 
 #: The number of points of a quadrature rule.
 NODES = 1024
@@ -62,7 +62,7 @@ def mean_and_variance(distribution: Distribution, device: torch.device) -> tuple
     z = torch.linspace(-7, 7, 57, dtype=torch.float64, device=device)
     with suppress(NotImplementedError):
         return _weighted_moments(map(distribution.icdf, torch.special.ndtr(z)), (-z.square() / 2).softmax(0).tolist())
-    with seeded(0, device):
+    with seeded(0, device), redirected():
         return _weighted_moments((distribution.sample() for _ in range(MOMENT_DRAWS)), [1.0] * MOMENT_DRAWS)
 
 
