@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.devices import CPU
-from laplacebnn.core.errors import warn
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.data.base import BaseData
 from laplacebnn.data.batch import Batch, join, row_shapes
 from laplacebnn.data.inputs import byte_size, column_names, is_array, map_inputs, row_size
-from laplacebnn.data.loaders import as_batch, as_loader, drops_rows, is_empty, is_xy_pair, split_batch
+from laplacebnn.data.loaders import as_batch, is_empty, is_xy_pair, split_batch
+from laplacebnn.data.sampling import as_loader, one_pass
 
 #: Data up to this size is copied into memory.
 HELD_BYTES = 64 * 2**20
@@ -49,7 +49,7 @@ class Data(BaseData):
             raise TypeError(f"data must be (x, y) or a loader of batches, not {type(source).__name__}.")
         self.in_memory = is_xy_pair(source)
         self._source: Any = [source] if self.in_memory else source
-        stream = itertools.filterfalse(is_empty, self._source)
+        stream = itertools.filterfalse(is_empty, one_pass(self._source))
         loaded = next(stream, None)
         if loaded is None:
             raise NoRowsError("The data has no rows. Pass at least one example; a generator may be used up.")
@@ -64,8 +64,6 @@ class Data(BaseData):
             self._source = [self.first]
             self._started_pass = None
             self._rows = len(self.first.y)
-        if drops_rows(source):
-            warn("The loader has drop_last=True, so its last rows are left out. Set drop_last=False.")
 
     def __getstate__(self) -> dict[str, Any]:
         # A running iterator cannot be copied.
@@ -98,7 +96,7 @@ class Data(BaseData):
         self._started_pass = None
         if stream is None:
             self.require_second_pass("this")
-            stream = itertools.filterfalse(is_empty, self._source)
+            stream = itertools.filterfalse(is_empty, one_pass(self._source))
         return map(as_batch, stream)
 
     def batches(self, rows: int) -> Iterator[Batch]:
@@ -121,6 +119,11 @@ class Data(BaseData):
                 rows_read += len(piece.y)
         if not buffer:
             raise ValueError("The data gave no rows on a second pass. Pass a list or a DataLoader.")
+        if self._rows not in (None, rows_read):
+            raise ValueError(
+                f"The data gave {self._rows:,} rows on one pass and {rows_read:,} on another. "
+                "Pass a loader that yields the same rows each time, or a list of its batches."
+            )
         self._rows = rows_read
         yield join(buffer)
 

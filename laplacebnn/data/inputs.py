@@ -13,7 +13,11 @@ Inputs: TypeAlias = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
 
 def column_names(value: Any) -> tuple[str, ...] | None:
     """Return a data frame's column names, or None for anything else."""
-    return tuple(map(str, value.columns)) if hasattr(value, "columns") else None
+    if not hasattr(value, "columns"):
+        return None
+    # In pyarrow, `columns` holds the values.
+    names = value.column_names if hasattr(type(value), "column_names") else value.columns
+    return tuple(map(str, names))
 
 
 def is_array(value: Any) -> bool:
@@ -37,8 +41,23 @@ def as_tensor(value: Any, name: str) -> Tensor:
     return value if value.layout == torch.strided else value.to_dense()
 
 
+def check_unmasked(value: Any, name: str) -> None:
+    """Refuse a masked array, or a list of them, that hides any entry. Converting it would uncover those values."""
+    if isinstance(value, np.ma.MaskedArray):
+        masked_rows = np.atleast_1d(np.ma.getmask(value)).nonzero()[0].tolist()
+    elif isinstance(value, list | tuple) and any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, value))):
+        masked_rows = [row for row, item in enumerate(value) if np.ma.is_masked(item)]
+    else:
+        return
+    if masked_rows:
+        raise ValueError(
+            f"{name} holds a masked entry (a missing value) at row {masked_rows[0]}. Drop or impute such rows."
+        )
+
+
 def _as_numbers(value: Any, name: str) -> np.ndarray:
     """Convert `value` to a numeric array of a dtype that torch supports."""
+    check_unmasked(value, name)
     try:
         array = np.asarray(value.toarray() if hasattr(value, "toarray") else value)
     except (ValueError, TypeError) as error:

@@ -1,32 +1,15 @@
-"""Reading the forms in which users pass data: (x, y) pairs, datasets, and loaders of tuples or dicts."""
+"""Reading the forms in which users pass data: (x, y) pairs, and loaders of tuples or dicts."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.inputs import as_inputs, as_tensor, count_rows, is_array, map_inputs
 
 #: The keys under which a dict batch may hold its targets.
 LABEL_KEYS = ("labels", "label")
-#: The batch size in which a `Dataset` is read.
-DATASET_BATCH_SIZE = 256
-
-
-def as_loader(source: Any) -> Any:
-    """Wrap a map-style `Dataset` in a `DataLoader`, or its rows would be taken for batches. Return all else as is."""
-    if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
-        return DataLoader(source, batch_size=DATASET_BATCH_SIZE)
-    return source
-
-
-def drops_rows(source: Any) -> bool:
-    """Return whether `source` is a `DataLoader` whose `drop_last` may leave rows out."""
-    if not isinstance(source, DataLoader) or not source.drop_last:
-        return False
-    return not isinstance(source.sampler, Sized) or len(source.sampler) % (source.batch_size or 1) != 0
 
 
 def is_xy_pair(source: Any) -> bool:

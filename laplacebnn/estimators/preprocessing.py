@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, validate_data
 from torch import Tensor
 
-from laplacebnn.data.inputs import as_tensor, check_finite, column_names
+from laplacebnn.data.inputs import as_tensor, check_finite, check_unmasked, column_names
 
 #: Standardised values are rounded to multiples of this. A search amplifies rounding errors, and only on such a grid
 #: does a table in other units give the very same numbers, and so the same fit.
@@ -55,6 +55,7 @@ def as_numbers(given: Any, name: str, **checks: Any) -> Tensor:
 
     `checks` are passed to scikit-learn's `check_array`.
     """
+    check_unmasked(given, name)
     columns = column_names(given)
     if isinstance(given, Tensor):
         given = given.detach().cpu().double()

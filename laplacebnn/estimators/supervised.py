@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_consistent_length, column_or_1d
 from torch import Tensor
 
 from laplacebnn.core.runtime import unchanged_on_failure
+from laplacebnn.data.inputs import check_unmasked
 from laplacebnn.estimators.committee import Committee, is_long
 from laplacebnn.estimators.preprocessing import Standardizer, as_array, as_numbers, check_labels_present
 from laplacebnn.likelihoods.bernoulli import Bernoulli
@@ -119,6 +120,7 @@ class BayesianMLPClassifier(ClassifierMixin, Committee):
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to X [rows, columns] and y: labels of any type, or several columns of 0 and 1."""
         x = self._read_training_inputs(X, y)
+        check_unmasked(y, "y")
         labels = np.asarray(y)
         check_consistent_length(x, labels)
         self._label_type = None

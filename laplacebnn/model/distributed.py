@@ -6,7 +6,6 @@ With a shard, every rank gets the same model and the same example batch, and sum
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DistributedSampler
 
 from laplacebnn.core.checks import differ
 from laplacebnn.core.errors import warn
@@ -15,6 +14,7 @@ from laplacebnn.core.serialize import crc32
 from laplacebnn.data.communicator import Communicator, format_ranks
 from laplacebnn.data.dataset import Data, NoRowsError
 from laplacebnn.data.distributed import Shard, ShardedData
+from laplacebnn.data.sampling import as_loader
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 
@@ -27,26 +27,11 @@ _COMPARED_ROWS = 1000
 def read_problem(model: Model, source: Any) -> Problem:
     """Return the problem of this model on the data `source`. If that is a `Shard`, every rank must call this."""
     if not isinstance(source, Shard):
-        _check_sampler(source, is_shard=False)
         return Problem(model, source)
-    _check_sampler(source.data, is_shard=True)
+    local_source = as_loader(source.data, is_shard=True)
     communicator = source._communicator
     with communicator.together():
-        return _sharded_problem(_common_model(model, communicator), source.data, communicator)
-
-
-def _check_sampler(loader: Any, is_shard: bool) -> None:
-    """Warn if a loader's DistributedSampler would leave out rows or count some twice."""
-    sampler = getattr(loader, "sampler", None)
-    if not isinstance(sampler, DistributedSampler) or sampler.num_replicas <= 1:
-        return
-    if not is_shard:
-        warn("The loader's DistributedSampler gives only this process's rows. Pass lb.Shard(loader) to use them all.")
-    elif extra := sampler.total_size - len(sampler.dataset):  # type: ignore[arg-type]
-        warn(
-            f"DistributedSampler {'repeats' if extra > 0 else 'drops'} {abs(extra)} row(s) to make the shards equal. "
-            "Shards may differ in size, so pass sampler=range(rank, len(dataset), world_size)."
-        )
+        return _sharded_problem(_common_model(model, communicator), local_source, communicator)
 
 
 def _different_models_error(what: str, ranks: list[int]) -> ValueError:

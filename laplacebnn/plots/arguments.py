@@ -8,7 +8,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from laplacebnn.data.inputs import as_tensor, check_finite, column_names
+from laplacebnn.data.inputs import as_tensor, check_finite, check_unmasked, column_names
 
 #: An error message lists at most this many classes.
 MAX_LISTED_CLASSES = 12
@@ -44,6 +44,7 @@ def unpack_xy(data: Any) -> tuple[Any, Any]:
 
 def class_indices(y: Any, classes: Sequence[Any]) -> Tensor:
     """Return the index in `classes` of each label in `y`, [N]."""
+    check_unmasked(y, "y")
     labels = np.asarray(y.detach().cpu() if isinstance(y, Tensor) else y, dtype=object)
     if labels.ndim == 0 or labels.size != len(labels):
         raise ValueError(f"y must be one column of labels, but its shape is {labels.shape}.")

@@ -19,7 +19,8 @@ from laplacebnn.data.inputs import (
     take_rows,
     tensors_of,
 )
-from laplacebnn.data.loaders import as_loader, split_batch
+from laplacebnn.data.loaders import split_batch
+from laplacebnn.data.sampling import as_loader, one_pass
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import check_columns, check_inputs
 from laplacebnn.model.tracing import activation_numel, example_rows, find_input_cast
@@ -28,7 +29,8 @@ from laplacebnn.model.tracing import activation_numel, example_rows, find_input_
 def _is_loader(x: Any) -> bool:
     """Return whether `x` yields batches, as opposed to being the inputs themselves."""
     if not isinstance(x, list):
-        return isinstance(x, Iterable) and not isinstance(x, tuple | Mapping | str | range) and not hasattr(x, "shape")
+        is_table = hasattr(x, "shape") or hasattr(x, "__array__")
+        return isinstance(x, Iterable) and not isinstance(x, tuple | Mapping | str | range) and not is_table
     first = x[0] if x else None
     if isinstance(first, tuple | list) and len(first) > 0:
         return is_array(first[0]) or _holds_arrays(first[0])
@@ -55,10 +57,10 @@ class InputBatches:
     """
 
     def __init__(self, model: Model, x: Any, grad_enabled: bool) -> None:
-        x = as_loader(x)
+        x = as_loader(x, ordered=True)
         is_loader = _is_loader(x)
         if is_loader:
-            stream: Iterator[Any] = (split_batch(batch)[0] for batch in x)
+            stream: Iterator[Any] = (split_batch(batch)[0] for batch in one_pass(x))
         else:
             stream = iter([split_batch(x)[0] if isinstance(x, Mapping) else x])
         raw = next(stream, None)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from laplacebnn.data import dataset
 from laplacebnn.data.inputs import as_tensor, byte_size, check_finite, column_names, is_array
-from laplacebnn.data.loaders import as_loader, split_batch
+from laplacebnn.data.loaders import split_batch
+from laplacebnn.data.sampling import as_loader, one_pass
 
 #: One row in this many is held out, up to `MAX_HELD_OUT` rows.
 HOLD_OUT_EVERY = 10
@@ -74,6 +75,8 @@ def _shuffled_batches(table: Tensor, indices: Tensor, batch_size: int) -> Iterat
 class Rows:
     """A VAE's data: an array, which is never copied whole, or a loader, whose labels are dropped.
 
+    With `ordered`, a loader is read in the order of its dataset.
+
     Attributes
     ----------
     shape : tuple of int
@@ -84,15 +87,15 @@ class Rows:
         The column names, if `x` is a data frame.
     """
 
-    def __init__(self, x: Any) -> None:
-        x = as_loader(x)
+    def __init__(self, x: Any, ordered: bool = False) -> None:
+        x = as_loader(x, ordered=ordered)
         is_one_batch = isinstance(x, Mapping) or (isinstance(x, tuple) and len(x) == 2 and all(map(is_array, x)))
         if is_one_batch:
             x = [x]
         self.columns = column_names(x)
         self._table = as_tensor(x, "x").detach() if _is_table(x) else None
         self._source = x if self._table is None else [self._table]
-        stream = map(_input_tensor, self._source)
+        stream = map(_input_tensor, one_pass(self._source))
         first = next(stream, None)
         if first is None:
             raise ValueError("x has no rows. Pass at least one example; a generator may be used up.")
@@ -111,7 +114,7 @@ class Rows:
         if stream is None:
             if isinstance(self._source, Iterator):
                 raise ValueError("x is a one-shot iterator, too large to keep for more passes. Pass a DataLoader.")
-            stream = map(_input_tensor, self._source)
+            stream = map(_input_tensor, one_pass(self._source))
         batch = None
         for batch in stream:
             if batch.shape[1:] != self.shape:
