@@ -1,13 +1,15 @@
 """The one kind of prediction that every method returns."""
 
+import copy
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from laplacebnn.core.buffers import BlockStore, concatenate
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import batch_rows, check_memory
 from laplacebnn.core.posterior import Immutable
@@ -59,7 +61,9 @@ class Predictive(Immutable, Stateful):
 
         The method is given `arguments`, or the batch's rows of `y`. Its result is `copies` times an output in size.
         """
-        results = []
+        return concatenate(self._results(method, arguments, y, copies), self._rows)
+
+    def _results(self, method: str, arguments: tuple[Any, ...], y: Tensor | None, copies: int) -> Iterator[Tensor]:
         done = 0
         with progress_bar("Predicting", self._progress, total=self._rows, unit=" rows") as bar:
             for chunk in self._chunks:
@@ -71,12 +75,10 @@ class Predictive(Immutable, Stateful):
                         arguments = (y[done : done + part.rows],)
                         self._likelihood.check_shapes(part.means[0], arguments[0])
                     result = getattr(part, method)(*arguments)
-                    results.append(result.to(self._example.dtype) if result.is_floating_point() else result)
+                    yield result.to(self._example.dtype) if result.is_floating_point() else result
                     done += part.rows
                     bar.update(part.rows)
-        if len({result.shape[1:] for result in results}) > 1:
-            raise ValueError("The batches' outputs differ in shape. Pad them alike, or predict each on its own.")
-        return torch.cat(results)
+                del mixture, part  # so that two batches are never in memory together
 
     def _in_network_shape(self, values: Tensor) -> Tensor:
         """Move the classes back to the axis where the network put them."""
@@ -181,7 +183,8 @@ class Predictive(Immutable, Stateful):
         return False
 
     def to_state(self) -> State:
-        mixtures = (chunk.mixture() for chunk in self._chunks)
+        # A pickle of a view would hold its whole block.
+        mixtures = (_copied(chunk.mixture(), Tensor.clone) for chunk in self._chunks)
         batches = [(mixture.means, mixture.covariances, mixture.calibration, mixture.betas) for mixture in mixtures]
         entries = {"batches": batches, "example": self._example, "progress": self._progress}
         return super().to_state() | self._likelihood.to_state() | entries
@@ -202,6 +205,15 @@ def _check_level(name: str, level: Any) -> None:
         raise ValueError(f"{name} must be a probability strictly between 0 and 1, such as 0.95, not {level!r}.")
 
 
+def _copied(mixture: OutputMixture, copy_tensor: Callable[[Tensor], Tensor]) -> OutputMixture:
+    """Return the same mixture, with copies of its means and covariances."""
+    result = copy.copy(mixture)
+    result.means = copy_tensor(mixture.means)
+    if mixture.covariances is not None:
+        result.covariances = copy_tensor(mixture.covariances)
+    return result
+
+
 def predict_in_batches(
     likelihood: Likelihood,
     inputs: InputBatches,
@@ -210,17 +222,20 @@ def predict_in_batches(
     progress: bool,
 ) -> Predictive:
     """Return the `Predictive` of all the inputs, where `predict` takes `row_numel` numbers for each row of a batch."""
-    chunks = []
+    chunks: list[Chunk] = []
+    store = BlockStore()
     kept_bytes = 0.0
     row_bytes = 0.0
     with progress_bar("Predicting", progress, total=inputs.rows, unit=" rows") as bar:
         for x in inputs.batches(row_numel):
             rows = count_rows(x)
             inputs_are_smaller = rows * row_bytes > 4 * byte_size(*tensors_of(x))
-            if kept_bytes > KEPT_BYTES and inputs_are_smaller and not inputs.needs_graph:
-                chunks.append(Chunk(rows, partial(predict, map_inputs(Tensor.clone, x))))
+            if kept_bytes + rows * row_bytes > KEPT_BYTES and inputs_are_smaller and not inputs.needs_graph:
+                chunks.append(Chunk(rows, partial(predict, map_inputs(store.copy, x))))
             else:
                 mixture = predict(x)
+                if chunks and not inputs.needs_graph:
+                    mixture = _copied(mixture, store.copy)
                 chunks.append(Chunk.of(mixture))
                 row_bytes = byte_size(mixture.means, mixture.covariances) / rows
                 kept_bytes += rows * row_bytes
