@@ -3,7 +3,7 @@
 import json
 import math
 import os
-import uuid
+import re
 import zlib
 from collections.abc import Mapping
 from functools import partial
@@ -16,7 +16,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from laplacebnn.core.devices import CPU
+from laplacebnn.core.devices import CPU, check_device
+from laplacebnn.core.files import replacing
 from laplacebnn.core.runtime import differentiable, seeded
 from laplacebnn.core.serialize import (
     OPTION_CLASSES,
@@ -32,6 +33,10 @@ from laplacebnn.core.serialize import (
 from laplacebnn.model.base import BaseModel
 
 FORMAT = "laplacebnn"
+#: An array of labels may give each this many bytes, however short they are.
+LABEL_PADDING_BYTES = 2**16
+#: The result in a file up to this size is tried out as it loads. A larger one's curvature is slow to factorise.
+LARGEST_TRIED_BYTES = 4 * 2**20
 
 
 def save(result: Any, path: str | os.PathLike) -> None:
@@ -40,7 +45,9 @@ def save(result: Any, path: str | os.PathLike) -> None:
         raise TypeError("The path comes second, as in save(posterior, path).")
     if not isinstance(result, Stateful) or not result.can_be_saved():
         raise TypeError(
-            f"save takes the result of a fit, or one of our fitted estimators, not a {type(result).__name__}."
+            f"save takes the result of a fit, or one of our fitted estimators, not a {type(result).__name__}. "
+            "Keep anything else with pickle or joblib.dump. Of a scikit-learn Pipeline, save takes only the last "
+            "step, pipeline[-1], which then needs its inputs transformed."
         )
     with differentiable():
         write_state(result.to_state(), path)
@@ -77,13 +84,29 @@ def load(
         "decoder": decoder,
         "prior": prior,
     }
+    for keyword in ("net", "encoder", "decoder"):
+        if not isinstance(user_code[keyword], nn.Module | None):
+            raise TypeError(f"{keyword}= must be a torch.nn.Module, not a {type(user_code[keyword]).__name__}.")
+    path = Path(path).expanduser()
     device = _device_of(density, net, encoder, decoder)
+    check_device(device)
     # Building a module draws weights, which must not move the user's generator.
     with differentiable(), seeded(0, device):
         try:
-            return restore(read_state(path, device), user_code)
+            result = restore(read_state(path, device), user_code)
+            if path.stat().st_size <= LARGEST_TRIED_BYTES:
+                repr(result)  # The summary uses the entries that rebuilding only stores.
         except (KeyError, IndexError) as error:
             raise ValueError(f"{path} is not a valid laplacebnn file: it has no entry or class {error}.") from error
+        except (ValueError, OSError, ImportError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # a wrong entry can fail in any way
+            raise ValueError(
+                f"{path} is not a valid laplacebnn file, or not of the code that was passed: {error!r:.300}"
+            ) from error
+    if not result.can_be_saved():
+        raise ValueError(f"{path} is not a valid laplacebnn file: it holds no result of a fit.")
+    return result
 
 
 def _device_of(*user_objects: Any) -> torch.device:
@@ -102,20 +125,15 @@ def write_state(state: Any, path: str | os.PathLike) -> None:
     tensors: dict[str, Tensor] = {}
     tree = json.dumps(_encode(state, tensors), separators=(",", ":"))
     metadata = {"format": FORMAT, "version": str(VERSION), "tree": tree, "crc32": _checksum(tree, tensors)}
-    target = Path(path).expanduser().resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"The folder {target.parent} does not exist. Create it first.")
-    temporary = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        temporary.touch()
-        mode = (target if target.exists() else temporary).stat().st_mode
-        save_file(tensors, temporary, metadata)
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.chmod(mode)
-        os.replace(temporary, target)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with replacing(path) as temporary:
+        try:
+            save_file(tensors, temporary, metadata)
+        except SafetensorError as error:
+            # safetensors gives the system's error number only in its message.
+            found = re.search(r"(?:os error|code:) (\d+)", str(error))
+            if found is None:
+                raise OSError(f"{path} could not be written: {error}") from error
+            raise OSError(int(found[1]), os.strerror(int(found[1])), os.fspath(path)) from error
 
 
 def read_state(path: str | os.PathLike, device: torch.device) -> Any:
@@ -182,6 +200,8 @@ def _decode(tensors: dict[str, Tensor], tag: dict[str, Any]) -> Any:
         case {"array": tensor}:
             return tensor.cpu().numpy()
         case {"items": items, "dtype": dtype}:
+            if np.dtype(dtype).itemsize > max(LABEL_PADDING_BYTES, 4 * len(str(items))):
+                raise ValueError(f"The file claims labels of type {dtype}, far wider than those that it holds.")
             return np.array(items, dtype=dtype)
         case {"class": name, "fields": fields}:
             return OPTION_CLASSES[name](**fields)

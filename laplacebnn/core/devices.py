@@ -12,10 +12,21 @@ from torch.overrides import TorchFunctionMode
 CPU = torch.device("cpu")
 
 
+def check_device(device: torch.device) -> None:
+    """Refuse a device that has no float64."""
+    if device.type == "mps":
+        raise ValueError(
+            "Apple's MPS device has no float64, which sums over the data and factorisations need. "
+            'Move the network and the data to the CPU, with .to("cpu").'
+        )
+
+
 def as_device(device: Any) -> torch.device:
     """Return the `torch.device`, with its index, that a name, an index or a device stands for."""
     if not isinstance(device, torch.device | str | int):
         raise TypeError(f'Pass a device such as "cuda", not {device!r}. The dtype stays that of the fit.')
+    if not isinstance(device, int):
+        check_device(torch.device(device))
     return torch.empty(0, device=device).device  # "cuda" becomes "cuda:0"
 
 

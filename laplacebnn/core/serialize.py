@@ -72,6 +72,12 @@ def user_object(state: State, user_code: UserCode, keyword: str, description: st
     raise ValueError(f"This file needs your own code, which files do not hold. Pass {description} as {keyword}=.")
 
 
+def check_claimed_size(numel: float, tensors: Mapping[str, Tensor]) -> None:
+    """Refuse to build a module of at least `numel` numbers if the saved `tensors` that are to fill it hold fewer."""
+    if numel > sum(tensor.numel() for tensor in tensors.values()):
+        raise ValueError(f"The saved state is not valid: it claims {numel:,} numbers, which its tensors do not hold.")
+
+
 def load_weights(module: nn.Module, state_dict: Mapping[str, Any], keyword: str) -> nn.Module:
     """Load `state_dict` into `module` and return it. If they do not match, the error blames `load`'s `keyword`."""
     try:

@@ -333,10 +333,10 @@ class Model(BaseModel):
     @classmethod
     def from_state(cls, state: State, user_code: UserCode) -> Self:
         model = object.__new__(cls)
+        model._function = restore_network(state, user_code)
         model.likelihood = Likelihood.from_state(state, user_code)
         model.prior = state["prior"]
         model.replicated = state.get("replicated", False)
-        model._function = restore_network(state, user_code)
         model._columns = state["columns"]
         model._example = state["example"]
         model._guess = None

@@ -3,10 +3,21 @@
 import torch
 from torch import Tensor, nn
 
-from laplacebnn.core.serialize import PickleOnly, State, UserCode, load_weights, matches_saved, user_object
-from laplacebnn.data.inputs import Inputs, map_inputs
+from laplacebnn.core.serialize import (
+    PickleOnly,
+    State,
+    UserCode,
+    check_claimed_size,
+    load_weights,
+    matches_saved,
+    user_object,
+)
+from laplacebnn.data.inputs import Inputs, map_inputs, row_size
 from laplacebnn.model.mlp import build_layers, describe_layers
 from laplacebnn.model.network import Network, copy_module
+
+#: The most inputs in a row on which a rebuilt perceptron's outputs are checked.
+LARGEST_CHECKED_ROW = 10_000
 
 
 def network_state(network: Network, weights: Tensor, example: Inputs | None) -> State:
@@ -38,7 +49,9 @@ def restore_network(state: State, user_code: UserCode) -> Network:
     for name, parameter in parameters.items():
         parameter.requires_grad_(name in state["trainable"])
     network = Network(module, state["free"]).with_classes_last(state["class_dim"])
-    if state["fingerprint"] is not None:
+    # No tensor vouches for the size of the example's rows, so a large one is run only to check the user's own module.
+    is_rebuilt = user_code.get("net") is None and bool(state["layers"])
+    if state["fingerprint"] is not None and not (is_rebuilt and row_size(state["example"]) > LARGEST_CHECKED_ROW):
         found = _fingerprint(network, network.starting_weights(), state["example"])
         if not matches_saved(state["fingerprint"], found):
             raise ValueError("net= is not the network that was saved: with the same weights it gives other outputs.")
@@ -48,10 +61,10 @@ def restore_network(state: State, user_code: UserCode) -> Network:
 def _empty_module(state: State, user_code: UserCode) -> nn.Module:
     """Return a module for the saved weights: a rebuilt multilayer perceptron, or a copy of the user's own."""
     if user_code.get("net") is None and state["layers"]:
+        shapes = [layer[:2] for layer in state["layers"] if not isinstance(layer, str)]
+        check_claimed_size(sum(max(inputs, 1) * max(outputs, 0) for inputs, outputs in shapes), state["state"])
         return build_layers(state["layers"], next(iter(state["state"].values())).device)
     net = user_object(state, user_code, "net", f"a {state['name']} of the same architecture")
-    if not isinstance(net, nn.Module):
-        raise TypeError(f"net= must be a torch.nn.Module, not a {type(net).__name__}.")
     return copy_module(net)
 
 

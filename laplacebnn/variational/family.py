@@ -76,6 +76,10 @@ class Family(ABC):
     def numel(self, size: int) -> int:
         """Return about how many parameters an approximation over `size` coordinates has."""
 
+    def least_numel(self, size: int) -> int:
+        """Return a lower bound on those parameters, to which a file's tensors are held before `build` is called."""
+        return 0
+
     @abstractmethod
     def build(self, whitening: Whitening, ranges: list[Range]) -> Approximation:
         """Return an approximation near the whitening's own Gaussian, with discrete coordinates over `ranges`."""

@@ -46,6 +46,9 @@ class FlowFamily(Family, ABC):
     def numel(self, size: int) -> int:
         return 4 * (self.layers + 1) * size
 
+    def least_numel(self, size: int) -> int:
+        return self.layers * (size + 1)
+
     def build(self, whitening: Whitening, ranges: list[Range]) -> Approximation:
         return FlowApproximation(whitening, Flow(self, whitening.loc))
 

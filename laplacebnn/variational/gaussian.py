@@ -193,5 +193,8 @@ class FullRank(Family):
     def numel(self, size: int) -> int:
         return size**2
 
+    def least_numel(self, size: int) -> int:
+        return size**2
+
     def build(self, whitening: Whitening, ranges: list[Range]) -> Approximation:
         return FullGaussian(whitening)

@@ -111,6 +111,12 @@ class Hierarchical(_AuxiliaryFamily):
     def numel(self, size: int) -> int:
         return size * (HIDDEN_UNITS + 3 * self.components * (self.latent + 1))
 
+    def least_numel(self, size: int) -> int:
+        latent = min(self.latent, size)
+        components = self.components if self.prior == "mixture" else 1
+        flow_numel = self.prior.least_numel(latent) if isinstance(self.prior, FlowFamily) else 0
+        return components * (latent * size + 1) + flow_numel
+
     def build(self, whitening: Whitening, ranges: list[Range]) -> Approximation:
         if self.prior == "mixture":
             return LinearPrior(whitening, ranges, self.components, self.latent, flow=None)
@@ -142,6 +148,9 @@ class GaussianProcess(_AuxiliaryFamily):
 
     def numel(self, size: int) -> int:
         return size * (HIDDEN_UNITS + self.points + 2 * self.latent + 3) + self.points**2 * self.latent
+
+    def least_numel(self, size: int) -> int:
+        return self.points * (size + 1) + min(self.latent, size) * size
 
     def build(self, whitening: Whitening, ranges: list[Range]) -> Approximation:
         return ProcessPrior(whitening, ranges, self.points, self.latent)

@@ -13,9 +13,9 @@ from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import check_count, check_positive, warn
 from laplacebnn.core.posterior import Immutable, listed, outcome, summary
 from laplacebnn.core.runtime import differentiable, seeded
-from laplacebnn.core.serialize import PickleOnly, State, Stateful, UserCode, user_object
+from laplacebnn.core.serialize import PickleOnly, State, Stateful, UserCode, check_claimed_size, user_object
 from laplacebnn.data.inputs import as_tensor
-from laplacebnn.variational.ratios import LocalSampler, unit_whitening
+from laplacebnn.variational.ratios import HIDDEN_UNITS, LocalSampler, unit_whitening
 from laplacebnn.variational.rounds import CHUNK_ROWS, Rounds
 from laplacebnn.variational.saved_names import from_saved_names, to_saved_names
 from laplacebnn.variational.simulation import (
@@ -55,6 +55,14 @@ class FittedState(nn.Module):
         self.register_buffer("objective", torch.zeros((), dtype=torch.float64))
         self.register_buffer("converged", torch.tensor(False))
         self.register_buffer("counts", torch.zeros(2, dtype=torch.int64))
+
+    @staticmethod
+    def least_numel(size: int, x_shape: Sequence[int], z_shape: Sequence[int] | None, steps: int) -> int:
+        """Return a lower bound on the numbers in a state of these sizes."""
+        for length in (size, steps, *x_shape, *(z_shape or ())):
+            check_count("Each saved size", length, minimum=0)
+        local = 0 if z_shape is None else (size + math.prod(x_shape)) * (math.prod(z_shape) + HIDDEN_UNITS)
+        return size**2 + steps + local
 
 
 class LikelihoodFreePosterior(Immutable, Stateful):
@@ -164,6 +172,7 @@ class LikelihoodFreePosterior(Immutable, Stateful):
 
     @classmethod
     def from_state(cls, state: State, user_code: UserCode) -> Self:
+        check_claimed_size(FittedState.least_numel(**state["sizes"]), state["state"])
         fitted = FittedState(**state["sizes"])
         fitted.load_state_dict(from_saved_names(state["state"]))
         posterior = cls(user_object(state, user_code, "prior", "the prior"), fitted.requires_grad_(False))

@@ -8,7 +8,15 @@ from torch import Tensor
 
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Posterior, listed, outcome
-from laplacebnn.core.serialize import PickleOnly, State, UserCode, load_weights, restore, user_object
+from laplacebnn.core.serialize import (
+    PickleOnly,
+    State,
+    UserCode,
+    check_claimed_size,
+    load_weights,
+    restore,
+    user_object,
+)
 from laplacebnn.data.inputs import as_tensor
 from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.prediction.sampled import SampledPosterior, log_prob_of_values, training_log_joint
@@ -113,6 +121,7 @@ class VariationalPosterior(SampledPosterior):
         model = restore(state["model"], user_code)
         tensors = from_saved_names(state["state"])
         whitening = Whitening(tensors["whitening.loc"], tensors["whitening.scale"])
+        check_claimed_size(state["family"].least_numel(len(whitening.loc)), tensors)
         q = state["family"].build(whitening, model.discrete_ranges)
         load_weights(q, tensors, "net" if model.has_predictive else "density")
         if "base" in state:

@@ -4,16 +4,27 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from itertools import pairwise
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from laplacebnn.core.devices import CPU, as_device
+from laplacebnn.core.buffers import concatenate
+from laplacebnn.core.devices import CPU, as_device, check_device
 from laplacebnn.core.errors import check_choice, check_count
 from laplacebnn.core.posterior import Immutable, outcome
 from laplacebnn.core.runtime import differentiable, seeded
-from laplacebnn.core.serialize import PickleOnly, State, Stateful, UserCode, load_weights, option_fields, user_object
+from laplacebnn.core.serialize import (
+    PickleOnly,
+    State,
+    Stateful,
+    UserCode,
+    check_claimed_size,
+    load_weights,
+    option_fields,
+    user_object,
+)
 from laplacebnn.data.inputs import as_tensor, check_finite
 from laplacebnn.likelihoods.bernoulli import Bernoulli
 from laplacebnn.likelihoods.gaussian import Gaussian
@@ -101,6 +112,15 @@ class VAE:
         like = torch.empty(0, dtype=dtype, device=device)
         return Autoencoder(tuple(shape), self.latent, encoder, decoder, self.likelihood, flow, hidden, like)
 
+    def _least_numel(self, size: int) -> int:
+        """Return a lower bound on the weights that `_build_network` makes for rows of `size` values."""
+        hidden: Any = self.hidden or ()
+        flow_layers = self.posterior.layers if isinstance(self.posterior, FlowFamily) else 0
+        head_outputs = (2 + flow_layers) * self.latent
+        encoder_widths = [size, *hidden, head_outputs] if self.encoder is None else [1, head_outputs]
+        decoder_widths = [self.latent, *hidden[::-1], size] if self.decoder is None else [1, size]
+        return sum(map(math.prod, [*pairwise(encoder_widths), *pairwise(decoder_widths)]))
+
     def _dtype_and_device(self, rows: Rows) -> tuple[torch.dtype, torch.device]:
         """Return the dtype and device of the user's parameters, or else of their buffers, or else of the data."""
         modules = self._user_modules().values()
@@ -122,6 +142,7 @@ class VAE:
             rows = Rows(x)
             rows.cache()
             dtype, device = self._dtype_and_device(rows)
+            check_device(device)
             with seeded(seed, device), seeded(seed, rows.device):
                 network = self._build_network(rows.shape, dtype, device)
                 run = train_autoencoder(network, rows, self.batch_size, self.steps, self.learning_rate, progress)
@@ -169,13 +190,13 @@ class FittedVAE(Immutable, Stateful):
         """Check `x` against the fit, apply `function` to each batch of it, and concatenate the results."""
         network = self.network
         with seeded(seed, network.centre.device):
-            rows = Rows(x)
+            rows = Rows(x, ordered=True)
             if rows.shape != network.shape:
                 raise ValueError(f"The rows of x have shape {rows.shape}, but the VAE was fitted to {network.shape}.")
             if rows.columns and self.columns and rows.columns != self.columns:
                 raise ValueError(f"x has the columns {rows.columns}, but the VAE was fitted to {self.columns}.")
             batches = rows.checked(self.options.batch_size, network.centre, network.binary)
-            return torch.cat([function(batch) for batch in batches])
+            return concatenate(map(function, batches))
 
     def _expectation(self, function: Callable[[Tensor], Tensor], x: Any, samples: int, seed: int | None) -> Tensor:
         """Estimate the mean of `function(z)` under q(z | x) for each row, by antithetic sampling.
@@ -225,7 +246,7 @@ class FittedVAE(Immutable, Stateful):
         if z.shape[1:] != (self.network.latent,):
             raise ValueError(f"z must have shape [rows, {self.network.latent}], but it has {tuple(z.shape)}.")
         check_finite(z, "z")
-        return torch.cat([self.network.mean(batch) for batch in z.split(self.options.batch_size)])
+        return concatenate(map(self.network.mean, z.split(self.options.batch_size)), len(z))
 
     @torch.no_grad()
     def generate(self, n: int, *, noise: bool = True, seed: int | None = None) -> Tensor:
@@ -275,6 +296,9 @@ class FittedVAE(Immutable, Stateful):
         user_modules = {name: user_object(state, user_code, name, f"your {name}") for name in state["own"]}
         options = VAE(**state["options"], **user_modules)
         like = state["state"]["centre"]
+        if math.prod(state["shape"]) != len(like):
+            raise ValueError(f"The saved VAE claims rows of shape {state['shape']}, which its tensors do not match.")
+        check_claimed_size(options._least_numel(len(like)), state["state"])
         template = replace(options, **state.get("trained_modules", {}))
         network = template._build_network(state["shape"], like.dtype, like.device)
         load_weights(network, state["state"], "= or ".join(user_modules))

@@ -17,7 +17,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from laplacebnn.core.errors import ConvergenceWarning, check_choice, check_count, check_positive, positive_values, warn
 from laplacebnn.core.estimator_state import StatefulEstimator
 from laplacebnn.core.runtime import progress_bar, unchanged_on_failure
-from laplacebnn.core.serialize import State
+from laplacebnn.core.serialize import State, UserCode
+from laplacebnn.data.inputs import check_unmasked
 from laplacebnn.variational.topics import kernels
 from laplacebnn.variational.topics.coherence import mean_npmi
 from laplacebnn.variational.topics.collapsed import Collapsed
@@ -146,6 +147,13 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StatefulEstimator, 
         check_is_fitted(self)
         return super().to_state()
 
+    @classmethod
+    def from_state(cls, state: State, user_code: UserCode) -> Self:
+        model = super().from_state(state, user_code)
+        if model.components_.shape != (model._topics, model.n_features_in_):
+            raise ValueError("The saved LDA claims numbers of topics and words that its components do not have.")
+        return model
+
     @property
     def _n_features_out(self) -> int:
         return len(self.components_)
@@ -164,6 +172,7 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StatefulEstimator, 
                 raise ValueError(f"{name} must be a finite number of at least 0, but it is {getattr(self, name)!r}.")
 
     def _validate_counts(self, X: Any, reset: bool = False) -> sparse.csr_array:
+        check_unmasked(X, "X")
         check_structure(X)
         return clean_counts(validate_data(self, X, reset=reset, accept_sparse=("csr", "coo")))
 
@@ -172,6 +181,11 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StatefulEstimator, 
         given = getattr(self, name)
         if given is None or (isinstance(given, str) and given == "auto"):
             return 1 / self.n_components
+        if np.asarray(given, dtype=object).ndim > 1:
+            raise ValueError(
+                f"{name} is a matrix of shape {np.shape(given)}, but it must be one number or a vector of {size}. "
+                "All topics share one prior on words, and all documents one on topics, so it cannot seed topics."
+            )
         prior = np.array(positive_values(name, given))
         if prior.shape not in ((), (size,)) or not 1e-8 <= prior.min() <= prior.max() <= 1e8:
             raise ValueError(
