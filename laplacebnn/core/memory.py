@@ -1,6 +1,9 @@
 """Memory limits and batch sizes."""
 
+import math
 import os
+from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -11,7 +14,7 @@ BATCH_NUMEL = {"cpu": 2**22}
 #: The same for every other device, which is fastest on large batches.
 ACCELERATOR_BATCH_NUMEL = 2**27
 
-#: The default memory limit, as a fraction of a GPU's or the host's memory, and in bytes where that is unknown.
+#: The default memory limit, as a fraction of a GPU's, host's or container's memory, and in bytes where that is unknown.
 GPU_MEMORY_FRACTION = 0.8
 HOST_MEMORY_FRACTION = 0.5
 FALLBACK_LIMIT_BYTES = 8e9
@@ -30,8 +33,38 @@ def memory_limit(device: torch.device) -> float:
     if device.type == "cuda":
         return GPU_MEMORY_FRACTION * torch.cuda.get_device_properties(device).total_memory
     if os.name == "posix":
-        return HOST_MEMORY_FRACTION * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return HOST_MEMORY_FRACTION * min(physical, _cgroup_limit())
     return FALLBACK_LIMIT_BYTES
+
+
+@cache
+def _cgroup_limit(root: Path = Path("/")) -> float:
+    """Return the least memory limit in bytes of this process's control groups and their ancestors, or infinity.
+
+    That is how Linux limits a container or a batch job.
+    """
+    files = []
+    for line in _read_text(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:  # version 2
+            mount, name = "sys/fs/cgroup", "memory.max"
+        elif "memory" in controllers.split(","):  # version 1
+            mount, name = "sys/fs/cgroup/memory", "memory.limit_in_bytes"
+        else:
+            continue
+        # A container may see its own group at the mount itself, which is the last of these.
+        relative = Path(group.lstrip("/"))
+        files += [root / mount / folder / name for folder in (relative, *relative.parents)]
+    return min((int(text) for text in map(_read_text, files) if text.isdecimal()), default=math.inf)
+
+
+def _read_text(path: Path) -> str:
+    """Return a file's stripped text, or "" if it cannot be read."""
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
 
 
 def check_memory(needed: float, device: torch.device, what: str, remedy: str) -> None:

@@ -1,5 +1,6 @@
 """Progress bars, seeds and torch's modes: wrappers that leave the user's state as they found it."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -14,12 +15,23 @@ from laplacebnn.core.errors import check_count
 
 #: A progress bar appears only after this long.
 QUIET_SECONDS = 1.0
+#: A log keeps every drawing of a bar, so there it is drawn only this often.
+LOG_INTERVAL_SECONDS = 60.0
+
+
+def _can_redraw() -> bool:
+    """Return whether stderr is a terminal or a notebook, where a bar is drawn over itself."""
+    in_notebook = "ipykernel" in sys.modules or "marimo" in sys.modules
+    return in_notebook or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
 
 
 def progress_bar(label: str, shown: bool, items: Iterable[Any] | None = None, **options: Any) -> tqdm:
     """Return a tqdm bar over `items` that appears after `QUIET_SECONDS`, and in a distributed job only on rank 0."""
     if shown and distributed.is_available() and distributed.is_initialized():
         shown = distributed.get_rank() == 0
+    if shown and not _can_redraw():
+        # With miniters=1 tqdm's monitor thread forces no drawing, and at position 0 it moves no cursor.
+        options |= {"mininterval": LOG_INTERVAL_SECONDS, "miniters": 1, "position": 0}
     return tqdm(items, desc=label, disable=not shown, delay=QUIET_SECONDS, leave=False, **options)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.core.devices import CPU
+from laplacebnn.core.devices import CPU, check_device
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.runtime import seeded
 from laplacebnn.core.serialize import PickleOnly, State, UserCode, user_object
@@ -61,6 +61,7 @@ class Density(BaseModel):
         values = as_tensor(init if has_axes else [float(init)] * self.dim, "init")
         if values.shape[-1] != self.dim or values.ndim > 2:
             raise ValueError(f"init must have shape ({self.dim},) or (n, {self.dim}), not {tuple(values.shape)}.")
+        check_device(values.device)
         check_finite(values, "init")
         points, inside = self.unconstrain(values.detach().double().reshape(-1, self.dim))
         if not inside.all():

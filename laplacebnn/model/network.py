@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
-from laplacebnn.core.devices import moved
+from laplacebnn.core.devices import check_device, moved
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.torch_compat import UnfusedWeightNorm, is_batch_norm, may_use_weight_norm, set_parameter
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows
@@ -321,6 +321,7 @@ def _check_module(module: nn.Module) -> None:
                 "the rest of its batch. Use track_running_stats=True, or LayerNorm."
             )
     for name, value in module.named_parameters():
+        check_device(value.device)
         if isinstance(value, nn.UninitializedParameter):
             raise ValueError(f"The lazy parameter {name!r} has no shape yet. Run the network once first.")
         # The sum is the quicker test, but it can overflow where every entry is finite.

@@ -6,6 +6,8 @@ of `csr_arrays`.
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy import float32, ndarray
@@ -15,7 +17,15 @@ try:
 except ImportError as error:
     raise ImportError('LDA needs numba. Install it with: pip install "laplacebnn[topics]"') from error
 
-compiled = numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+
+def compiled(function: Callable[..., Any]) -> Any:
+    """Compile a kernel on its first call, and keep the code on disk if there is a writable folder for it."""
+    options: dict[str, Any] = {"nogil": True, "fastmath": True, "error_model": "numpy"}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:
+        return numba.njit(**options)(function)
+
 
 # A Python float would promote the arithmetic to float64.
 ZERO = float32(0)
