@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
 from torch.distributions import biject_to
 from torch.distributions.constraints import Constraint
@@ -30,6 +31,11 @@ def set_parameter(module: nn.Module, name: str, value: Tensor) -> None:
 def has_hooks(module: nn.Module) -> bool:
     """Return whether the module, or any module inside it, has a forward hook or a forward pre-hook."""
     return any(submodule._forward_hooks or submodule._forward_pre_hooks for submodule in module.modules())
+
+
+def inside_transform() -> bool:
+    """Return whether the caller runs inside a `torch.func` transform, or under forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_batch_norm(module: nn.Module) -> bool:
@@ -87,8 +93,19 @@ def _graph_nodes(output: Tensor) -> Iterator[Any]:
 
 
 def has_custom_backward(output: Tensor) -> bool:
-    """Return whether the graph of `output` has an `autograd.Function` that is written in Python."""
-    return any(isinstance(node, BackwardCFunction) for node in _graph_nodes(output))
+    """Return whether the graph of `output` has a backward pass that may have no derivative of its own.
+
+    That is an `autograd.Function` written in Python, or an `EmbeddingBag`.
+    """
+    nodes = _graph_nodes(output)
+    return any(isinstance(node, BackwardCFunction) or node.name().startswith("EmbeddingBag") for node in nodes)
+
+
+def has_sparse_gradient(output: Tensor) -> bool:
+    """Return whether the graph of `output` has an embedding that was called with `sparse=True`."""
+    return any(
+        node.name().startswith("Embedding") and getattr(node, "_saved_sparse", False) for node in _graph_nodes(output)
+    )
 
 
 def has_nonsmooth_operation(output: Tensor) -> bool:

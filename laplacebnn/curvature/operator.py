@@ -15,7 +15,7 @@ from laplacebnn.curvature.jacobians.blocks import Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianNumel, JacobianProvider
 from laplacebnn.curvature.products import check_second_derivatives, curvature_product
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.curvature.types import CurvatureType
+from laplacebnn.curvature.types import CurvatureType, SampledFisher
 from laplacebnn.data.batch import Batch
 from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
 from laplacebnn.model.model import Model
@@ -119,9 +119,9 @@ class CurvatureOperator:
         network = self.problem.network
         numel = self.jacobian_numel
         what = f"The Jacobian of one row, {self.n_directions:,} output directions by {network.size:,} weights,"
-        remedy = 'Use curvature="sampled_fisher".'
-        if len({parameter.layer for parameter in network.slices}) > 1:
-            remedy = 'Use curvature="sampled_fisher", or restrict the model to its last layer.'
+        remedy = "Restrict the model to fewer weights."
+        if self.n_directions > SampledFisher.samples:
+            remedy = 'Use curvature="sampled_fisher" with one beta, and structure="full", "kron" or "diag".'
         if numel.per_direction and self.n_directions > MAX_BACKWARD_PASSES:
             raise TooLargeError(f"{what} needs more than {MAX_BACKWARD_PASSES:,} backward passes. {remedy}")
         per_direction = numel.per_direction + (numel.diagonal_workspace if dense_blocks else 0)

@@ -9,6 +9,10 @@ from torch import Tensor
 
 #: What a network is called with: one tensor, positional arguments or keyword arguments.
 Inputs: TypeAlias = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
+#: How to pass examples that differ in size.
+RAGGED_REMEDY = (
+    "Pad examples that differ in size: make each graph one row, with a dense adjacency matrix in place of edge_index."
+)
 
 
 def column_names(value: Any) -> tuple[str, ...] | None:
@@ -104,7 +108,7 @@ def as_inputs(x: Any) -> Inputs:
         return as_tensor(x, "x")
     lengths = [len(tensor) for tensor in tensors_of(inputs)]
     if len(set(lengths)) != 1:
-        raise ValueError(f"The inputs in x have {lengths} rows. Give each one row per example.")
+        raise ValueError(f"The inputs in x have {lengths} rows. Give each one row per example. {RAGGED_REMEDY}")
     return inputs
 
 

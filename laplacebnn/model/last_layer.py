@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from laplacebnn.core.checks import differ, fixed_direction, perturbed
 from laplacebnn.core.torch_compat import in_place_count, last_uses
 from laplacebnn.data.inputs import Inputs, count_rows, take_rows
+from laplacebnn.model.derivatives import last_uses_before_derivatives
 from laplacebnn.model.network import FEATURES, Network, ParameterSlice
 from laplacebnn.model.subsets import FreeEntries, as_free
 
@@ -61,8 +62,9 @@ def _in_order_of_use(network: Network, example_x: Inputs) -> list[ParameterSlice
     """Sort the free parameters by their last use in the forward pass. Unused parameters come first."""
     leaves = [piece.detach().requires_grad_() for piece in _starting_pieces(network)]
     with network.use_weights(leaves):
-        output = network.run(example_x)
-    last_use = dict(zip(network.slices, last_uses(output, leaves)))
+        # A derivative in the forward pass uses the layers again, in reverse, so the graph would give the first as last.
+        uses = last_uses_before_derivatives(network, example_x) or last_uses(network.run(example_x), leaves)
+    last_use = dict(zip(network.slices, uses))
     return sorted(network.slices, key=lambda parameter: last_use[parameter])
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
+from laplacebnn.core.checks import fixed_noise
 from laplacebnn.core.devices import moved
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.torch_compat import UnfusedWeightNorm, is_batch_norm, may_use_weight_norm, set_parameter
@@ -153,6 +155,9 @@ class Network:
         self._has_recurrence = any(isinstance(submodule, nn.RNNBase) for submodule in module.modules())
         self._has_attention = any(isinstance(submodule, nn.MultiheadAttention) for submodule in module.modules())
         self._has_weight_norm = may_use_weight_norm(module)
+        self._has_sparse_embedding = bool(_sparse_embeddings(module))
+        # Whether the forward pass calls autograd, and leaves it to its caller to turn that on. `call` finds out.
+        self._needs_autograd = False
 
     def with_classes_last(self, class_dim: int) -> "Network":
         """Return a network that shares this module, and moves the axis `class_dim` of its output to the end."""
@@ -243,6 +248,11 @@ class Network:
             for backend in (torch.backends.cudnn, torch.backends.mkldnn):
                 stack.callback(setattr, backend, "enabled", backend.enabled)
                 backend.enabled = False  # type: ignore[attr-defined]
+        if self._has_sparse_embedding:
+            # A sparse gradient cannot flow back into the flat vector. The dense one has the same values.
+            for embedding in _sparse_embeddings(self.module):
+                stack.callback(setattr, embedding, "sparse", True)
+                embedding.sparse = False
 
     def run(self, x: Inputs) -> Tensor:
         """Return the output [rows, ...], with at least two axes, at the weights that `use_weights` has set."""
@@ -257,22 +267,42 @@ class Network:
 
     def run_raw(self, x: Inputs) -> Tensor:
         """Return the module's output tensor, with the classes last, and with no check or repair of its shape."""
-        x = map_inputs(Tensor.clone, x)  # the module may work in place
-        if isinstance(x, dict) and FEATURES in x:
-            output = self.head(x[FEATURES])
-        elif isinstance(x, dict) and self._forward_accepts(**x):
-            output = self.module(**x)
-        elif isinstance(x, tuple) and self._forward_accepts(*x):
-            output = self.module(*x)
-        else:
-            output = self.module(x)
+        output = self.call(x)
         if not isinstance(output, Tensor):
             output = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
         if not isinstance(output, Tensor):
             raise TypeError("The network must return a tensor, or an object with `.logits`.")
+        if output.requires_grad and not torch.is_grad_enabled():
+            output = output.detach()  # the forward pass turned autograd on for a derivative of its own
         if self.class_dim == -1 or output.ndim < 3:
             return output
         return output.movedim(self.class_dim, -1)
+
+    def call(self, x: Inputs, **keywords: Tensor) -> Any:
+        """Return whatever the module returns for `x`, with any further keyword arguments.
+
+        A forward pass that fails for want of a graph is run with autograd on, and on inputs that require grad.
+        """
+        if not self._needs_autograd:
+            try:
+                return self._forward(map_inputs(Tensor.clone, x), keywords)  # the module may work in place
+            except (RuntimeError, ValueError, AssertionError) as error:
+                if not re.search("requires?[ _]grad", str(error)):
+                    raise
+        x = map_inputs(lambda tensor: tensor.clone().requires_grad_(tensor.is_floating_point()), x)
+        with torch.enable_grad():
+            output = self._forward(x, keywords)
+        self._needs_autograd = True
+        return output
+
+    def _forward(self, x: Inputs, keywords: dict[str, Tensor]) -> Any:
+        if isinstance(x, dict) and FEATURES in x:
+            return self.head(x[FEATURES])
+        if isinstance(x, dict) and self._forward_accepts(**x):
+            return self.module(**x, **keywords)
+        if isinstance(x, tuple) and self._forward_accepts(*x):
+            return self.module(*x, **keywords)
+        return self.module(x, **keywords)
 
     def _forward_accepts(self, /, *args: Any, **kwargs: Any) -> bool:
         try:
@@ -285,6 +315,26 @@ class Network:
         """Return the output [rows, ...] at `weights` [P]."""
         with self.use_weights(weights):
             return self.run(x)
+
+
+def has_user_classes(module: nn.Module) -> bool:
+    """Return whether the module is, or contains, a module of a class that is not torch's."""
+    return not all(type(submodule).__module__.startswith("torch.nn.") for submodule in module.modules())
+
+
+def without_zero_parameters(network: Network, weights: Tensor) -> Tensor:
+    """Return the weights, with noise in place of any parameter that is all zeros.
+
+    Half of a new adapter is zero, for example. That cuts off the layers before it, and so would hide them from a check.
+    """
+    pieces = []
+    for piece in network.split(weights):
+        pieces.append(piece if piece.any() else fixed_noise(piece, len(piece)) / len(piece) ** 0.5)
+    return torch.cat(pieces)
+
+
+def _sparse_embeddings(module: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
+    return [layer for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse]
 
 
 def _assign(parameter: ParameterSlice, value: Tensor) -> None:

@@ -17,8 +17,10 @@ from laplacebnn.data.batch import Batch
 from laplacebnn.data.dataset import Data
 from laplacebnn.data.inputs import Inputs, check_finite, row_size, tensors_of
 from laplacebnn.likelihoods.base import Likelihood, LossStatistics
+from laplacebnn.model.independence import check_rows_independent, sample_size
 from laplacebnn.model.last_layer import example_features, features
 from laplacebnn.model.model import Model
+from laplacebnn.model.next_token import check_labels_shifted
 from laplacebnn.model.tracing import InputCast, example_rows, find_input_cast, trace_network
 
 
@@ -91,6 +93,9 @@ class Problem:
         self.example_output = output
         model.likelihood.check_shapes(output, self.example_batch.y)
         self.network_info = trace_network(model.function, model.weights, self.example_batch.x)
+        sample = data.some_rows(sample_size(model.function, self.row_numel))
+        check_rows_independent(model.function, model.weights, sample.x)
+        check_labels_shifted(model, sample)
         if self.network_info.outputs_probabilities and model.likelihood.is_classification:
             warn("The network ends in a softmax or sigmoid, but logits are expected. Remove that last step.")
 
@@ -168,6 +173,7 @@ class Problem:
         weights = weights.detach().requires_grad_()
         with self.network.use_weights(weights):
             error = -likelihood.log_prob(self.output(likelihood, batch), batch.y).sum(dtype=torch.float64)
+            weights.grad = None  # the forward pass may have called backward() itself
             error.backward()  # a reentrant checkpoint refuses autograd.grad
         assert weights.grad is not None
         return [error.detach(), weights.grad]

@@ -13,9 +13,11 @@ from laplacebnn.core.torch_compat import (
     ends_in_softmax_or_sigmoid,
     has_custom_backward,
     has_nonsmooth_operation,
+    has_sparse_gradient,
     leaves_in_graph,
 )
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows, tensors_of
+from laplacebnn.model.derivatives import check_derivatives_keep_graph
 from laplacebnn.model.network import Network
 
 EXAMPLE_ROWS = 3
@@ -128,7 +130,7 @@ class NetworkInfo:
     nonsmooth : bool
         Whether a free weight acts through ReLU, a maximum or another operation whose derivative jumps.
     custom_backward : bool
-        Whether a free weight acts through a user's `autograd.Function`.
+        Whether a free weight acts through a backward pass that may have no derivative, as a user's own may not.
     outputs_probabilities : bool
         Whether the output comes straight from a softmax or a sigmoid.
     layers : tuple of str
@@ -155,16 +157,18 @@ class _Trace(NamedTuple):
 def trace_network(network: Network, weights: Tensor, example_x: Inputs) -> NetworkInfo:
     """Run the network on the example inputs, and return what that shows.
 
-    Raise ValueError if the output is not finite, if it is random or mixes rows, or if gradients miss a weight.
+    Raise ValueError if the output is not finite, or if gradients miss a weight or a part of the output.
     """
     leaves = _leaves(network, weights)
     output, modules, row_numel = _trace(network, leaves, example_x)
     if not output.isfinite().all():
         raise ValueError("The network's output is NaN or infinite at its starting weights. Check x and the network.")
+    if has_sparse_gradient(output):
+        raise ValueError("The network's own code calls an embedding with sparse=True. Pass sparse=False there.")
+    check_derivatives_keep_graph(network, leaves, example_x)
     has_gradient = leaves_in_graph(output, leaves)
     if not all(has_gradient):
         has_gradient = _check_gradients(network, leaves, example_x, output.detach())
-    _check_rows_independent(network, weights, example_x, output.detach())
     layers = dict.fromkeys(parameter.layer for parameter, used in zip(network.slices, has_gradient) if used)
     return NetworkInfo(
         nonsmooth=has_nonsmooth_operation(output),
@@ -234,16 +238,6 @@ def _check_precision(module: nn.Module, output: Tensor) -> None:
         )
 
 
-@torch.no_grad()
-def _check_rows_independent(network: Network, weights: Tensor, example_x: Inputs, output: Tensor) -> None:
-    """Refuse a network whose other rows' outputs change when it runs again without the first row."""
-    if differ(output[1:], network(weights, take_rows(example_x, slice(1, None)))):
-        raise ValueError(
-            "A row's output changes from call to call, or with the rest of its batch, even in eval mode. "
-            "Remove the randomness or the batch statistics, and put rows first (batch_first=True)."
-        )
-
-
 def _check_gradients(network: Network, leaves: list[Tensor], example_x: Inputs, output: Tensor) -> list[bool]:
     """Return whether each free parameter gets a gradient in a backward pass.
 
@@ -260,7 +254,7 @@ def _check_gradients(network: Network, leaves: list[Tensor], example_x: Inputs, 
         pieces = [leaf if reached else perturbed(leaf) for leaf, reached in zip(leaves, has_gradient)]
         with network.use_weights(pieces):
             output_moves = differ(output, network.run(example_x))
-    # A random network's output moves anyway, and `_check_rows_independent` has the right message for that.
+    # A random network's output moves anyway, and `check_rows_independent` has the right message for that.
     is_repeatable = not differ(output, second_output.detach())
     if (output_moves and is_repeatable) or not any(has_gradient):
         names = [parameter.name for parameter, reached in zip(network.slices, has_gradient) if not reached]
@@ -268,6 +262,7 @@ def _check_gradients(network: Network, leaves: list[Tensor], example_x: Inputs, 
             names = [*names[:_MAX_NAMES_SHOWN], "..."]
         raise ValueError(
             f"No gradient reaches {', '.join(names)}: they are unused, detached "
-            "or under no_grad. Freeze them with requires_grad_(False), or let gradients through."
+            "or under no_grad. Freeze them with requires_grad_(False), or let gradients through. "
+            "A derivative in the forward pass needs create_graph=True."
         )
     return has_gradient

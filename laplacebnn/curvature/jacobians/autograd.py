@@ -93,8 +93,8 @@ def _flat_gradient(output: Tensor, direction: Tensor, leaves: list[Tensor], crea
     elif create_graph:
         gradients = torch.autograd.grad(inner_product(output, direction), leaves, create_graph=True, allow_unused=True)
     else:
+        for leaf in leaves:
+            leaf.grad = None  # left by the last direction, or by a backward() in the forward pass
         inner_product(output, direction).backward(retain_graph=True)  # a reentrant checkpoint refuses autograd.grad
         gradients = [leaf.grad for leaf in leaves]
-        for leaf in leaves:
-            leaf.grad = None
     return torch.cat([torch.zeros_like(leaf) if grad is None else grad for grad, leaf in zip(gradients, leaves)])

@@ -246,6 +246,39 @@ class HeadBlock(LayerBlock):
         return self.hessian_sqrt.diagonal().amax(1) > 0
 
 
+class ImageHeadBlock(LayerBlock):
+    """The block of a convolution whose output [n, O, *pixels] is the network's, with one direction for each entry.
+
+    A direction then reaches one row of the weights through one patch, so no backward pass and no g is needed.
+    `scales` [n, O, T] has the length of each direction. There must be several pixels.
+    """
+
+    def __init__(self, indices: Tensor, a: Tensor, scales: Tensor) -> None:
+        self.indices = indices
+        self.a = a
+        self.scales = scales
+        self.convolution = True
+
+    def dense(self) -> Tensor:
+        by_channel = torch.diag_embed(self.scales.mT, dim1=1, dim2=3)  # [n, O, T, O]
+        return (by_channel[..., None] * self.a[:, None, :, None]).flatten(1, 2)
+
+    def to(self, dtype: torch.dtype) -> Block:
+        return ImageHeadBlock(self.indices, self.a.to(dtype), self.scales.to(dtype))
+
+    def jvp(self, vectors: Tensor) -> Tensor:
+        return (torch.einsum("nti,soi->snot", self.a, vectors) * self.scales).flatten(2)
+
+    def vjp(self, vectors: Tensor) -> Tensor:
+        return torch.einsum("snot,nti->soi", vectors.unflatten(2, self.scales.shape[1:]) * self.scales, self.a)
+
+    def covariance(self, variances: Tensor, left: Tensor | None, right: Tensor | None, group: int) -> Tensor:
+        return Block.covariance(self, variances, left, right, group)
+
+    def _output_factor(self, n_betas: int) -> Tensor:
+        return torch.diag_embed(self.scales.square().unflatten(2, (-1, n_betas)).sum((0, 2)).T)
+
+
 @dataclass(frozen=True)
 class Jacobian:
     """The gradients [n, K, P] of each row's outputs along K directions.

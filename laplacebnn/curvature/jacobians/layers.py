@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from laplacebnn.core.torch_compat import convolution_padding
-from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, HeadBlock, LayerBlock
-from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
+from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, HeadBlock, ImageHeadBlock, LayerBlock
+from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.model.network import Network, ParameterSlice
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -47,6 +47,11 @@ class Layer(ABC):
         self.slices = [parameter for parameter in (weight, bias) if parameter is not None]
         self.indices = [weight_indices(self.slices)]
         self.has_kronecker_factors = False
+
+    @property
+    def has_own_forward(self) -> bool:
+        """Whether the user has replaced torch's `forward`, so that the layer may change its input or its output."""
+        return not getattr(self.module.forward, "__module__", "").startswith("torch.nn.modules.")
 
     @abstractmethod
     def blocks(self, inputs: list[Tensor], gradients: list[Tensor], rows: int) -> list[Block]:
@@ -144,6 +149,12 @@ class Convolution(Linear):
 
     def channels_last(self, output: Tensor) -> Tensor:
         return output.movedim(1, -1)
+
+    def image_head_block(self, x: Tensor, hessian_sqrt: DiagonalSqrt) -> ImageHeadBlock:
+        """Return the block for input `x`, if the layer's output is the network's, with the channels first."""
+        a = self._inputs(x, len(x))[0]
+        scales = hessian_sqrt.mix(a.new_ones(len(a), 1, hessian_sqrt.count))
+        return ImageHeadBlock(self.indices[0], a, scales.reshape(len(a), len(self.indices[0]), a.shape[1]))
 
     def _patches(self, x: Tensor) -> Tensor:
         """Return a view of the padded input as [batch, channels, *positions, *kernel]."""

@@ -1,20 +1,21 @@
 """Choosing the fast or the general path for each weight's Jacobian, and checking the result against plain autograd."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from laplacebnn.core.checks import agree, fixed_noise
 from laplacebnn.core.torch_compat import has_hooks
 from laplacebnn.curvature.jacobians.autograd import autograd_vjp, jacobian_by_rows, jacobian_by_vmap
-from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, HeadBlock, Jacobian, LayerBlock
+from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, HeadBlock, ImageHeadBlock, Jacobian, LayerBlock
 from laplacebnn.curvature.jacobians.layers import Layer, find_layers, weight_indices
-from laplacebnn.curvature.jacobians.recording import BlocksByLayer, Directions, FastResult, record_blocks
+from laplacebnn.curvature.jacobians.recording import SHAPE_ERRORS, BlocksByLayer, Directions, FastResult, record_blocks
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows, tensors_of
-from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
-from laplacebnn.model.network import Network, ParameterSlice
+from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
+from laplacebnn.model.network import Network, ParameterSlice, has_user_classes, without_zero_parameters
 
 #: When to compare the fast path with autograd.
 _Check: TypeAlias = Literal["always", "never", "if needed"]
@@ -65,7 +66,7 @@ class JacobianProvider:
         self.layers = [layer for layer in layers or find_layers(network) if layer.name in fast]
         covered = {parameter for layer in self.layers for parameter in layer.slices}
         self.other_parameters = [parameter for parameter in network.slices if parameter not in covered]
-        self._has_user_code = _has_user_code(network.module)
+        self._has_user_code = has_user_classes(network.module) or has_hooks(network.module)
         self._vmap_works = True
         self._numel_cache: dict[Any, JacobianNumel] = {}
 
@@ -74,7 +75,7 @@ class JacobianProvider:
         """Return a provider that takes the fast path for each layer that agrees with autograd on the example."""
         layers = find_layers(network)
         candidate = cls(network, [layer.name for layer in layers], layers)
-        trial_weights = _without_zero_parameters(network, weights)
+        trial_weights = without_zero_parameters(network, weights)
         blocks = candidate._fast(trial_weights, example_x, _random_direction, create_graph=False, check="always").blocks
         provider = cls(network, [layer.name for layer in blocks], layers)
         # Save `numel` a pass. But a lone layer may be a head over positions, whose size depends on the directions.
@@ -170,8 +171,10 @@ class JacobianProvider:
     def _should_check(self, check: _Check, blocks: BlocksByLayer) -> bool:
         if check != "if needed":
             return check == "always"
-        # The user's own code may route or reorder rows in ways that the example batch did not show.
-        # That cannot affect a head, since nothing comes after it.
+        # The user's own code may route, reorder or clip values in ways that the example batch did not show.
+        if any(layer.has_own_forward for layer in blocks):
+            return True
+        # Code outside the layers cannot affect a head, since nothing comes after it.
         return self._has_user_code and not all(isinstance(found[0], HeadBlock) for found in blocks.values())
 
     def _correct_blocks(self, result: FastResult, weights: Tensor, x: Inputs) -> BlocksByLayer:
@@ -180,11 +183,12 @@ class JacobianProvider:
         u = fixed_noise(weights, len(result.output), 1, result.hessian_sqrt.count)
         detached_x = map_inputs(Tensor.detach, x)
         expected = autograd_vjp(self.network, weights, parameters, detached_x, result.hessian_sqrt.mix(u))[0]
-        found = torch.zeros_like(weights)
-        with torch.no_grad():
-            for blocks in result.blocks.values():
-                for block in blocks:
-                    found[block.indices] = block.vjp(u.transpose(0, 1))[0]
+        found = torch.full_like(weights, torch.nan)
+        for blocks in result.blocks.values():
+            for block in blocks:
+                rows = len(block.a) if isinstance(block, HeadBlock) else len(u)
+                with torch.no_grad(), suppress(*SHAPE_ERRORS):
+                    found[block.indices] = block.vjp(u.view(1, rows, -1))[0]
         overall = expected.norm()
         pieces = zip(parameters, expected.split([parameter.size for parameter in parameters]))
         correct = {parameter for parameter, piece in pieces if agree(found[parameter.span], piece, overall)}
@@ -230,7 +234,8 @@ class JacobianProvider:
             if isinstance(block, LayerBlock):
                 positions = block.a.shape[1]
                 inputs += positions * n_inputs
-                per_direction += positions * n_outputs
+                if not isinstance(block, ImageHeadBlock):
+                    per_direction += positions * n_outputs
                 if not block.has_one_position:
                     diagonal_workspace = max(diagonal_workspace, n_outputs * n_inputs)
             else:
@@ -239,12 +244,6 @@ class JacobianProvider:
             if not layer.has_kronecker_factors:  # its dense block is made from the gradient at its output
                 per_direction += len(layer.slices[0].value)
         return JacobianNumel(inputs, per_direction, diagonal_workspace, positions=1)
-
-
-def _has_user_code(module: nn.Module) -> bool:
-    """Return whether the module has hooks, or contains a module of a class that is not torch's."""
-    only_torch = all(type(submodule).__module__.startswith("torch.nn.") for submodule in module.modules())
-    return not only_torch or has_hooks(module)
 
 
 def _shapes(x: Inputs) -> tuple[torch.Size, ...]:
@@ -256,26 +255,18 @@ def _random_direction(output: Tensor) -> HessianSqrt:
     return HessianSqrt(fixed_noise(output, len(output), 1, output[0].numel()))
 
 
-class _SeparableRandomDirection(HessianSqrt):
-    """Like `_random_direction`, but it can be split into one direction for each position."""
+class _SeparableRandomDirection(DiagonalSqrt):
+    """Stands in for a diagonal B where only sizes are wanted. It has one direction, to cost one backward pass."""
 
     def __init__(self, output: Tensor) -> None:
-        super().__init__(_random_direction(output).dense())
+        super().__init__(fixed_noise(output, *output.shape))
+        self.count = 1
+
+    def dense(self) -> Tensor:
+        return self._entries[:, None]
 
     def by_position(self, positions: int) -> HessianSqrt:
         return HessianSqrt(self.dense().reshape(len(self.dense()) * positions, 1, -1))
-
-
-def _without_zero_parameters(network: Network, weights: Tensor) -> Tensor:
-    """Return the weights, with noise in place of any parameter that is all zeros.
-
-    Half of a new adapter is zero, for example. That stops all gradients to the layers before it, and so would hide
-    an error in their fast path.
-    """
-    pieces = []
-    for piece in network.split(weights):
-        pieces.append(piece if piece.any() else fixed_noise(piece, len(piece)) / len(piece) ** 0.5)
-    return torch.cat(pieces)
 
 
 def _agree_on_each(parameters: list[ParameterSlice], found: Tensor, expected: Tensor) -> bool:
@@ -291,6 +282,8 @@ def _first_of_two_rows(block: Block) -> Block:
     if isinstance(block, HeadBlock):
         positions = len(block.a) // 2
         return HeadBlock(block.indices, block.a[:positions], block.hessian_sqrt.take(list(range(positions))))
+    if isinstance(block, ImageHeadBlock):
+        return ImageHeadBlock(block.indices, block.a[:1], block.scales[:1])
     if isinstance(block, LayerBlock):
         return LayerBlock(block.indices, block.a[:1], block.g[:1], block.convolution)
     return DenseBlock(block.indices, block.dense()[:1])

@@ -7,17 +7,19 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from laplacebnn.core.torch_compat import in_place_count
+from laplacebnn.core.torch_compat import in_place_count, inside_transform
 from laplacebnn.curvature.jacobians.autograd import inner_product
-from laplacebnn.curvature.jacobians.blocks import Block, HeadBlock, LayerBlock
-from laplacebnn.curvature.jacobians.layers import Layer, Linear
+from laplacebnn.curvature.jacobians.blocks import Block, HeadBlock, ImageHeadBlock, LayerBlock
+from laplacebnn.curvature.jacobians.layers import Convolution, Layer, Linear
 from laplacebnn.data.inputs import Inputs
-from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
+from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.model.network import Network
 
 #: Chooses each row's directions, given the network's output.
 Directions: TypeAlias = Callable[[Tensor], HessianSqrt]
 BlocksByLayer: TypeAlias = dict[Layer, list[Block]]
+#: What a layer's formulas raise if a subclass has other shapes or dtypes than the torch layer that it extends.
+SHAPE_ERRORS = (RuntimeError, ValueError, IndexError)
 
 
 class FastResult(NamedTuple):
@@ -58,7 +60,8 @@ def record_blocks(
         hessian_sqrt = directions(output.detach())
         blocks: BlocksByLayer = {}
         if len(layers) == 1 and len(layers[0].slices) == len(network.slices):  # no other weights are free
-            blocks = _head_over_positions(calls, output, hessian_sqrt)
+            with suppress(*SHAPE_ERRORS):
+                blocks = _head_over_positions(calls, output, hessian_sqrt)
         if not blocks:
             blocks = _blocks_over_rows(calls, output, hessian_sqrt, create_graph)
     return FastResult(output if create_graph else output.detach(), hessian_sqrt, blocks)
@@ -68,8 +71,8 @@ def _recording_hook(calls: list[_Call], create_graph: bool) -> Callable[..., Ten
     """Return a forward hook that appends each call to `calls`, and puts the layer's output into the graph."""
 
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-        x = (*args, *kwargs.values())[0]
-        if not isinstance(output, Tensor) or not isinstance(x, Tensor):
+        x = (*args, *kwargs.values(), None)[0]
+        if not isinstance(output, Tensor) or not isinstance(x, Tensor) or inside_transform():
             return output
         if not output.requires_grad:
             output = output.detach().requires_grad_()
@@ -81,9 +84,10 @@ def _recording_hook(calls: list[_Call], create_graph: bool) -> Callable[..., Ten
 
 
 def _head_over_positions(calls: _CallsByLayer, output: Tensor, hessian_sqrt: HessianSqrt) -> BlocksByLayer:
-    """Return the only free layer's block with each token or pixel as a row, or nothing if that is not possible.
+    """Return the block of the only free layer if it is a head over tokens or pixels, or else nothing.
 
-    The layer's output must be the network's output [n, ..., C], and no direction may span two positions.
+    The layer's output must be the network's, and no direction may span two positions. If that output is
+    [n, ..., C], each position becomes a row.
     """
     if not calls or output.ndim <= 2:
         return {}
@@ -91,9 +95,10 @@ def _head_over_positions(calls: _CallsByLayer, output: Tensor, hessian_sqrt: Hes
     if len(layer_calls) > 1 or not isinstance(layer, Linear) or not layer.has_kronecker_factors or layer.groups != 1:
         return {}
     call = layer_calls[0]
-    is_output = _is_same_view(layer.channels_last(call.output_copy), output) and in_place_count(output) == 0
-    if not is_output or len(call.input) != len(output):
+    if in_place_count(output) != 0 or len(call.input) != len(output):
         return {}
+    if not _is_same_view(layer.channels_last(call.output_copy), output):
+        return _image_head(layer, call, output, hessian_sqrt)
     by_position = hessian_sqrt.by_position(output.shape[1:-1].numel())
     if by_position is None:
         return {}
@@ -101,6 +106,17 @@ def _head_over_positions(calls: _CallsByLayer, output: Tensor, hessian_sqrt: Hes
     if not _has_consistent_shapes(block) or len(block.a) != output.shape[:-1].numel():
         return {}
     return {layer: [block]}
+
+
+def _image_head(layer: Layer, call: _Call, output: Tensor, hessian_sqrt: HessianSqrt) -> BlocksByLayer:
+    """Return the block of a convolution whose image is the network's output, if each entry is one direction."""
+    if not isinstance(layer, Convolution) or not isinstance(hessian_sqrt, DiagonalSqrt):
+        return {}
+    image = call.output_copy
+    if image.shape[2:].numel() == 1 or not _is_same_view(image.squeeze(), output.squeeze()):
+        return {}
+    block = layer.image_head_block(call.input, hessian_sqrt)
+    return {layer: [block]} if _has_consistent_shapes(block) else {}
 
 
 def _is_same_view(first: Tensor, second: Tensor) -> bool:
@@ -116,7 +132,9 @@ def _blocks_over_rows(
     inner_calls: _CallsByLayer = {}
     for layer, layer_calls in calls.items():
         if type(layer) is Linear and layer.has_kronecker_factors and _gives_the_output(layer_calls, output):
-            blocks[layer] = [layer.head_block(layer_calls[0].input, hessian_sqrt)]
+            head = layer.head_block(layer_calls[0].input, hessian_sqrt)
+            if _has_consistent_shapes(head):
+                blocks[layer] = [head]
         elif all(call.output.ndim > 1 and len(call.output) % rows == 0 for call in layer_calls):
             inner_calls[layer] = layer_calls
     if not inner_calls:
@@ -128,8 +146,7 @@ def _blocks_over_rows(
         return blocks
     for layer, layer_calls in inner_calls.items():
         layer_gradients = [next(gradients) for _ in layer_calls]
-        # A subclass may have other shapes than the torch layer that it extends.
-        with suppress(RuntimeError, ValueError):
+        with suppress(*SHAPE_ERRORS):
             blocks[layer] = layer.blocks([call.input for call in layer_calls], layer_gradients, rows)
     return {layer: found for layer, found in blocks.items() if all(map(_has_consistent_shapes, found))}
 
@@ -138,7 +155,7 @@ def _gives_the_output(calls: list[_Call], output: Tensor) -> bool:
     """Return whether a layer ran once, on a matrix, and its unchanged result is the network's output [n, C]."""
     call = calls[0]
     is_output = len(calls) == 1 and call.output_copy is output and in_place_count(output) == 0
-    return is_output and output.ndim == call.input.ndim == 2
+    return is_output and output.ndim == call.input.ndim == 2 and len(call.input) == len(output)
 
 
 def _output_gradients(
@@ -165,7 +182,7 @@ def _output_gradients(
 
 def _has_consistent_shapes(block: Block) -> bool:
     """Return whether a block's recorded inputs and gradients have the sizes of its matrix of weights."""
-    if isinstance(block, HeadBlock):
+    if isinstance(block, HeadBlock | ImageHeadBlock):
         return block.a.shape[2] == block.indices.shape[1]
     if isinstance(block, LayerBlock):
         return block.indices.shape == (block.g.shape[3], block.a.shape[2]) and block.g.shape[2] == block.a.shape[1]
