@@ -79,7 +79,7 @@ def test_mean_field_on_minibatches_finds_the_conditional_widths():
 
 
 @pytest.mark.parametrize("method", [lb.Laplace(tune=None), lb.VI("full_rank"), lb.HMC()], ids=["laplace", "vi", "hmc"])
-@pytest.mark.parametrize("scale", [1.0, 1000.0])
+@pytest.mark.parametrize("scale", [pytest.param(1.0, marks=pytest.mark.slow), 1000.0])
 def test_the_defaults_agree_with_the_closed_form(method, scale):
     model, (x, y) = conjugate()
     x = x * torch.tensor([scale, 1, 1, 1, 1 / scale])
@@ -89,6 +89,8 @@ def test_the_defaults_agree_with_the_closed_form(method, scale):
     assert post.converged and white.mean(1).abs().max() < 0.1 and (white.cov() - torch.eye(6)).abs().max() < 0.12
     if post.gaussian:
         assert post.elbo() == pytest.approx(float(evidence), abs=0.01)
+    if isinstance(method, lb.HMC):
+        assert post.r_hat.max() < 1.01 and post.ess.min() > 1000
 
 
 @pytest.mark.parametrize(
