@@ -33,9 +33,14 @@ def has_hooks(module: nn.Module) -> bool:
     return any(submodule._forward_hooks or submodule._forward_pre_hooks for submodule in module.modules())
 
 
+def in_forward_mode() -> bool:
+    """Return whether the caller runs under forward-mode differentiation, as in `torch.func.jvp`."""
+    return forward_ad._current_level >= 0
+
+
 def inside_transform() -> bool:
     """Return whether the caller runs inside a `torch.func` transform, or under forward-mode differentiation."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return torch._C._are_functorch_transforms_active() or in_forward_mode()
 
 
 def is_batch_norm(module: nn.Module) -> bool:

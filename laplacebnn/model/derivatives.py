@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from laplacebnn.core.torch_compat import leaves_in_graph
+from laplacebnn.core.torch_compat import in_forward_mode, leaves_in_graph
 from laplacebnn.data.inputs import Inputs
 from laplacebnn.model.network import Network, has_user_classes
 
@@ -53,7 +53,7 @@ def last_uses_before_derivatives(network: Network, example_x: Inputs) -> list[in
 class _DerivativeScaler(TorchFunctionMode):
     """A context that multiplies each derivative of a function of `leaves` by a new leaf tensor, kept in `gains`.
 
-    The gains start at `values`, in the order of the calls, or else at 1.
+    So it does with whatever is detached after a derivative. The gains take `values` in turn, and then 1.
     """
 
     def __init__(self, leaves: list[Tensor], values: list[float]) -> None:
@@ -61,9 +61,11 @@ class _DerivativeScaler(TorchFunctionMode):
         self.gains: list[Tensor] = []
         self._leaves = leaves
         self._values = iter(values)
+        self._saw_derivative = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _BACKWARD_PASSES:
+        self._saw_derivative |= func in _BACKWARD_PASSES or in_forward_mode()
+        if func in _BACKWARD_PASSES or (func is Tensor.detach and self._saw_derivative):
             first, *rest = args
             args = (self._scaled(first) if isinstance(first, Tensor) else tuple(map(self._scaled, first)), *rest)
         return func(*args, **(kwargs or {}))

@@ -107,6 +107,7 @@ def test_a_second_derivative_beside_the_value():
     close(lb.fit(lb.Model(net, UNIT_NOISE), (x, y), AS_GIVEN).covariance(), dense_covariance(net, x.clone(), y))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize("subset", ["*", "last_layer"])
 @pytest.mark.parametrize(
     "function",
@@ -114,6 +115,8 @@ def test_a_second_derivative_beside_the_value():
         lambda m, x: slope(m, x, create_graph=m.training),
         lambda m, x: torch.cat([energy(m, x), 1e-6 * slope(m, x)[:, :1]], 1),
         lambda m, x: energy(m, x) + slope(m, x, create_graph=True).detach(),
+        lambda m, x: energy(m, x) + GRADIENTS["jacrev"](m, x).detach(),
+        lambda m, x: energy(m, x) + by_dual_numbers(m, x).detach(),
         lambda m, x: energy(m, x) + torch.autograd.functional.jacobian(lambda x: energy(m, x).sum(), x),
     ],
 )
@@ -154,6 +157,14 @@ def test_rows_that_mix_are_refused_though_the_first_do_not(name):
     net = nn.Sequential(Net(MIXERS[name], gate=nn.Parameter(torch.zeros(1))), nn.Linear(2, 1)).double()
     with pytest.raises(ValueError, match="rest of its batch"):
         lb.fit(lb.Model(net, UNIT_NOISE), (x, x[:, :1]), AS_GIVEN)
+
+
+def test_one_pair_of_neighbours_among_many_rows_is_found():
+    x = 2.0 * torch.arange(400).repeat(2, 1).T.double()
+    x[301] = x[77] + 0.1
+    net = nn.Sequential(Net(MIXERS["mean over neighbours"]), nn.Linear(2, 1)).double()
+    with pytest.raises(ValueError, match="rest of its batch"):
+        lb.fit(lb.Model(net), (x, x[:, :1]), AS_GIVEN)
 
 
 def test_attention_across_the_batch_is_refused_in_batches_of_one_row():
