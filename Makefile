@@ -14,8 +14,9 @@ test: .venv/ready
 	.venv/bin/lint-imports
 	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-test-slow: .venv/ready
-	.venv/bin/pytest --numprocesses auto --maxprocesses 4 -m slow
+# It runs beside the peers, since tests/test_migrating.py compares with laplace-torch.
+test-slow: .venv-bench/ready
+	.venv-bench/bin/pytest --numprocesses auto --maxprocesses 4 -m slow
 
 docs: .venv-docs/ready
 	.venv-docs/bin/mkdocs build
@@ -39,7 +40,7 @@ bench: .venv-bench/ready
 
 .venv-bench/ready: setup.cfg constraints.txt benchmarks/peers.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP) --editable ".[plots,topics,bench]"
+	$(@D)/bin/python $(PIP) --editable ".[plots,topics,dev,bench]"
 	$(@D)/bin/python $(PIP) --no-deps --requirement benchmarks/peers.txt
 	touch $@
 
