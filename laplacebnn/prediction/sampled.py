@@ -134,6 +134,7 @@ class EmpiricalPosterior(SampledPosterior):
 
     def _low_variance_sample(self, n: int, *, seed: int | None) -> Tensor:
         """Draw without replacement, and start again once every point has been used."""
+        check_memory(n * self._points[0].nbytes, self._points.device, f"{n:,} samples", "Lower samples.")
         with seeded(seed, self._points.device):
             order = torch.randperm(len(self._points), device=self._points.device)
         return self._points[order[torch.arange(n, device=order.device) % len(order)]]

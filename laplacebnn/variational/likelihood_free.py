@@ -26,6 +26,7 @@ from laplacebnn.variational.simulation import (
     read_rows,
     same_shape,
 )
+from laplacebnn.variational.training import check_draws
 
 #: The quasi-random draws from which the mean and the standard deviation of theta are computed.
 MOMENT_DRAWS = 2**14
@@ -105,7 +106,7 @@ class LikelihoodFreePosterior(Immutable, Stateful):
 
     def sample(self, n: int, *, seed: int | None = None) -> Tensor:
         """Draw theta, of shape [n, dim]."""
-        check_count("n", n)
+        check_draws("n", n, self._support.size, CPU)
         with seeded(seed, CPU):
             return self._theta(self._state.q.noise(n))
 
@@ -134,7 +135,7 @@ class LikelihoodFreePosterior(Immutable, Stateful):
         rows = read_rows(x)
         if state.local is None:
             raise ValueError("This model has no local variables. Have the simulator return (x, z).")
-        check_count("n", n)
+        check_draws("n", n, len(rows) * math.prod(state.sizes["z_shape"]), CPU)
         if not same_shape(tuple(rows.shape[1:]), tuple(state.sizes["x_shape"])):
             raise ValueError(f"x has shape {list(rows.shape)}, but rows of {state.sizes['x_shape']} were expected.")
         n_rows = len(rows)
@@ -221,6 +222,7 @@ class LikelihoodFree:
 
     def _fit_state(self, x: Tensor, progress: bool) -> FittedState:
         prior = UnconstrainedPrior(self.prior)
+        check_draws("samples", self.samples, prior.support.size + x[0].numel(), CPU)
         simulator = Simulator(self.simulator, prior.support, tuple(x.shape[1:]), self.numpy)
         rounds = Rounds(
             prior,

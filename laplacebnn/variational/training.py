@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.errors import ConvergenceWarning, check_count, check_positive, warn
+from laplacebnn.core.memory import check_memory
 from laplacebnn.core.runtime import progress_bar
 
 #: The steps between two looks at the objective, which are the only waits for the device.
@@ -81,6 +82,12 @@ class Run(NamedTuple):
 def cooling_steps(minimum: int, n_batches: float) -> int:
     """Return the length of a decay that covers ten passes over the data, within `minimum` and 10,000 steps."""
     return max(minimum, min(10_000, int(10 * n_batches)))
+
+
+def check_draws(name: str, count: int, numel: int, device: torch.device) -> None:
+    """Check the option `name`, which counts draws of `numel` numbers each, and refuse more than memory holds."""
+    check_count(name, count)
+    check_memory(24 * count * numel, device, f"{name}={count:,}", f"Lower {name}.")
 
 
 def check_options(learning_rate: float | None, **counts: int | None) -> None:

@@ -20,7 +20,7 @@ from laplacebnn.likelihoods.gaussian import Gaussian
 from laplacebnn.model.network import copy_module
 from laplacebnn.variational.autoencoder import BATCHES_PER_QUERY, Autoencoder
 from laplacebnn.variational.flows import FlowFamily, Planar, Radial
-from laplacebnn.variational.training import check_options
+from laplacebnn.variational.training import check_draws, check_options
 from laplacebnn.variational.unlabelled import Rows
 from laplacebnn.variational.vae_training import train_autoencoder
 
@@ -182,8 +182,8 @@ class FittedVAE(Immutable, Stateful):
 
         All rows share the same noise, so one row's answer does not depend on the others.
         """
-        check_count("samples", samples)
         network = self.network
+        check_draws("samples", samples, network.latent, network.centre.device)
         with seeded(seed, network.centre.device):
             half = network.centre.new_empty(math.ceil(samples / 2), 1, network.latent).normal_()
         noise = torch.cat([half, -half])
@@ -208,10 +208,10 @@ class FittedVAE(Immutable, Stateful):
 
     def sample(self, x: Any, n: int, *, seed: int | None = None) -> Tensor:
         """Draw `n` samples from q(z | x) for each row, [n, N, latent]."""
-        check_count("n", n)
         network = self.network
 
         def sample_batch(batch: Tensor) -> Tensor:
+            check_draws("n", n, len(batch) * network.latent, batch.device)
             posterior = network.posterior(batch)
             z, _ = network.reparameterise(posterior, batch.new_empty(n, len(batch), network.latent).normal_())
             return z.movedim(0, 1)  # Batches are concatenated along the first axis.
@@ -230,8 +230,8 @@ class FittedVAE(Immutable, Stateful):
     @torch.no_grad()
     def generate(self, n: int, *, noise: bool = True, seed: int | None = None) -> Tensor:
         """Draw new rows [n, ...] from the model. With `noise=False`, return their probabilities or means."""
-        check_count("n", n)
         network = self.network
+        check_draws("n", n, math.prod(network.shape), network.centre.device)
         with seeded(seed, network.centre.device):
             mean = self.decode(network.centre.new_empty(n, network.latent).normal_())
             if not noise:
