@@ -15,6 +15,7 @@ from laplacebnn.mcmc.chains import Chains
 from laplacebnn.mcmc.diagnostics import effective_size, folded_effective_size, r_hat
 from laplacebnn.mcmc.posterior import ChainDiagnostics, HMCPosterior
 from laplacebnn.model.log_joint import LogJoint, make_log_joint
+from laplacebnn.optimize.underfitting import check_fit
 from laplacebnn.optimize.whitening import Whitening, find_whitening
 
 #: With no `samples` given, the chains grow by this many draws at a time, until they meet their goal.
@@ -100,7 +101,10 @@ class HMC(Method):
                 if health.least_ess >= goal.ess and health.worst_r_hat < goal.r_hat:
                     break
         converged = _check_convergence(health, diverged)
-        return HMCPosterior(log_joint.model, draws, health, converged, log_prob.mean(0).tolist())
+        posterior = HMCPosterior(log_joint.model, draws, health, converged, log_prob.mean(0).tolist())
+        if converged:
+            check_fit("HMC", log_joint, posterior._draw, whitening.loc, "Raise warmup, or use Laplace.")
+        return posterior
 
     def _check_memory(self, point: Tensor, max_draws: int) -> None:
         needed = 3 * self.chains * max(max_draws, self.warmup) * point.nbytes

@@ -15,6 +15,7 @@ from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.runtime import differentiable, seeded
 from laplacebnn.data.batch import Batch
+from laplacebnn.likelihoods.base import LossStatistics
 from laplacebnn.model.batched import BatchedNetwork
 from laplacebnn.model.density import Density
 from laplacebnn.model.distributed import read_problem
@@ -63,6 +64,8 @@ class LogJoint(ABC):
         The number of minibatches in one pass over the data.
     cheap_points : int
         How many points one step can evaluate at little more than the cost of one.
+    activation_numel : int
+        The numbers that a minibatch's gradient holds for each point, where that is known.
     """
 
     model: Any
@@ -76,6 +79,7 @@ class LogJoint(ABC):
     has_factors = False
     n_batches = 1.0
     cheap_points = 128
+    activation_numel = 0
 
     @abstractmethod
     def log_prob(self, points: Tensor, *, minibatch: bool = False) -> Tensor:
@@ -159,7 +163,8 @@ class NetworkLogJoint(LogJoint):
             batch_size = max(MIN_BATCH_ROWS, STEP_NUMEL // problem.row_numel)
         rows = min(problem.data.rows, batch_size)
         self.n_batches = problem.data.rows / rows
-        self.cheap_points = 2 * STEP_NUMEL // (rows * problem.row_numel)
+        self.activation_numel = rows * problem.row_numel
+        self.cheap_points = 2 * STEP_NUMEL // self.activation_numel
         self._minibatches = problem.data.minibatches(rows)
 
     @torch.no_grad()
@@ -203,6 +208,19 @@ class NetworkLogJoint(LogJoint):
         stride = max(1, outputs.shape[1] // MONITORED_OUTPUTS)
         return outputs[:, ::stride]
 
+    @torch.no_grad()
+    def predictive_fit(self, points: Tensor) -> tuple[Tensor, LossStatistics]:
+        """Return -ln p of the rows under the mixture over `points`, and the statistics of its mean output."""
+        likelihood = self.model.likelihood
+
+        def term(batch: Batch) -> list[Any]:
+            output = self._network(points, batch.x)
+            by_row = self._log_likelihood_by_row(output, batch.y).double().logsumexp(0) - math.log(len(points))
+            return [-by_row.sum(), likelihood.statistics(output.mean(0), batch.y)]
+
+        error, statistics = self.problem.sum(term, copies=len(points))
+        return error, statistics
+
     def _sum_over_rows(self, term: _BatchTerm, points: Tensor, minibatch: bool) -> list[Tensor]:
         """Sum `term(points, batch)` over all rows, or estimate that sum from the next minibatch."""
         if minibatch:
@@ -211,13 +229,15 @@ class NetworkLogJoint(LogJoint):
 
     def _log_likelihood(self, points: Tensor, batch: Batch) -> Tensor:
         """Return ln p(y | w) [S] of one batch."""
+        return self._log_likelihood_by_row(self._network(points, batch.x), batch.y).sum(1, dtype=torch.float64)
+
+    def _log_likelihood_by_row(self, output: Tensor, y: Tensor) -> Tensor:
+        """Return ln p(y | output) [S, n], given the outputs [S, n, ...] at S points."""
         likelihood = self.model.likelihood
-        output = self._network(points, batch.x)
-        if batch.y.ndim > 2 or output.ndim > 3:  # only then can the shapes differ from the example batch's
-            likelihood.check_shapes(output[0], batch.y)
-        y = batch.y.expand(len(points), *batch.y.shape)
-        by_row = likelihood.log_prob(output.flatten(0, 1), y.flatten(0, 1))
-        return by_row.view(len(points), -1).sum(1, dtype=torch.float64)
+        if y.ndim > 2 or output.ndim > 3:  # only then can the shapes differ from the example batch's
+            likelihood.check_shapes(output[0], y)
+        y = y.expand(len(output), *y.shape)
+        return likelihood.log_prob(output.flatten(0, 1), y.flatten(0, 1)).view(len(output), -1)
 
     def _stacked_value_and_grad(self, points: Tensor, batch: Batch) -> list[Tensor]:
         points = points.detach().requires_grad_()

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,8 @@ from laplacebnn.core.posterior import Method
 from laplacebnn.core.serialize import loadable_option
 from laplacebnn.model.base import BaseModel
 from laplacebnn.model.log_joint import LogJoint, make_log_joint
-from laplacebnn.optimize.whitening import Whitening, find_whitening
+from laplacebnn.optimize.underfitting import beta_of_missed_signal, check_fit
+from laplacebnn.optimize.whitening import DESCENT_STEPS, Whitening, find_whitening
 from laplacebnn.variational.auxiliary import AuxiliaryApproximation, auxiliary_bound
 from laplacebnn.variational.family import Approximation, Family
 from laplacebnn.variational.flows import FlowFamily, Planar, Radial
@@ -37,6 +38,7 @@ FINAL_BETA_DRAWS = 256
 #: The most draws behind `final_elbo`, and the most numbers that they may hold.
 ELBO_DRAWS = 4000
 ELBO_NUMEL = 2**26
+UNDERFITTING_REMEDY = "Use Laplace, SVGD or HMC, or give VI fewer weights: a smaller network, or its last layer."
 
 
 @loadable_option
@@ -51,7 +53,8 @@ class VI(Method):
         For a flow: the distribution that it starts from and refines. It is a fitted posterior, or anything with
         `sample` and `log_prob`.
     learn_beta : bool
-        Choose the noise precision by the ELBO too.
+        Choose the noise precision by the ELBO too. Where that takes a clear signal for noise, the fit is repeated
+        at the precision of the mode's cross-validated residuals.
     estimator : {"auto", "single_sample", "score"}
         How the ELBO's gradient is estimated. "auto" reparameterises, with a closed-form KL where there is one, and
         takes the score function where there is no gradient. "single_sample" is ln p - ln q at one draw.
@@ -89,14 +92,23 @@ class VI(Method):
     def run(self, model: Any, data: Any, progress: bool) -> VariationalPosterior:
         self._check(model)
         log_joint = make_log_joint(model, data, self.batch_size)
+        self._check_samples(log_joint)
+        start = log_joint.model
         q = self._initial_q(log_joint)
         untrained = copy.deepcopy(q.state_dict()) if self.base is not None else None
         run = self._train(q, log_joint, progress)
+        # A run that is shorter than one descent to the mode is not worth a check that takes several.
+        if self.learn_beta and log_joint.problem is not None and len(run.history) >= DESCENT_STEPS:
+            beta = beta_of_missed_signal(start, log_joint.problem, log_joint.model.betas)
+            if beta is not None:
+                return replace(self, learn_beta=False).run(start.replace(beta=beta), log_joint.problem, progress)
         elbo = _final_elbo(q, log_joint)
         if untrained is not None:
             elbo = _undo_training_unless_better(q, log_joint, untrained, elbo)
         posterior = VariationalPosterior(log_joint.model, self.family, q, q.mean(), run, elbo)
         posterior._problem = log_joint.problem
+        if run.converged:
+            check_fit("VI", log_joint, posterior._draw, q.whitening.loc, UNDERFITTING_REMEDY)
         return posterior
 
     def _check(self, model: BaseModel) -> None:
@@ -109,6 +121,14 @@ class VI(Method):
         needed = WORKING_COPIES * model.dtype.itemsize * self.family.numel(size)
         what = f"The {self.family.name} family on {size:,} weights"
         check_memory(needed, model.device, what, 'Use VI("mean_field"), or restrict the model.')
+
+    def _check_samples(self, log_joint: LogJoint) -> None:
+        """Refuse more draws in one step than memory holds."""
+        if self.samples is None:
+            return
+        point = log_joint.start
+        needed = self.samples * (WORKING_COPIES * point.nbytes + log_joint.activation_numel * point.element_size())
+        check_memory(needed, point.device, f"A step of VI with {self.samples:,} samples", "Lower samples.")
 
     def _initial_q(self, log_joint: LogJoint) -> Approximation:
         if self.base is not None:

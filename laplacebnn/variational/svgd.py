@@ -12,6 +12,7 @@ from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Method, outcome
 from laplacebnn.core.serialize import State, UserCode, loadable_option, restore
 from laplacebnn.model.log_joint import LogJoint, make_log_joint
+from laplacebnn.optimize.underfitting import check_fit
 from laplacebnn.optimize.whitening import Whitening, find_whitening
 from laplacebnn.prediction.sampled import EmpiricalPosterior
 from laplacebnn.variational.training import Schedule, check_options, cooling_steps, train, with_gradient
@@ -95,7 +96,7 @@ class SVGD(Method):
     def run(self, model: Any, data: Any, progress: bool) -> SVGDPosterior:
         log_joint = make_log_joint(model, data, self.batch_size)
         log_joint.require_gradient("SVGD")
-        self._check_memory(log_joint.start)
+        self._check_memory(log_joint)
         whitening = find_whitening(log_joint, dense=True)
         if log_joint.nonlinear:
             whitening = Whitening(whitening.loc, whitening.scale * whitening.reach)
@@ -108,10 +109,15 @@ class SVGD(Method):
             return with_gradient(log_p.mean(), (u * direction).sum())
 
         run = train("SVGD", [([u], 1.0)], objective, self._schedule(log_joint), progress)
-        return SVGDPosterior(log_joint.model, whitening(u.detach()), run.converged, run.history)
+        posterior = SVGDPosterior(log_joint.model, whitening(u.detach()), run.converged, run.history)
+        if run.converged:
+            check_fit("SVGD", log_joint, posterior._draw, whitening.loc, "Lower learning_rate, or use Laplace or HMC.")
+        return posterior
 
-    def _check_memory(self, point: Tensor) -> None:
+    def _check_memory(self, log_joint: LogJoint) -> None:
+        point = log_joint.start
         needed = 8 * self.particles * (12 * len(point) + 4 * self.particles)
+        needed += self.particles * log_joint.activation_numel * point.element_size()
         what = f"SVGD with {self.particles:,} particles"
         check_memory(needed, point.device, what, "Use fewer, or restrict the model.")
 
