@@ -86,6 +86,10 @@ EXPERIMENTS = {
         ("best round", "patience", "climb", "loose tolerance"),
         rows=350,
     ),
+    "noisy": Experiment(run.fitting(hidden=50), ("diabetes",), ("best round", "climb"), rows=350),
+    "little noise": Experiment(
+        run.fitting(hidden=50), ("yacht", "energy"), ("best round", "loose tolerance"), 600, 8, 40
+    ),
     "ARD, little noise": Experiment(run.fitting(hidden=30, groups="ard"), ("energy",), ("tied alphas",), rows=400),
     "fixed point": Experiment(
         run.fitting(lb.Laplace(tune=lb.Evidence(keep="last")), hidden=10), NARROW, ("single steps",)
