@@ -90,9 +90,11 @@ EXPERIMENTS = {
     "little noise": Experiment(
         run.fitting(hidden=50), ("yacht", "energy"), ("best round", "loose tolerance"), 600, 8, 40
     ),
-    "ARD, little noise": Experiment(run.fitting(hidden=30, groups="ard"), ("energy",), ("tied alphas",), rows=400),
+    "ARD, little noise": Experiment(
+        run.fitting(hidden=50, groups="ard"), ("energy", "yacht"), ("tied alphas",), 700, 8, 40
+    ),
     "fixed point": Experiment(
-        run.fitting(lb.Laplace(tune=lb.Evidence(keep="last")), hidden=10), NARROW, ("single steps",)
+        run.fitting(lb.Laplace(tune=lb.Evidence(keep="last")), hidden=10), NARROW, ("single steps",), pairs=40
     ),
     "sin 8x": Experiment(run.fitting(), ("sin 8x",), ("retry",)),
     "no noise": Experiment(run.fitting(hidden=()), ("plane",), ("beta ceiling",), rows=50),

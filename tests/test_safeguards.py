@@ -1,0 +1,122 @@
+"""Each test fails without the safeguard that it is named for. `benchmarks/safeguards` measures what they gain."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_diabetes, load_iris
+
+import laplacebnn as lb
+from laplacebnn.optimize.gauss_newton import GaussNewtonState
+from tests.problems import blobs, close, plane, randn, small_model, wave
+
+
+def diabetes(rows):
+    x, y = (torch.tensor(array[:rows]) for array in load_diabetes(return_X_y=True))
+    return (x - x.mean(0)) / x.std(0), (y - y.mean()) / y.std()
+
+
+def stages(post, name):
+    return [entry for entry in post.history if entry.stage == name]
+
+
+def trained(model, data, **options):
+    model = lb.fit(model, data, lb.Laplace(tune=None)).model
+    return lb.fit(model, data, lb.Laplace(optimizer=None, tune=None, **options))
+
+
+@pytest.fixture
+def gauss_newton_steps(monkeypatch):
+    steps = []
+    step = GaussNewtonState._damped_step
+    monkeypatch.setattr(GaussNewtonState, "_damped_step", lambda *args: steps.append(1) or step(*args))
+    return steps
+
+
+def test_beta_ceiling():
+    x = randn(50, 3)
+    y = x @ randn(3, 1, seed=1)
+    post = lb.fit(small_model(3, ()), (x, y))
+    close(post.beta, 1e10 / y.square().mean(), 1e-6)
+
+
+def test_patience_best_round_and_climb():
+    post = lb.fit(small_model(10, (20,)), diabetes(150))
+    rounds, climbs = stages(post, "round"), stages(post, "climb")
+    best = max(rounds[1:], key=lambda entry: entry.log_evidence)
+    assert len(rounds) < 50
+    assert best is not rounds[-1]
+    close(climbs[0].alpha, best.alpha)
+    assert post.log_evidence > climbs[0].log_evidence + 0.1
+
+
+def test_prune():
+    post = lb.fit(small_model(9, (10,), groups="ard"), wave(100, 9, noise=0.3))
+    assert (post.gamma[1:9] < 0.5).all()
+
+
+def test_secant_step():
+    post = trained(small_model(4, (10,)), wave(60, 4, noise=0.3, seed=2))
+    assert len(lb.tune(post).history) < 17
+
+
+def test_fading_groups():
+    x, y = plane(40, 2)
+    post = lb.fit(small_model(6, (), groups="ard"), (torch.cat([x, randn(40, 4, seed=5)], 1), y))
+    assert post.converged and (post.gamma < 1e-3).any()
+
+
+@pytest.mark.filterwarnings("ignore::laplacebnn.FitWarning")
+def test_em_form_of_beta():
+    x, y = wave(30, 8)
+    post = lb.tune(trained(small_model(8, (20,)), (x, y), structure="diag"))
+    assert post.beta > 0.01
+
+
+def test_validation_ties():
+    x, y = wave(120, seed=4)
+    post = lb.tune(trained(small_model(), (x[:100], y[:100])), validation=(x[100:], y[100:]))
+    assert post.alpha < 1e6
+
+
+def test_temperature_from_1_to_3():
+    x, y = map(torch.tensor, load_iris(return_X_y=True))
+    data = ((x[:100] - x.mean(0)) / x.std(0), y[:100])
+    post = lb.fit(small_model(4, (), 2, lb.Categorical()), data)
+    assert lb.tune(post, leave_one_out=data).calibration.temperature == pytest.approx(3, rel=0.05)
+
+
+def test_stall_at_kinks():
+    model = lb.Model(lb.mlp(2, 20, 1, activation="relu", seed=0))
+    assert lb.fit(model, wave(), lb.Laplace(optimizer=lb.CG(max_steps=40), tune=None)).converged
+
+
+def test_lbfgs_after_each_step(gauss_newton_steps):
+    lb.fit(small_model(10, (20,)), diabetes(100), lb.Laplace(tune=None))
+    assert len(gauss_newton_steps) < 30
+
+
+def regressor(**options):
+    return lb.BayesianMLPRegressor(5, verbose=False, random_state=0, **options)
+
+
+def test_three_priors_and_fewer_classifiers():
+    fitted = regressor().fit(*wave(60, 1))
+    assert [post.model.prior.groups for post in fitted.posteriors_] == ["ard", "all", "tensor"]
+    assert len(lb.BayesianMLPClassifier(3, verbose=False).fit(*blobs(30)).posteriors_) == 2
+
+
+def test_widening():
+    x, y = wave(40)
+    fitted = regressor(n_members=1).fit(x, y[:, 0])
+    (member,) = fitted.posteriors_
+    data = (fitted.standardise(x), (y - y.mean()) / y.std(correction=0))
+    plain = lb.tune(member, leave_one_out=data).predictive(data[0]).aleatoric_variance.mean() * y.var(correction=0)
+    close(fitted.predictive(x).aleatoric_variance.mean() / plain, (1 - member.gamma.sum() / 40) ** -1.5, 0.05)
+
+
+def test_sign_grid_and_sorted_rows():
+    x, y = (tensor.numpy() for tensor in wave(60))
+    fitted = regressor(n_members=1).fit(x, y)
+    other = regressor(n_members=1).fit(32 - 1.8 * x[::-1], y[::-1])
+    for first, second in zip(fitted.posteriors_, other.posteriors_):
+        assert np.array_equal(first.model.weights, second.model.weights)
