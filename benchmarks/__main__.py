@@ -14,6 +14,7 @@ BENCHMARKS = (
     "shards",
     "curvature",
     "digits",
+    "confidence",
     "pretrained",
     "uci",
     "estimators",
