@@ -48,7 +48,7 @@ class _CopyingTo(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def moved(value: Any, device: torch.device, copies: dict[int, Any] | None = None) -> Any:
+def copy_to_device(value: Any, device: torch.device, copies: dict[int, Any] | None = None) -> Any:
     """Return a deep copy of `value` with every tensor on `device`.
 
     `copies` is `deepcopy`'s memo: it maps the id of each part that is already copied to its copy.

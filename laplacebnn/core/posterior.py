@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from laplacebnn.core.devices import as_device, moved
+from laplacebnn.core.devices import as_device, copy_to_device
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.serialize import State, Stateful
 
@@ -75,7 +75,7 @@ class Posterior(Immutable, Stateful):
         device = as_device(device)
         if device == self.model.device:
             return self
-        return moved(self, device, self.model.copies_on(device))
+        return copy_to_device(self, device, self.model.copies_on(device))
 
     @abstractmethod
     def sample(self, n: int, *, seed: int | None = None) -> Tensor:

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from laplacebnn.core.devices import full_precision
 
 #: A progress bar appears only after this long.
-QUIET_SECONDS = 1.0
+PROGRESS_DELAY_SECONDS = 1.0
 #: A log keeps every drawing of a bar, so there it is drawn only this often.
 LOG_INTERVAL_SECONDS = 60.0
 
@@ -25,13 +25,13 @@ def _can_redraw() -> bool:
 
 
 def progress_bar(label: str, shown: bool, items: Iterable[Any] | None = None, **options: Any) -> tqdm:
-    """Return a tqdm bar over `items` that appears after `QUIET_SECONDS`, and in a distributed job only on rank 0."""
+    """Return a tqdm bar over `items` that appears after a short delay, and in a distributed job only on rank 0."""
     if shown and distributed.is_available() and distributed.is_initialized():
         shown = distributed.get_rank() == 0
     if shown and not _can_redraw():
         # With miniters=1 tqdm's monitor thread forces no drawing, and at position 0 it moves no cursor.
         options |= {"mininterval": LOG_INTERVAL_SECONDS, "miniters": 1, "position": 0}
-    return tqdm(items, desc=label, disable=not shown, delay=QUIET_SECONDS, leave=False, **options)
+    return tqdm(items, desc=label, disable=not shown, delay=PROGRESS_DELAY_SECONDS, leave=False, **options)
 
 
 @contextmanager

@@ -98,7 +98,7 @@ def curvature_product(
 
     with problem.network.use_weights(weights, plain_kernels=True):
         product: Matvec = product_by_batches
-        table = problem.data.table
+        table = problem.data.full_batch
         if table is not None and len(table.y) <= 4 * batch_rows(problem.row_numel, weights.device):
             product = batch_product(table)  # one graph serves every vector
         yield lambda vector: product(vector.to(weights.dtype)).double()

@@ -43,12 +43,12 @@ class BaseData(ABC):
 
     @property
     @abstractmethod
-    def table(self) -> Batch | None:
+    def full_batch(self) -> Batch | None:
         """All the rows as one batch, if they are cached in this process and have one shape. Otherwise None."""
 
     @property
     @abstractmethod
-    def is_table(self) -> bool:
+    def has_full_batch(self) -> bool:
         """Whether every process has its rows cached as one batch."""
 
     def require_second_pass(self, reason: str) -> None:
@@ -90,11 +90,11 @@ class BaseData(ABC):
         """Return a seed that all processes share, for random draws that enter a sum over the data."""
 
     @abstractmethod
-    def some_rows(self, count: int) -> Batch:
+    def example_rows(self, count: int) -> Batch:
         """Return up to `count` example rows without a pass over the data. They need not be representative."""
 
     @abstractmethod
-    def fair_rows(self, count: int) -> Batch | None:
+    def sample_rows(self, count: int) -> Batch | None:
         """Return a representative sample of about `count` rows, or None if the rows are not in memory."""
 
     @abstractmethod
@@ -106,12 +106,12 @@ class BaseData(ABC):
         """
 
     @abstractmethod
-    def mapped(self, change: Callable[[Batch], Batch | None], rows: int, most_rows: float) -> "BaseData | None":
+    def map_batches(self, change: Callable[[Batch], Batch | None], rows: int, most_rows: float) -> "BaseData | None":
         """Apply `change` to each batch of about `rows` rows, and return the results as data in memory.
 
         Return None if a process has more than `most_rows` rows, or if `change` returns None for any batch.
         """
 
     @abstractmethod
-    def with_rows(self, prepared: Batch) -> "BaseData | None":
-        """Return the data with the `prepared` rows appended, or None unless `is_table`."""
+    def append_rows(self, prepared: Batch) -> "BaseData | None":
+        """Return the data with the `prepared` rows appended, or None unless `has_full_batch`."""

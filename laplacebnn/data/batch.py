@@ -25,7 +25,7 @@ class Batch(NamedTuple):
         return (*tensors_of(self.x), self.y)
 
 
-def join(batches: list[Batch]) -> Batch:
+def concatenate(batches: list[Batch]) -> Batch:
     """Concatenate batches along their rows. A single batch is returned without a copy."""
     if len(batches) == 1:
         return batches[0]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from laplacebnn.core.devices import CPU, moved
+from laplacebnn.core.devices import CPU, copy_to_device
 
 OUT_OF_STEP = (
     "The ranks fell out of step. Each must make the same calls with a Shard, in the same order, and on the same "
@@ -62,7 +62,7 @@ class Communicator:
     ----------
     rank, size : int
         This process's rank in the group, and the number of processes.
-    pending : Exception or None
+    pending_error : Exception or None
         An error on this rank that the next `barrier` will raise on all.
     """
 
@@ -73,7 +73,7 @@ class Communicator:
         # NCCL sends only tensors that are on the GPU.
         self._gpu_only = "cpu:" not in distributed.get_backend_config(group)
         self._device = torch.device("cuda", torch.cuda.current_device()) if self._gpu_only else CPU
-        self.pending: Exception | None = None
+        self.pending_error: Exception | None = None
 
     @contextmanager
     def _explain_lost_connection(self) -> Iterator[None]:
@@ -97,13 +97,13 @@ class Communicator:
         which means that they have reached different points in the program.
         """
         error: Exception | None
-        if self.pending is not None:
-            error = self.pending
+        if self.pending_error is not None:
+            error = self.pending_error
             priority = _PENDING_ERROR
         else:
             error = failure
             priority = _NO_ERROR if failure is None else _NEW_ERROR
-        self.pending = None
+        self.pending_error = None
         checksum = zlib.crc32(repr(topic).encode())
         # The maximum of the negated checksums gives their minimum in the same message.
         header = torch.tensor([priority, flag, checksum, -checksum], device=self._device)
@@ -131,7 +131,7 @@ class Communicator:
         raise _mark_do_not_send(error) from local_error
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def propagate_errors(self) -> Iterator[None]:
         """Send any error in this block to the other ranks, which raise it at their next `barrier`."""
         try:
             yield
@@ -140,20 +140,20 @@ class Communicator:
                 self.barrier("failure", failure=error)
             raise
 
-    def gather(self, value: Any, device: torch.device = CPU) -> list[Any]:
+    def all_gather(self, value: Any, device: torch.device = CPU) -> list[Any]:
         """Return every rank's `value`, in rank order, with its tensors on `device`."""
-        with self.together():
+        with self.propagate_errors():
             # The copy is needed on the CPU too: the pickle of a slice would hold the whole tensor's storage.
-            pickled = pickle.dumps(moved(value, CPU))
+            pickled = pickle.dumps(copy_to_device(value, CPU))
         self.barrier("gather")
         values = self._exchange(pickled)
-        return values if device == CPU else moved(values, device)
+        return values if device == CPU else copy_to_device(values, device)
 
     def on_all_ranks(self, condition: bool) -> bool:
         """Return whether `condition` is true on every rank."""
         return not self.barrier("condition", flag=not condition)
 
-    def add(self, tensors: list[Tensor]) -> None:
+    def all_reduce(self, tensors: list[Tensor]) -> None:
         """Overwrite each tensor with its sum over the ranks. This takes one message per dtype, and no barrier."""
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
             same_dtype = [tensor for tensor in tensors if tensor.dtype == dtype]

@@ -13,13 +13,13 @@ from laplacebnn.core.devices import CPU
 from laplacebnn.core.random import permutation
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.data.base import BaseData
-from laplacebnn.data.batch import Batch, join, row_shapes
+from laplacebnn.data.batch import Batch, concatenate, row_shapes
 from laplacebnn.data.inputs import byte_size, column_names, is_array, map_inputs, row_size
 from laplacebnn.data.loaders import as_batch, is_empty, is_xy_pair, split_batch
 from laplacebnn.data.sampling import as_loader, one_pass
 
 #: Data up to this size is copied into memory.
-HELD_BYTES = 64 * 2**20
+MAX_CACHED_BYTES = 64 * 2**20
 #: The batch size of a pass that only counts the rows.
 COUNTING_BATCH_ROWS = 1024
 
@@ -84,12 +84,12 @@ class Data(BaseData):
         return self._rows if self.one_shot else self.rows
 
     @property
-    def table(self) -> Batch | None:
+    def full_batch(self) -> Batch | None:
         return self._cache[0] if self._cache and len(self._cache) == 1 else None
 
     @property
-    def is_table(self) -> bool:
-        return self.table is not None
+    def has_full_batch(self) -> bool:
+        return self.full_batch is not None
 
     def _read(self) -> Iterator[Batch]:
         """Return one pass over the source's batches, not yet prepared."""
@@ -112,7 +112,7 @@ class Data(BaseData):
                 if not self._cache:
                     piece = self.prepare(piece, rows_read)
                 if buffer and (buffered_rows + len(piece.y) > max_rows or row_shapes(piece) != row_shapes(buffer[0])):
-                    yield join(buffer)
+                    yield concatenate(buffer)
                     buffer = []
                     buffered_rows = 0
                 buffer.append(piece)
@@ -126,7 +126,7 @@ class Data(BaseData):
                 "Pass a loader that yields the same rows each time, or a list of its batches."
             )
         self._rows = rows_read
-        yield join(buffer)
+        yield concatenate(buffer)
 
     def all_gather(self, items: list[Any]) -> list[Any]:
         return items
@@ -150,7 +150,7 @@ class Data(BaseData):
 
     def _epoch(self, rows: int) -> Iterator[Batch]:
         """Yield one pass of minibatches, in a random order if the rows are in memory."""
-        table = self.table
+        table = self.full_batch
         if table is not None and len(table.y) <= rows:
             yield table
         elif table is not None:
@@ -174,40 +174,40 @@ class Data(BaseData):
     def common_seed(self, seed: int | None) -> int | None:
         return seed
 
-    def some_rows(self, count: int) -> Batch:
+    def example_rows(self, count: int) -> Batch:
         """Return up to `count` rows of the first batch, the same on every call."""
         example = self.first.take(slice(count))
         return example if self._cache else self.prepare(example, 0)
 
-    def fair_rows(self, count: int) -> Batch | None:
+    def sample_rows(self, count: int) -> Batch | None:
         if not self.in_memory:
             return None
-        if self.table is not None:
+        if self.full_batch is not None:
             # `_content_order` has already mixed the rows.
-            return self.table.take(slice(count))
+            return self.full_batch.take(slice(count))
         return next(self.minibatches(count))
 
     def cached(self, ordered: bool = True) -> "Data":
         # Each batch is a small part of the limit, so little is read beyond it.
-        batch_numel = HELD_BYTES // 64
+        batch_numel = MAX_CACHED_BYTES // 64
         batches = []
         total_bytes = 0
         for batch in self.batches(max(1, batch_numel // row_size(self.first.x))):
             total_bytes += byte_size(*batch.tensors)
-            if total_bytes <= HELD_BYTES:
+            if total_bytes <= MAX_CACHED_BYTES:
                 batches.append(batch)
             elif not self.in_memory:
                 break  # Rows in memory are cheap to read, so all of those are checked.
-        if total_bytes > HELD_BYTES:
+        if total_bytes > MAX_CACHED_BYTES:
             return self
         if any(row_shapes(batch) != row_shapes(batches[0]) for batch in batches):
             return self._with_cache([Batch(map_inputs(Tensor.clone, x), y.clone()) for x, y in batches])
-        table = join(batches)
+        table = concatenate(batches)
         order = _content_order(table) if ordered else torch.arange(len(table.y), device=table.y.device)
         # Indexing by a tensor copies, so the cache never shares the user's memory.
         return self._with_cache([table.take(order)])
 
-    def mapped(self, change: Callable[[Batch], Batch | None], rows: int, most_rows: float) -> "Data | None":
+    def map_batches(self, change: Callable[[Batch], Batch | None], rows: int, most_rows: float) -> "Data | None":
         if (self.expected_rows or 0) > most_rows:
             return None
         changed = []
@@ -217,10 +217,10 @@ class Data(BaseData):
             changed.append(batch)
         return self._with_cache(changed)
 
-    def with_rows(self, prepared: Batch) -> "Data | None":
-        if self.table is None:
+    def append_rows(self, prepared: Batch) -> "Data | None":
+        if self.full_batch is None:
             return None
-        return self._with_cache([self.table, prepared])
+        return self._with_cache([self.full_batch, prepared])
 
     def _with_cache(self, prepared: list[Batch]) -> "Data":
         """Return a copy whose rows are the `prepared` batches."""

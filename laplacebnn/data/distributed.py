@@ -12,7 +12,7 @@ from torch import Tensor, distributed
 
 from laplacebnn.core.random import cpu_generator, integers, seeded
 from laplacebnn.data.base import BaseData
-from laplacebnn.data.batch import Batch, join, row_shapes
+from laplacebnn.data.batch import Batch, concatenate, row_shapes
 from laplacebnn.data.communicator import OUT_OF_STEP, Communicator
 from laplacebnn.data.dataset import Data
 
@@ -53,11 +53,11 @@ def _common_seed(communicator: Communicator, seed: int | None) -> int:
     """Return rank 0's seed, which is drawn at random if it is None."""
     if seed is None:
         seed = int(integers(2**62))
-    return communicator.gather(seed)[0]
+    return communicator.all_gather(seed)[0]
 
 
 def _check_same_options(communicator: Communicator, options: Any) -> None:
-    descriptions = communicator.gather(repr(options))
+    descriptions = communicator.all_gather(repr(options))
     for rank, description in enumerate(descriptions):
         if description != descriptions[0]:
             raise ValueError(
@@ -76,7 +76,7 @@ def synchronized(data: Any, seed: int | None, device: torch.device, options: Any
             yield
         return
     communicator = data._communicator
-    with communicator.together():
+    with communicator.propagate_errors():
         _check_same_options(communicator, options)
         with seeded(_common_seed(communicator, seed), device):
             yield
@@ -91,7 +91,7 @@ def check_agreement(data: Any, weights: Tensor) -> None:
     if not isinstance(data, Shard):
         return
     stride = 1 + len(weights) // MAX_COMPARED_WEIGHTS
-    first, *others = data._communicator.gather(weights[::stride])
+    first, *others = data._communicator.all_gather(weights[::stride])
     tolerance = torch.finfo(first.dtype).eps ** 0.5 * first.norm()
     if any((other - first).norm() > tolerance for other in others):
         raise RuntimeError(OUT_OF_STEP)
@@ -157,7 +157,7 @@ class ShardedData(BaseData):
 
     def _run_locally(self, function: Callable[[Data], Any], if_empty: Any = None) -> Any:
         """Return `function` of this rank's rows, or `if_empty` if it has none. An error is raised on all ranks."""
-        with self._communicator.together(), self._local_random_stream():
+        with self._communicator.propagate_errors(), self._local_random_stream():
             return if_empty if self._local is None else function(self._local)
 
     def _read_locally(self, batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -173,22 +173,22 @@ class ShardedData(BaseData):
     def rows(self) -> int:
         if self._rows is None:
             local_rows = self._run_locally(lambda local: local.rows, if_empty=0)
-            self._rows = sum(self._communicator.gather(local_rows))
+            self._rows = sum(self._communicator.all_gather(local_rows))
         return self._rows
 
     @property
     def expected_rows(self) -> int | None:
         local_rows = self._run_locally(lambda local: local.expected_rows, if_empty=0)
-        counts = self._communicator.gather(local_rows)
+        counts = self._communicator.all_gather(local_rows)
         return None if None in counts else sum(counts)
 
     @property
-    def table(self) -> None:
+    def full_batch(self) -> None:
         return None
 
     @property
-    def is_table(self) -> bool:
-        return self._true_of_every_shard(lambda local: local.is_table)
+    def has_full_batch(self) -> bool:
+        return self._true_of_every_shard(lambda local: local.has_full_batch)
 
     def batches(self, rows: int) -> Iterator[Batch]:
         """Yield only this rank's rows. Combine what is computed from them with `all_gather`."""
@@ -197,10 +197,10 @@ class ShardedData(BaseData):
         return self._read_locally(self._local.batches(rows))
 
     def all_gather(self, items: list[Any]) -> list[Any]:
-        return list(itertools.chain(*self._communicator.gather(items, self._device)))
+        return list(itertools.chain(*self._communicator.all_gather(items, self._device)))
 
     def sum(self, term: Callable[[Batch], list[Any]], rows: int) -> list[Any]:
-        with self._communicator.together(), self._local_random_stream():
+        with self._communicator.propagate_errors(), self._local_random_stream():
             if self._local is None:
                 total = _zeroed(term(self.first))
             else:
@@ -209,10 +209,10 @@ class ShardedData(BaseData):
         tensors, lists = _tensors_and_lists(total)
         any_rank_has_items = self._communicator.barrier([tensor.shape for tensor in tensors], flag=any(lists))
         if any_rank_has_items:
-            lists_by_rank = self._communicator.gather(lists, self._device)
+            lists_by_rank = self._communicator.all_gather(lists, self._device)
             for index, items in enumerate(lists):
                 items[:] = [item for rank_lists in lists_by_rank for item in rank_lists[index]]
-        self._communicator.add(tensors)
+        self._communicator.all_reduce(tensors)
         return total
 
     def minibatches(self, rows: int) -> Iterator[Batch]:
@@ -229,53 +229,53 @@ class ShardedData(BaseData):
         """
         communicator = self._communicator
         try:
-            if self._local is None or communicator.pending:
+            if self._local is None or communicator.pending_error:
                 total = _zeroed(term(self.first))
             else:
                 total = self._local.estimate(term, minibatches)
         except Exception as error:
-            if communicator.pending is None:
-                communicator.pending = error
+            if communicator.pending_error is None:
+                communicator.pending_error = error
             # Only the shapes matter here. `term` may fail again, so it is the last resort.
             total = [torch.empty_like(entry) for entry in self._last_estimate] or term(self.first)
-        if communicator.pending:
+        if communicator.pending_error:
             total = [entry.fill_(math.nan) for entry in total]
         self._last_estimate = total
-        communicator.add(total)
+        communicator.all_reduce(total)
         return total
 
     def common_seed(self, seed: int | None) -> int | None:
         return _common_seed(self._communicator, seed)
 
-    def some_rows(self, count: int) -> Batch:
-        sample = self.fair_rows(count)
+    def example_rows(self, count: int) -> Batch:
+        sample = self.sample_rows(count)
         return self.first if sample is None else sample
 
-    def fair_rows(self, count: int) -> Batch | None:
+    def sample_rows(self, count: int) -> Batch | None:
         if not self._true_of_every_shard(lambda local: local.in_memory):
             return None
         total_rows = self.rows
-        local_sample = self._run_locally(lambda local: local.fair_rows(math.ceil(count * local.rows / total_rows)))
+        local_sample = self._run_locally(lambda local: local.sample_rows(math.ceil(count * local.rows / total_rows)))
         samples = self.all_gather([] if local_sample is None else [local_sample])
         joinable = [sample for sample in samples if row_shapes(sample) == row_shapes(samples[0])]
-        return join(joinable).take(slice(count))
+        return concatenate(joinable).take(slice(count))
 
     def cached(self, ordered: bool = True) -> "ShardedData":
         return ShardedData(self._communicator, self._run_locally(lambda local: local.cached(ordered)), self.first)
 
-    def mapped(self, change: Callable[[Batch], Batch | None], rows: int, most_rows: float) -> "ShardedData | None":
-        changed = self._run_locally(lambda local: local.mapped(change, rows, most_rows))
+    def map_batches(self, change: Callable[[Batch], Batch | None], rows: int, most_rows: float) -> "ShardedData | None":
+        changed = self._run_locally(lambda local: local.map_batches(change, rows, most_rows))
         example = change(self.first)
         if not self._true_of_every_shard(lambda _: changed is not None) or example is None:
             return None
         return ShardedData(self._communicator, changed, example)
 
-    def with_rows(self, prepared: Batch) -> "ShardedData | None":
+    def append_rows(self, prepared: Batch) -> "ShardedData | None":
         """Append the rows on the first rank that has any, so that sums count them once."""
-        if not self.is_table:
+        if not self.has_full_batch:
             return None
         local = self._local
-        receiver = self._communicator.gather(local is not None).index(True)
+        receiver = self._communicator.all_gather(local is not None).index(True)
         if local is not None and self._communicator.rank == receiver:
-            local = local.with_rows(prepared)
+            local = local.append_rows(prepared)
         return ShardedData(self._communicator, local, self.first)

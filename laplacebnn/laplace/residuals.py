@@ -8,7 +8,7 @@ from torch import Tensor
 from laplacebnn.core.errors import FitWarning, warn
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.data.batch import Batch, content_hash, join, row_shapes
+from laplacebnn.data.batch import Batch, concatenate, content_hash, row_shapes
 from laplacebnn.data.inputs import row_size
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.model.data_checks import FAR_FROM_UNIT
@@ -39,7 +39,7 @@ def check_residuals(problem: Problem, quadratic: LocalQuadratic, fixed: tuple[st
     batches = problem.sample(min(RESIDUAL_ROWS, batch_rows(row_size(problem.example_batch.x), model.device)))
     if not batches or any(row_shapes(batch) != row_shapes(batches[0]) for batch in batches):
         return
-    batch = join(batches)
+    batch = concatenate(batches)
     with torch.no_grad():
         pieces = torch.arange(len(batch.y), device=model.device).split(batch_rows(problem.row_numel, model.device))
         output = torch.cat([problem.network(model.weights, batch.take(rows).x) for rows in pieces])

@@ -13,7 +13,7 @@ from laplacebnn.core.random import permutation
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures.base import Structure
-from laplacebnn.data.batch import Batch, join, row_shapes
+from laplacebnn.data.batch import Batch, concatenate, row_shapes
 from laplacebnn.data.inputs import byte_size
 from laplacebnn.laplace.diagnostics import check_mode, check_structure
 from laplacebnn.laplace.evidence import Round
@@ -81,7 +81,7 @@ def _find_mode(
     forgotten = has_forgotten(previous, result.quadratic.model, replay_rows)
     if not forgotten and not has_widened(previous, result.quadratic, replay_rows):
         return result
-    both = problem.data.with_rows(replay_rows)
+    both = problem.data.append_rows(replay_rows)
     if both is not None and replay_rows.y.numel() >= previous.statistics.count.sum():
         # Every earlier row was kept, so this is an ordinary fit.
         return minimize(Objective(CurvatureOperator(problem.with_data(both), previous.curvature_type, structure)))
@@ -105,7 +105,7 @@ def sample_replay_rows(problem: Problem, earlier: Batch | None = None, earlier_s
     """
     example = problem.example_batch
     count = min(REPLAY_ROWS, REPLAY_BYTES * len(example.y) // byte_size(*example.tensors))
-    new = None if count < 8 or problem.linear else problem.data.fair_rows(count)
+    new = None if count < 8 or problem.linear else problem.data.sample_rows(count)
     if new is None:
         return earlier
     if earlier is None:
@@ -114,7 +114,7 @@ def sample_replay_rows(problem: Problem, earlier: Batch | None = None, earlier_s
         return earlier
     kept = min(len(earlier.y), max(round(count * earlier_share), count - len(new.y)))
     chosen = permutation(len(earlier.y), new.y.device)[:kept]
-    return join([earlier.take(chosen), new.take(slice(count - kept))])
+    return concatenate([earlier.take(chosen), new.take(slice(count - kept))])
 
 
 def has_forgotten(previous: LocalQuadratic, model: Model, replay_rows: Batch) -> bool:

@@ -30,7 +30,7 @@ def read_problem(model: Model, source: Any) -> Problem:
         return Problem(model, source)
     local_source = as_loader(source.data, is_shard=True)
     communicator = source._communicator
-    with communicator.together():
+    with communicator.propagate_errors():
         return _sharded_problem(_common_model(model, communicator), local_source, communicator)
 
 
@@ -43,7 +43,7 @@ def _different_models_error(what: str, ranks: list[int]) -> ValueError:
 
 def _check_same_facts(communicator: Communicator, facts: dict[str, Any]) -> None:
     """Raise an error that names the first of these facts on which any rank differs from rank 0."""
-    facts_by_rank = communicator.gather(facts)
+    facts_by_rank = communicator.all_gather(facts)
     for name, expected in facts_by_rank[0].items():
         if ranks := [rank for rank, found in enumerate(facts_by_rank) if found[name] != expected]:
             raise _different_models_error(name, ranks)
@@ -71,9 +71,9 @@ def _common_model(model: Model, communicator: Communicator) -> Model:
     """Check that all ranks have the same model, and return it."""
     _check_same_facts(communicator, _model_facts(model))
     buffers = list(model.function.module.buffers())
-    if all(communicator.gather(model.replicated)):
+    if all(communicator.all_gather(model.replicated)):
         # DistributedDataParallel would broadcast rank 0's buffers, such as BatchNorm's, at its next call. Do the same.
-        buffers_by_rank = communicator.gather(buffers if communicator.rank == 0 else None)
+        buffers_by_rank = communicator.all_gather(buffers if communicator.rank == 0 else None)
         return model.with_buffers(buffers_by_rank[0])
     _check_same_facts(communicator, {"network's buffers": crc32(*buffers)})
     return model
@@ -105,7 +105,7 @@ def _gather_shard_info(local: Data | None, communicator: Communicator) -> list[_
         rows = local.rows if local.in_memory else None
         checksum = crc32(*local.first.take(slice(_COMPARED_ROWS)).tensors)
         info = _ShardInfo(communicator.rank, local.columns, rows, checksum)
-    shards = [shard for shard in communicator.gather(info) if shard is not None]
+    shards = [shard for shard in communicator.all_gather(info) if shard is not None]
     if not shards:
         raise NoRowsError("Every shard is empty, so there are no rows. Pass at least one example on some rank.")
     if len(shards) > 1 and len({(shard.rows, shard.checksum) for shard in shards}) == 1:
@@ -132,7 +132,7 @@ def _check_same_outputs(problem: Problem, communicator: Communicator) -> None:
     """Compare the ranks' results on the example batch, which shows differences in code that no checksum covers."""
     output = problem.example_output
     log_prob = problem.model.likelihood.log_prob(output, problem.example_batch.y).nan_to_num(0, 0, 0)
-    outputs, log_probs = zip(*communicator.gather((output, log_prob)))
+    outputs, log_probs = zip(*communicator.all_gather((output, log_prob)))
     for what, values in (("network's outputs", outputs), ("likelihood", log_probs)):
         if ranks := [rank for rank, value in enumerate(values) if differ(values[0], value)]:
             raise _different_models_error(what, ranks)
@@ -146,8 +146,8 @@ def _sharded_problem(model: Model, source: Any, communicator: Communicator) -> P
     example = None
     if local is not None and communicator.rank == sender:
         example = local.first.take(slice(SHARED_ROWS))
-    example = communicator.gather(example)[sender]
+    example = communicator.all_gather(example)[sender]
     problem = Problem(model, example, _common_columns(shards))
     _check_same_outputs(problem, communicator)
-    problem.data = ShardedData(communicator, local, problem.data.some_rows(SHARED_ROWS))
+    problem.data = ShardedData(communicator, local, problem.data.example_rows(SHARED_ROWS))
     return problem

@@ -209,7 +209,7 @@ class NetworkLogJoint(LogJoint):
         """With hidden units, return some outputs on training rows, since symmetric copies of a network share them."""
         if not self.nonlinear:
             return points
-        outputs = self._network(points, self.problem.data.some_rows(MONITORED_ROWS).x).flatten(1)
+        outputs = self._network(points, self.problem.data.example_rows(MONITORED_ROWS).x).flatten(1)
         stride = max(1, outputs.shape[1] // MONITORED_OUTPUTS)
         return outputs[:, ::stride]
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from laplacebnn.core.devices import moved
+from laplacebnn.core.devices import copy_to_device
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.serialize import PickleOnly, State, UserCode
 from laplacebnn.data.inputs import Inputs, as_tensor, check_finite, map_inputs
@@ -305,7 +305,7 @@ class Model(BaseModel):
         """Return a model whose network has these values in its buffers."""
         if not buffers:
             return self
-        model = moved(self, self.device, self.copies_on(self.device))
+        model = copy_to_device(self, self.device, self.copies_on(self.device))
         for own, given in zip(model.function.module.buffers(), buffers):
             own.copy_(given)
         return model

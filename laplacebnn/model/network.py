@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
 from laplacebnn.core.checks import fixed_noise
-from laplacebnn.core.devices import check_device, moved
+from laplacebnn.core.devices import check_device, copy_to_device
 from laplacebnn.core.random import redirected_if_random
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.torch_compat import UnfusedWeightNorm, is_batch_norm, may_use_weight_norm, set_parameter
@@ -105,7 +105,7 @@ def copy_module(module: nn.Module, device: torch.device | None = None) -> nn.Mod
         if isinstance(value, Tensor) and not value.is_leaf
     }
     with _LOCK, differentiable():
-        new = copy.deepcopy(module, copies) if device is None else moved(module, device, copies)
+        new = copy.deepcopy(module, copies) if device is None else copy_to_device(module, device, copies)
         # A scripted module copies itself by `clone`, which leaves the copy in the graph and on the old device.
         for parameter in new.parameters():
             if not parameter.is_leaf:

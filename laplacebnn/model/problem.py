@@ -97,7 +97,7 @@ class Problem:
         model.likelihood.check_shapes(output, self.example_batch.y)
         model.likelihood.check_curvature(output, self.example_batch.y)
         self.network_info = trace_network(model.function, model.weights, self.example_batch.x)
-        sample = data.some_rows(sample_size(model.function, self.row_numel))
+        sample = data.example_rows(sample_size(model.function, self.row_numel))
         check_rows_independent(model.function, model.weights, sample.x)
         check_labels_shifted(model, sample)
         if self.network_info.outputs_probabilities and model.likelihood.is_classification:
@@ -139,7 +139,7 @@ class Problem:
             return None if x is None else Batch(x, batch.y)
 
         most_rows = memory_limit(network.device) / 4 / (row_size(example) * weights.element_size())
-        data = self.data.mapped(to_features, batch_rows(self.row_numel, network.device), most_rows)
+        data = self.data.map_batches(to_features, batch_rows(self.row_numel, network.device), most_rows)
         if data is None:
             return None
         problem = self.with_data(data)
@@ -174,7 +174,7 @@ class Problem:
         It takes a pass over the data, without the network. One-shot data gives rows of its first batch.
         """
         if self.data.one_shot:
-            return [self.data.some_rows(count)]
+            return [self.data.example_rows(count)]
         share = count / self.data.rows
 
         def term(batch: Batch) -> list[Any]:

@@ -56,7 +56,7 @@ class Adam(Optimizer):
 
 def default_batch_size(problem: Problem) -> int:
     """Return all the rows of a small table, or else 128, or fewer if those would not fit in memory."""
-    if problem.data.rows * problem.row_numel <= FULL_BATCH_NUMEL and problem.data.is_table:
+    if problem.data.rows * problem.row_numel <= FULL_BATCH_NUMEL and problem.data.has_full_batch:
         return problem.data.rows
     return min(128, 8 * batch_rows(problem.row_numel, problem.network.device))
 

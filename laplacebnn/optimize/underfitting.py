@@ -143,7 +143,7 @@ def _held_out(model: Model, problem: Problem, fitted: LossStatistics) -> LossSta
     """
     if fitted.count.sum() >= TARGETS_PER_WEIGHT * model.dim:
         return fitted
-    if problem.data.table is None or problem.data.rows < FOLDS:
+    if problem.data.full_batch is None or problem.data.rows < FOLDS:
         return None
     splits = (_split(problem, fold) for fold in range(FOLDS))
     first, *rest = (test.statistics(model.likelihood, _mode(model, train)) for test, train in splits)
@@ -158,7 +158,7 @@ def _split(problem: Problem, fold: int) -> tuple[Problem, Problem]:
             in_fold = torch.arange(len(batch.y), device=batch.y.device) % FOLDS == fold
             return batch.take((in_fold == inside).nonzero()[:, 0])
 
-        data = problem.data.mapped(select, problem.data.rows, math.inf)
+        data = problem.data.map_batches(select, problem.data.rows, math.inf)
         assert data is not None
         return problem.with_data(data)
 

@@ -144,7 +144,7 @@ class Rows:
         total_bytes = 0
         for batch in self._read():
             total_bytes += byte_size(batch)
-            if total_bytes > dataset.HELD_BYTES:
+            if total_bytes > dataset.MAX_CACHED_BYTES:
                 return
             batches.append(batch.clone())
         self._table = torch.cat(batches)

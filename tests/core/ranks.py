@@ -232,7 +232,7 @@ def raised(work):
 
 
 def progress_text():
-    runtime.QUIET_SECONDS = 0
+    runtime.PROGRESS_DELAY_SECONDS = 0
     with contextlib.redirect_stderr(io.StringIO()) as text:
         lb.fit(small_model(), own(ROWS), short())
     return text.getvalue()

@@ -8,7 +8,7 @@ from torch import backends, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import laplacebnn as lb
-from laplacebnn.core.devices import moved
+from laplacebnn.core.devices import copy_to_device
 from tests.problems import AS_GIVEN, blobs, close, plane, randn, small_model, wave
 
 pytestmark = pytest.mark.filterwarnings("ignore::laplacebnn.FitWarning")
@@ -153,7 +153,7 @@ def test_a_moved_posterior_answers_alike(wrap):
     network = lb.mlp(2, 3, 1, seed=0)
     network[0] = network[0] if wrap is nn.Identity else wrap(network[0])
     post = lb.fit(lb.Model(network), ROWS, laplace())
-    copied = moved(post, post.model.device, post.model.copies_on(post.model.device))
+    copied = copy_to_device(post, post.model.device, post.model.copies_on(post.model.device))
     assert copied.model.function.module is not post.model.function.module
     close(copied.predictive(X_NEW, samples=5).mean, post.predictive(X_NEW, samples=5).mean)
     torch.testing.assert_close(answers(copied, ROWS), answers(post, ROWS))

@@ -142,7 +142,7 @@ def test_every_form_of_data_gives_the_same_fit_and_the_seed_decides_it():
 def test_held_out_rows_never_train(limit, count, size, loaded):
     rows = Rows(DataLoader(torch.arange(count).float()[:, None], loaded, shuffle=True))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dataset, "HELD_BYTES", limit)
+        patch.setattr(dataset, "MAX_CACHED_BYTES", limit)
         rows.cache()
     batches, held = rows.split(count, size, hold=True)
     seen = torch.stack(list(itertools.islice(batches, 20 * count // size))).unique()
@@ -151,7 +151,7 @@ def test_held_out_rows_never_train(limit, count, size, loaded):
 
 
 def test_no_network_sees_more_than_a_few_batches(monkeypatch):
-    monkeypatch.setattr(dataset, "HELD_BYTES", 0)
+    monkeypatch.setattr(dataset, "MAX_CACHED_BYTES", 0)
     decoder, sizes, x = nn.Linear(2, 6), [], BITS.repeat(20, 1)
     decoder.register_forward_pre_hook(lambda module, z: sizes.append(len(z[0])))
     vae = brief([x], decoder=decoder)
