@@ -117,6 +117,9 @@ EXPERIMENTS = {
         run.fitting(SHORT_ADAM, activation="relu"), NARROW, ("Adam on E / beta", "Adam's one batch")
     ),
     "VI": Experiment(run.fitting(lb.VI(learn_beta=True), hidden=10), NARROW, ("first descent", "reach"), 100, 5, 30),
+    "VI, little noise": Experiment(
+        run.fitting(lb.VI(learn_beta=True)), ("yacht", "energy"), ("first descent", "reach"), 250, 4, 40
+    ),
     "regressor": Experiment(run.estimating(), WITH_NOISE, ("three priors", "refit with ARD"), rows=150),
     "calibration": Experiment(
         run.calibrating, ("airfoil", "kin8nm", "concrete", "power", "boston"), ("widening",), 300
