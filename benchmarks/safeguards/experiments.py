@@ -12,7 +12,6 @@ from laplacebnn.laplace.safeguards import BestRound
 
 SAFEGUARDS = "laplace.safeguards"
 ADAM = "optimize.adam"
-MEMBERS = "estimators.members"
 
 
 class LastRound(BestRound):
@@ -55,7 +54,7 @@ SWITCHES = {
         lambda *_: ("ard", "all", "tensor"),
     ),
     "widening": ("estimators.supervised.BayesianMLPRegressor._widening", lambda *_: 1.0),
-    "structure by size": (f"{MEMBERS}.FULL_SIDE", math.inf),
+    "structure by size": ("estimators.committee.choose_method", lambda *_, **__: lb.Laplace(calibrate=False)),
     "sign": ("estimators.preprocessing.canonical_sign", lambda z: 1.0),
     "grid": ("estimators.preprocessing.GRID", 2.0**-200),
     "sorted rows": ("data.dataset._content_order", lambda table: torch.arange(len(table.y))),
@@ -128,5 +127,5 @@ EXPERIMENTS = {
     "large classifier": Experiment(
         run.estimating(hidden=25, n_members=1), ("digits",), ("structure by size",), 1100, 2
     ),
-    "other units": Experiment(run.repeating(run.in_other_units), NARROW, ("sign", "grid", "sorted rows"), 100, 5),
+    "other units": Experiment(run.repeating(run.in_other_units), ("yacht",), ("sign", "grid", "sorted rows"), 150, 3),
 }
