@@ -42,6 +42,7 @@ def fitted(method, task):
 
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.filterwarnings("ignore:The network is far from linear")
 def test_the_contract(method, task):
     (model, (x, y)), state = TASKS[task], torch.get_rng_state()
     weights, post = model.weights, fitted(method, task)

@@ -11,7 +11,6 @@ from benchmarks.safeguards import scenarios as run
 from laplacebnn.laplace.safeguards import BestRound
 
 SAFEGUARDS = "laplace.safeguards"
-ADAM = "optimize.adam"
 
 
 class LastRound(BestRound):
@@ -28,7 +27,6 @@ SWITCHES = {
     "retry": (f"{SAFEGUARDS}.retry_start", lambda *_: None),
     "best round": (f"{SAFEGUARDS}.BestRound", LastRound),
     "tied alphas": (f"{SAFEGUARDS}.TIED_ROUNDS", 0),
-    "single steps": (f"{SAFEGUARDS}.SINGLE_STEP_ROUNDS", 0),
     "patience": (f"{SAFEGUARDS}.PATIENCE", math.inf),
     "climb": (f"{SAFEGUARDS}.MAX_CLIMBS", 0),
     "loose tolerance": (f"{SAFEGUARDS}.LOOSE_TOLERANCE", 0),
@@ -42,9 +40,9 @@ SWITCHES = {
     "first damping": ("optimize.gauss_newton.FIRST_DAMPING", 0.0),
     "L-BFGS after each step": ("optimize.gauss_newton.LBFGS_STEPS", 0),
     "stall at kinks": ("optimize.gauss_newton.GaussNewtonState._allow_for_kinks", lambda self, remaining, _: remaining),
+    "reorthogonalisation": ("optimize.solvers.RESIDUAL_NUMEL", 0),
     "Adam for kinks": ("optimize.automatic_optimizer", lambda problem: lb.CG()),
-    "Adam on E / beta": (f"{ADAM}.gradient_scale", lambda model: 1.0),
-    "Adam's one batch": (f"{ADAM}.FULL_BATCH_NUMEL", 0),
+    "Adam's one batch": ("optimize.adam.FULL_BATCH_NUMEL", 0),
     "first descent": ("optimize.whitening.DESCENT_STEPS", 0),
     "reach": ("optimize.whitening.REACH_SHARE", 0),
     "three priors": ("estimators.committee.GROUPS", ("all", "all", "all")),
@@ -92,9 +90,6 @@ EXPERIMENTS = {
     "ARD, little noise": Experiment(
         run.fitting(hidden=50, groups="ard"), ("energy", "yacht"), ("tied alphas",), 700, 8, 40
     ),
-    "fixed point": Experiment(
-        run.fitting(lb.Laplace(tune=lb.Evidence(keep="last")), hidden=10), NARROW, ("single steps",), pairs=40
-    ),
     "sin 8x": Experiment(run.fitting(), ("sin 8x",), ("retry",)),
     "no noise": Experiment(run.fitting(hidden=()), ("plane",), ("beta ceiling",), rows=50),
     "ARD": Experiment(run.selecting_inputs, WITH_NOISE, ("prune",)),
@@ -107,14 +102,13 @@ EXPERIMENTS = {
     ),
     "updates": Experiment(run.drifting, NARROW, ("replay",), pairs=20),
     "kron": Experiment(run.fitting(lb.Laplace(structure="kron"), hidden=10), NARROW, ("L-BFGS after each step",), 100),
+    "rounding": Experiment(run.rounding, NARROW, ("reorthogonalisation",), 100),
     "L-BFGS": Experiment(run.fitting(lb.Laplace(optimizer="lbfgs")), FIVE, ("first damping",)),
     "ReLU": Experiment(run.fitting(hidden=50, activation="relu"), ("yacht", "energy"), ("Adam for kinks",), 600, 4, 40),
     "ReLU, CG": Experiment(
         run.fitting(lb.Laplace(optimizer="cg"), activation="relu"), NARROW, ("stall at kinks",), pairs=5, cap_seconds=5
     ),
-    "ReLU, Adam": Experiment(
-        run.fitting(SHORT_ADAM, activation="relu"), NARROW, ("Adam on E / beta", "Adam's one batch")
-    ),
+    "ReLU, Adam": Experiment(run.fitting(SHORT_ADAM, activation="relu"), NARROW, ("Adam's one batch",)),
     "VI": Experiment(run.fitting(lb.VI(learn_beta=True), hidden=10), NARROW, ("first descent", "reach"), 100, 5, 30),
     "VI, little noise": Experiment(
         run.fitting(lb.VI(learn_beta=True)), ("yacht", "energy"), ("first descent", "reach"), 250, 4, 40

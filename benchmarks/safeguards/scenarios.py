@@ -137,6 +137,20 @@ def repeating(change):
     return scenario
 
 
+def rounding(split, seed):
+    """Two searches whose inputs differ by rounding, as a sum over shards does. They fail if their weights differ."""
+
+    def job():
+        method = lb.Laplace(structure="kron", tune=None)
+        forms = (split, split._replace(x=split.x * (1 + 1e-15)))
+        first, second = (fit(make_model(split, seed, hidden=6), form, method) for form in forms)
+        if (first.model.weights - second.model.weights).abs().max() > 1e-6:
+            raise FailedFitError(first)
+        return first
+
+    return job
+
+
 def in_other_units(split):
     """Negated, scaled and shifted, with the rows reversed."""
     return split._replace(x=32 - 1.8 * split.x[::-1], y=split.y[::-1].copy(), x_test=32 - 1.8 * split.x_test)

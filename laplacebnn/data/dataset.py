@@ -13,7 +13,7 @@ from laplacebnn.core.devices import CPU
 from laplacebnn.core.random import permutation
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.data.base import BaseData
-from laplacebnn.data.batch import Batch, concatenate, row_shapes
+from laplacebnn.data.batch import Batch, concatenate, content_hash, row_shapes
 from laplacebnn.data.inputs import byte_size, column_names, is_array, map_inputs, row_size
 from laplacebnn.data.loaders import as_batch, is_empty, is_xy_pair, split_batch
 from laplacebnn.data.sampling import as_loader, one_pass
@@ -240,14 +240,8 @@ def _shuffled_indices(total: int, batch_size: int, device: torch.device) -> Sequ
 
 
 def _content_order(table: Batch) -> Tensor:
-    """Return a permutation [N] that sorts the rows by a hash of their values, whatever order they came in.
+    """Return a permutation [N] that mixes the rows in the same way, whatever order they came in.
 
-    The hash projects each row on a fixed vector whose entries have no simple ratios, so only equal rows tie.
+    It ignores the targets' signs, so that a fit to -y can mirror the fit to y exactly.
     """
-    key = torch.zeros(len(table.y), dtype=torch.float64, device=table.y.device)
-    for number, tensor in enumerate(table.tensors, start=1):
-        flat = tensor.reshape(len(key), -1).double()
-        columns = torch.arange(1, flat.shape[1] + 1, dtype=key.dtype, device=key.device)
-        key += flat @ (columns.square() * number**0.5).sin()
-    # The sine separates similar rows, so that any slice of the sorted rows is a representative sample.
-    return (key * 1e3).sin().argsort(stable=True)
+    return content_hash(table._replace(y=table.y.double().abs())).argsort(stable=True)

@@ -93,6 +93,11 @@ class Committee(StatefulEstimator, BaseEstimator):
         """Return the prior groups of each member, where `n_members` is not given."""
         return GROUPS
 
+    def _new_network(self, x: Tensor, y: Tensor, outputs: int, seed: int) -> nn.Module:
+        """Return one member's network at its starting weights."""
+        with CPU:
+            return mlp(x.shape[1], self.hidden, outputs, activation=self.activation, seed=seed)
+
     @differentiable()
     def _fit_committee(self, x: Tensor, y: Tensor, outputs: int, likelihood: Likelihood) -> None:
         """Set `posteriors_` and `calibration_`, from standardised data."""
@@ -100,8 +105,7 @@ class Committee(StatefulEstimator, BaseEstimator):
         random = check_random_state(self.random_state)
 
         def new_network() -> nn.Module:
-            with CPU:
-                return mlp(columns, self.hidden, outputs, activation=self.activation, seed=random.randint(2**31 - 1))
+            return self._new_network(x, y, outputs, random.randint(2**31 - 1))
 
         networks = [new_network()]
         weights = sum(parameter.numel() for parameter in networks[0].parameters())

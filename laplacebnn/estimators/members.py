@@ -100,6 +100,7 @@ def permutation_effects(posterior: LaplacePosterior) -> Tensor:
     first_layer = network[0]
     kept = posterior._info.replay_rows
     x: Any = fixed_noise(first_layer.weight, 128, first_layer.in_features) if kept is None else kept.x
+    x = x[:128]
     # Several shuffles, each of which pairs every row with another.
     shuffles = torch.stack([x.roll(shift, 0) - x for shift in range(1, min(len(x), 5))])
 

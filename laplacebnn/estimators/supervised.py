@@ -9,12 +9,12 @@ from numpy import ndarray
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, column_or_1d
-from torch import Tensor
+from torch import Tensor, nn
 
 from laplacebnn.core.runtime import unchanged_on_failure
 from laplacebnn.data.inputs import check_unmasked
 from laplacebnn.estimators.committee import Committee, is_long
-from laplacebnn.estimators.preprocessing import Standardizer, as_array, as_numbers, check_labels_present
+from laplacebnn.estimators.preprocessing import Standardizer, as_array, as_numbers, canonical_sign, check_labels_present
 from laplacebnn.likelihoods.bernoulli import Bernoulli
 from laplacebnn.likelihoods.calibration import Calibration
 from laplacebnn.likelihoods.categorical import Categorical
@@ -70,6 +70,15 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         self._targets = Standardizer.of(targets, signed=False)
         self._fit_committee(x, self._targets.for_fitting(targets), outputs, Gaussian([10.0] * outputs))
         return self
+
+    def _new_network(self, x: Tensor, y: Tensor, outputs: int, seed: int) -> nn.Module:
+        """Return a start whose outputs change sign with the targets, so that the fit to -y mirrors the fit to y."""
+        network: Any = super()._new_network(x, y, outputs, seed)
+        signs = canonical_sign(y).where(y.any(0), 1)
+        with torch.no_grad():
+            network[-1].weight *= signs[:, None]
+            network[-1].bias *= signs
+        return network
 
     def _fit_calibration(self, x: Tensor, y: Tensor) -> Calibration:
         calibration = super()._fit_calibration(x, y)

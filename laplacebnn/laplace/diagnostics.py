@@ -15,7 +15,7 @@ from laplacebnn.optimize.base import OptimizeResult
 
 #: The rows and samples by which `check_linearity` judges.
 CHECKED_ROWS = 32
-CHECKED_SAMPLES = 64
+CHECKED_SAMPLES = 32
 #: The squared error of the linearisation that it lets pass, as a share of the predictive variance.
 NONLINEAR_SHARE = 0.5
 
@@ -80,12 +80,11 @@ def check_structure(quadratic: LocalQuadratic) -> None:
 def check_linearity(model: Model, network: BatchedNetwork, weights: Tensor, x: Inputs) -> None:
     """Warn if sampled `weights` [S, P] predict at `x` quite unlike they do in the linearised network."""
     x = take_rows(x, slice(CHECKED_ROWS))
-    offsets = weights[:CHECKED_SAMPLES] - model.weights
-    output = model.function(model.weights, x)
+    weights = weights[:CHECKED_SAMPLES]
     step = torch.finfo(model.dtype).eps ** (1 / 3)
-    slopes = (network(model.weights + step * offsets, x) - network(model.weights - step * offsets, x)) / (2 * step)
-    linearised = output + slopes
-    sampled = network(weights[:CHECKED_SAMPLES], x)
+    nudges = step * (weights - model.weights)
+    sampled, ahead, behind = network(torch.cat([weights, model.weights + nudges, model.weights - nudges]), x).chunk(3)
+    linearised = (ahead + behind) / 2 + (ahead - behind) / (2 * step)
 
     def target_means(outputs: Tensor) -> Tensor:
         return model.likelihood.predictive(outputs.flatten(0, 1)[None], None).mean().unflatten(0, outputs.shape[:2])

@@ -28,7 +28,7 @@ from laplacebnn.optimize.sequential import SequentialObjective
 from laplacebnn.prediction.linearised import covariance_numel, linearised_mixture
 
 #: The most rows, and the most bytes of them, that a posterior keeps for replay.
-REPLAY_ROWS = 128
+REPLAY_ROWS = 1024
 REPLAY_BYTES = 2**16
 #: More rows cannot widen an error bar, so an update that multiplies the earlier rows' by this much has failed.
 LARGEST_WIDENING = 1.5

@@ -61,11 +61,6 @@ def default_batch_size(problem: Problem) -> int:
     return min(128, 8 * batch_rows(problem.row_numel, problem.network.device))
 
 
-def gradient_scale(model: Model) -> float:
-    """Return 1/beta. Stepping on E / beta keeps Adam's moments valid when beta changes."""
-    return 1 / float(model.betas.mean())
-
-
 class AdamState(GaussNewtonState):
     def __init__(self, objective: Objective, callback: Callback, options: Adam) -> None:
         super().__init__(objective, callback, options.max_steps)
@@ -80,10 +75,9 @@ class AdamState(GaussNewtonState):
     def _run(self, model: Model, weights: Tensor, rate: float) -> Tensor:
         """Return the weights after one round of steps from `weights`, in which the rate falls to 0 on a cosine."""
         self._weights.copy_(weights)
-        scale = gradient_scale(model)
         for step in range(self.options.steps):
             self._adam.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * step / self.options.steps)) / 2
-            self._weights.grad = self.objective.minibatch_grad(model, self._weights, self._batches).mul_(scale)
+            self._weights.grad = self.objective.minibatch_grad(model, self._weights, self._batches)
             self._adam.step()
         if not self._weights.isfinite().all():
             raise FloatingPointError(f"Adam diverged at a rate of {rate:g}. Pass a lower lb.Adam(learning_rate=).")

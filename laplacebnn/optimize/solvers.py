@@ -10,6 +10,9 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+#: The most numbers that conjugate gradients keeps of its earlier residuals.
+RESIDUAL_NUMEL = 2**21
+
 LinearMap: TypeAlias = Callable[[Tensor], Tensor]
 ValueAndGrad: TypeAlias = Callable[[Tensor], tuple[float, Tensor]]
 
@@ -17,20 +20,30 @@ ValueAndGrad: TypeAlias = Callable[[Tensor], tuple[float, Tensor]]
 def conjugate_gradients(
     matvec: LinearMap, target: Tensor, precondition: LinearMap, steps: int, tolerance: float
 ) -> Tensor:
-    """Solve A x = target, where `matvec` multiplies by A, until the preconditioned residual shrinks by `tolerance`."""
+    """Solve A x = target, where `matvec` multiplies by A, until the preconditioned residual shrinks by `tolerance`.
+
+    Rounding brings back directions that were already searched, which slows the search and makes its result depend
+    on the order of the rows. Each residual is therefore reorthogonalised against the earlier ones that are kept.
+    """
     solution = torch.zeros_like(target)
     residual = target
     direction = preconditioned = precondition(residual)
+    kept = min(steps, RESIDUAL_NUMEL // len(target))
+    residuals, duals = target.new_empty(2, kept, len(target))
     squared_norm = float(residual @ preconditioned)
     goal = tolerance**2 * squared_norm
-    for _ in range(steps):
+    for step in range(steps):
         product = matvec(direction)
         curvature = float(direction @ product)
         if not curvature > 0:
             break
+        if step < kept:
+            residuals[step] = residual
+            duals[step] = preconditioned / squared_norm
         step_size = squared_norm / curvature
         solution = solution + step_size * direction
         residual = residual - step_size * product
+        residual = residual - duals[: step + 1] @ residual @ residuals[: step + 1]
         preconditioned = precondition(residual)
         previous_norm = squared_norm
         squared_norm = float(residual @ preconditioned)

@@ -106,6 +106,7 @@ def test_stored_tensors_share_few_blocks_and_keep_their_layout():
 
 
 @pytest.mark.parametrize("samples", [None, 7])
+@pytest.mark.filterwarnings("ignore:The network is far from linear")
 def test_many_batches_predict_and_pickle_as_one_does(samples):
     post = lb.fit(small_model(), (X, Y), AS_GIVEN)
     whole, parts = (post.predictive(x, samples=samples) for x in (X, iter(X.split(40))))

@@ -186,6 +186,7 @@ def test_weight_samples_and_their_density(structure):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.filterwarnings("ignore:The network is far from linear")
 def test_sampled_weights_run_through_the_network(name):
     c = case(name)
     post, net, outputs = fit(model_of(name), [(c.x, c.y)], "diag"), copy.deepcopy(c.net).eval(), []

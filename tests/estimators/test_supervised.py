@@ -113,9 +113,12 @@ def test_the_defaults_on_new_rows():
 
 def test_the_classifier_on_iris_and_far_from_it():
     iris = load_iris()
-    x, x_new, y, y_new = train_test_split(iris.data, iris.target_names[iris.target], random_state=0)
-    model = lb.BayesianMLPClassifier(random_state=0).fit(x, y)
-    assert log_loss(y_new, model.predict_proba(x_new)) < 0.15 and set(model.predict(x_new)) == set(y)
+    losses = []
+    for seed in range(2):  # the loss on 38 rows varies threefold from split to split
+        x, x_new, y, y_new = train_test_split(iris.data, iris.target_names[iris.target], random_state=seed)
+        model = lb.BayesianMLPClassifier(random_state=0).fit(x, y)
+        losses.append(log_loss(y_new, model.predict_proba(x_new)))
+    assert np.mean(losses) < 0.11 and set(model.predict(x_new)) == set(y)
     far = x.mean(0) + 10 * x.std(0) * np.random.default_rng(0).normal(size=(200, 4))
     assert model.predictive(far).mutual_information().mean() > 2 * model.predictive(x_new).mutual_information().mean()
 

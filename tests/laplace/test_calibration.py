@@ -69,7 +69,8 @@ def test_a_temperature_cures_underconfidence_on_separable_classes(structure):
         x, y = blobs(seed=seed)
         return x - 0.6 * randn(90, 2, seed=seed), y
 
-    posterior = lb.fit(small_model(2, (8,), 3, lb.Categorical()), separable(0), lb.Laplace(structure=structure))
+    method = lb.Laplace(structure=structure, calibrate=False)
+    posterior = lb.fit(small_model(2, (8,), 3, lb.Categorical()), separable(0), method)
     tuned = lb.tune(posterior, leave_one_out=separable(0))
     assert 1.5 < tuned.calibration.temperature <= 3
     assert score(tuned, separable(1)) > score(posterior, separable(1)) / 2

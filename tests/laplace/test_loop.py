@@ -73,7 +73,8 @@ def test_a_fast_wave_does_not_collapse_to_a_constant():
 
 def test_pure_noise_stays_constant():
     x, y = randn(100, 2), randn(100, 1, seed=1)
-    pred = lb.fit(small_model(), (x, y)).predictive(x)
+    with pytest.warns(lb.FitWarning, match="is a constant"):
+        pred = lb.fit(small_model(), (x, y)).predictive(x)
     assert pred.mean.std() < 0.15
     assert pred.std.mean().item() == pytest.approx(y.std().item(), rel=0.1)
 

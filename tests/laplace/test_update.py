@@ -76,7 +76,7 @@ def test_five_updates_keep_the_first_batchs_fit(end):
     x = torch.cat([first, 3 * torch.rand(100, 1, dtype=torch.float64)])
     y, model = x.sin() + 0.1 * randn(140, 1), small_model(1, (20,), likelihood=lb.Gaussian(100.0))
     post = in_turn(model, x, y, [40, 60, 80, 100, 120])
-    forgetful = lb.fit(post.model, (x[120:], y[120:]), UNTUNED)
+    forgetful = lb.fit(model, (x[120:], y[120:]), UNTUNED)
 
     def miss(post, x):
         return float((post.predictive(x).mean - x.sin()).square().mean().sqrt())

@@ -57,6 +57,7 @@ def test_a_loader_predicts_as_its_rows_do(samples):
 
 
 @pytest.mark.parametrize("subset", ["*", "last_layer"])
+@pytest.mark.filterwarnings("ignore:The network is far from linear")
 def test_sampled_weights_run_through_the_network_itself(subset):
     x, y = plane(outputs=2)
     post = lb.fit(small_model(3, outputs=2).restrict(subset), (x, y), AS_GIVEN)

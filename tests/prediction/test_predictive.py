@@ -37,6 +37,7 @@ def test_regression_follows_the_joint_gaussian():
     assert not pred.variance.requires_grad
 
 
+@pytest.mark.filterwarnings("ignore:The network is far from linear")
 def test_sampled_weights_give_a_mixture_and_not_a_matched_gaussian():
     post = lb.fit(small_model(2, (4,), 1, lb.Gaussian(100.0)), (X[:3], Y[:3, 0]), AS_GIVEN)
     pred = post.predictive(POINTS, samples=4, seed=3)

@@ -109,7 +109,7 @@ def load_changed(name, keys, value, path):
         ("laplace_full", "model", None),
         ("laplace_full", "misfit", 3),
         ("laplace_full", "curvature.matrices", torch.ones(7)),
-        ("laplace_full", "report.gradient_norm", None),
+        ("laplace_full", "report.calibration", 3),
         ("laplace_full", "model.state", {}),
         ("hmc", "draws", [1]),
         ("vae", "options", {"colour": 1}),

@@ -45,7 +45,7 @@ def test_a_released_pickle_opens_and_is_pickled_again_as_a_state(name):
     found = answers(value)
     expected = json.loads((ARCHIVE / f"{name}.json").read_text())
     if isinstance(expected, str):
-        assert found == expected
+        assert found.replace(", calibrate=True", "") == expected  # the release had no such option
     else:
         close(found, expected, 1e-5)
 
