@@ -6,7 +6,11 @@ import torch
 from sklearn.datasets import load_diabetes, load_iris
 
 import laplacebnn as lb
+from laplacebnn.model.log_joint import make_log_joint
+from laplacebnn.model.problem import Problem
+from laplacebnn.optimize.adam import default_batch_size
 from laplacebnn.optimize.gauss_newton import GaussNewtonState
+from laplacebnn.optimize.whitening import find_whitening
 from tests.problems import blobs, close, plane, randn, small_model, wave
 
 
@@ -120,3 +124,42 @@ def test_sign_grid_and_sorted_rows():
     other = regressor(n_members=1).fit(32 - 1.8 * x[::-1], y[::-1])
     for first, second in zip(fitted.posteriors_, other.posteriors_):
         assert np.array_equal(first.model.weights, second.model.weights)
+
+
+def test_tied_alphas():
+    post = lb.fit(small_model(3, groups="ard"), wave(60, 3))
+    assert all(len(entry.alpha[:3].unique()) == 1 for entry in post.history[:8])
+    assert len(post.alpha[:3].unique()) == 3
+
+
+def test_loose_tolerance(monkeypatch):
+    tolerances = []
+    minimize = GaussNewtonState.minimize
+
+    def recording(state, quadratic, tolerance=0.01):
+        tolerances.append(tolerance)
+        return minimize(state, quadratic, tolerance)
+
+    monkeypatch.setattr(GaussNewtonState, "minimize", recording)
+    assert lb.fit(small_model(), wave()).converged
+    assert tolerances[0] > 0.02
+
+
+@pytest.mark.filterwarnings("ignore::laplacebnn.FitWarning")
+def test_first_damping():
+    model = small_model(10, (20,))
+    method = lb.Laplace(optimizer=lb.CG(max_steps=1), tune=lb.Evidence(max_rounds=2))
+    start, first = lb.fit(model, diabetes(100), method).history[:2]
+    assert first.log_evidence > start.log_evidence + 50
+
+
+def test_adams_one_batch():
+    assert default_batch_size(Problem(small_model(), wave(300)).cached()) == 300
+
+
+def test_first_descent_and_reach():
+    x, y = wave(noise=0.01)
+    model = small_model(likelihood=lb.Gaussian(1e4))
+    whitening = find_whitening(make_log_joint(model, (x, y)), dense=False)
+    assert (model.replace(weights=whitening.loc).to_module()(x) - y).std() < 0.1
+    assert (whitening.reach * whitening.scale).median() > 0.1
