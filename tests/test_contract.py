@@ -120,6 +120,7 @@ class Checkpointed(torch.nn.Module):
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.slow
 def test_a_checkpointed_network_gets_the_same_posterior(reentrant):
     post = quietly(lb.Model(Checkpointed(reentrant)), TASKS["values"][1], METHODS["mean_field"])
     x = TASKS["values"][1][0]

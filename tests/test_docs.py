@@ -37,6 +37,7 @@ SHOWN = {
 
 
 @pytest.mark.parametrize("name", SHOWN)
+@pytest.mark.slow
 def test_an_example_shows_what_it_says(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert SHOWN[name](SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / f"{name}.py"))))

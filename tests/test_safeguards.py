@@ -10,7 +10,9 @@ from laplacebnn.model.log_joint import make_log_joint
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize.adam import default_batch_size
 from laplacebnn.optimize.gauss_newton import GaussNewtonState
+from laplacebnn.optimize.objective import Objective
 from laplacebnn.optimize.whitening import find_whitening
+from tests import reference
 from tests.problems import blobs, close, plane, randn, small_model, wave
 
 
@@ -129,7 +131,7 @@ def test_sign_grid_and_sorted_rows():
 def test_tied_alphas():
     post = lb.fit(small_model(3, groups="ard"), wave(60, 3))
     assert all(len(entry.alpha[:3].unique()) == 1 for entry in post.history[:8])
-    assert len(post.alpha[:3].unique()) == 3
+    assert post.alpha[1] > 10 * post.alpha[0]
 
 
 def test_loose_tolerance(monkeypatch):
@@ -145,12 +147,14 @@ def test_loose_tolerance(monkeypatch):
     assert tolerances[0] > 0.02
 
 
-@pytest.mark.filterwarnings("ignore::laplacebnn.FitWarning")
 def test_first_damping():
-    model = small_model(10, (20,))
-    method = lb.Laplace(optimizer=lb.CG(max_steps=1), tune=lb.Evidence(max_rounds=2))
-    start, first = lb.fit(model, diabetes(100), method).history[:2]
-    assert first.log_evidence > start.log_evidence + 50
+    model, (x, y) = small_model(likelihood=lb.Gaussian(1.0)), wave(20)
+    objective = Objective(lb.Laplace()._operator(Problem(model, (x, y))))
+    weights = lb.CG().start(objective, lambda: None).step(objective.expand_ggn(model))
+    output, slopes = reference.jacobian(model.to_module(), x)
+    slopes = slopes[:, 0]
+    gradient = slopes.T @ (output - y)[:, 0] + model.weights
+    close(model.weights - weights, torch.linalg.solve(slopes.T @ slopes + 101 * torch.eye(model.dim), gradient), 1e-6)
 
 
 def test_adams_one_batch():

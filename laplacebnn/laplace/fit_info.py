@@ -53,6 +53,8 @@ class FitInfo:
 
     @classmethod
     def from_state(cls, state: State) -> Self:
+        if not isinstance(state["report"]["calibration"], Calibration):
+            raise TypeError("The calibration is not a Calibration.")
         return cls(
             history=tuple(Round(*entry) for entry in state["history"]),
             replay_rows=None if state["recalled"] is None else Batch(*state["recalled"]),

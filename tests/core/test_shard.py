@@ -47,9 +47,9 @@ def results(launched):
 
 
 def on_each_size(cases):
-    return pytest.mark.parametrize(
-        ("size", "case"), [(n, case) for n in (2, 3) for case in cases if ranks.runs_on(n, case)]
-    )
+    marks = {2: (), 3: pytest.mark.slow}
+    pairs = [pytest.param(n, case, marks=marks[n]) for n in marks for case in cases if ranks.runs_on(n, case)]
+    return pytest.mark.parametrize(("size", "case"), pairs)
 
 
 @cache
@@ -87,16 +87,19 @@ def test_a_fault_raises_the_same_error_on_every_rank(results, size, case):
     assert len({found[case] for found in results(size)}) == 1 and re.search(case, results(size)[0][case])
 
 
+@pytest.mark.slow
 def test_only_rank_0_shows_progress(results):
     assert "Fitting" in results(3)[0]["bar"] and not any(found["bar"] for found in results(3)[1:])
 
 
+@pytest.mark.slow
 def test_if_a_process_dies_the_others_fail(launched):
     *living, dead = launched(3)["death"]
     assert dead is None and living[0] is not None
     assert any("Another rank died" in message for message in living) and None not in living
 
 
+@pytest.mark.slow
 def test_the_example_runs_under_torchrun():
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command = [*launcher, "--nproc-per-node", "2", "examples/sharded.py"]

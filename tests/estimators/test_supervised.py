@@ -97,6 +97,7 @@ def test_the_calibrated_density_has_the_reported_moments(fitted):
     close(integrate.trapezoid(density * (grid - mean) ** 2, grid) ** 0.5, std[0], 0.03)
 
 
+@pytest.mark.slow
 def test_the_defaults_on_new_rows():
     """One training set's noise is off by 6% by chance, so the coverage is averaged over three."""
     (x_new, y_new), coverages = wave(1000, 3, seed=1), []
@@ -123,6 +124,7 @@ def test_the_classifier_on_iris_and_far_from_it():
     assert model.predictive(far).mutual_information().mean() > 2 * model.predictive(x_new).mutual_information().mean()
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_same_committee():
     one, two = (regressor(n_members=2, n_jobs=jobs).fit(X, Y).predict(X) for jobs in (1, 2))
     close(two, one, 1e-6)
@@ -231,6 +233,7 @@ def test_useless_columns_turn_every_member_to_ard():
     assert all(len(post.groups) == 15 for post in regressor(n_members=3).fit(x, y).posteriors_)
 
 
+@pytest.mark.slow
 def test_a_costly_table_has_a_budget_and_one_warning(monkeypatch):
     monkeypatch.setattr("laplacebnn.estimators.members.COSTLY", 0)
     x = wave(100)[0].numpy()

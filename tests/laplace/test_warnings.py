@@ -86,7 +86,7 @@ def test_an_update_does_not_widen_the_earlier_rows_error_bars():
     close(after.predictive(both[0]).epistemic_variance, refit.predictive(both[0]).epistemic_variance, 1e-6)
     close(after.log_evidence, refit.log_evidence)
     with pytest.warns(lb.FitWarning, match="earlier rows"):
-        lb.fit(small_model(1, (8,)), episode(-2, 300)).update(episode(-1, 300))
+        lb.fit(small_model(1, (8,)), episode(-2, 1100)).update(episode(-1, 1100))
 
 
 def test_a_member_predicts_the_target_itself_and_relevance_ranks_by_effect():

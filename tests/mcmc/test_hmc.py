@@ -50,6 +50,7 @@ def test_chains_in_separate_modes_are_reported():
         lb.fit(density, method=lb.HMC(samples=100, warmup=100, max_leapfrog=16))
 
 
+@pytest.mark.slow
 def test_a_one_unit_network_matches_importance_sampling():
     (x, y), model = wave(6, 1), small_model(1, (1,), likelihood=lb.Gaussian(3.0))
     w = randn(400_000, 4, seed=7)

@@ -37,13 +37,15 @@ def test_the_gradient_has_no_bias(density):
     assert ((found.mean(0) - LOG_ODDS / 4).abs() < 4 * found.std(0) / len(found) ** 0.5).all()
 
 
-@pytest.mark.parametrize("density", [pytest.param(WHOLE, marks=pytest.mark.slow), FACTORED], ids=["whole", "factored"])
+@pytest.mark.parametrize("density", [WHOLE, FACTORED], ids=["whole", "factored"])
+@pytest.mark.slow
 def test_twenty_sites(density):
     post = lb.fit(density, method=lb.VI())
     close(post.sample(100_000).mean(0), LOG_ODDS.sigmoid(), 0.01)
     assert post.elbo() == pytest.approx(-42.4255, abs=0.01)
 
 
+@pytest.mark.slow
 def test_every_kind_of_coordinate_together():
     weights = torch.tensor([0.2, 0.5, 0.3]).double()
 

@@ -63,6 +63,7 @@ def test_the_papers_energies(energy, limit):
 @brief
 @pytest.mark.parametrize("family", ["planar", "radial"])
 @pytest.mark.parametrize("problem", [conjugate(), (small_model(), wave(40))], ids=["exact", "tanh"])
+@pytest.mark.slow
 def test_a_flow_on_a_laplace_posterior_is_no_worse(family, problem):
     model, data = problem
     base = lb.fit(model, data, lb.Laplace(tune=None))

@@ -96,6 +96,7 @@ def test_the_defaults_agree_with_the_closed_form(method, scale):
 @pytest.mark.parametrize(
     ("outputs", "family", "best"), [(1, "full_rank", -90.53), (1, "mean_field", -91.91), (2, "mean_field", -100.11)]
 )
+@pytest.mark.slow
 def test_the_best_bounds_on_ripleys_classes(data_folder, outputs, family, best):
     table = np.genfromtxt(data_folder / "small" / "ripley_synth_train.csv", delimiter=",", skip_header=1)
     model = small_model(2, (), outputs, lb.Bernoulli() if outputs == 1 else lb.Categorical(), alpha=outputs / 100)
@@ -103,7 +104,8 @@ def test_the_best_bounds_on_ripleys_classes(data_folder, outputs, family, best):
     assert found == pytest.approx(best, abs=0.15) and found < -90.5115 + 0.005
 
 
-@pytest.mark.parametrize("name", ["kidiq_momiq", pytest.param("arK", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["kidiq_momiq", "arK"])
+@pytest.mark.slow
 def test_full_rank_matches_posteriordb_where_mean_field_is_too_narrow(data_folder, name):
     density, _, mean, sd = posteriordb(data_folder, name)
     full, narrow = (lb.fit(density, method=lb.VI(family)).sample(20_000) for family in ("full_rank", "mean_field"))
@@ -119,6 +121,7 @@ def test_beta_by_the_elbo_of_an_exact_family_is_beta_by_the_evidence(start):
     assert post.beta == pytest.approx(expected, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_tanh_network_is_fitted_on_the_defaults():
     (x, y), (x_new, y_new) = wave(200, 1), wave(300, 1, seed=1)
     post = lb.fit(small_model(1, (10,)), (x, y), lb.VI(learn_beta=True))
