@@ -4,12 +4,11 @@ import numpy as np
 import torch
 from sklearn.metrics import roc_auc_score
 from torch import nn
-from torch.nn.functional import cross_entropy
 
 import laplacebnn as lb
 from benchmarks.datasets import data_folder
 from benchmarks.measuring import print_header, print_row
-from benchmarks.networks import lenet
+from benchmarks.networks import lenet, train_classifier
 from benchmarks.safeguards.cases import load
 
 
@@ -40,16 +39,6 @@ CASES = {
 }
 
 
-def trained(net, x, y):
-    optimizer = torch.optim.Adam(net.parameters(), 1e-3, weight_decay=1e-4)
-    for _ in range(30):
-        for rows in torch.randperm(len(x)).split(64):
-            optimizer.zero_grad()
-            cross_entropy(net(x[rows]), y[rows]).backward()
-            optimizer.step()
-    return net.eval()
-
-
 def nll(probs, y):
     return f"{-probs[torch.arange(len(y)), y].log().mean():.3f}"
 
@@ -65,7 +54,7 @@ def main():
     for name, (read, build) in CASES.items():
         torch.manual_seed(0)
         train, (x, y), foreign = read()
-        net = trained(build(), *train)
+        net = train_classifier(build(), *train)
         losses = [nll(net(x).detach().softmax(1), y)]
         areas = []
         for calibrate in (False, True):

@@ -66,7 +66,8 @@ def problem(name, test_factor=1):
 def our_fit(work, net, x, y):
     model = lb.Model(net, lb.Gaussian(1.0) if y.is_floating_point() else lb.Categorical())
     model = model.restrict("last_layer") if work.last_layer else model
-    return lb.fit(model, (x, y), lb.Laplace(structure=work.structure, optimizer=None, tune=None), progress=False)
+    method = lb.Laplace(structure=work.structure, optimizer=None, tune=None, calibrate=False)  # as the peer does
+    return lb.fit(model, (x, y), method, progress=False)
 
 
 def our_prediction(posterior, x):

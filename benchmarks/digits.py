@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import laplacebnn as lb
 from benchmarks.datasets import data_folder
 from benchmarks.measuring import print_header, print_row, timed
-from benchmarks.networks import lenet
+from benchmarks.networks import lenet, train_classifier
 
 SEEDS = 3
 
@@ -26,18 +26,6 @@ def images(seed):
     y, y_test = (torch.tensor(digits[name]).long() for name in ("y_train", "y_test"))
     train, held = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed)).split(3000)
     return (x[train], y[train]), (x[held], y[held]), (x_test, y_test), foreign[:1000]
-
-
-def trained(x, y, seed):
-    torch.manual_seed(seed)
-    net = lenet()
-    optimizer = torch.optim.Adam(net.parameters(), 1e-3, weight_decay=1e-4)
-    for _ in range(30):
-        for rows in torch.randperm(len(x)).split(64):
-            optimizer.zero_grad()
-            cross_entropy(net(x[rows]), y[rows]).backward()
-            optimizer.step()
-    return net.eval()
 
 
 @torch.no_grad()
@@ -68,7 +56,7 @@ def peer(net, train, validation):
 
 
 def ours(net, train, validation):
-    method = lb.Laplace(structure="kron", optimizer=None)
+    method = lb.Laplace(structure="kron", optimizer=None, calibrate=False)
     posterior = lb.fit(lb.Model(net, lb.Categorical()), train, method, progress=False)
     posterior = lb.tune(posterior, validation=validation, progress=False)
     return lambda x: posterior.predictive(x, progress=False).probs
@@ -90,7 +78,8 @@ def main():
     results = {name: [] for name in methods}
     for seed in range(SEEDS):
         train, validation, test, foreign = images(seed)
-        net = trained(*train, seed)
+        torch.manual_seed(seed)
+        net = train_classifier(lenet(), *train)
         for name, method in methods.items():
             predict, seconds = timed(method, net, train, validation)
             results[name].append((*scores(predict, test, foreign), seconds))

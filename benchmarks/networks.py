@@ -1,6 +1,8 @@
 """Networks that several benchmarks share."""
 
+import torch
 from torch import nn
+from torch.nn.functional import cross_entropy
 
 
 def lenet():
@@ -37,3 +39,13 @@ def resnet18():
         layers.append(_Residual(width, outputs, outputs // width))
         width = outputs
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)).eval()
+
+
+def train_classifier(net, x, y):
+    optimizer = torch.optim.Adam(net.parameters(), 1e-3, weight_decay=1e-4)
+    for _ in range(30):
+        for rows in torch.randperm(len(x)).split(64):
+            optimizer.zero_grad()
+            cross_entropy(net(x[rows]), y[rows]).backward()
+            optimizer.step()
+    return net.eval()
