@@ -13,7 +13,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("data_folder")]
 @pytest.mark.parametrize("name", sorted({*SMALL_TABLES, *FOLDERS}))
 def test_a_regression_table(name, hidden):
     x, y, x_test, y_test, _ = standardised(*small_table(name, 0))
-    post = lb.fit(lb.Model(lb.mlp(x.shape[1], hidden, 1, seed=0)), (x[:3000], y[:3000]))
+    step = 1 + len(x) // 3000
+    post = lb.fit(lb.Model(lb.mlp(x.shape[1], hidden, 1, seed=0)), (x[::step], y[::step]))
     assert lb.compare({"fit": post}, (x_test, y_test))["fit"]["coverage"] > 0.8
 
 
