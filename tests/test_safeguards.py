@@ -134,6 +134,13 @@ def test_tied_alphas():
     assert post.alpha[1] > 10 * post.alpha[0]
 
 
+def test_single_steps():
+    with pytest.warns(lb.ConvergenceWarning, match="alpha and beta"):
+        post = lb.fit(small_model(), wave(), lb.Laplace(tune=lb.Evidence(keep="last", max_rounds=3)))
+    # The first rounds end far from the mode, so the noise is still taken to be large.
+    assert post.history[1].beta < 20
+
+
 def test_loose_tolerance(monkeypatch):
     tolerances = []
     minimize = GaussNewtonState.minimize

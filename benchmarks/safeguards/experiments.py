@@ -27,6 +27,7 @@ SWITCHES = {
     "retry": (f"{SAFEGUARDS}.retry_start", lambda *_: None),
     "best round": (f"{SAFEGUARDS}.BestRound", LastRound),
     "tied alphas": (f"{SAFEGUARDS}.TIED_ROUNDS", 0),
+    "single steps": (f"{SAFEGUARDS}.SINGLE_STEP_ROUNDS", 0),
     "patience": (f"{SAFEGUARDS}.PATIENCE", math.inf),
     "climb": (f"{SAFEGUARDS}.MAX_CLIMBS", 0),
     "loose tolerance": (f"{SAFEGUARDS}.LOOSE_TOLERANCE", 0),
@@ -89,6 +90,9 @@ EXPERIMENTS = {
     ),
     "ARD, little noise": Experiment(
         run.fitting(hidden=50, groups="ard"), ("energy", "yacht"), ("tied alphas",), 700, 8, 40
+    ),
+    "fixed point": Experiment(
+        run.fitting(lb.Laplace(tune=lb.Evidence(keep="last")), hidden=10), NARROW, ("single steps",), pairs=40
     ),
     "sin 8x": Experiment(run.fitting(), ("sin 8x",), ("retry",)),
     "no noise": Experiment(run.fitting(hidden=()), ("plane",), ("beta ceiling",), rows=50),

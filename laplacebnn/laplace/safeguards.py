@@ -35,6 +35,8 @@ SWITCHED_OFF_ALPHA = 1e12
 RETRY_ALPHA = 0.01
 RETRY_BETA = 100.0
 RETRY_WARMUP = 20
+#: The rounds of one step each with which `keep="last"` begins, before it finds w_MAP in every round.
+SINGLE_STEP_ROUNDS = 30
 
 #: Finds w_MAP from an expansion, at its hyperparameters.
 Minimize: TypeAlias = Callable[[LocalQuadratic], OptimizeResult]

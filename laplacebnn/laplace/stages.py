@@ -1,5 +1,6 @@
 """The stages of a fit by the evidence: which loop runs, with which safeguards, and what follows it."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -67,20 +68,30 @@ class EvidenceFit:
             self._record(stage, quadratic)
         if not self._keep_best:
             return self._to_fixed_point(optimizer, quadratic, stage)
-        tied_rounds = safeguards.tied_rounds(self._problem)
         # The given hyperparameters are only a start, and tied ones are not ARD, so those rounds cannot be the best.
-        stop = safeguards.BestRound(skip=tied_rounds + 1)
-        _, peaked = evidence_loop(
-            quadratic,
-            optimize=lambda current: self._objective.expand(current.model, optimizer.step(current)),
-            update=safeguards.tie_input_alphas(self._update, tied_rounds),
-            record=partial(self._record, stage),
-            stop=stop,
-            max_rounds=self._options.max_rounds,
-        )
+        stop = safeguards.BestRound(skip=safeguards.tied_rounds(self._problem) + 1)
+        _, peaked = self._single_steps(optimizer, quadratic, stage, stop, self._options.max_rounds)
         if to_beat is not None and stop.best.log_evidence <= to_beat:
             return None
         return EvidenceResult(self._finish(optimizer, stop.best), peaked)
+
+    def _single_steps(
+        self,
+        optimizer: OptimizerState,
+        start: LocalQuadratic,
+        stage: str,
+        stop: Callable[[LocalQuadratic], bool],
+        max_rounds: int,
+    ) -> tuple[LocalQuadratic, bool]:
+        """Run the evidence loop with one step of the optimiser in each round."""
+        return evidence_loop(
+            start,
+            optimize=lambda quadratic: self._objective.expand(quadratic.model, optimizer.step(quadratic)),
+            update=safeguards.tie_input_alphas(self._update, safeguards.tied_rounds(self._problem)),
+            record=partial(self._record, stage),
+            stop=stop,
+            max_rounds=max_rounds,
+        )
 
     def _finish(self, optimizer: OptimizerState, best: LocalQuadratic) -> OptimizeResult:
         """Find w_MAP from the best round, and try a firmer prior and fewer inputs."""
@@ -94,6 +105,11 @@ class EvidenceFit:
 
     def _to_fixed_point(self, optimizer: OptimizerState, start: LocalQuadratic, stage: str) -> EvidenceResult:
         """Run the textbook loop, which finds w_MAP in every round, until alpha and beta stop changing."""
+        max_rounds = self._options.max_rounds
+        if not self._objective.linear:
+            rounds = min(safeguards.SINGLE_STEP_ROUNDS, max_rounds - 1)
+            start, _ = self._single_steps(optimizer, start, stage, lambda quadratic: False, rounds)
+            max_rounds -= rounds
         mode = None
 
         def optimize(quadratic: LocalQuadratic) -> LocalQuadratic:
@@ -104,9 +120,7 @@ class EvidenceFit:
         # A linear model's rounds are exact, so they go on to the limit of rounding.
         stop = FixedPointTest(self._update, 1e-10 if self._objective.linear else CONVERGED_CHANGE)
         record = partial(self._record, stage)
-        evidence_loop(
-            start, optimize=optimize, update=self._update, record=record, stop=stop, max_rounds=self._options.max_rounds
-        )
+        evidence_loop(start, optimize=optimize, update=self._update, record=record, stop=stop, max_rounds=max_rounds)
         assert mode is not None
         return EvidenceResult(mode, stop.converged)
 
