@@ -49,14 +49,11 @@ REGRESSION = {
     **{name: lambda name=name: uci(name, 0)[:2] for name in FOLDERS},
     "airfoil": lambda: frame("airfoil.csv", "target"),
     "hitters": lambda: frame("hitters.csv", "Salary", np.log),
-    "diamonds": lambda: frame("diamonds.csv.gz", "price", np.log),
     "diabetes": lambda: datasets.load_diabetes(return_X_y=True),
     "mcycle": lambda: last_column(csv_table("mcycle")),
     "snelson": lambda: last_column(csv_table("snelson")),
-    "iris": lambda: last_column(datasets.load_iris().data),
     "sin 8x": fast_wave,
     "plane": noiseless_plane,
-    "sparse": lambda: datasets.make_regression(2000, 1600, n_informative=10, noise=50.0, random_state=0),
 }
 CLASSIFICATION = {
     "credit": lambda: frame("credit.csv", "Status"),

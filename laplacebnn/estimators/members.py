@@ -17,6 +17,7 @@ from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.model.model import Model
 from laplacebnn.optimize.adam import Adam
+from laplacebnn.optimize.base import Optimizer
 from laplacebnn.optimize.gauss_newton import CG
 from laplacebnn.optimize.lbfgs import LBFGS
 
@@ -29,6 +30,8 @@ WIDE_COLUMNS = 1500
 LONG_ROWS = 50_000
 #: Beyond this many products the search is cut short. On a table with hardly any noise it would gain for an hour.
 COSTLY = 5e9
+#: The rows on which a column's relevance is measured.
+SHUFFLED_ROWS = 128
 SHORT_SEARCH = Laplace(calibrate=False, optimizer=CG(max_steps=20), tune=Evidence(max_rounds=100))
 CUT_SHORT = (
     "The table is large, so the search stopped at its budget while it was still gaining. The fit is usable, and "
@@ -59,11 +62,10 @@ def choose_method(weights: int, rows: int, columns: int, outputs: int, structure
             return SHORT_SEARCH
         else:
             structure = "full"
-    if as_structure(structure).is_full or not smooth:
-        return Laplace(calibrate=False, structure=structure)
-    return Laplace(
-        calibrate=False, structure=structure, optimizer=Adam(batch_size=512) if rows > LONG_ROWS else LBFGS()
-    )
+    optimizer: str | Optimizer = "auto"
+    if smooth and not as_structure(structure).is_full:
+        optimizer = Adam(batch_size=512) if rows > LONG_ROWS else LBFGS()
+    return Laplace(calibrate=False, structure=structure, optimizer=optimizer)
 
 
 def fit_members(
@@ -99,8 +101,8 @@ def permutation_effects(posterior: LaplacePosterior) -> Tensor:
     network: Any = posterior.model.to_module()
     first_layer = network[0]
     kept = posterior._info.replay_rows
-    x: Any = fixed_noise(first_layer.weight, 128, first_layer.in_features) if kept is None else kept.x
-    x = x[:128]
+    x: Any = fixed_noise(first_layer.weight, SHUFFLED_ROWS, first_layer.in_features) if kept is None else kept.x
+    x = x[:SHUFFLED_ROWS]
     # Several shuffles, each of which pairs every row with another.
     shuffles = torch.stack([x.roll(shift, 0) - x for shift in range(1, min(len(x), 5))])
 
