@@ -42,6 +42,47 @@ def has_hooks(module: nn.Module) -> bool:
     return any(submodule._forward_hooks or submodule._forward_pre_hooks for submodule in module.modules())
 
 
+def calls_hooks(module: nn.Module) -> bool:
+    """Return whether a forward or backward pass through the module would call any hook, even a global one."""
+    names = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    if any(getattr(nn.modules.module, f"_global{name}") for name in names):
+        return True
+    return any(getattr(submodule, name) for submodule in module.modules() for name in names)
+
+
+class FusedAdam:
+    """Adam's moments for some tensors, and its step in one kernel.
+
+    `torch.optim.Adam` calls the same kernel, but its own code takes longer than a small network's gradient, and its
+    first use imports the compiler.
+    """
+
+    def __init__(self, parameters: list[Tensor], maximize: bool = False) -> None:
+        self._parameters = [parameter.detach() for parameter in parameters]
+        self._means = [torch.zeros_like(parameter) for parameter in self._parameters]
+        self._squares = [torch.zeros_like(parameter) for parameter in self._parameters]
+        self._steps = parameters[0].new_zeros((), dtype=torch.float32)
+        self._maximize = maximize
+
+    def step(self, gradients: list[Tensor], rate: float) -> None:
+        """Change the parameters in place. Each gradient must have its parameter's dtype and layout."""
+        torch._fused_adam_(
+            self._parameters,
+            gradients,
+            self._means,
+            self._squares,
+            [],
+            [self._steps.add_(1)] * len(gradients),
+            lr=rate,
+            beta1=0.9,
+            beta2=0.99,
+            weight_decay=0.0,
+            eps=1e-8,
+            amsgrad=False,
+            maximize=self._maximize,
+        )
+
+
 def in_forward_mode() -> bool:
     """Return whether the caller runs under forward-mode differentiation, as in `torch.func.jvp`."""
     return forward_ad._current_level >= 0

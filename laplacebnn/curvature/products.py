@@ -1,4 +1,4 @@
-"""Products of the curvature with vectors, and the exact Hessian, by reverse-mode autograd alone.
+"""Products of the curvature with vectors, and the exact Hessian, by a perceptron's passes or by reverse mode.
 
 Forward mode is silently wrong on padded embeddings, and `torch.func.hessian` on affine normalisation layers.
 """
@@ -52,9 +52,12 @@ def _gauss_newton_product(
     problem: Problem, model: Model, curvature_type: CurvatureType, weights: Tensor, batch: Batch
 ) -> Matvec:
     """Return v -> beta J'BB'J v for a batch."""
-    output = problem.output(model.likelihood, batch)
+    forward = problem.forward_pass(weights, batch)
+    output = forward.output if forward else problem.output(model.likelihood, batch)
     hessian_sqrt = curvature_type.hessian_sqrt(model.likelihood, output.detach(), batch.y)
     scale = curvature_type.scale(model).to(output).expand(output.shape[1:]).flatten()
+    if forward:
+        return lambda vector: forward.vjp(hessian_sqrt.matvec(forward.jvp(vector)) * scale)
     # J'u is linear in u, so its derivative by u gives J v.
     cotangent = torch.zeros_like(output, requires_grad=True)
     vjp = _gradient(output, weights, cotangent, create_graph=True)
@@ -156,8 +159,8 @@ def check_second_derivatives(problem: Problem, model: Model) -> None:
     except RuntimeError:
         found = torch.full_like(direction, torch.nan)
     step = torch.finfo(weights.dtype).eps ** (1 / 3)
-    ahead = problem.batch_error(model.likelihood, weights + step * direction, batch)[1]
-    behind = problem.batch_error(model.likelihood, weights - step * direction, batch)[1]
+    ahead = -problem.grad(model.likelihood, weights + step * direction, batch)
+    behind = -problem.grad(model.likelihood, weights - step * direction, batch)
     expected = (ahead - behind) / (2 * step)
     if not (found - expected).norm() <= 10 * step * expected.norm():
         raise ValueError(

@@ -132,6 +132,9 @@ class Data(BaseData):
         return items
 
     def sum(self, term: Callable[[Batch], list[Any]], rows: int) -> list[Any]:
+        table = self.full_batch
+        if table is not None and self.rows <= rows:
+            return term(table)
         batches = self.batches(rows)
         if self.progress:
             batches = progress_bar("Reading the data", True, batches, unit=" batches")

@@ -20,6 +20,7 @@ LARGEST_COVARIANCE_BLOCK = 300
 #: The members that a likelihood may replace by formulas, which then hold only for its own distribution.
 _FORMULAS = (
     "elementwise",
+    "score",
     "hessian_sqrt",
     "statistics",
     "error",
@@ -154,6 +155,12 @@ class Likelihood(ABC):
             # A trial step of the optimiser can overflow a scale or a rate. It is then rejected for its infinite error.
             return output.flatten(1).sum(1) * 0 - torch.inf
         return distribution.log_prob(y).reshape(len(y), -1).sum(1)
+
+    @torch.enable_grad()
+    def score(self, output: Tensor, y: Tensor) -> Tensor:
+        """Return the gradient of `log_prob` by the outputs, in their shape and dtype."""
+        output = output.detach().requires_grad_()
+        return torch.autograd.grad(self.log_prob(output, y).sum(), output)[0]
 
     def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
         """Return B, where BB' is each row's expected Hessian of -ln p in its outputs, without the factor beta.

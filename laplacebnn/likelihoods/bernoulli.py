@@ -45,6 +45,10 @@ class Bernoulli(ClassLikelihood):
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
         return functional.logsigmoid(output * (2 * y - 1)).flatten(1).sum(1)
 
+    def score(self, output: Tensor, y: Tensor) -> Tensor:
+        sign = 2 * y - 1
+        return sign * (-sign * output).sigmoid()
+
     def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
         return DiagonalSqrt((output.sigmoid() * (-output).sigmoid()).sqrt())
 

@@ -84,6 +84,11 @@ class Categorical(ClassLikelihood):
         of_labels = output.log_softmax(-1).gather(-1, (y * counted)[..., None]).squeeze(-1)
         return of_labels.where(counted, 0).reshape(len(y), -1).sum(1)
 
+    def score(self, output: Tensor, y: Tensor) -> Tensor:
+        counted = self.counted(y)[..., None]
+        minus_probs = output.softmax(-1).mul_(counted).neg_()
+        return minus_probs.scatter_add_(-1, y[..., None] * counted, counted.to(output.dtype))
+
     def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
         probs = output.softmax(-1).reshape(len(y), -1, output.shape[-1])
         return SoftmaxSqrt(probs, self.counted(y).reshape(len(y), -1))
@@ -161,8 +166,9 @@ def pairwise_log_probs(logits: Tensor, covariance: Tensor) -> Tensor:
     moderation = half[..., None] + half[..., None, :]
     if joint:
         moderation.sub_(covariance, alpha=math.pi / 4)
-    differences = (logits[..., None, :] - logits[..., None]) * moderation.clamp(min=1).rsqrt()
-    return (-differences.logsumexp(-1)).log_softmax(-1)
+    differences = (logits[..., None, :] - logits[..., None]).mul_(moderation.clamp_(min=1).rsqrt_())
+    # The diagonal of the differences is zero, so this is minus their logsumexp, by one fused kernel.
+    return differences.log_softmax(-1).diagonal(dim1=-2, dim2=-1).log_softmax(-1)
 
 
 class CategoricalMixture(ClassMixture):

@@ -44,8 +44,16 @@ class Gaussian(NoiseLikelihood):
         return distributions.Normal(output, self.beta_like(output).rsqrt(), validate_args=False)
 
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
+        if self.n_betas == 1:  # in fewer operations, which are most of a small network's time
+            squares = (output - y).square_().flatten(1)
+            return torch.rsub(
+                squares.sum(1), squares.shape[1] * math.log(self.beta / math.tau) / 2, alpha=self.beta / 2
+            )
         beta = self.beta_like(output)
         return -0.5 * torch.addcmul((2 * math.pi / beta).log(), (output - y).square(), beta).flatten(1).sum(1)
+
+    def score(self, output: Tensor, y: Tensor) -> Tensor:
+        return (y - output).mul_(self.beta if self.n_betas == 1 else self.beta_like(output))
 
     def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
         return IdentitySqrt(output)

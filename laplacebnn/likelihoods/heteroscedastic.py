@@ -37,6 +37,11 @@ class HeteroscedasticGaussian(Likelihood):
         terms = log_variance + (mean - y).square() * (-log_variance).exp() + math.log(2 * math.pi)
         return -0.5 * terms.flatten(1).sum(1)
 
+    def score(self, output: Tensor, y: Tensor) -> Tensor:
+        mean, log_variance = output.chunk(2, -1)
+        by_mean = (y - mean) * (-log_variance).exp()
+        return torch.cat([by_mean, ((y - mean) * by_mean - 1) / 2], -1)
+
     def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
         # The Fisher information is 1 / variance for a mean, and 1/2 for a log variance.
         log_variance = output.chunk(2, -1)[1]

@@ -33,6 +33,9 @@ class Poisson(Likelihood):
         y = y.double()
         return (y * output - output.exp() - (y + 1).lgamma()).flatten(1).sum(1)
 
+    def score(self, output: Tensor, y: Tensor) -> Tensor:
+        return (y.double() - output.double().exp()).to(output.dtype)
+
     def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
         return DiagonalSqrt((output / 2).exp())
 

@@ -43,6 +43,10 @@ class StudentT(NoiseLikelihood):
         scale = self.beta_like(output).rsqrt()
         return distributions.StudentT(output.new_full((), self.dof), output, scale, validate_args=False)
 
+    def score(self, output: Tensor, y: Tensor) -> Tensor:
+        residual = y - output
+        return (self.dof + 1) * residual / (self.dof / self.beta_like(output) + residual.square())
+
     def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
         return DiagonalSqrt(torch.full_like(output, math.sqrt((self.dof + 1) / (self.dof + 3))))
 

@@ -100,11 +100,12 @@ class Chains:
         """Integrate from the present points. Return the last points and momenta, and ln p and its gradient there."""
         points = self.points
         momentum = torch.addcmul(momentum, step_size, self.whitening.vjp(self._gradient), value=0.5)
-        for step in range(1, steps + 1):
+        for _ in range(steps - 1):
             points = torch.addcmul(points, step_size, self.whitening.jvp(momentum))
-            log_prob, gradient = self.log_joint.value_and_grad(points)
-            fraction = 1 if step < steps else 0.5
-            momentum = torch.addcmul(momentum, step_size, self.whitening.vjp(gradient), value=fraction)
+            momentum.addcmul_(step_size, self.whitening.vjp(self.log_joint.grad(points)))
+        points = torch.addcmul(points, step_size, self.whitening.jvp(momentum))
+        log_prob, gradient = self.log_joint.value_and_grad(points)
+        momentum.addcmul_(step_size, self.whitening.vjp(gradient), value=0.5)
         return points, momentum, log_prob, gradient
 
     def warm_up(self, iterations: int, target_acceptance: float, callback: Callable[[], object]) -> None:

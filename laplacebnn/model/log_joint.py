@@ -22,6 +22,7 @@ from laplacebnn.model.data_checks import DataMoments
 from laplacebnn.model.density import Density
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.model.model import Model
+from laplacebnn.model.perceptron import ForwardPass
 from laplacebnn.model.problem import Problem
 
 #: The numbers in the activations of a default minibatch, below which a step costs little more than its overhead.
@@ -90,6 +91,10 @@ class LogJoint(ABC):
     @abstractmethod
     def value_and_grad(self, points: Tensor, *, minibatch: bool = False) -> tuple[Tensor, Tensor]:
         """Return `log_prob` [S] and its gradient [S, P], both detached."""
+
+    def grad(self, points: Tensor) -> Tensor:
+        """Return the gradient [S, P] alone, over all rows."""
+        return self.value_and_grad(points)[1]
 
     def likelihood_value_and_grad(self, points: Tensor, *, minibatch: bool = False) -> tuple[Tensor, Tensor]:
         """Return ln p(y | w) [S] and its gradient [S, P], without the prior."""
@@ -187,6 +192,10 @@ class NetworkLogJoint(LogJoint):
         log_prior, prior_gradient = self._prior_value_and_grad(points.detach())
         return log_likelihood + log_prior, gradient.add_(prior_gradient)
 
+    def grad(self, points: Tensor) -> Tensor:
+        (gradient,) = self._sum_over_rows(self._batch_grad, points, minibatch=False)
+        return gradient.addcmul_(self.model.offset(points.detach()), self.model.prior_precision, value=-1)
+
     def likelihood_value_and_grad(self, points: Tensor, *, minibatch: bool = False) -> tuple[Tensor, Tensor]:
         value, gradient = self._sum_over_rows(self._batch_value_and_grad, points, minibatch)
         return value, gradient
@@ -241,8 +250,26 @@ class NetworkLogJoint(LogJoint):
         likelihood = self.model.likelihood
         if y.ndim > 2 or output.ndim > 3:  # only then can the shapes differ from the example batch's
             likelihood.check_shapes(output[0], y)
-        y = y.expand(len(output), *y.shape)
-        return likelihood.log_prob(output.flatten(0, 1), y.flatten(0, 1)).view(len(output), -1)
+        return likelihood.log_prob(*_as_rows(output, y)).view(len(output), -1)
+
+    def _batch_grad(self, points: Tensor, batch: Batch) -> list[Tensor]:
+        if len(points) == 1:
+            return [self.problem.grad(self.model.likelihood, points[0], batch)[None]]
+        if forward := self.problem.forward_pass(points, batch):
+            return [self._backpropagate(forward, batch)]
+        return self._autograd_value_and_grad(points, batch)[1:]
+
+    def _batch_value_and_grad(self, points: Tensor, batch: Batch) -> list[Tensor]:
+        if len(points) == 1:
+            return [part[None] for part in self.problem.value_and_grad(self.model.likelihood, points[0], batch)]
+        if forward := self.problem.forward_pass(points, batch):
+            values = self._log_likelihood_by_row(forward.output, batch.y).sum(1, dtype=torch.float64)
+            return [values, self._backpropagate(forward, batch)]
+        return self._autograd_value_and_grad(points, batch)
+
+    def _backpropagate(self, forward: ForwardPass, batch: Batch) -> Tensor:
+        scores = self.model.likelihood.score(*_as_rows(forward.output, batch.y))
+        return forward.vjp(scores.view(forward.output.shape))
 
     def _stacked_value_and_grad(self, points: Tensor, batch: Batch) -> list[Tensor]:
         points = points.detach().requires_grad_()
@@ -251,11 +278,11 @@ class NetworkLogJoint(LogJoint):
         return [values.detach(), gradient]
 
     def _looped_value_and_grad(self, points: Tensor, batch: Batch) -> list[Tensor]:
-        errors, gradients = zip(*(self.problem.batch_error(self.model.likelihood, point, batch) for point in points))
-        return [-torch.stack(errors), -torch.stack(gradients)]
+        values, gradients = zip(*(self.problem.value_and_grad(self.model.likelihood, point, batch) for point in points))
+        return [torch.stack(values), torch.stack(gradients)]
 
     @cached_property
-    def _batch_value_and_grad(self) -> _BatchTerm:
+    def _autograd_value_and_grad(self) -> _BatchTerm:
         """The stacked gradient if it is right on the example batch, or else the slower loop over points.
 
         It is wrong, for one, where a checkpointed block reads its weights again in the backward pass.
@@ -276,6 +303,11 @@ class NetworkLogJoint(LogJoint):
     @cached_property
     def _log_prior_at_mean(self) -> Tensor:
         return (self.model.prior_precision / (2 * math.pi)).log().sum() / 2
+
+
+def _as_rows(output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the outputs [S, n, ...] at S points as S n rows, with the targets [n, ...] repeated to match."""
+    return output.flatten(0, 1), y.expand(len(output), *y.shape).flatten(0, 1)
 
 
 class DensityLogJoint(LogJoint):

@@ -22,6 +22,7 @@ from laplacebnn.model.independence import check_rows_independent, sample_size
 from laplacebnn.model.last_layer import example_features, features
 from laplacebnn.model.model import Model
 from laplacebnn.model.next_token import check_labels_shifted
+from laplacebnn.model.perceptron import ForwardPass, Perceptron
 from laplacebnn.model.tracing import InputCast, example_rows, find_input_cast, trace_network
 
 FEW_ROWS = 4096
@@ -73,6 +74,8 @@ class Problem:
     example_output : Tensor
         The network's output on them, at the starting weights.
     network_info : NetworkInfo
+    perceptron : Perceptron or None
+        The fast path, if the network has one.
     """
 
     def __init__(self, model: Model, source: Any, columns: tuple[str, ...] | None = None) -> None:
@@ -144,6 +147,7 @@ class Problem:
             return None
         problem = self.with_data(data)
         problem.example_batch = Batch(example, self.example_batch.y)
+        vars(problem).pop("perceptron", None)
         problem.network_info = replace(self.network_info, row_numel=2 * self.example_output[0].numel())
         return problem
 
@@ -158,6 +162,18 @@ class Problem:
         second_difference = (ahead + behind - 2 * self.example_output).abs().max()
         size = max(ahead.abs().max(), behind.abs().max())
         return bool(second_difference <= torch.finfo(weights.dtype).eps ** 0.6 * size)
+
+    @cached_property
+    def perceptron(self) -> Perceptron | None:
+        return Perceptron.of(self.network, self.model.weights, self.example_batch.x)
+
+    def forward_pass(self, weights: Tensor, batch: Batch) -> ForwardPass | None:
+        """Run the batch by the fast path, or return None if there is none for it."""
+        if self.perceptron is None or not self.perceptron.accepts(batch.x):
+            return None
+        if batch.y.shape[1:] != self.example_batch.y.shape[1:]:  # the general path refuses these by name
+            return None
+        return self.perceptron(weights.detach(), batch.x)
 
     @property
     def row_numel(self) -> int:
@@ -193,21 +209,28 @@ class Problem:
         """Return the loss statistics of all rows at these weights."""
 
         def term(batch: Batch) -> list[LossStatistics]:
-            return [likelihood.statistics(self.output(likelihood, batch), batch.y)]
+            if forward := self.forward_pass(weights, batch):
+                return [likelihood.statistics(forward.output, batch.y)]
+            with torch.no_grad(), self.network.use_weights(weights):
+                return [likelihood.statistics(self.output(likelihood, batch), batch.y)]
 
-        with torch.no_grad(), self.network.use_weights(weights):
-            return self.sum(term)[0]
+        return self.sum(term)[0]
 
-    def batch_error(self, likelihood: Likelihood, weights: Tensor, batch: Batch) -> list[Tensor]:
-        """Return -ln p(y | w) of one batch, and its gradient [P]."""
+    def value_and_grad(self, likelihood: Likelihood, weights: Tensor, batch: Batch) -> list[Tensor]:
+        """Return ln p(y | w) of one batch, and its gradient [P]."""
+        if forward := self.forward_pass(weights, batch):
+            value = likelihood.log_prob(forward.output, batch.y).sum(dtype=torch.float64)
+            return [value, forward.vjp(likelihood.score(forward.output, batch.y)).to(weights.dtype)]
         weights = weights.detach().requires_grad_()
         with self.network.use_weights(weights):
-            error = -likelihood.log_prob(self.output(likelihood, batch), batch.y).sum(dtype=torch.float64)
+            value = likelihood.log_prob(self.output(likelihood, batch), batch.y).sum(dtype=torch.float64)
             weights.grad = None  # the forward pass may have called backward() itself
-            error.backward()  # a reentrant checkpoint refuses autograd.grad
+            value.backward()  # a reentrant checkpoint refuses autograd.grad
         assert weights.grad is not None
-        return [error.detach(), weights.grad]
+        return [value.detach(), weights.grad]
 
-    def error(self, likelihood: Likelihood, weights: Tensor) -> list[Tensor]:
-        """Return -ln p(y | w) of all rows, and its gradient [P]."""
-        return self.sum(lambda batch: self.batch_error(likelihood, weights, batch))
+    def grad(self, likelihood: Likelihood, weights: Tensor, batch: Batch) -> Tensor:
+        """Return the gradient [P] of ln p(y | w) of one batch."""
+        if forward := self.forward_pass(weights, batch):
+            return forward.vjp(likelihood.score(forward.output, batch.y)).to(weights.dtype)
+        return self.value_and_grad(likelihood, weights, batch)[1]

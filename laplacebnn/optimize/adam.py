@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from laplacebnn.core.errors import check_count, check_positive
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.serialize import loadable_option
+from laplacebnn.core.torch_compat import FusedAdam
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
@@ -70,15 +70,14 @@ class AdamState(GaussNewtonState):
         self._full_batch = batch_size >= problem.data.rows
         self._batches = problem.data.minibatches(batch_size)
         self._weights = problem.model.weights.double()
-        self._adam = torch.optim.Adam([self._weights], betas=(0.9, 0.99), fused=True)
+        self._adam = FusedAdam([self._weights])
 
     def _run(self, model: Model, weights: Tensor, rate: float) -> Tensor:
         """Return the weights after one round of steps from `weights`, in which the rate falls to 0 on a cosine."""
         self._weights.copy_(weights)
         for step in range(self.options.steps):
-            self._adam.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * step / self.options.steps)) / 2
-            self._weights.grad = self.objective.minibatch_grad(model, self._weights, self._batches)
-            self._adam.step()
+            gradient = self.objective.minibatch_grad(model, self._weights, self._batches)
+            self._adam.step([gradient], rate * (1 + math.cos(math.pi * step / self.options.steps)) / 2)
         if not self._weights.isfinite().all():
             raise FloatingPointError(f"Adam diverged at a rate of {rate:g}. Pass a lower lb.Adam(learning_rate=).")
         return self._weights.clone()

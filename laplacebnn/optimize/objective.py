@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 from torch import Tensor
 
@@ -66,18 +67,18 @@ class Objective:
         return float(model.likelihood.error(statistics) + self._prior_term(model, weights)[0])
 
     def value_and_grad(self, model: Model, weights: Tensor) -> tuple[float, Tensor]:
-        error, gradient = self.problem.error(model.likelihood, weights)
+        log_likelihood, gradient = self.problem.sum(partial(self.problem.value_and_grad, model.likelihood, weights))
         prior_error, prior_gradient = self._prior_term(model, weights)
-        return float(error + prior_error), gradient + prior_gradient
+        return float(prior_error - log_likelihood), prior_gradient.sub_(gradient)
 
     def minibatch_grad(self, model: Model, weights: Tensor, minibatches: Iterator[Batch]) -> Tensor:
         """Return an unbiased estimate of the gradient, from the next minibatch."""
 
         def term(batch: Batch) -> list[Tensor]:
-            return self.problem.batch_error(model.likelihood, weights, batch)[1:]
+            return [self.problem.grad(model.likelihood, weights, batch)]
 
         (gradient,) = self.problem.data.estimate(term, minibatches)
-        return self._prior_term(model, weights)[1].add_(gradient)
+        return self._prior_term(model, weights)[1].sub_(gradient)
 
     @contextmanager
     def ggn_matvec(self, quadratic: LocalQuadratic, matrix_free: bool) -> Iterator[Matvec]:

@@ -62,33 +62,37 @@ class Iterate(NamedTuple):
 
 
 class _InverseHessian:
-    """The L-BFGS estimate of the inverse Hessian, in the compact form of Byrd, Nocedal and Schnabel (1994)."""
+    """The L-BFGS estimate of the inverse Hessian, in the compact form of Byrd, Nocedal and Schnabel (1994).
+
+    The rows of S are the steps, those of Y the changes of the gradient, and R is the upper triangle of S Y'. Keeping
+    R^-1 S in place of S turns both of the usual loops into products. A row of it involves no older pair, so the newest
+    pair can simply overwrite the oldest.
+    """
 
     def __init__(self, like: Tensor, memory: int) -> None:
-        # For each pair: the step s, the change y of the gradient, and y preconditioned.
-        self._pairs = like.new_empty(3, memory, len(like))
+        self._steps, self._changes, self._preconditioned_changes = like.new_zeros(3, memory, len(like))
+        self._curvatures = like.new_zeros(memory)
+        self._scale = 1.0
         self._count = 0
 
-    def add(self, step: Tensor, change: Tensor, preconditioned_change: Tensor) -> None:
-        """Remember a pair. A full memory first drops its older half."""
-        if self._count == self._pairs.shape[1]:
-            self._count //= 2
-            self._pairs[:, : self._count] = self._pairs[:, -self._count :].clone()
-        self._pairs[:, self._count] = torch.stack([step, change, preconditioned_change])
+    def add(self, step: Tensor, change: Tensor, preconditioned_change: Tensor, curvature: float) -> None:
+        """Remember a pair. `curvature` is the product of the step and the change."""
+        row = self._count % len(self._steps)
         self._count += 1
+        step = step / curvature
+        self._steps.addr_(self._steps.mv(change), step, alpha=-1)
+        self._steps[row] = step
+        self._changes[row] = change
+        self._preconditioned_changes[row] = preconditioned_change
+        self._curvatures[row] = curvature
+        self._scale = curvature / float(change.dot(preconditioned_change))
 
     def matvec(self, gradient: Tensor, preconditioned: Tensor) -> Tensor:
-        """Return the estimate times `gradient`. The two triangular solves are the usual two loops."""
-        if not self._count:
-            return preconditioned
-        steps, changes, preconditioned_changes = self._pairs[:, : self._count]
-        overlaps = steps @ changes.T
-        scale = overlaps[-1, -1] / (changes[-1] @ preconditioned_changes[-1])
-        first = torch.linalg.solve_triangular(overlaps, (steps @ gradient)[:, None], upper=True)[:, 0]
-        middle = scale * (preconditioned - first @ preconditioned_changes)
-        right_side = overlaps.diagonal() * first - changes @ middle
-        second = torch.linalg.solve_triangular(overlaps.T, right_side[:, None], upper=False)[:, 0]
-        return middle + second @ steps
+        """Return the estimate times `gradient`."""
+        first = self._steps.mv(gradient)
+        middle = preconditioned.addmv(self._preconditioned_changes.T, first, beta=self._scale, alpha=-self._scale)
+        second = first.mul_(self._curvatures).addmv_(self._changes, middle, alpha=-1)
+        return middle.addmv_(self._steps.T, second)
 
 
 def lbfgs(
@@ -113,8 +117,9 @@ def lbfgs(
         new_preconditioned = precondition(new.gradient)
         step = new.point - current.point
         change = new.gradient - current.gradient
-        if float(step @ change) > -1e-8 * derivative:
-            inverse_hessian.add(step, change, new_preconditioned - preconditioned)
+        curvature = float(step.dot(change))
+        if curvature > -1e-8 * derivative:
+            inverse_hessian.add(step, change, new_preconditioned - preconditioned, curvature)
         current = new
         preconditioned = new_preconditioned
     return current
@@ -126,7 +131,7 @@ def _line_search(value_and_grad: ValueAndGrad, start: Iterate, direction: Tensor
     has_overshot = False
     best = None
     for _ in range(25):
-        point = start.point + length * direction
+        point = start.point.add(direction, alpha=length)
         trial = Iterate(point, *value_and_grad(point))
         decreased = trial.value <= start.value + 1e-4 * length * derivative
         if decreased and (best is None or trial.value < best.value):
