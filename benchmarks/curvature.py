@@ -1,16 +1,21 @@
-"""Curvature, tuning and prediction for trained networks, against laplace-torch at its best settings."""
+"""Curvature, tuning and prediction for trained networks, against laplace-torch at its best settings.
 
-import sys
+`python -m benchmarks.curvature GH growth` runs a part: some workloads, and the table `peer` or `growth`.
+"""
+
+import argparse
+import copy
 import warnings
+from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
 import laplacebnn as lb
+from benchmarks.batches import Batches
 from benchmarks.flops import flop_limit
-from benchmarks.measuring import DEVICE, in_fresh_process, print_header, print_row, timed, with_peak_memory
+from benchmarks.measuring import DEVICE, in_fresh_process, print_header, print_row, time_in_turn, with_peak_memory
 from benchmarks.networks import lenet, resnet18
 
 
@@ -23,6 +28,17 @@ class Workload(NamedTuple):
     #: The peer's fastest batch for fitting, and for prediction, which is quadratic in it.
     peer_batches: tuple
     last_layer: bool = False
+    #: Fewer where the peer takes many seconds.
+    repeats: int = 3
+    #: How the peer gets its variances: by Jacobians from "asdl" or "torch.func", or by its "formula" without them.
+    peer_variance: str = "asdl"
+
+
+class Case(NamedTuple):
+    x: torch.Tensor
+    y: torch.Tensor
+    x_test: torch.Tensor
+    peer_steps: int
 
 
 def _wide():
@@ -35,32 +51,46 @@ def _head():
 
 WORKLOADS = {
     "A": Workload(lambda: lb.mlp(8, (50,), 1), (8,), 8000, 1000, "full", (1000, 1000)),
-    "B": Workload(lambda: lb.mlp(16, (50, 50), 1), (16,), 2000, 1000, "full", (1000, 1000)),
-    "C": Workload(_wide, (784,), 5000, 200, "kron", (1000, 1)),
-    "D": Workload(_wide, (784,), 5000, 200, "diag", (500, 1)),
-    "E": Workload(lenet, (1, 28, 28), 1000, 100, "kron", (100, 3)),
-    "F": Workload(lenet, (1, 28, 28), 1000, 100, "diag", (100, 3)),
-    "G": Workload(_head, (512,), 2000, 200, "kron", (1000, 1), last_layer=True),
-    "H": Workload(_head, (512,), 2000, 200, "diag", (500, 1), last_layer=True),
-    "I": Workload(resnet18, (3, 32, 32), 500, 50, "kron", (50, 50), last_layer=True),
-    "J": Workload(resnet18, (3, 32, 32), 500, 50, "kron", (50, 1)),
+    "B": Workload(lambda: lb.mlp(16, (50, 50), 1), (16,), 2000, 1000, "full", (1000, 1000), repeats=2),
+    "C": Workload(_wide, (784,), 5000, 200, "kron", (5000, 1), repeats=2, peer_variance="torch.func"),
+    "D": Workload(_wide, (784,), 5000, 200, "diag", (2500, 2), peer_variance="torch.func"),
+    "E": Workload(lenet, (1, 28, 28), 1000, 100, "kron", (250, 3), peer_variance="torch.func"),
+    "F": Workload(lenet, (1, 28, 28), 1000, 100, "diag", (250, 3), peer_variance="torch.func"),
+    "G": Workload(_head, (512,), 2000, 200, "kron", (2000, 1), last_layer=True, repeats=2),
+    "H": Workload(_head, (512,), 2000, 200, "diag", (1000, 200), last_layer=True, peer_variance="formula"),
+    "I": Workload(resnet18, (3, 32, 32), 500, 50, "kron", (50, 50), last_layer=True, repeats=2),
+    "J": Workload(resnet18, (3, 32, 32), 500, 50, "kron", (50, 1), repeats=2),
 }
+#: H, as the peer runs when it is simply called: it takes its formula for regression, but not for classes.
+WORKLOADS["K"] = WORKLOADS["H"]._replace(peer_batches=(1000, 1), peer_variance="asdl")
 #: On one thread the peer takes most of a minute to predict each row of J.
-DEFAULT = "ABCDEFGHI" if DEVICE.type == "cpu" else "ABCDEFGHIJ"
+DEFAULT = "ABCDEFGHIK" if DEVICE.type == "cpu" else "ABCDEFGHIJK"
+#: The peer's default.
 PEER_STEPS = 100
 
 
 def problem(name, test_factor=1):
+    """Return the workload, its network and its case. Call it in a fresh process: it sets the default dtype."""
+    warnings.simplefilter("ignore")
     work = WORKLOADS[name]
     torch.manual_seed(0)
     net = work.network()
     dtype = next(net.parameters()).dtype
-    x, x_test = (torch.randn(rows, *work.shape, dtype=dtype) for rows in (work.rows, test_factor * work.test_rows))
+    torch.set_default_dtype(dtype)
+    x = torch.randn(work.rows, *work.shape)
+    x_test = torch.randn(test_factor * work.test_rows, *work.shape)
     with torch.no_grad():
         output = net(x)
     real = output.shape[1] == 1
     y = output + 0.3 * torch.randn_like(output) if real else torch.distributions.Categorical(logits=output).sample()
-    return work, *(part.to(DEVICE) for part in (net, x, y, x_test))
+    # Each step of the peer's search factorises the full matrix again, so on a large one a few are extrapolated.
+    large = work.structure == "full" and sum(weights.numel() for weights in net.parameters()) > 1000
+    return work, net.to(DEVICE), Case(x.to(DEVICE), y.to(DEVICE), x_test.to(DEVICE), 2 if large else PEER_STEPS)
+
+
+def small(case):
+    """Return enough of the case to run all its code."""
+    return Case(case.x[:50], case.y[:50], case.x_test[:2], peer_steps=1)
 
 
 def our_fit(work, net, x, y):
@@ -75,89 +105,129 @@ def our_prediction(posterior, x):
     return predictive.probs if posterior.beta is None else predictive.variance
 
 
-def ours(work, net, x, y, x_test):
-    posterior, curvature = timed(our_fit, work, net, x, y)
-    tuned, tuning = timed(lb.tune, posterior, lb.Evidence(fixed="beta"))
-    return curvature, tuning, timed(our_prediction, tuned, x_test)[1]
+def ours(work, net, case):
+    """Yield after the curvature, the tuning and the prediction. Each run starts afresh, with nothing cached."""
+    posterior = our_fit(work, net, case.x, case.y)
+    yield
+    tuned = lb.tune(posterior, lb.Evidence(fixed="beta"))
+    yield
+    yield our_prediction(tuned, case.x_test)
 
 
 def peer_fit(work, net, x, y):
     from laplace import Laplace
     from laplace.curvature import AsdlGGN
 
+    from benchmarks.laplace_backend import AsdlWithFuncJacobians
+
     kind = "regression" if y.is_floating_point() else "classification"
-    posterior = Laplace(net, kind, "last_layer" if work.last_layer else "all", work.structure, backend=AsdlGGN)
-    dataset = torch.utils.data.TensorDataset(x, y)
-    batches = torch.arange(len(x)).split(work.peer_batches[0])  # whole slices, with no collation row by row
-    posterior.fit(torch.utils.data.DataLoader(dataset, sampler=batches, batch_size=None))
+    backend = AsdlWithFuncJacobians if work.peer_variance == "torch.func" else AsdlGGN
+    posterior = Laplace(net, kind, "last_layer" if work.last_layer else "all", work.structure, backend=backend)
+    posterior.fit(Batches(x, y, work.peer_batches[0]))
     return posterior
 
 
-def peer(work, net, x, y, x_test):
-    runs = [timed(peer_fit, work, net, x, y) for _ in range(2)]
-    posterior, curvature = runs[0][0], min(seconds for _, seconds in runs)
-    # Each step of its search factorises the full matrix again, so on a large one a few steps are extrapolated.
-    steps = 3 if work.structure == "full" and posterior.n_params > 1000 else PEER_STEPS
-    options = {"pred_type": "glm", "n_steps": steps, "prior_structure": "scalar"}
-    tuning = timed(lambda: posterior.optimize_prior_precision(**options))[1] * PEER_STEPS / steps
-    return curvature, tuning, timed(lambda: [posterior(rows) for rows in x_test.split(work.peer_batches[1])])[1]
+@torch.no_grad()
+def peer_prediction(work, posterior, x):
+    if work.peer_variance != "formula":
+        return posterior(x)
+    logits, variance = posterior.functional_variance_fast(x)
+    return (logits / (1 + torch.pi / 8 * variance).sqrt()).softmax(1)
 
 
-def measure_ours(name):
-    arguments = problem(name)
-    memory = with_peak_memory(ours, *arguments)[1]
-    return (
-        np.min([ours(*arguments) for _ in range(5)], 0),
-        memory,
-        flop_limit(ours, *arguments) if DEVICE.type == "cpu" else None,
-    )
+def peer(work, net, case):
+    """Yield after the curvature, the tuning and the prediction."""
+    posterior = peer_fit(work, net, case.x, case.y)
+    yield
+    posterior.optimize_prior_precision(pred_type="glm", n_steps=case.peer_steps, prior_structure="scalar")
+    yield
+    yield [peer_prediction(work, posterior, rows) for rows in case.x_test.split(work.peer_batches[1])]
 
 
-def measure_peer(name):
-    """Its times and memory, and how far its evidence and output variances are from ours."""
-    warnings.simplefilter("ignore")
-    work, net, x, y, x_test = problem(name)
-    torch.set_default_dtype(x.dtype)
-    theirs, mine = peer_fit(work, net, x[:200], y[:200]), our_fit(work, net, x[:200], y[:200])
+def difference(work, net, case):
+    """Return how far the peer's evidence and output variances are from ours, relatively."""
+    x = case.x[:200]
+    y = case.y[:200]
+    x_test = case.x_test[:2]
+    mine = our_fit(work, net, x, y)
+    theirs = peer_fit(work, copy.deepcopy(net), x, y)
     evidence = abs(float(theirs.log_marginal_likelihood()) / mine.log_evidence - 1)
-    variance = theirs._glm_predictive_distribution(x_test[:2])[1].diagonal(dim1=1, dim2=2)
-    gap = max(evidence, float((variance / mine.predictive(x_test[:2]).output_variance - 1).abs().max()))
-    del theirs, mine
-    return *with_peak_memory(peer, work, net, x, y, x_test), gap
+    variance = theirs._glm_predictive_distribution(x_test)[1].diagonal(dim1=1, dim2=2)
+    return max(evidence, float((variance / mine.predictive(x_test).output_variance - 1).abs().max()))
+
+
+def measure_pair(name):
+    """Return the seconds of our three stages and of the peer's, our flop limit, and the answers' difference."""
+    work, net, case = problem(name)
+    # The peer leaves gradients and attributes on its network, so it has its own.
+    sides = {"ours": partial(ours, work, net), "peer": partial(peer, work, copy.deepcopy(net))}
+    [mine], [theirs] = time_in_turn(sides, [case], repeats=work.repeats, warm_up=small(case)).values()
+    curvature, tuning, prediction = theirs.stages
+    tuning *= PEER_STEPS / case.peer_steps
+    limit = flop_limit(list, ours(work, net, case)) if DEVICE.type == "cpu" else None
+    # The two libraries' Kronecker factors are different approximations.
+    gap = None if work.structure == "kron" else difference(work, net, case)
+    return mine.stages, (curvature, tuning, prediction), limit, gap
+
+
+def measure_memory(name, side):
+    work, net, case = problem(name)
+    list(side(work, net, small(case)))
+    if side is peer:
+        # It holds one step and one batch at a time, so a few of them reach its peak.
+        case = case._replace(x_test=case.x_test[: 4 * work.peer_batches[1]], peer_steps=1)
+    return with_peak_memory(list, side(work, net, case))[1]
 
 
 def measure_prediction(name, factor):
-    work, net, x, y, x_test = problem(name, factor)
-    posterior = our_fit(work, net, x, y)
-    our_prediction(posterior, x_test[:3])
-    memory = with_peak_memory(our_prediction, posterior, x_test)[1]
-    return min(timed(our_prediction, posterior, x_test)[1] for _ in range(2)), memory
+    """Return the seconds of our prediction, its peak memory, and the size of its result, both in MiB."""
+    work, net, case = problem(name, factor)
+    predict = partial(our_prediction, our_fit(work, net, case.x, case.y))
+    few = small(case).x_test
+    predict(few)
+    result, peak = with_peak_memory(predict, case.x_test)
+    [timing] = time_in_turn({"ours": predict}, [case.x_test], repeats=1, warm_up=few)["ours"]
+    return timing.seconds, peak, result.nbytes / 2**20
 
 
-def main(names):
+def print_peer(names):
     parts = ("curvature, ms", "tuning, ms", "prediction, ms")
     print_header("", *parts, "curvature ratio", "total ratio", "peak MiB", "times the flop limit", "difference")
     for name in names:
-        mine, memory, limit = in_fresh_process(measure_ours, name)
-        theirs, their_memory, gap = in_fresh_process(measure_peer, name)
-        times = (f"{1e3 * one:,.0f} / {1e3 * other:,.0f}" for one, other in zip(mine, theirs))
-        ratios = f"{theirs[0] / mine[0]:.1f}x", f"{sum(theirs) / sum(mine):,.1f}x"
-        same = "" if WORKLOADS[name].structure == "kron" else f"{gap:.0e}"
+        mine, theirs, limit, gap = in_fresh_process(measure_pair, name)
+        memory, their_memory = (in_fresh_process(measure_memory, name, side) for side in (ours, peer))
         print_row(
             name,
-            *times,
-            *ratios,
+            *(f"{1e3 * one:,.0f} / {1e3 * other:,.0f}" for one, other in zip(mine, theirs)),
+            f"{theirs[0] / mine[0]:.1f}x",
+            f"{sum(theirs) / sum(mine):,.1f}x",
             f"{memory:.0f} / {their_memory:.0f}",
             f"{sum(mine) / limit:.1f}" if limit else "",
-            same,
+            "" if gap is None else f"{gap:.0e}",
         )
-    print()
-    print_header("", "test rows", "prediction, ms", "peak MiB")
+
+
+def print_growth(names):
+    print_header("", "test rows", "prediction, ms", "peak MiB", "result, MiB", "working MiB, less the result")
     for name in (name for name in "ACEG" if name in names):
         for factor in (10, 100):
-            seconds, memory = in_fresh_process(measure_prediction, name, factor)
-            print_row(name, f"{factor * WORKLOADS[name].test_rows:,}", f"{1e3 * seconds:,.0f}", f"{memory:.0f}")
+            seconds, peak, result = in_fresh_process(measure_prediction, name, factor)
+            sizes = (f"{size:.1f}" for size in (peak, result, peak - result))
+            print_row(name, f"{factor * WORKLOADS[name].test_rows:,}", f"{1e3 * seconds:,.0f}", *sizes)
+
+
+def main():
+    tables = {"peer": print_peer, "growth": print_growth}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="?", default=DEFAULT)
+    parser.add_argument("table", nargs="?", choices=tables)
+    options = parser.parse_args()
+    if not set(options.workloads) <= set(WORKLOADS):
+        parser.error(f"{options.workloads}: the workloads are letters from {''.join(WORKLOADS)}.")
+    for name in [options.table] if options.table else tables:
+        tables[name](options.workloads)
+        print()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1] if len(sys.argv) > 1 else DEFAULT)
+    main()

@@ -1,22 +1,30 @@
-"""Calibration and the detection of foreign images, for a LeNet trained on 3,000 MNIST digits."""
+"""Calibration and the detection of foreign images, for a LeNet trained on 3,000 MNIST digits.
 
+`python -m benchmarks.digits 0 2` runs only those seeds.
+"""
+
+import copy
 import warnings
+from functools import partial
 
 import numpy as np
 import torch
 from laplace import Laplace
-from laplace.curvature import AsdlGGN
 from scipy.optimize import minimize_scalar
 from sklearn.metrics import roc_auc_score
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, TensorDataset
 
 import laplacebnn as lb
+from benchmarks.batches import Batches
 from benchmarks.datasets import data_folder
-from benchmarks.measuring import print_header, print_row, timed
+from benchmarks.laplace_backend import AsdlWithFuncJacobians
+from benchmarks.measuring import chosen, mean_seconds, print_header, print_row, time_in_turn
 from benchmarks.networks import lenet, train_classifier
 
 SEEDS = 3
+#: The peer's fastest batches, for its fit and for its Jacobians.
+PEER_FIT_BATCH = 250
+PEER_BATCH = 2
 
 
 def images(seed):
@@ -42,17 +50,18 @@ def temperature(net, train, validation):
 
 def peer(net, train, validation):
     """Its own grid search would find every Jacobian again at each alpha, for the same answer in an hour."""
-    posterior = Laplace(net, "classification", "all", "kron", backend=AsdlGGN)
-    posterior.fit(DataLoader(TensorDataset(*train), batch_size=100))
+    net = copy.deepcopy(net)  # the peer leaves gradients and attributes on it
+    posterior = Laplace(net, "classification", "all", "kron", backend=AsdlWithFuncJacobians)
+    posterior.fit(Batches(*train, PEER_FIT_BATCH))
     alphas, losses = torch.logspace(-1, 4, 11), torch.zeros(11)
-    for x, y in zip(validation[0].split(3), validation[1].split(3)):
+    for x, y in Batches(*validation, PEER_BATCH):
         jacobian, logits = posterior.backend.jacobians(x)
         for index, alpha in enumerate(alphas):
             posterior.prior_precision = alpha
             variance = posterior.functional_variance(jacobian).diagonal(dim1=1, dim2=2)
             losses[index] += cross_entropy(logits / (1 + np.pi / 8 * variance).sqrt(), y, reduction="sum").item()
     posterior.prior_precision = alphas[losses.argmin()]
-    return lambda x: torch.cat([posterior(rows) for rows in x.split(3)])
+    return lambda x: torch.cat([posterior(rows) for rows in x.split(PEER_BATCH)])
 
 
 def ours(net, train, validation):
@@ -72,21 +81,34 @@ def scores(predict, test, foreign):
     return -probs[torch.arange(len(y)), y].log().mean().item(), error.item() / len(y), auroc
 
 
+def made_ready(method, case):
+    """Fit and tune, and predict one row, which forces any work that the method puts off."""
+    net, train, validation = case
+    predict = method(net, train, validation)
+    predict(validation[0][:1])
+    return predict
+
+
 def main():
+    [seeds] = chosen(range(SEEDS))
     warnings.filterwarnings("ignore", module="laplace|asdl|torch")
-    methods = {"plain network": plain, "temperature scaling": temperature, "laplace-torch": peer, "laplacebnn": ours}
-    results = {name: [] for name in methods}
-    for seed in range(SEEDS):
+    cases = []
+    tests = []
+    for seed in seeds:
         train, validation, test, foreign = images(seed)
         torch.manual_seed(seed)
-        net = train_classifier(lenet(), *train)
-        for name, method in methods.items():
-            predict, seconds = timed(method, net, train, validation)
-            results[name].append((*scores(predict, test, foreign), seconds))
+        cases.append((train_classifier(lenet(), *train), train, validation))
+        tests.append((test, foreign))
+
+    methods = {"plain network": plain, "temperature scaling": temperature, "laplace-torch": peer, "laplacebnn": ours}
+    sides = {name: partial(made_ready, method) for name, method in methods.items()}
+    net, train, validation = cases[0]
+    small = net, tuple(part[:50] for part in train), tuple(part[:6] for part in validation)
+    timings = time_in_turn(sides, cases, repeats=1, warm_up=small)
     print_header("", "NLL", "calibration error", "AUROC", "seconds to fit and tune")
-    for name, rows in results.items():
-        *values, seconds = np.mean(rows, 0)
-        print_row(name, *(f"{value:.4f}" for value in values), f"{seconds:.1f}")
+    for name, side in timings.items():
+        values = np.mean([scores(timing.result, *test) for timing, test in zip(side, tests)], 0)
+        print_row(name, *(f"{value:.4f}" for value in values), f"{mean_seconds(side):.1f}")
 
 
 if __name__ == "__main__":

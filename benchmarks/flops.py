@@ -4,7 +4,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from benchmarks.measuring import timed
+from benchmarks.measuring import time_in_turn
 
 aten = torch.ops.aten
 FACTORISATIONS = {
@@ -35,7 +35,8 @@ class _Counter(TorchDispatchMode):
 
 def _rate(dtype):
     matrix = torch.randn(1024, 1024, dtype=dtype)
-    return 2 * 1024**3 / min(timed(torch.mm, matrix, matrix)[1] for _ in range(3))
+    [product] = time_in_turn({"product": matrix.mm}, [matrix], repeats=3)["product"]
+    return 2 * 1024**3 / product.seconds
 
 
 def flop_limit(function, *arguments):

@@ -1,9 +1,23 @@
-"""Every inference method on its defaults, side by side, at the alpha and beta that the evidence chose."""
+"""Every inference method on its defaults, side by side, at the alpha and beta that the evidence chose.
+
+`python -m benchmarks.methods Ripley yacht` runs only those sets.
+"""
 
 import warnings
+from dataclasses import replace
+from functools import partial
 
 import laplacebnn as lb
 from benchmarks.datasets import csv_table, standardised, uci
+from benchmarks.measuring import chosen, time_in_turn
+
+#: The options that cut each kind of method short, for a warm-up.
+BRIEF = {
+    lb.Laplace: {"tune": lb.Evidence(max_rounds=1)},
+    lb.VI: {"steps": 5},
+    lb.SVGD: {"steps": 5},
+    lb.HMC: {"warmup": 2, "samples": 8, "max_leapfrog": 2},
+}
 
 
 def regression(name):
@@ -18,31 +32,39 @@ def ripley():
     return lb.Model(lb.mlp(2, (8,), 1, seed=0), lb.Bernoulli()), data, test
 
 
-def fitted(name, model, data, method):
-    """A warning is part of the result, so it is printed with the table."""
+def fitted(model, data, method, brief):
+    """Return the posterior, and the warnings of its fit."""
+    if brief:
+        method = replace(method, **BRIEF[type(method)])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        posterior = lb.fit(model, data, method, seed=0, progress=False)
-    for warning in caught:
-        print(f"{name}: {warning.message}", flush=True)
-    return posterior
+        return lb.fit(model, data, method, seed=0, progress=False), caught
 
 
 def side_by_side(title, model, data, test):
     print(f"\n### {title}\n", flush=True)
-    post = fitted("Laplace", model, data, lb.Laplace())
+    post, _ = fitted(model, data, lb.Laplace(), brief=False)
     methods = {
         "mean field": lb.VI("mean_field"),
         "planar flow": lb.VI("planar", base=post),
         "SVGD": lb.SVGD(),
         "HMC": lb.HMC(),
     }
-    posteriors = {"Laplace": post} | {name: fitted(name, post.model, data, method) for name, method in methods.items()}
+    sides = {"Laplace": partial(fitted, model, data, lb.Laplace())}
+    sides |= {name: partial(fitted, post.model, data, method) for name, method in methods.items()}
+    posteriors = {}
+    for name, [timing] in time_in_turn(sides, [False], repeats=1, warm_up=True).items():
+        posterior, caught = timing.result
+        posterior._seconds = timing.seconds  # `compare` would print the fit's own wall-clock time
+        posteriors[name] = posterior
+        # A warning is part of the result, so it is printed with the table.
+        for warning in caught:
+            print(f"{name}: {warning.message}", flush=True)
     print(lb.compare(posteriors, test, reference="HMC", progress=False))
     print(f"Laplace's own ELBO {post.elbo():.1f}; {posteriors['HMC'].health}", flush=True)
 
 
 if __name__ == "__main__":
-    side_by_side("Ripley", *ripley())
-    for name in ("yacht", "boston", "energy"):
-        side_by_side(name, *regression(name))
+    [names] = chosen(("Ripley", "yacht", "boston", "energy"))
+    for name in names:
+        side_by_side(name, *(ripley() if name == "Ripley" else regression(name)))

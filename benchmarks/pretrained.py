@@ -1,23 +1,23 @@
 """The last layers of two models from Hugging Face: the cost of a fit, beside a plain forward pass.
 
-Times are CPU time. The forward pass and the fit are both warmed up, and then timed in turn, equally often.
+`python -m benchmarks.pretrained DistilBERT` runs only that model. The other is `ResNet-50`.
 """
 
 import random
-import time
+from functools import partial
 
 import torch
 from torch.utils.data import DataLoader
 from transformers import AutoModelForImageClassification, AutoModelForSequenceClassification, AutoTokenizer
 
 import laplacebnn as lb
-from benchmarks.measuring import print_header, print_row
+from benchmarks.measuring import chosen, print_header, print_row, time_in_turn
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 WORDS = (["dull", "clumsy", "tedious", "forgettable"], ["moving", "clever", "delightful", "gripping"])
 N_REVIEWS = 256
 N_PICTURES = 64
-REPEATS = 3
+REPEATS = 2
 
 
 def reviews():
@@ -49,40 +49,31 @@ def forward(net, loader):
     return torch.cat([net(**x).logits for x, _ in loader])
 
 
-def fit(net, loader):
+def fit_and_tune(net, loader):
+    """Yield after the fit, and after the tuning."""
     head = lb.Model(net, lb.Categorical()).restrict("last_layer")
-    return lb.fit(head, loader, lb.Laplace(structure="kron", optimizer=None, tune=None), progress=False)
-
-
-def cpu_timed(function, *arguments):
-    """Return the function's result, and the CPU seconds that it took."""
-    start = time.process_time()
-    result = function(*arguments)
-    return result, time.process_time() - start
+    posterior = lb.fit(head, loader, lb.Laplace(structure="kron", optimizer=None, tune=None), progress=False)
+    yield
+    yield lb.tune(posterior)
 
 
 def measure(net, loader):
-    """Return the number of rows, and the best CPU seconds of the forward pass, the fit and the tuning."""
+    """Return the number of rows, and the seconds of the forward pass, the fit and the tuning."""
     first_batch = next(iter(loader))
-    forward(net, [first_batch])
-    fit(net, [first_batch])
+    sides = {"forward": partial(forward, net), "fit": partial(fit_and_tune, net)}
+    [plain], [fitted] = time_in_turn(sides, [loader], repeats=REPEATS, warm_up=[first_batch]).values()
 
-    times = []
-    for _ in range(REPEATS):
-        logits, forward_seconds = cpu_timed(forward, net, loader)
-        posterior, fit_seconds = cpu_timed(fit, net, loader)
-        tuned, tune_seconds = cpu_timed(lb.tune, posterior)
-        times.append((forward_seconds, fit_seconds, tune_seconds))
-
-    mean = tuned.predictive(first_batch[0], progress=False).output_mean
-    torch.testing.assert_close(mean, logits[: len(mean)], atol=1e-3, rtol=1e-3)
-    return len(logits), *(min(column) for column in zip(*times))
+    mean = fitted.result.predictive(first_batch[0], progress=False).output_mean
+    torch.testing.assert_close(mean, plain.result[: len(mean)], atol=1e-3, rtol=1e-3)
+    return len(plain.result), plain.seconds, *fitted.stages
 
 
 def main():
+    models = {"DistilBERT": reviews, "ResNet-50": pictures}
+    [names] = chosen(models)
     print_header("model", "rows", "forward pass, s", "fit, s", "ratio", "factorising and tuning, s")
-    for name, load in (("DistilBERT", reviews), ("ResNet-50", pictures)):
-        rows, plain, fitting, tuning = measure(*load())
+    for name in names:
+        rows, plain, fitting, tuning = measure(*models[name]())
         print_row(name, rows, f"{plain:.1f}", f"{fitting:.1f}", f"{fitting / plain:.2f}", f"{tuning:.1f}")
 
 

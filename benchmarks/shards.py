@@ -1,6 +1,7 @@
 """One process against two on protein, and what each structure sends in a round of the evidence loop."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -8,20 +9,30 @@ import torch
 from torch import distributed, multiprocessing
 
 import laplacebnn as lb
-from benchmarks.measuring import DEVICE, in_fresh_process, print_header, print_row, timed, with_peak_memory
-from benchmarks.scaling import ROUNDS, fit, protein
+from benchmarks.measuring import (
+    DEVICE,
+    in_fresh_process,
+    print_header,
+    print_row,
+    time_in_turn,
+    wall_clock,
+    with_peak_memory,
+)
+from benchmarks.scaling import FEW_ROWS, ROUNDS, fit, protein
+from benchmarks.scaling import memory as memory_alone
 
 ROWS = 45_730
+REPEATS = 3
 
 
-def slowest(data, device):
-    """The seconds until both ranks are done. A rank with no data sits idle."""
+def together(data, device, rounds):
+    """Yield once both ranks are ready, and again once both are done. A rank with no data sits idle."""
     distributed.barrier()
-    return timed(lambda: (data and fit(data, ROUNDS, "full", device), distributed.barrier()))[1]
-
-
-def memory_alone():
-    return with_peak_memory(fit, protein(ROWS), 1)[1]
+    yield
+    if data is not None:
+        fit(data, rounds, "full", device)
+    distributed.barrier()
+    yield
 
 
 def traffic(shard, structure, device):
@@ -44,10 +55,13 @@ def as_rank(rank, size, folder):
     backend = "nccl" if device.type == "cuda" else "gloo"
     distributed.init_process_group(backend, (folder / "store").as_uri(), world_size=size, rank=rank)
     x, y = (part[rank::size].copy() for part in protein(ROWS))
+    fit(lb.Shard((x[:FEW_ROWS], y[:FEW_ROWS])), 1, "full", device)
     memory = with_peak_memory(fit, lb.Shard((x, y)), 1, "full", device)[1]
-    # Taking turns spreads the machine's moods evenly. Unconnected halves show what its two cores can give.
-    kinds = protein(ROWS) if rank == 0 else None, lb.Shard((x, y)), (x, y)
-    result = torch.tensor([[slowest(data, device) for data in kinds] for _ in range(4)]).amin(0).tolist(), memory
+    # Unconnected halves show what the machine's two cores can give.
+    kinds = {"one": protein(ROWS) if rank == 0 else None, "two": lb.Shard((x, y)), "unconnected": (x, y)}
+    sides = {name: partial(together, data, device) for name, data in kinds.items()}
+    timings = time_in_turn(sides, [ROUNDS], repeats=REPEATS, warm_up=1, clock=wall_clock)
+    result = [timing.stages[-1] for [timing] in timings.values()], memory
     few = lb.Shard((x[:1000], y[:1000]))
     sent = {str(structure): traffic(few, structure, device) for structure in ("full", "kron", "diag", lb.LowRank(50))}
     if rank == 0:
@@ -64,7 +78,7 @@ def main():
         (times, memory), sent = torch.load(Path(folder) / "result.pt")
     print_header("processes", "rows of each", "seconds", "ratio", "peak working memory, MiB")
     kinds = (
-        ("one", 1, f"{in_fresh_process(memory_alone):.0f}"),
+        ("one", 1, f"{in_fresh_process(memory_alone, ROWS):.0f}"),
         ("two", 2, f"{memory:.0f}"),
         ("two, unconnected", 2, ""),
     )

@@ -1,12 +1,22 @@
-"""CPU time of one step of VI, SVGD and HMC beside Pyro, and the memory of VI as the rows grow."""
+"""CPU time of one step of VI, SVGD and HMC beside Pyro, and the memory of VI as the rows grow.
 
-import time
+Name tables as arguments to print only those: `times`, `memory`.
+"""
+
 import warnings
+from functools import partial
 
 import torch
 
 import laplacebnn as lb
-from benchmarks.measuring import in_fresh_process, print_header, print_row, with_peak_memory
+from benchmarks.measuring import (
+    in_fresh_process,
+    print_chosen_tables,
+    print_header,
+    print_row,
+    time_in_turn,
+    with_peak_memory,
+)
 from benchmarks.pyro_steps import leapfrog, mean_field, svgd
 
 # The rows divide into whole batches, so that both libraries read as many in a step.
@@ -31,15 +41,18 @@ def ours(rows, method):
     return run
 
 
-def milliseconds(run, short, long):
-    """Per step, from a longer run less a shorter one, so that neither library pays for its set-up."""
-    run(short)
-    seconds, steps = {short: [], long: []}, {}
-    for length in (short, long) * REPEATS:
-        start = time.process_time()
-        steps[length] = run(length)
-        seconds[length].append(time.process_time() - start)
-    return 1e3 * (min(seconds[long]) - min(seconds[short])) / (steps[long] - steps[short])
+def milliseconds(sides, short, long):
+    """Return each side's time for a step, from a longer run less a shorter one, so that none pays for its set-up.
+
+    A side takes the length of a run, and returns the steps that it took.
+    """
+    timings = time_in_turn(sides, [short, long], repeats=REPEATS)
+    return [1e3 * (more.seconds - few.seconds) / (more.result - few.result) for few, more in timings.values()]
+
+
+def hmc(draws):
+    """One chain, whose paths average at most `PATH` steps. With one seed, its warm-up is the same in every run."""
+    return lb.HMC(chains=1, warmup=20, samples=draws, max_leapfrog=2 * PATH - 1)
 
 
 def memory(rows):
@@ -54,23 +67,24 @@ def memory(rows):
 def print_times():
     warnings.simplefilter("ignore", lb.ConvergenceWarning)
     data, few = problem(ROWS)[1], problem(HMC_ROWS)[1]
-    cases = {
+    # Each row has our run, a maker of Pyro's, and the two lengths that all of them take.
+    rows = {
         f"mean field, batch {BATCH}": (
-            (ours(ROWS, lambda steps: lb.VI(samples=1, batch_size=BATCH, steps=steps)), 100, 1600),
-            lambda tuned: (mean_field(*data, BETA, BATCH, tuned), 10, 160),
+            ours(ROWS, lambda steps: lb.VI(samples=1, batch_size=BATCH, steps=steps)),
+            partial(mean_field, *data, BETA, BATCH),
+            (100, 1600),
         ),
         f"SVGD, {PARTICLES} particles, batch {BATCH}": (
-            (ours(ROWS, lambda steps: lb.SVGD(PARTICLES, batch_size=BATCH, steps=steps)), 50, 550),
-            lambda tuned: (svgd(*data, BETA, BATCH, PARTICLES, tuned), 5, 65),
+            ours(ROWS, lambda steps: lb.SVGD(PARTICLES, batch_size=BATCH, steps=steps)),
+            partial(svgd, *data, BETA, BATCH, PARTICLES),
+            (50, 450),
         ),
-        f"leapfrog, {HMC_ROWS} rows": (
-            (ours(HMC_ROWS, lambda draws: lb.HMC(chains=1, warmup=20, samples=draws, max_leapfrog=2 * PATH)), 10, 130),
-            lambda tuned: (leapfrog(*few, BETA, PATH, tuned), 2, 32),
-        ),
+        f"leapfrog, {HMC_ROWS} rows": (ours(HMC_ROWS, hmc), partial(leapfrog, *few, BETA, PATH), (10, 130)),
     }
     print_header("step", "ms", "Pyro", "ratio", "Pyro, tuned", "ratio")
-    for name, (own, peer) in cases.items():
-        mine, usual, tuned = milliseconds(*own), milliseconds(*peer(False)), milliseconds(*peer(True))
+    for name, (own, peer, lengths) in rows.items():
+        sides = {"ours": own, "usual": peer(tuned=False), "tuned": peer(tuned=True)}
+        mine, usual, tuned = milliseconds(sides, *lengths)
         print_row(name, f"{mine:.2f}", f"{usual:.2f}", f"{usual / mine:.1f}x", f"{tuned:.2f}", f"{tuned / mine:.1f}x")
 
 
@@ -81,6 +95,4 @@ def print_memory():
 
 
 if __name__ == "__main__":
-    print_times()
-    print()
-    print_memory()
+    print_chosen_tables({"times": print_times, "memory": print_memory})

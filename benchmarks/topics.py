@@ -1,9 +1,11 @@
-"""LDA on the KOS blog posts beside scikit-learn, gensim and tomotopy. Name tables as arguments to print only those."""
+"""LDA on the KOS blog posts beside scikit-learn, gensim and tomotopy.
+
+Name tables as arguments to print only those: `fits`, `race`, `threads`, `scaling`.
+"""
 
 import math
-import sys
-import time
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 
 import numpy as np
 from scipy import sparse
@@ -11,10 +13,23 @@ from sklearn.decomposition import LatentDirichletAllocation
 
 import laplacebnn as lb
 from benchmarks.datasets import data_folder
-from benchmarks.measuring import in_fresh_process, print_header, print_row, timed, with_peak_memory
+from benchmarks.measuring import (
+    in_fresh_process,
+    print_chosen_tables,
+    print_header,
+    print_row,
+    time_in_turn,
+    wall_clock,
+    with_peak_memory,
+)
 
 TOPICS, PRIOR, TARGET = 50, 0.1, 1650
 OPTIONS = {"n_components": TOPICS, "doc_topic_prior": PRIOR, "topic_word_prior": PRIOR, "random_state": 0}
+#: The most sweeps of each library. gensim's are passes, and it updates its topics twice in each.
+VB_SWEEPS = 50
+GENSIM_PASSES = 25
+GIBBS_SWEEPS = 1000
+REPEATS = 2
 
 
 @cache
@@ -44,22 +59,6 @@ def scored(model):
     return perplexity(predicted(model.transform(kos()[0]), model.components_))
 
 
-def cpu_timed(function, *arguments):
-    start = time.process_time()
-    return function(*arguments), time.process_time() - start
-
-
-def first_to_target(seconds, score):
-    """The time of the first step whose score is on target, by bisection, as the scores fall."""
-    if score(len(seconds) - 1) > TARGET:
-        return math.inf
-    low, high = -1, len(seconds) - 1
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if score(middle) <= TARGET else (middle, high)
-    return seconds[high]
-
-
 def ours(**options):
     return lb.variational.LDA(**OPTIONS, verbose=False, **options)
 
@@ -69,130 +68,229 @@ def compile_kernels():
         ours(method=method, max_iter=2, tol=0).fit(kos()[0][:50]).partial_fit(kos()[0][:50]).transform(kos()[0][:50])
 
 
-def run_ours(method, **options):
-    """Sweeps, final perplexity, seconds, and seconds to the target: those of the shortest whole fit to reach it."""
-    model, seconds = cpu_timed(ours(method=method, **options).fit, kos()[0])
-    reached = math.nan
-    for sweeps in range(1, model.n_iter_) if method != "vb" else ():
-        fit = ours(method=method, max_iter=sweeps, tol=0).fit
-        if scored(fit(kos()[0])) <= TARGET:
-            reached = np.median([cpu_timed(fit, kos()[0])[1] for _ in range(3)])
-            break
-    return model.n_iter_, scored(model), seconds, reached
+class Finished(Exception):
+    """Ends a peer's fit straight after an update of its topics."""
 
 
-def run_sklearn(iterations=50):
-    times, states = [], []
+def fit_ours(method, sweeps):
+    """Fit for exactly so many sweeps, or with None, until the default rule stops."""
+    options = {} if sweeps is None else {"max_iter": sweeps, "tol": 0}
+    return ours(method=method, **options).fit(kos()[0])
 
-    class Recorded(LatentDirichletAllocation):
+
+@cache
+def sklearn_counts():
+    """It computes in the dtype of its input, and our kernels and gensim's are in float32."""
+    return kos()[0].astype(np.float32)
+
+
+def fit_sklearn(updates, stop=lambda model: False):
+    """Fit for so many updates, or until `stop`. The perplexity that its `fit` ends with is left out."""
+
+    class Stopping(LatentDirichletAllocation):
+        updates = 0
+
         def _em_step(self, *arguments, **options):
             super()._em_step(*arguments, **options)
-            times.append(time.process_time() - start)
-            states.append((self.components_.copy(), self.exp_dirichlet_component_.copy()))
+            self.updates += 1
+            if stop(self) or self.updates == updates:
+                raise Finished
 
-    def score(step):
-        model.components_, model.exp_dirichlet_component_ = states[step]
-        return scored(model)
-
-    start = time.process_time()
-    model, seconds = cpu_timed(Recorded(**OPTIONS, max_iter=iterations).fit, kos()[0])
-    return iterations, scored(model), seconds, first_to_target(times, score)
+    model = Stopping(**OPTIONS, max_iter=updates)
+    with suppress(Finished):
+        model.fit(sklearn_counts())
+    return model
 
 
-def run_gensim(passes=25):
+def sklearn_score(model):
+    return perplexity(predicted(model.transform(sklearn_counts()), model.components_))
+
+
+@cache
+def gensim_corpus():
+    train = kos()[0]
+    documents = [list(zip(row.indices.tolist(), row.data.tolist())) for row in sparse.csr_matrix(train)]
+    return documents, {word: str(word) for word in range(train.shape[1])}
+
+
+def fit_gensim(updates, stop=lambda model: False):
+    """Fit for so many updates, or until `stop`."""
     from gensim.models import LdaModel
 
-    train, times, states = kos()[0], [], []
-    corpus = [list(zip(row.indices.tolist(), row.data.tolist())) for row in sparse.csr_matrix(train)]
+    class Stopping(LdaModel):
+        updates = 0
 
-    class Recorded(LdaModel):
         def do_mstep(self, *arguments, **options):
             super().do_mstep(*arguments, **options)
-            times.append(time.process_time() - start)
-            states.append((self.get_topics(), self.expElogbeta.copy()))
+            self.updates += 1
+            if stop(self) or self.updates == updates:
+                raise Finished
 
-    @cache
-    def score(step):
-        topics, model.expElogbeta = states[step]
-        return perplexity(predicted(model.inference(corpus)[0], topics))
-
-    words, start = {v: str(v) for v in range(train.shape[1])}, time.process_time()
-    model = Recorded(corpus, TOPICS, words, passes=passes, alpha=PRIOR, eta=PRIOR, eval_every=None, random_state=0)
-    return passes, score(len(times) - 1), times[-1], first_to_target(times, score)
+    documents, words = gensim_corpus()
+    model = Stopping(None, TOPICS, words, passes=GENSIM_PASSES, alpha=PRIOR, eta=PRIOR, eval_every=None, random_state=0)
+    with suppress(Finished):
+        model.update(documents)
+    return model
 
 
-def run_tomotopy(sweeps=1000):
-    """Two results: from the last sample, and from the mean prediction of the samples in the chain's second half."""
+def gensim_score(model):
+    state = model.random_state.get_state()
+    proportions, _ = model.inference(gensim_corpus()[0])
+    model.random_state.set_state(state)  # scoring must not change the rest of the fit
+    return perplexity(predicted(proportions, model.get_topics()))
+
+
+def tomotopy_model():
     import tomotopy
 
-    train, model = kos()[0], tomotopy.LDAModel(k=TOPICS, alpha=PRIOR, eta=PRIOR, seed=0)
+    model = tomotopy.LDAModel(k=TOPICS, alpha=PRIOR, eta=PRIOR, seed=0)
     model.optim_interval = 0  # or it would learn alpha
-    for row in sparse.csr_matrix(train):
+    for row in sparse.csr_matrix(kos()[0]):
         model.add_doc(np.repeat(row.indices, row.data.astype(int)).astype(str).tolist())
-    steps, seconds, samples, scores = np.array([*range(5, 100, 5), *range(100, sweeps + 1, 10)]), [], [], []
-    for step, more in zip(steps, np.diff(steps, prepend=0)):
-        seconds.append(cpu_timed(model.train, int(more), 1)[1])
-        topics = np.full((TOPICS, train.shape[1]), PRIOR)  # it knows only the words of the training tokens
+    return model
+
+
+def fit_tomotopy(sweeps):
+    """Yield after reading the documents, which the other libraries are given ready, and after sampling."""
+    model = tomotopy_model()
+    yield
+    model.train(sweeps, workers=1)
+    yield
+
+
+def tomotopy_scores():
+    """Yield the sweeps so far, and the perplexity of the last sample and of the chain's second half, averaged."""
+    model = tomotopy_model()
+    # It reaches the target within the first sweeps, so those are checked one by one, as ours are.
+    steps = np.array([*range(1, min(50, GIBBS_SWEEPS + 1)), *range(50, GIBBS_SWEEPS + 1, 10)])
+    samples = []
+    for step, more in zip(steps.tolist(), np.diff(steps, prepend=0).tolist()):
+        model.train(more, workers=1)
+        topics = np.full((TOPICS, kos()[0].shape[1]), PRIOR)  # it knows only the words of the training tokens
         columns = [int(word) for word in model.used_vocabs]
         topics[:, columns] = [model.get_topic_word_dist(k, normalize=False) for k in range(TOPICS)]
         samples.append(predicted(np.array([doc.get_topic_dist() for doc in model.docs]), topics))
         recent = samples[np.searchsorted(steps, step / 2, "right") :]
-        scores.append((perplexity(samples[-1]), perplexity(np.mean(recent, 0))))
-    times = np.cumsum(seconds)
-    return [(sweeps, row[-1], times[-1], first_to_target(times, row.__getitem__)) for row in np.transpose(scores)]
+        yield step, perplexity(samples[-1]), perplexity(np.mean(recent, 0))
 
 
-def print_peers():
-    results = {"cvb0": run_ours("cvb0"), "cvb": run_ours("cvb"), "vb": run_ours("vb", max_iter=50, tol=0)}
-    results |= {"scikit-learn": run_sklearn(), "gensim": run_gensim()}
-    results["tomotopy, last sample"], results["tomotopy, samples averaged"] = run_tomotopy()
-    print_header("method", "sweeps", "perplexity", "seconds", f"seconds to {TARGET:,}", "ratio to cvb0")
-    for name, (sweeps, score, seconds, reached) in results.items():
-        race = f"{reached:.2f}", f"{reached / results['cvb0'][3]:.1f}x"
-        if not math.isfinite(reached):
-            race = "not reached" if score > TARGET else "", ""
-        print_row(name, f"{sweeps:,}", f"{score:,.0f}", f"{seconds:.1f}", *race)
+FITS = {
+    "cvb0": partial(fit_ours, "cvb0"),
+    "cvb": partial(fit_ours, "cvb"),
+    "vb": partial(fit_ours, "vb"),
+    "scikit-learn": fit_sklearn,
+    "gensim": fit_gensim,
+    "tomotopy, last sample": fit_tomotopy,
+    "tomotopy, samples averaged": fit_tomotopy,
+}
 
 
-def print_threads():
+def timed_fits(updates, repeats):
+    """Return each named method's model and seconds, for its own number of updates of the topics."""
+    sides = {name: lambda counts, name=name: FITS[name](counts[name]) for name in updates}
+    timings = time_in_turn(sides, [updates], repeats=repeats, warm_up=dict.fromkeys(updates, 1))
+    return {name: (timing.result, timing.stages[-1]) for name, [timing] in timings.items()}
+
+
+def print_fits():
+    updates = {
+        "cvb0": None,
+        "cvb": None,
+        "vb": VB_SWEEPS,
+        "scikit-learn": VB_SWEEPS,
+        "gensim": 2 * GENSIM_PASSES,
+        "tomotopy, last sample": GIBBS_SWEEPS,
+    }
+    fits = timed_fits(updates, repeats=1)
+    fits["tomotopy, samples averaged"] = fits["tomotopy, last sample"]
+    results = {name: (fits[name][0].n_iter_, scored(fits[name][0])) for name in ("cvb0", "cvb", "vb")}
+    results["scikit-learn"] = VB_SWEEPS, sklearn_score(fits["scikit-learn"][0])
+    results["gensim"] = GENSIM_PASSES, gensim_score(fits["gensim"][0])
+    *_, (sweeps, last, averaged) = tomotopy_scores()
+    results["tomotopy, last sample"] = sweeps, last
+    results["tomotopy, samples averaged"] = sweeps, averaged
+    print_header("method", "sweeps", "perplexity", "seconds")
+    for name, (sweeps, score) in results.items():
+        print_row(name, f"{sweeps:,}", f"{score:,.0f}", f"{fits[name][1]:.1f}")
+
+
+def peer_updates_to_target(fit, score, most):
+    model = fit(most, stop=lambda model: score(model) <= TARGET)
+    return model.updates if model.updates < most or score(model) <= TARGET else None
+
+
+def updates_to_target():
+    """Return the fewest updates with which each method reaches the target, or None. Nothing here is timed."""
+    updates = {}
+    for method in ("cvb0", "cvb"):
+        enough = (sweeps for sweeps in range(1, VB_SWEEPS + 1) if scored(fit_ours(method, sweeps)) <= TARGET)
+        updates[method] = next(enough, None)
+    updates["scikit-learn"] = peer_updates_to_target(fit_sklearn, sklearn_score, VB_SWEEPS)
+    updates["gensim"] = peer_updates_to_target(fit_gensim, gensim_score, 2 * GENSIM_PASSES)
+    for column, name in enumerate(("tomotopy, last sample", "tomotopy, samples averaged")):
+        updates[name] = next((sweeps for sweeps, *scores in tomotopy_scores() if scores[column] <= TARGET), None)
+    return updates
+
+
+def print_race():
+    """Time the shortest fit of each method that reaches the target."""
+    updates = updates_to_target()
+    fits = timed_fits({name: count for name, count in updates.items() if count}, REPEATS)
+    print_header("method", "updates", f"seconds to {TARGET:,}", "ratio to cvb0")
+    for name, count in updates.items():
+        if count:
+            seconds = fits[name][1]
+            print_row(name, count, f"{seconds:.2f}", f"{seconds / fits['cvb0'][1]:.1f}x")
+        else:
+            print_row(name, "not reached", "", "")
+
+
+def print_threads(sweeps=100):
+    def fit(method, jobs, sweeps):
+        return ours(method=method, max_iter=sweeps, tol=0, n_jobs=jobs).fit(kos()[0])
+
     print_header("method", "seconds, one thread", "two threads", "ratio", "same topics")
     for method in ("cvb0", "cvb"):
-        models = [ours(method=method, max_iter=100, tol=0, n_jobs=jobs) for jobs in (1, 2)]
-        one, two = np.min([[timed(model.fit, kos()[0])[1] for model in models] for _ in range(3)], 0)
-        same = np.array_equal(*(model.components_ for model in models))
-        print_row(method, f"{one:.2f}", f"{two:.2f}", f"{one / two:.2f}x", same)
+        sides = {jobs: partial(fit, method, jobs) for jobs in (1, 2)}
+        [one], [two] = time_in_turn(sides, [sweeps], repeats=3, warm_up=2, clock=wall_clock).values()
+        same = np.array_equal(one.result.components_, two.result.components_)
+        print_row(method, f"{one.seconds:.2f}", f"{two.seconds:.2f}", f"{one.seconds / two.seconds:.2f}x", same)
 
 
-def streamed(copies):
-    """Seconds, peak memory and perplexity of `partial_fit`, in pieces of 490 documents."""
+def batched(counts):
+    return ours(max_iter=30, tol=0).fit(counts)
+
+
+def streamed(counts):
+    model = ours()
+    for first in range(0, counts.shape[0], 490):
+        model.partial_fit(counts[first : first + 490])
+    return model
+
+
+def copies_of_kos(copies):
+    return sparse.vstack([kos()[0]] * copies, format="csr")
+
+
+def peak_memory(fit, copies):
     compile_kernels()
-    train, model = kos()[0], ours()
-
-    def feed():
-        for first in [*range(0, train.shape[0], 490)] * copies:
-            model.partial_fit(train[first : first + 490])
-
-    (_, seconds), peak = with_peak_memory(cpu_timed, feed)
-    return seconds, peak, scored(model)
+    return with_peak_memory(fit, copies_of_kos(copies))[1]
 
 
-def batched(copies):
-    compile_kernels()
-    fit = ours(max_iter=30, tol=0).fit
-    (_, seconds), peak = with_peak_memory(cpu_timed, fit, sparse.vstack([kos()[0]] * copies))
-    return seconds, peak
-
-
-def print_scaling():
+def print_scaling(sizes=(1, 10)):
+    corpora = [copies_of_kos(copies) for copies in sizes]
+    timings = time_in_turn({"fit": batched, "partial_fit": streamed}, corpora, repeats=1)
     print_header("documents", "`fit`, seconds", "peak MiB", "`partial_fit`, seconds", "peak MiB", "its perplexity")
-    for copies in (1, 10):
-        figures = (*in_fresh_process(batched, copies), *in_fresh_process(streamed, copies))
-        print_row(f"{copies * kos()[0].shape[0]:,}", *map(format, figures, (".2f", ".0f", ".2f", ".0f", ",.0f")))
+    for copies, corpus, whole, pieces in zip(sizes, corpora, *timings.values()):
+        print_row(
+            f"{corpus.shape[0]:,}",
+            f"{whole.seconds:.2f}",
+            f"{in_fresh_process(peak_memory, batched, copies):.0f}",
+            f"{pieces.seconds:.2f}",
+            f"{in_fresh_process(peak_memory, streamed, copies):.0f}",
+            f"{scored(pieces.result):,.0f}",
+        )
 
 
 if __name__ == "__main__":
-    TABLES = {"peers": print_peers, "threads": print_threads, "scaling": print_scaling}
-    compile_kernels()
-    for name in sys.argv[1:] or TABLES:
-        TABLES[name]()
-        print()
+    print_chosen_tables({"fits": print_fits, "race": print_race, "threads": print_threads, "scaling": print_scaling})

@@ -1,8 +1,11 @@
-"""The flow VAE: a known likelihood, binarised digits, a step beside Pyro's, and memory as the rows grow."""
+"""The flow VAE: a known likelihood, binarised digits, a step beside Pyro's, and memory as the rows grow.
+
+Name tables as arguments to print only those: `oracle`, `digits`, `steps`, `memory`.
+"""
 
 import math
-import time
 import warnings
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +13,14 @@ from torch import nn
 
 import laplacebnn as lb
 from benchmarks.datasets import data_folder
-from benchmarks.measuring import in_fresh_process, print_header, print_row, with_peak_memory
+from benchmarks.measuring import (
+    in_fresh_process,
+    print_chosen_tables,
+    print_header,
+    print_row,
+    time_in_turn,
+    with_peak_memory,
+)
 
 LATENT, BATCH, WIDTH, NOISE = 20, 128, 256, 0.3
 
@@ -20,9 +30,18 @@ class Product(nn.Module):
         return z[:, :1] * z[:, 1:]
 
 
-def fitted(options, x, seed):
-    start = time.process_time()
-    return options.fit(x, seed=seed, progress=False), f"{time.process_time() - start:.0f}"
+def timed_fits(make, posteriors, x, seed):
+    """Yield each posterior's name, its VAE after a default fit, and the seconds of that fit."""
+
+    def fit(posterior, options):
+        with warnings.catch_warnings():
+            if options:  # the warm-up is too short to converge
+                warnings.simplefilter("ignore", lb.ConvergenceWarning)
+            return make(posterior=posterior, **options).fit(x, seed=seed, progress=False)
+
+    sides = {posterior: partial(fit, posterior) for posterior in posteriors}
+    for posterior, [timing] in time_in_turn(sides, [{}], repeats=1, warm_up={"steps": 5}).items():
+        yield posterior, timing.result, f"{timing.seconds:.0f}"
 
 
 def print_oracle(posteriors=("diagonal", "radial", "planar"), seed=0):
@@ -33,9 +52,8 @@ def print_oracle(posteriors=("diagonal", "radial", "planar"), seed=0):
     given = torch.distributions.Normal(0, (grid.square() + NOISE**2).sqrt()).log_prob(x_test)
     exact = (given - grid.square() / 2).logsumexp(1) + math.log(0.01 / math.sqrt(math.tau))
     print_header("posterior", "ln p(x) - ELBO", "ln p(x) - log_prob", "steps", "seconds")
-    for posterior in posteriors:
-        options = lb.variational.VAE(2, decoder=Product(), likelihood=lb.Gaussian(NOISE**-2), posterior=posterior)
-        vae, seconds = fitted(options, x, seed)
+    make = partial(lb.variational.VAE, 2, decoder=Product(), likelihood=lb.Gaussian(NOISE**-2))
+    for posterior, vae, seconds in timed_fits(make, posteriors, x, seed):
         gaps = (f"{(exact - value).mean():.3f}" for value in (vae.elbo(x_test, samples=200), vae.log_prob(x_test)))
         print_row(posterior, *gaps, len(vae.history), seconds)
 
@@ -48,20 +66,19 @@ def digits():
 def print_digits(posteriors=("diagonal", "planar"), seed=0):
     x, x_test = digits()
     print_header("posterior", "test NLL", "test -ELBO", "steps", "seconds")
-    for posterior in posteriors:
-        vae, seconds = fitted(lb.variational.VAE(LATENT, posterior=posterior), x, seed)
+    for posterior, vae, seconds in timed_fits(partial(lb.variational.VAE, LATENT), posteriors, x, seed):
         scores = (f"{-value.mean():.1f}" for value in (vae.log_prob(x_test), vae.elbo(x_test)))
         print_row(posterior, *scores, len(vae.history), seconds)
 
 
-def pyro_run(x, layers):
-    """The same networks and flow, with validation off and the fused Adam."""
+def pyro_run(x, layers, jit):
+    """The same networks and flow, with validation off and one fused Adam."""
     import pyro
     import pyro.distributions as dist
     from pyro.distributions.transforms.planar import ConditionedPlanar
 
-    pyro.enable_validation(False)
-    pyro.clear_param_store()
+    from benchmarks.pyro_steps import Session, fused_step, minibatch_run
+
     outputs = 2 * LATENT + layers * (2 * LATENT + 1)
     encoder = lb.mlp(784, (WIDTH, WIDTH), outputs, activation="silu", dtype=x.dtype, seed=0)
     decoder = lb.mlp(LATENT, (WIDTH, WIDTH), 784, activation="silu", dtype=x.dtype, seed=1)
@@ -80,8 +97,11 @@ def pyro_run(x, layers):
         with pyro.plate("rows", len(x)):
             pyro.sample("z", dist.TransformedDistribution(base, flow) if flow else base)
 
-    svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({"lr": 1e-3, "fused": True}), pyro.infer.Trace_ELBO())
-    return lambda steps: len([svi.step(x[torch.randint(len(x), (BATCH,))]) for _ in range(steps)])
+    session = Session(validate=False)
+    elbo = pyro.infer.JitTrace_ELBO(ignore_jit_warnings=True) if jit else pyro.infer.Trace_ELBO()
+    with session.active():
+        step = fused_step(elbo, model, guide, 1e-3, x[:BATCH])
+    return minibatch_run(session, lambda rows: step(x[rows]), len(x), BATCH)
 
 
 def print_steps():
@@ -89,14 +109,15 @@ def print_steps():
 
     warnings.simplefilter("ignore", lb.ConvergenceWarning)
     x = digits()[0]
-    print_header("posterior", "ms", "Pyro", "ratio")
+    print_header("posterior", "ms", "Pyro", "Pyro with JIT", "ratio to the faster")
     for posterior, layers in (("diagonal", 0), ("planar", 8)):
 
         def run(steps, posterior=posterior):
             return len(lb.variational.VAE(LATENT, posterior=posterior, steps=steps).fit(x, progress=False).history)
 
-        own, peer = milliseconds(run, 20, 170), milliseconds(pyro_run(x, layers), 5, 105)
-        print_row(posterior, f"{own:.1f}", f"{peer:.1f}", f"{peer / own:.2f}x")
+        sides = {"ours": run, "Pyro": pyro_run(x, layers, jit=False), "JIT": pyro_run(x, layers, jit=True)}
+        own, *peers = milliseconds(sides, 20, 140)
+        print_row(posterior, *(f"{time:.1f}" for time in (own, *peers)), f"{min(peers) / own:.2f}x")
 
 
 def memory(rows):
@@ -114,6 +135,4 @@ def print_memory():
 
 
 if __name__ == "__main__":
-    for table in (print_oracle, print_digits, print_steps, print_memory):
-        table()
-        print()
+    print_chosen_tables({"oracle": print_oracle, "digits": print_digits, "steps": print_steps, "memory": print_memory})
