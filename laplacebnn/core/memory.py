@@ -13,6 +13,8 @@ from laplacebnn.core.errors import TooLargeError
 BATCH_NUMEL = {"cpu": 2**22}
 #: The same for every other device, which is fastest on large batches.
 ACCELERATOR_BATCH_NUMEL = 2**27
+#: The number of elements in a temporary that is read several times, so that it stays in a CPU's nearest caches.
+CACHE_NUMEL = 2**18
 
 #: The default memory limit, as a fraction of a GPU's, host's or container's memory, and in bytes where that is unknown.
 GPU_MEMORY_FRACTION = 0.8
@@ -24,6 +26,21 @@ def batch_rows(row_numel: float, device: torch.device) -> int:
     """Return how many rows to put in a batch on `device`, if each row needs `row_numel` elements."""
     batch_numel = BATCH_NUMEL.get(device.type, ACCELERATOR_BATCH_NUMEL)
     return max(1, int(batch_numel // row_numel))
+
+
+def cache_rows(row_numel: float, device: torch.device) -> int:
+    """Return how many rows of a batch to work on at a time, if each needs `row_numel` elements of a temporary."""
+    return max(1, int(CACHE_NUMEL // row_numel)) if device.type == "cpu" else batch_rows(row_numel, device)
+
+
+@cache
+def reuse_freed_memory() -> None:
+    """Have the C allocator keep one batch's memory for the next, and not hand it back to the system.
+
+    Fresh pages can take longer than the arithmetic on them. glibc keeps up to twice the largest block that has been
+    freed so far, if that was under 32 MiB. So this frees such a block, without ever touching it.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def memory_limit(device: torch.device) -> float:

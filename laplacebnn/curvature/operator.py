@@ -1,5 +1,6 @@
 """The curvature of a problem at any weights: as sums over the batches' Jacobians, or as products with vectors."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.errors import TooLargeError
-from laplacebnn.core.memory import batch_rows, check_memory
+from laplacebnn.core.memory import batch_rows, check_memory, reuse_freed_memory
 from laplacebnn.core.random import integers, seeded
 from laplacebnn.curvature.jacobians.blocks import Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianNumel, JacobianProvider
@@ -137,7 +138,9 @@ class CurvatureOperator:
         likelihood = model.likelihood
         weights = model.weights
         numel = self.jacobian_numel
-        row_numel += self.problem.row_numel + numel.inputs + self.n_directions * numel.per_direction
+        own_numel = self.problem.row_numel + numel.inputs + self.n_directions * numel.per_direction
+        # Each batch repeats the overhead of K backward passes, so float32 uses its saving on larger batches.
+        row_numel += math.ceil(own_numel * weights.element_size() / 8)
 
         def batch_term(batch: Batch) -> list[Any]:
             def hessian_sqrt(output: Tensor) -> HessianSqrt:
@@ -147,6 +150,7 @@ class CurvatureOperator:
             output, jacobian = self.jacobians(weights, batch.x, hessian_sqrt)
             return [likelihood.statistics(output, batch.y), *term(jacobian)]
 
+        reuse_freed_memory()
         return self.problem.data.sum(batch_term, batch_rows(row_numel, weights.device))
 
     @contextmanager

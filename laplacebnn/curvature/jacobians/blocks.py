@@ -3,36 +3,73 @@
 A block covers an [O, I] matrix of weights. The package's docstring explains the letters in the shapes.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from laplacebnn.core.memory import cache_rows
 from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt, IdentitySqrt
 
-#: The least width of the strips in which `symmetric_product` works, and about how many strips a large product has.
-_MIN_STRIP_WIDTH = 128
+#: The width of the strips in which `symmetric_product` works is a multiple of this, which fills BLAS's registers.
+_STRIP_UNIT = 48
+#: The most strips in a product.
 _STRIPS = 8
+#: With fewer rows than this, mirroring the strips costs more than they save.
+_MIN_STRIP_ROWS = 128
+#: The fewest rows that it takes at a time, since each piece is a pass over the product.
+_MIN_PIECE_ROWS = 768
+#: With fewer inputs or outputs, or fewer weights, `LayerBlock.gram` spends more on forming pairs than it saves.
+_MIN_PAIRED_SIDE = 8
+_MIN_PAIRED_WEIGHTS = 256
 
 
 def symmetric_product(rows: Tensor) -> Tensor:
     """Return ``rows.T @ rows``.
 
-    For a large matrix, only the upper triangle is computed, in strips, and then mirrored. That saves nearly half
+    For a large matrix, only the lower triangle is computed, in strips, and then mirrored. That saves nearly half
     of the work, as BLAS's syrk would if torch offered it.
     """
     size = rows.shape[1]
-    if size < 2 * _MIN_STRIP_WIDTH or len(rows) < _MIN_STRIP_WIDTH // 2:
+    if size < 2 * _STRIP_UNIT or len(rows) < _MIN_STRIP_ROWS:
         return rows.T @ rows
     product = rows.new_empty(size, size)
-    width = max(_MIN_STRIP_WIDTH, size // _STRIPS)
-    for start in range(0, size, width):
-        stop = start + width
-        torch.mm(rows[:, start:stop].T, rows[:, start:], out=product[start:stop, start:])
-        product[stop:, start:stop] = product[start:stop, stop:].T
+    width = _STRIP_UNIT * math.ceil(size / (_STRIP_UNIT * _STRIPS))
+    strips = [slice(start, start + width) for start in range(0, size, width)]
+    # Every strip reads the rows again, so they are taken in pieces that stay in the cache.
+    for index, piece in enumerate(rows.split(max(_MIN_PIECE_ROWS, cache_rows(size // 2, rows.device)))):
+        for strip in strips:
+            out = product[strip.start :, strip]
+            torch.addmm(out, piece[:, strip.start :].T, piece[:, strip], beta=min(index, 1), out=out)
+    for strip in strips:
+        product[strip, strip.stop :] = product[strip.stop :, strip].T
     return product
+
+
+def _pair_products(columns: Tensor) -> Tensor:
+    """Return the products [m (m // 2 + 1), n] of each unordered pair of the m `columns` [K, m, n], summed over K.
+
+    Row d m + i pairs column i with column i + d, counted round in a circle.
+    """
+    size = columns.shape[1]
+    circle = torch.cat([columns, columns[:, : size // 2]], 1)
+    shifted = circle.unfold(1, size, 1).mT
+    products = torch.mul(shifted[0], circle[0, :size], out=circle.new_empty(shifted.shape[1:]))
+    for later, own in zip(shifted[1:], circle[1:, :size]):
+        products.addcmul_(later, own)
+    return products.flatten(0, 1)
+
+
+def _pair_rows(size: int, device: torch.device) -> Tensor:
+    """Return the row of `_pair_products` for each ordered pair of `size` columns, [size * size]."""
+    first = torch.arange(size, device=device)
+    distance = (first - first[:, None]) % size
+    rows = distance * size + first[:, None]
+    return rows.minimum(rows.T).flatten()
 
 
 def grouped_product(left: Tensor, right: Tensor, group: int) -> Tensor:
@@ -45,6 +82,28 @@ def grouped_product(left: Tensor, right: Tensor, group: int) -> Tensor:
 def split_by_beta(values: Tensor, n_betas: int) -> Tensor:
     """Rearrange [n, K, ...] as [n_betas, n, K / n_betas, ...]. Direction k belongs to beta number k mod n_betas."""
     return values.unflatten(1, (-1, n_betas)).movedim(2, 0)
+
+
+class FactoredCovariance(NamedTuple):
+    """The covariances of rows whose O outputs are independent in one basis, which all the rows share.
+
+    Attributes
+    ----------
+    variances : Tensor [n, O]
+        The variances along the basis vectors.
+    basis : Tensor [O, O], or None for the identity
+    """
+
+    variances: Tensor
+    basis: Tensor | None
+
+    def blocks(self, group: int) -> Tensor:
+        """Return the diagonal blocks [n, O / group, group, group] of each row's covariance. `group` is 1 or O."""
+        if self.basis is None:
+            return torch.diag_embed(self.variances.unflatten(1, (-1, group)))
+        if group == 1:
+            return (self.variances @ self.basis.square().T)[..., None, None]
+        return ((self.basis * self.variances[:, None]) @ self.basis.T.contiguous())[:, None]
 
 
 class Block(ABC):
@@ -155,10 +214,41 @@ class LayerBlock(Block):
     def to(self, dtype: torch.dtype) -> Block:
         return LayerBlock(self.indices, self.a.to(dtype), self.g.to(dtype), self.convolution)
 
+    @property
+    def has_quick_gram(self) -> bool:
+        """Whether `gram` is quicker than multiplying out the block's Jacobian."""
+        if not self.has_one_position or min(self.indices.shape) < _MIN_PAIRED_SIDE:
+            return False
+        # Putting the entries in order takes a few passes over the result, which only many rows repay.
+        return _MIN_PAIRED_WEIGHTS <= self.indices.numel() <= self.g.shape[:2].numel()
+
+    def gram(self) -> Tensor:
+        """Return J'J as [O, I, O, I], for a block with one position.
+
+        It is the sum of the Kronecker products of g g' and a a'. Both are symmetric, so only a quarter of its
+        entries are distinct, and the directions can be summed before the product.
+        """
+        n_outputs, n_inputs = self.indices.shape
+        device = self.a.device
+        step = max(_MIN_STRIP_ROWS, cache_rows((n_outputs**2 + n_inputs**2) // 4, device))
+        pieces = zip(self.g[:, :, 0].permute(1, 2, 0).split(step, 2), self.a.permute(1, 2, 0).split(step, 2))
+        distinct = self.a.new_zeros(n_inputs * (n_inputs // 2 + 1), n_outputs * (n_outputs // 2 + 1))
+        for g, a in pieces:
+            distinct.addmm_(_pair_products(a), _pair_products(g).T)
+        by_output_pair = distinct.index_select(0, _pair_rows(n_inputs, device)).T.contiguous()
+        every = by_output_pair.index_select(0, _pair_rows(n_outputs, device))
+        return every.view(n_outputs, n_outputs, n_inputs, n_inputs).transpose(1, 2)
+
     def gram_diagonal(self, n_betas: int) -> Tensor:
-        if not self.has_one_position:
-            return super().gram_diagonal(n_betas)
-        return self._output_squares(n_betas)[:, :, 0].mT @ self.a[:, 0].square()
+        if self.has_one_position:
+            return self._output_squares(n_betas)[:, :, 0].mT @ self.a[:, 0].square()
+        count = self.g.shape[1]
+        n_outputs, n_inputs = self.indices.shape
+        step = cache_rows(count * n_outputs * n_inputs, self.a.device)
+        total = self.a.new_zeros(n_inputs, count * n_outputs)
+        for a, g in zip(self.a.split(step), self.g.split(step)):
+            total += (a.mT @ g.transpose(1, 2).flatten(2)).square_().sum(0)
+        return total.view(n_inputs, -1, n_betas, n_outputs).sum(1).permute(1, 2, 0).contiguous()
 
     def jvp(self, vectors: Tensor) -> Tensor:
         return torch.einsum("nkto,snto->snk", self.g, torch.einsum("nti,soi->snto", self.a, vectors))
@@ -183,15 +273,33 @@ class LayerBlock(Block):
         return [output_factor, symmetric_product(a), counted.sum()]
 
     def covariance(self, variances: Tensor, left: Tensor | None, right: Tensor | None, group: int) -> Tensor:
+        if not self.has_one_position:
+            values = self._rotated(left, right)
+            return grouped_product((values * variances).flatten(2), values.flatten(2), group)
         a = self.a if right is None else self.a @ right
         g = self.g if left is None else self.g @ left
-        if not self.has_one_position:
-            return Block.covariance(LayerBlock(self.indices, a, g), variances, None, None, group)
         return grouped_product(g[:, :, 0] * (a.square() @ variances.T), g[:, :, 0], group)
+
+    def _rotated(self, left: Tensor | None, right: Tensor | None) -> Tensor:
+        """Return ``left.T @ dense() @ right``. Each side acts on a factor or on the product, whichever is smaller."""
+        if left is None or right is None:
+            return self.dense()
+        _, count, positions, n_outputs = self.g.shape
+        right_first = positions < count * n_outputs
+        left_first = positions < self.a.shape[2]
+        a = self.a @ right if right_first else self.a
+        g = (left.T @ self.g.mT).mT if left_first else self.g
+        values = LayerBlock(self.indices, a, g).dense()
+        values = values if right_first else values @ right
+        return values if left_first else left.T @ values
 
     def _output_squares(self, n_betas: int) -> Tensor:
         """Return the squares of g, summed over each beta's directions, [n_betas, n, T, O]."""
-        return split_by_beta(self.g.square(), n_betas).sum(2)
+        first, *others = split_by_beta(self.g, n_betas).unbind(2)
+        total = first.square()
+        for g in others:
+            total.addcmul_(g, g)
+        return total
 
     def _output_factor(self, n_betas: int) -> Tensor:
         """Return the sum of g g' for each beta, [n_betas, O, O]."""
@@ -201,6 +309,9 @@ class LayerBlock(Block):
 
     def _affects_output(self) -> Tensor:
         """Return whether each position of each row has any gradient that is not zero."""
+        first = self.g[:, 0].abs().amax(-1) != 0
+        if first.is_cpu and first.all():  # as is usual, which saves reading the other directions
+            return first
         return (self.g.amax(-1) != 0).logical_or_(self.g.amin(-1) != 0).any(1)
 
 
@@ -227,14 +338,12 @@ class HeadBlock(LayerBlock):
     def covariance(self, variances: Tensor, left: Tensor | None, right: Tensor | None, group: int) -> Tensor:
         if not isinstance(self.hessian_sqrt, IdentitySqrt):
             return super().covariance(variances, left, right, group)
+        return self.factored_covariance(variances, left, right).blocks(group)
+
+    def factored_covariance(self, variances: Tensor, left: Tensor | None, right: Tensor | None) -> FactoredCovariance:
+        """Return the covariance of each row's outputs, whatever the directions. See `Block.covariance`."""
         a = self.a if right is None else self.a @ right
-        # [n, O]: the variances of the outputs in the basis `left`, in which they are independent.
-        rotated_variances = a[:, 0].square() @ variances.T
-        if left is None:
-            return torch.diag_embed(rotated_variances.unflatten(1, (-1, group)))
-        if group == 1:
-            return (rotated_variances @ left.square().T)[..., None, None]
-        return ((left * rotated_variances[:, None]) @ left.T)[:, None]
+        return FactoredCovariance(a[:, 0].square() @ variances.T, left)
 
     def _output_squares(self, n_betas: int) -> Tensor:
         return self.hessian_sqrt.diagonal()[None, :, None] if n_betas == 1 else super()._output_squares(n_betas)
@@ -265,6 +374,9 @@ class ImageHeadBlock(LayerBlock):
 
     def to(self, dtype: torch.dtype) -> Block:
         return ImageHeadBlock(self.indices, self.a.to(dtype), self.scales.to(dtype))
+
+    def gram_diagonal(self, n_betas: int) -> Tensor:
+        return Block.gram_diagonal(self, n_betas)
 
     def jvp(self, vectors: Tensor) -> Tensor:
         return (torch.einsum("nti,soi->snot", self.a, vectors) * self.scales).flatten(2)
@@ -318,6 +430,25 @@ class Jacobian:
             block.to(torch.float64).write(matrix[:, :, start:stop].unflatten(2, block.indices.shape))
             start = stop
         return matrix
+
+    def gram(self) -> Tensor:
+        """Return J'J [P, P] in float64, summed over the rows and directions, in the order of `matrix()`."""
+        rows = self.matrix().flatten(0, 1)
+        if not any(isinstance(block, LayerBlock) and block.has_quick_gram for block in self.blocks):
+            return symmetric_product(rows)
+        product = rows.new_empty(self.size, self.size)
+        start = 0
+        for block in self.to(torch.float64).blocks:
+            stop = start + block.indices.numel()
+            own = product[start:stop, start:stop]
+            if isinstance(block, LayerBlock) and block.has_quick_gram:
+                own.view(*block.indices.shape, *block.indices.shape).copy_(block.gram())
+            else:
+                own.copy_(symmetric_product(rows[:, start:stop]))
+            torch.mm(rows[:, stop:].T, rows[:, start:stop], out=product[stop:, start:stop])
+            product[start:stop, stop:] = product[stop:, start:stop].T
+            start = stop
+        return product
 
     def jvp(self, vectors: Tensor) -> Tensor:
         """Return J v [S, n, K] for vectors [S, P]."""

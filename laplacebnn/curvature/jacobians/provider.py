@@ -12,10 +12,18 @@ from laplacebnn.core.torch_compat import has_hooks
 from laplacebnn.curvature.jacobians.autograd import autograd_vjp, jacobian_by_rows, jacobian_by_vmap
 from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, HeadBlock, ImageHeadBlock, Jacobian, LayerBlock
 from laplacebnn.curvature.jacobians.layers import Layer, find_layers, weight_indices
-from laplacebnn.curvature.jacobians.recording import SHAPE_ERRORS, BlocksByLayer, Directions, FastResult, record_blocks
+from laplacebnn.curvature.jacobians.recording import (
+    SHAPE_ERRORS,
+    BlocksByLayer,
+    Directions,
+    FastResult,
+    perceptron_blocks,
+    record_blocks,
+)
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows, tensors_of
 from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.model.network import Network, ParameterSlice, has_user_classes, without_zero_parameters
+from laplacebnn.model.perceptron import Perceptron
 
 #: When to compare the fast path with autograd.
 _Check: TypeAlias = Literal["always", "never", "if needed"]
@@ -149,7 +157,11 @@ class JacobianProvider:
         """Take the fast path on a batch. If it is checked, drop the blocks of layers that disagree with autograd."""
         if count_rows(x) == 1:
             return self._fast_on_one_row(weights, x, directions, create_graph, check)
-        result = record_blocks(self.network, self.layers, weights, x, directions, create_graph)
+        perceptron = None if create_graph else Perceptron.unchecked(self.network, weights, x)
+        if perceptron is None:
+            result = record_blocks(self.network, self.layers, weights, x, directions, create_graph)
+        else:
+            result = perceptron_blocks(perceptron, self.layers, weights, x, directions)
         if result.blocks and self._should_check(check, result.blocks):
             return result._replace(blocks=self._correct_blocks(result, weights, x))
         return result

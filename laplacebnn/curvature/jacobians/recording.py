@@ -1,4 +1,7 @@
-"""The fast path: hooks record each layer's input and output, and one backward pass per direction serves all rows."""
+"""The fast path: hooks record each layer's input and output, and one backward pass per direction serves all rows.
+
+A plain perceptron needs no hooks, since its written-out passes give the same tensors.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -11,9 +14,10 @@ from laplacebnn.core.torch_compat import in_place_count, inside_transform
 from laplacebnn.curvature.jacobians.autograd import inner_product
 from laplacebnn.curvature.jacobians.blocks import Block, HeadBlock, ImageHeadBlock, LayerBlock
 from laplacebnn.curvature.jacobians.layers import Convolution, Layer, Linear
-from laplacebnn.data.inputs import Inputs
+from laplacebnn.data.inputs import Inputs, map_inputs
 from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.model.network import Network
+from laplacebnn.model.perceptron import Perceptron
 
 #: Chooses each row's directions, given the network's output.
 Directions: TypeAlias = Callable[[Tensor], HessianSqrt]
@@ -65,6 +69,29 @@ def record_blocks(
         if not blocks:
             blocks = _blocks_over_rows(calls, output, hessian_sqrt, create_graph)
     return FastResult(output if create_graph else output.detach(), hessian_sqrt, blocks)
+
+
+@torch.no_grad()
+def perceptron_blocks(
+    perceptron: Perceptron, layers: list[Layer], weights: Tensor, x: Inputs, directions: Directions
+) -> FastResult:
+    """Return what `record_blocks` would, by a perceptron's written-out passes. Nothing can be differentiated."""
+    # A block with no bias keeps its input as it is, and must not share the caller's memory.
+    forward = perceptron(weights, x if all(layer.bias for layer in layers) else map_inputs(Tensor.clone, x))
+    with torch.enable_grad():  # a likelihood may find its directions by autograd
+        hessian_sqrt = directions(forward.output)
+    blocks: BlocksByLayer = {}
+    head, head_input = forward.last_layer()
+    for layer in layers:
+        if layer.module is head and isinstance(layer, Linear) and layer.has_kronecker_factors:
+            blocks[layer] = [layer.head_block(head_input, hessian_sqrt)]
+    if len(blocks) < len(layers):  # a head alone needs no directions, which may be very many
+        found = forward.layer_gradients(hessian_sqrt.dense())
+        for layer in layers:
+            if layer not in blocks:
+                inputs, gradients = found[layer.module]
+                blocks[layer] = layer.blocks([inputs], [gradients], len(inputs))
+    return FastResult(forward.output, hessian_sqrt, blocks)
 
 
 def _recording_hook(calls: list[_Call], create_graph: bool) -> Callable[..., Tensor]:
@@ -161,11 +188,8 @@ def _gives_the_output(calls: list[_Call], output: Tensor) -> bool:
 def _output_gradients(
     output: Tensor, layer_outputs: list[Tensor], hessian_sqrt: HessianSqrt, create_graph: bool
 ) -> Iterator[Tensor]:
-    """Run one backward pass per direction, and return the gradients [batch, K, ...] by each of `layer_outputs`.
-
-    Each is stacked only when the iterator reaches it, which saves memory.
-    """
-    passes = [
+    """Run one backward pass per direction, and return the gradients [batch, K, ...] by each of `layer_outputs`."""
+    passes = (
         torch.autograd.grad(
             inner_product(output, direction),
             layer_outputs,
@@ -174,10 +198,17 @@ def _output_gradients(
             materialize_grads=True,
         )
         for direction in hessian_sqrt.dense().unbind(1)
-    ]
-    if len(passes) == 1:
-        return (gradient[:, None] for gradient in passes[0])  # a view, where stack would copy
-    return (torch.stack(gradients, 1) for gradients in zip(*passes))
+    )
+    if hessian_sqrt.count == 1:
+        return (gradient[:, None] for gradient in next(passes))  # a view, where stack would copy
+    if create_graph:
+        return iter([torch.stack(gradients, 1) for gradients in zip(*passes)])
+    # Each pass is copied while it is still in the cache, and the next one reuses its memory.
+    stacks = [tensor.new_empty(len(tensor), hessian_sqrt.count, *tensor.shape[1:]) for tensor in layer_outputs]
+    for index, gradients in enumerate(passes):
+        for stack, gradient in zip(stacks, gradients):
+            stack[:, index] = gradient
+    return iter(stacks)
 
 
 def _has_consistent_shapes(block: Block) -> bool:

@@ -75,8 +75,9 @@ def _dual_is_smaller(operator: CurvatureOperator) -> bool:
 
 def _outer_products(jacobian: Jacobian, n_betas: int) -> Tensor:
     """Return J'J [n_betas, P, P], with the weights in the order of the Jacobian's blocks."""
-    products = [symmetric_product(rows.flatten(0, 1)) for rows in split_by_beta(jacobian.matrix(), n_betas)]
-    return products[0][None] if n_betas == 1 else torch.stack(products)
+    if n_betas == 1:
+        return jacobian.gram()[None]
+    return torch.stack([symmetric_product(rows.flatten(0, 1)) for rows in split_by_beta(jacobian.matrix(), n_betas)])
 
 
 class FullCurvature(Curvature):
@@ -163,7 +164,7 @@ class FullPrecision(PosteriorPrecision):
     def _unwhiten(self, columns: Tensor) -> Tensor:
         """Return D^-1/2 L'^-1 times `columns` [P, S], as rows [S, P] in the weights' own order."""
         solved = torch.linalg.solve_triangular(self._lower.T, columns, upper=True)
-        return (solved.T * self._prior_std)[:, self._inverse_order]
+        return (solved.T * self._prior_std).index_select(1, self._inverse_order)
 
     def log_det_ratio(self) -> Tensor:
         return 2 * self._lower.diagonal().log().sum()
@@ -174,7 +175,7 @@ class FullPrecision(PosteriorPrecision):
         return diagonals.sum(0)[self._inverse_order], diagonals.sum(1)
 
     def solve(self, vectors: Tensor) -> Tensor:
-        scaled = vectors[:, self._order] * self._prior_std
+        scaled = vectors.index_select(1, self._order).mul_(self._prior_std)
         return self._unwhiten(torch.linalg.solve_triangular(self._lower, scaled.T, upper=False))
 
     def sample(self, count: int) -> Tensor:
@@ -185,6 +186,6 @@ class FullPrecision(PosteriorPrecision):
 
     def output_covariance(self, jacobian: Jacobian, block_size: int) -> Tensor:
         scaled = jacobian.matrix().flatten(0, 1) * self._prior_std
-        whitened = torch.linalg.solve_triangular(self._lower, scaled.T, upper=False).T
+        whitened = torch.linalg.solve_triangular(self._lower.T, scaled, upper=True, left=False)
         whitened = whitened.reshape(jacobian.rows, jacobian.count, -1)
         return grouped_product(whitened, whitened, block_size)
