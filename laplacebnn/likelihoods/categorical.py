@@ -14,6 +14,8 @@ from laplacebnn.likelihoods.classification import ClassLikelihood, ClassMixture,
 from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
 from laplacebnn.likelihoods.mixture import OutputMixture
 
+_LN_2 = math.log(2)
+
 
 @loadable_option
 @dataclass(frozen=True, kw_only=True)
@@ -162,13 +164,17 @@ def pairwise_log_probs(logits: Tensor, covariance: Tensor) -> Tensor:
     """
     joint = covariance.ndim > logits.ndim
     variances = covariance.diagonal(dim1=-2, dim2=-1) if joint else covariance
-    half = 0.5 + math.pi / 8 * variances
+    half = _LN_2**2 * (0.5 + math.pi / 8 * variances)
     moderation = half[..., None] + half[..., None, :]
     if joint:
-        moderation.sub_(covariance, alpha=math.pi / 4)
-    differences = (logits[..., None, :] - logits[..., None]).mul_(moderation.clamp_(min=1).rsqrt_())
-    # The diagonal of the differences is zero, so this is minus their logsumexp, by one fused kernel.
-    return differences.log_softmax(-1).diagonal(dim1=-2, dim2=-1).log_softmax(-1)
+        moderation.sub_(covariance, alpha=_LN_2**2 * math.pi / 4)
+    # The differences are in bits, because exp2 is quicker than exp.
+    differences = (logits[..., None, :] - logits[..., None]).mul_(moderation.clamp_(min=_LN_2**2).rsqrt_())
+    # Each sum has the term 1, so it needs no shift by the largest term unless it overflows.
+    log_sums = differences.exp2().sum(-1).log()
+    if not math.isfinite(log_sums.detach().sum()):
+        log_sums = (differences * _LN_2).logsumexp(-1)
+    return (-log_sums).log_softmax(-1)
 
 
 class CategoricalMixture(ClassMixture):

@@ -29,6 +29,14 @@ DRAWS = 256
 LARGEST_INTEGRAL = 300
 
 
+def check_finite_outputs(means: Tensor, covariances: Tensor | None) -> None:
+    """Refuse a prediction that holds NaN or infinity."""
+    # The sum is the quicker test, but it can overflow where every entry is finite.
+    finite_means = math.isfinite(means.detach().sum()) or means.isfinite().all()
+    if not (finite_means and (covariances is None or math.isfinite(covariances.detach().sum()))):
+        raise ValueError("The network's output or its gradient is NaN or infinite on some rows. Check x.")
+
+
 class OutputMixture:
     """An equal mixture of M Gaussians, or of M points, over the outputs of n rows, passed through a likelihood.
 
@@ -59,8 +67,7 @@ class OutputMixture:
     def __init__(
         self, likelihood: "Likelihood", means: Tensor, covariances: Tensor | None, calibration: Calibration
     ) -> None:
-        if not (means.isfinite().all() and (covariances is None or covariances.sum().isfinite())):
-            raise ValueError("The network's output or its gradient is NaN or infinite on some rows. Check x.")
+        check_finite_outputs(means, covariances)
         self.likelihood = likelihood
         self.means = means
         self.covariances = covariances

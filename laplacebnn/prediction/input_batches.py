@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.core.memory import batch_rows
+from laplacebnn.core.memory import batch_rows, reuse_freed_memory
 from laplacebnn.data.inputs import (
     Inputs,
     as_inputs,
@@ -79,6 +79,7 @@ class InputBatches:
     def batches(self, row_numel: float) -> Iterator[Inputs]:
         """Yield checked batches, small enough for work that takes `row_numel` numbers for each row."""
         rows = batch_rows(row_numel, self.example_output.device)
+        reuse_freed_memory()
         done = 0
         for given in self._stream:
             if not self.needs_graph:

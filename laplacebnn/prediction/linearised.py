@@ -1,23 +1,24 @@
 """Prediction by the network linearised at w_MAP: outputs N(y(x, w_MAP), J A^-1 J') (PRML 5.168 to 5.173)."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from laplacebnn.core.memory import check_memory
+from laplacebnn.core.memory import cache_rows, check_memory
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.curvature.jacobians.blocks import Jacobian
+from laplacebnn.curvature.jacobians.blocks import FactoredCovariance, Jacobian
 from laplacebnn.curvature.products import check_input_derivatives
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.inputs import Inputs
-from laplacebnn.likelihoods.base import LARGEST_COVARIANCE_BLOCK
+from laplacebnn.likelihoods.base import LARGEST_COVARIANCE_BLOCK, Likelihood
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.hessian_sqrt import IdentitySqrt
-from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.likelihoods.mixture import OutputMixture, check_finite_outputs
 from laplacebnn.prediction.input_batches import InputBatches
-from laplacebnn.prediction.predictive import Predictive, predict_in_batches
+from laplacebnn.prediction.predictive import CompactBatch, Predictive, predict_in_batches
 
 
 def linearised_inputs(quadratic: LocalQuadratic, x: Any, grad_enabled: bool) -> InputBatches:
@@ -29,7 +30,7 @@ def linearised_inputs(quadratic: LocalQuadratic, x: Any, grad_enabled: bool) -> 
 
 
 def covariance_numel(quadratic: LocalQuadratic, example_inputs: Inputs, n_outputs: int) -> int:
-    """Return the numbers that one row's Jacobian and covariance take. Refuse a row that does not fit in memory."""
+    """Return the size of one row's Jacobian and covariance, in float64 numbers. Refuse a row too large for memory."""
     jacobians = quadratic.curvature.jacobians
     numel = jacobians.numel(quadratic.model.weights, example_inputs)
     block_size = n_outputs // numel.positions
@@ -40,7 +41,9 @@ def covariance_numel(quadratic: LocalQuadratic, example_inputs: Inputs, n_output
     total = numel.inputs + n_outputs * (2 * per_output + block_size)
     what = f"The Jacobian of one row's {n_outputs:,} outputs"
     check_memory(16 * total, jacobians.network.device, what, "Predict by sampled weights, with samples=.")
-    return total
+    # As in a fit, float32 uses its saving on larger batches. What the precision holds is float64 in any case.
+    in_float64 = 2 * n_outputs * quadratic.precision.numel_per_output
+    return in_float64 + math.ceil((total - in_float64) * jacobians.network.dtype.itemsize / 8)
 
 
 def mixture_from_jacobian(
@@ -49,9 +52,34 @@ def mixture_from_jacobian(
     """Return the predictive distribution of a batch, given its output and the Jacobian of that."""
     likelihood = quadratic.model.likelihood
     block_size = likelihood.covariance_block(output)
-    covariance = quadratic.precision.output_covariance(jacobian, block_size)
-    covariance = covariance.reshape(1, len(output), -1, block_size, block_size)
-    return likelihood.predictive(output[None], covariance, calibration)
+    return _mixture(likelihood, output, quadratic.precision.output_covariance(jacobian, block_size), calibration)
+
+
+def _mixture(likelihood: Likelihood, output: Tensor, blocks: Tensor, calibration: Calibration) -> OutputMixture:
+    """Return the predictive distribution of a batch, given its output and the blocks [..., g, g] of its covariance."""
+    return likelihood.predictive(output[None], blocks.reshape(1, len(output), -1, *blocks.shape[-2:]), calibration)
+
+
+def _compact_if_possible(
+    quadratic: LocalQuadratic, x: Inputs, calibration: Calibration, transform: Callable[[Any], OutputMixture]
+) -> OutputMixture | CompactBatch:
+    """Predict one batch, with no graph. A last layer's covariances stay factored until they are needed."""
+    likelihood = quadratic.model.likelihood
+    with torch.no_grad():
+        output, jacobian = quadratic.curvature.jacobians(quadratic.model.weights, x, IdentitySqrt)
+        block_size = likelihood.covariance_block(output)
+        factored = quadratic.precision.factored_output_covariance(jacobian) if block_size > 1 else None
+        if factored is None:
+            return transform(mixture_from_jacobian(quadratic, output, jacobian, calibration))
+    check_finite_outputs(output, factored.variances)
+    basis = factored.basis
+
+    def expand(means: Tensor, variances: Tensor) -> OutputMixture:
+        blocks = FactoredCovariance(variances.flatten(0, 1), basis).blocks(block_size)
+        return transform(_mixture(likelihood, means, blocks, calibration))
+
+    by_row = factored.variances.unflatten(0, (len(output), -1))
+    return CompactBatch([output, by_row], expand, cache_rows(output[0].numel() * block_size, output.device))
 
 
 def linearised_mixture(
@@ -79,7 +107,9 @@ def linearised_predictive(
         inputs = linearised_inputs(members[0], x, grad_enabled)
         needs_graph = inputs.needs_graph
 
-        def predict(batch: Inputs) -> OutputMixture:
+        def predict(batch: Inputs) -> OutputMixture | CompactBatch:
+            if len(members) == 1 and not needs_graph:
+                return _compact_if_possible(members[0], batch, calibration, transform)
             mixtures = [linearised_mixture(member, batch, calibration, needs_graph) for member in members]
             return transform(OutputMixture.of_members(mixtures))
 

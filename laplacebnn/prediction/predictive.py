@@ -36,6 +36,29 @@ class Chunk(NamedTuple):
         return cls(mixture.rows, lambda: mixture)
 
 
+class CompactBatch(NamedTuple):
+    """A batch of a prediction, kept as tensors far smaller than its mixture.
+
+    Attributes
+    ----------
+    tensors : list of Tensor
+        Each has the batch's rows on its first axis.
+    expand : callable
+        Maps some rows of each of the `tensors` to the mixture of those rows.
+    step : int
+        How many rows to expand at a time.
+    """
+
+    tensors: list[Tensor]
+    expand: Callable[..., OutputMixture]
+    step: int
+
+    def chunks(self, store: BlockStore) -> list[Chunk]:
+        """Return the batch as chunks, whose tensors are copies in `store`."""
+        parts = zip(*(store.copy(tensor).split(self.step) for tensor in self.tensors))
+        return [Chunk(len(tensors[0]), partial(self.expand, *tensors)) for tensors in parts]
+
+
 class Predictive(Immutable, Stateful):
     """The distribution of the targets at N inputs: a mixture over the network's outputs, and the likelihood.
 
@@ -216,10 +239,16 @@ def _copied(mixture: OutputMixture, copy_tensor: Callable[[Tensor], Tensor]) -> 
     return result
 
 
+def _postponed(predict: Callable[[Inputs], OutputMixture | CompactBatch], x: Inputs) -> OutputMixture:
+    """Return the mixture of a batch of which only the inputs were kept."""
+    result = predict(x)
+    return result.expand(*result.tensors) if isinstance(result, CompactBatch) else result
+
+
 def predict_in_batches(
     likelihood: Likelihood,
     inputs: InputBatches,
-    predict: Callable[[Inputs], OutputMixture],
+    predict: Callable[[Inputs], OutputMixture | CompactBatch],
     row_numel: int,
     progress: bool,
 ) -> Predictive:
@@ -233,11 +262,11 @@ def predict_in_batches(
             rows = count_rows(x)
             inputs_are_smaller = rows * row_bytes > 4 * byte_size(*tensors_of(x))
             if kept_bytes + rows * row_bytes > KEPT_BYTES and inputs_are_smaller and not inputs.needs_graph:
-                chunks.append(Chunk(rows, partial(predict, map_inputs(store.copy, x))))
+                chunks.append(Chunk(rows, partial(_postponed, predict, map_inputs(store.copy, x))))
+            elif isinstance(result := predict(x), CompactBatch):
+                chunks += result.chunks(store)
             else:
-                mixture = predict(x)
-                if chunks and not inputs.needs_graph:
-                    mixture = _copied(mixture, store.copy)
+                mixture = _copied(result, store.copy) if chunks and not inputs.needs_graph else result
                 chunks.append(Chunk.of(mixture))
                 row_bytes = byte_size(mixture.means, mixture.covariances) / rows
                 kept_bytes += rows * row_bytes

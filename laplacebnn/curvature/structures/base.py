@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.serialize import State
-from laplacebnn.curvature.jacobians.blocks import Jacobian
+from laplacebnn.curvature.jacobians.blocks import FactoredCovariance, Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.types import CurvatureType
@@ -39,6 +39,10 @@ class PosteriorPrecision(ABC):
         Only the diagonal's sum over a prior group is used, so its entries may be spread evenly within a group.
         """
 
+    def gamma_by_beta(self) -> Tensor:
+        """Return the second result of `gamma` alone, which a structure may find with less work."""
+        return self.gamma()[1]
+
     @abstractmethod
     def solve(self, vectors: Tensor) -> Tensor:
         """Return A^-1 v, from [S, P] to [S, P]."""
@@ -54,6 +58,10 @@ class PosteriorPrecision(ABC):
     @abstractmethod
     def output_covariance(self, jacobian: Jacobian, block_size: int) -> Tensor:
         """Return the diagonal blocks [n, K / block_size, block_size, block_size] of each row's J A^-1 J'."""
+
+    def factored_output_covariance(self, jacobian: Jacobian) -> FactoredCovariance | None:
+        """Return each row's J A^-1 J' in factored form if it has one, for the plain Jacobian of the outputs."""
+        return None
 
 
 class Curvature(ABC):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from laplacebnn.core.random import normal
 from laplacebnn.core.serialize import State
-from laplacebnn.curvature.jacobians.blocks import Jacobian
+from laplacebnn.curvature.jacobians.blocks import FactoredCovariance, HeadBlock, Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision
 from laplacebnn.model.model import Model
@@ -170,3 +170,10 @@ class BlockDiagonalPrecision(PosteriorPrecision):
             for block, basis, variances in zip(jacobian.blocks, self._bases, self._variances)
         )
         return sum(terms, next(terms))
+
+    def factored_output_covariance(self, jacobian: Jacobian) -> FactoredCovariance | None:
+        head, *others = jacobian.blocks
+        if others or not isinstance(head, HeadBlock):
+            return None
+        basis = self._bases[0]
+        return head.factored_covariance(self._variances[0].to(jacobian.dtype), basis.left, basis.right)
