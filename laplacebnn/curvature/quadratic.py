@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from laplacebnn.curvature.types import CurvatureType
@@ -12,6 +13,9 @@ from laplacebnn.model.model import Model
 
 if TYPE_CHECKING:
     from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision
+
+#: The cached properties of a `LocalQuadratic` that do not depend on alpha or beta.
+_SAME_AT_ALL_VALUES = ("squared_weights", "_eigenvalues")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +39,14 @@ class LocalQuadratic:
 
     def at(self, alpha: Any = None, beta: Any = None) -> "LocalQuadratic":
         """Return the expansion at the same weights, with other hyperparameters."""
-        return replace(self, model=self.model.replace(alpha=alpha, beta=beta))
+        other = replace(self, model=self.model.replace(alpha=alpha, beta=beta))
+        vars(other).update({name: value for name, value in vars(self).items() if name in _SAME_AT_ALL_VALUES})
+        return other
 
     def for_many_values(self) -> "LocalQuadratic":
         """Return the same expansion, set up to be evaluated at many hyperparameters."""
-        return replace(self, use_eigenvalues=len(self.model.groups) == len(self.curvature_scale) == 1)
+        use_eigenvalues = len(self.model.groups) == len(self.curvature_scale) == 1
+        return self if use_eigenvalues == self.use_eigenvalues else replace(self, use_eigenvalues=use_eigenvalues)
 
     @cached_property
     def curvature_scale(self) -> Tensor:
@@ -72,15 +79,24 @@ class LocalQuadratic:
         return f"error {self.error:.9g}, curvature {float(self.matvec(ones).sum()):.9g}"
 
     @cached_property
-    def _eigenvalues_over_alpha(self) -> Tensor:
-        return self.curvature.eigenvalues(self.curvature_scale / self.model.alpha)
+    def _eigenvalues(self) -> Tensor:
+        return self.curvature.eigenvalues(torch.ones_like(self.curvature_scale))
+
+    @cached_property
+    def _gamma_and_log_det_ratio(self) -> tuple[Tensor, Tensor]:
+        """Both from the eigenvalues, for one alpha and one beta (PRML 5.179)."""
+        ratios = self._eigenvalues * (self.curvature_scale / self.model.alpha)
+        shifted = 1 + ratios
+        return ratios.div_(shifted).sum().reshape(1), shifted.log_().sum()
 
     @cached_property
     def _gammas(self) -> tuple[Tensor, Tensor]:
         if self.use_eigenvalues:
-            ratios = self._eigenvalues_over_alpha
-            total = (ratios / (1 + ratios)).sum().reshape(1)
+            total = self._gamma_and_log_det_ratio[0]
             return total, total
+        if len(self.model.groups) == 1:
+            by_beta = self.precision.gamma_by_beta()
+            return by_beta.sum().clamp(min=0).reshape(1), by_beta
         by_weight, by_beta = self.precision.gamma()
         return self.model.grouping.sum(by_weight).clamp(min=0), by_beta
 
@@ -97,8 +113,5 @@ class LocalQuadratic:
     @cached_property
     def log_evidence(self) -> float:
         """ln p(y | alpha, beta) = -E - (ln det A - ln det diag(alpha)) / 2 (PRML 5.175 and 5.183)."""
-        if self.use_eigenvalues:
-            log_det_ratio = self._eigenvalues_over_alpha.log1p().sum()
-        else:
-            log_det_ratio = self.precision.log_det_ratio()
+        log_det_ratio = self._gamma_and_log_det_ratio[1] if self.use_eigenvalues else self.precision.log_det_ratio()
         return -self.error - float(log_det_ratio) / 2

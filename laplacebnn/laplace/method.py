@@ -123,6 +123,9 @@ class Laplace(Method):
         if self.tune is not None:
             quadratic, tuned, history = self._tune(quadratic, self.tune.fixed, problem)
             check_hyperparameters(quadratic, tuned, self.tune.fixed)
+        elif not quadratic.curvature.is_full:
+            quadratic = quadratic.for_many_values()  # such a structure has its eigenvalues at hand
+            history = (Round.of("mode", quadratic),)
         return self._posterior(quadratic, FitInfo(history, tuned), problem)
 
     def _tune(

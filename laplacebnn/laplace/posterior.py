@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -54,18 +55,26 @@ class LaplacePosterior(Posterior):
 
     kind = "laplace"
     gaussian = True
-    history: tuple[Round, ...]
 
     def __init__(self, quadratic: LocalQuadratic, method: Any, info: FitInfo, problem: Problem | None = None) -> None:
         self._quadratic = quadratic
         self._method = method
-        self._info = replace(info, history=info.history or (Round.of("mode", quadratic),))
+        self._info = info
         self._problem = problem
         self.model = quadratic.model
         self.converged = info.weights_converged and info.hyperparameters_converged
         self.gradient_norm = info.gradient_norm
-        self.history = self._info.history
         self.calibration = info.calibration
+
+    @cached_property
+    def history(self) -> tuple[Round, ...]:  # type: ignore[override]
+        # With no search the one entry is made on first use, since its factorisation is of no use to `tune`.
+        with full_precision():
+            return self._info.history or (Round.of("mode", self._quadratic),)
+
+    @property
+    def _info_with_history(self) -> FitInfo:
+        return replace(self._info, history=self.history)
 
     # The evidence
 
@@ -222,7 +231,8 @@ class LaplacePosterior(Posterior):
             progress_bar("Updating", progress, unit=" rounds") as bar,
         ):
             problem = read_problem(self.model, data)
-            quadratic, info = add_rows(self._quadratic, self._info, problem, structure, optimizer, bar.update)
+            info = self._info_with_history
+            quadratic, info = add_rows(self._quadratic, info, problem, structure, optimizer, bar.update)
         return LaplacePosterior(quadratic, self._method, info)
 
     def _summary(self) -> tuple[str, dict[str, str]]:
@@ -253,7 +263,7 @@ class LaplacePosterior(Posterior):
         statistics = quadratic.statistics
         return (
             super().to_state()
-            | self._info.to_state()
+            | self._info_with_history.to_state()
             | {
                 "method": self._method,
                 "fast_layers": [layer.name for layer in quadratic.curvature.jacobians.layers],

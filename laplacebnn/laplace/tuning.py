@@ -66,7 +66,10 @@ def tune(
         quadratic, converged, rounds = posterior._method._tune(quadratic, fixed, posterior._problem)
         check_hyperparameters(quadratic, converged, fixed)
         calibration = _calibration_after_tuning(posterior, quadratic)
-    history = (*posterior.history, *rounds)
+    earlier = posterior._info.history
+    if not earlier and quadratic.use_eigenvalues:  # tuning has found those, so they are the cheaper way
+        earlier = (Round.of("mode", posterior._quadratic.for_many_values()),)
+    history = (*(earlier or posterior.history), *rounds)
     info = replace(posterior._info, history=history, hyperparameters_converged=converged, calibration=calibration)
     tuned = LaplacePosterior(quadratic, posterior._method, info, posterior._problem)
     tuned._seconds = posterior._seconds

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from laplacebnn.core.checks import differ, fixed_direction, perturbed
+from laplacebnn.core.checks import differ, fixed_noise, perturbed
 from laplacebnn.core.torch_compat import in_place_count, last_uses
 from laplacebnn.data.inputs import Inputs, count_rows, take_rows
 from laplacebnn.model.derivatives import last_uses_before_derivatives
@@ -37,7 +37,7 @@ def last_run_layers(network: Network, example_x: Inputs) -> FreeEntries:
         restricted = network.with_free(as_free(parameters))
         weights = restricted.starting_weights()
         with torch.no_grad():
-            new_output = restricted(weights + fixed_direction(weights), example_x)
+            new_output = restricted(weights + fixed_noise(weights, len(weights)), example_x)
         changed = (new_output != output).any(0)
         if differ(output, new_output) and (changed & ~covered).any():
             free |= as_free(parameters)

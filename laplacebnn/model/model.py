@@ -104,8 +104,10 @@ class Model(BaseModel):
     @property
     def alpha(self) -> Tensor:
         """The prior precision of each group."""
-        alpha = torch.tensor(self.prior.alpha, dtype=torch.float64, device=self.device)
-        return alpha.expand(len(self.groups)).clone()
+        alpha = self.prior.alpha
+        if isinstance(alpha, float):
+            return torch.full((len(self.groups),), alpha, dtype=torch.float64, device=self.device)
+        return torch.tensor(alpha, dtype=torch.float64, device=self.device).expand(len(self.groups)).clone()
 
     @property
     def beta(self) -> float | Tensor | None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.core.checks import fixed_direction
+from laplacebnn.core.checks import fixed_noise
 from laplacebnn.core.errors import warn
 from laplacebnn.core.memory import batch_rows, memory_limit
 from laplacebnn.data.base import BaseData
@@ -155,7 +155,7 @@ class Problem:
     def linear(self) -> bool:
         """Whether the outputs are linear in the free weights, as a second difference along one direction shows."""
         weights = self.model.weights
-        step = fixed_direction(weights)
+        step = fixed_noise(weights, len(weights))
         with torch.no_grad():
             ahead = self.network(weights + step, self.example_batch.x)
             behind = self.network(weights - step, self.example_batch.x)

@@ -30,3 +30,14 @@ def test_log_evidence_at_equals_a_fit_there_and_changes_nothing(trained):
     assert repr(post) == before
     with pytest.raises(AttributeError, match="immutable"):
         post.alpha = 3.0
+
+
+@pytest.mark.parametrize("structure", ["full", "kron", "diag"])
+def test_the_history_starts_with_the_untuned_posterior(structure):
+    post = lb.fit(small_model(), wave(), lb.Laplace(structure=structure, optimizer=None, tune=None))
+    tuned = lb.tune(post)
+    precision = torch.linalg.inv(post.covariance())
+    for first in (tuned.history[0], post.history[0]):
+        assert first.stage == "mode"
+        close(first.gamma.sum(), post.model.dim - post.covariance().trace())
+        close(first.log_evidence, -first.error - precision.logdet() / 2)
