@@ -234,7 +234,7 @@ class LayerBlock(Block):
         pieces = zip(self.g[:, :, 0].permute(1, 2, 0).split(step, 2), self.a.permute(1, 2, 0).split(step, 2))
         distinct = self.a.new_zeros(n_inputs * (n_inputs // 2 + 1), n_outputs * (n_outputs // 2 + 1))
         for g, a in pieces:
-            distinct.addmm_(_pair_products(a), _pair_products(g).T)
+            torch.addmm(distinct, _pair_products(a), _pair_products(g).T, out=distinct)
         by_output_pair = distinct.index_select(0, _pair_rows(n_inputs, device)).T.contiguous()
         every = by_output_pair.index_select(0, _pair_rows(n_outputs, device))
         return every.view(n_outputs, n_outputs, n_inputs, n_inputs).transpose(1, 2)

@@ -24,9 +24,10 @@ class Diagonal(Structure):
         def term(jacobian: Jacobian) -> list[Tensor]:
             return [block.gram_diagonal(operator.n_betas) for block in jacobian.blocks]
 
-        statistics, *diagonals = operator.sum(
-            model, term, operator.n_directions * operator.jacobian_numel.diagonal_workspace
-        )
+        # A block with gradients is multiplied out a few rows at a time. Only an image head, which has none, is not.
+        numel = operator.jacobian_numel
+        workspace = 0 if numel.per_direction else numel.diagonal_workspace
+        statistics, *diagonals = operator.sum(model, term, operator.n_directions * workspace)
         blocks = [DiagonalBlock(*pair) for pair in zip(operator.jacobians.indices, diagonals)]
         return statistics, BlockDiagonal(operator.jacobians, blocks, "diagonal")
 
