@@ -54,6 +54,7 @@ class LocalQuadratic:
         return self.curvature_type.scale(self.model)
 
     @cached_property
+    @torch.inference_mode(False)  # a later prediction may need these tensors in a graph
     def precision(self) -> "PosteriorPrecision":
         """A = diag(alpha) + beta H (PRML 5.166), factorised."""
         return self.curvature.factor(self.model.prior_precision, self.curvature_scale)
@@ -79,6 +80,7 @@ class LocalQuadratic:
         return f"error {self.error:.9g}, curvature {float(self.matvec(ones).sum()):.9g}"
 
     @cached_property
+    @torch.inference_mode(False)
     def _eigenvalues(self) -> Tensor:
         return self.curvature.eigenvalues(torch.ones_like(self.curvature_scale))
 

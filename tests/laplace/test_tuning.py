@@ -41,3 +41,13 @@ def test_the_history_starts_with_the_untuned_posterior(structure):
         assert first.stage == "mode"
         close(first.gamma.sum(), post.model.dim - post.covariance().trace())
         close(first.log_evidence, -first.error - precision.logdet() / 2)
+
+
+@pytest.mark.parametrize("structure", ["full", "kron", "diag"])
+def test_a_posterior_first_used_in_inference_mode_still_gives_gradients(structure):
+    post = lb.fit(small_model(), wave(), lb.Laplace(structure=structure, optimizer=None, tune=None))
+    with torch.inference_mode():
+        post.std()
+    x = wave(3)[0].requires_grad_()
+    post.predictive(x).variance.sum().backward()
+    assert x.grad.abs().sum() > 0
