@@ -46,13 +46,13 @@ def test_beta_ceiling():
 
 
 def test_patience_best_round_and_climb():
-    post = lb.fit(small_model(10, (20,)), diabetes(150))
+    post = lb.fit(small_model(10, (20,)), diabetes(300))
     rounds, climbs = stages(post, "round"), stages(post, "climb")
     best = max(rounds[1:], key=lambda entry: entry.log_evidence)
     assert len(rounds) < 50
     assert best is not rounds[-1]
     close(climbs[0].alpha, best.alpha)
-    assert post.log_evidence > climbs[0].log_evidence + 0.1
+    assert post.log_evidence > climbs[0].log_evidence + 5
 
 
 def test_prune():

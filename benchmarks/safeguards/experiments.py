@@ -40,6 +40,8 @@ SWITCHES = {
     "temperature from 1 to 3": ("laplace.calibration.TRAINING_TEMPERATURES", (0.1, 10.0)),
     "first damping": ("optimize.gauss_newton.FIRST_DAMPING", 0.0),
     "L-BFGS after each step": ("optimize.gauss_newton.LBFGS_STEPS", 0),
+    "momentum": ("optimize.gauss_newton.SLOW_PROGRESS", math.inf),
+    "damping floor": ("optimize.gauss_newton.DAMPING_FLOOR", 0.0),
     "stall at kinks": ("optimize.gauss_newton.GaussNewtonState._allow_for_kinks", lambda self, remaining, _: remaining),
     "reorthogonalisation": ("optimize.solvers.RESIDUAL_NUMEL", 0),
     "Adam for kinks": ("optimize.automatic_optimizer", lambda problem: lb.CG()),
@@ -87,6 +89,9 @@ EXPERIMENTS = {
     "noisy": Experiment(run.fitting(hidden=50), ("diabetes",), ("best round", "climb"), rows=350),
     "little noise": Experiment(
         run.fitting(hidden=50), ("yacht", "energy"), ("best round", "loose tolerance"), 600, 8, 40
+    ),
+    "long valley": Experiment(
+        run.fitting(hidden=50), ("airfoil", "kin8nm"), ("momentum", "damping floor"), 700, 10, 20
     ),
     "ARD, little noise": Experiment(
         run.fitting(hidden=50, groups="ard"), ("energy", "yacht"), ("tied alphas",), 700, 8, 40

@@ -172,7 +172,8 @@ class Data(BaseData):
 
     def estimate(self, term: Callable[[Batch], list[Tensor]], minibatches: Iterator[Batch]) -> list[Tensor]:
         batch = next(minibatches)
-        return [entry.mul_(self.rows / len(batch.y)) for entry in term(batch)]
+        factor = self.rows / len(batch.y)
+        return term(batch) if factor == 1 else [entry.mul_(factor) for entry in term(batch)]
 
     def common_seed(self, seed: int | None) -> int | None:
         return seed

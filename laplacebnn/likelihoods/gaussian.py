@@ -45,15 +45,14 @@ class Gaussian(NoiseLikelihood):
 
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
         if self.n_betas == 1:  # in fewer operations, which are most of a small network's time
-            squares = (output - y).square_().flatten(1)
-            return torch.rsub(
-                squares.sum(1), squares.shape[1] * math.log(self.beta / math.tau) / 2, alpha=self.beta / 2
-            )
+            residual = output - y
+            constant = output.new_full((), math.log(self.beta / math.tau) / 2)
+            return constant.addcmul(residual, residual, value=-self.beta / 2).flatten(1).sum(1)
         beta = self.beta_like(output)
         return -0.5 * torch.addcmul((2 * math.pi / beta).log(), (output - y).square(), beta).flatten(1).sum(1)
 
     def score(self, output: Tensor, y: Tensor) -> Tensor:
-        return (y - output).mul_(self.beta if self.n_betas == 1 else self.beta_like(output))
+        return (y - output).mul_(self.beta_like(output))
 
     def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
         return IdentitySqrt(output)

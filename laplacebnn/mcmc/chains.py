@@ -101,7 +101,7 @@ class Chains:
         points = self.points
         momentum = torch.addcmul(momentum, step_size, self.whitening.vjp(self._gradient), value=0.5)
         for _ in range(steps - 1):
-            points = torch.addcmul(points, step_size, self.whitening.jvp(momentum))
+            points = points.addcmul(step_size, self.whitening.jvp(momentum))
             momentum.addcmul_(step_size, self.whitening.vjp(self.log_joint.grad(points)))
         points = torch.addcmul(points, step_size, self.whitening.jvp(momentum))
         log_prob, gradient = self.log_joint.value_and_grad(points)

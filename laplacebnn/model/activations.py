@@ -26,10 +26,11 @@ class Activation(NamedTuple):
 
 
 def _tanh(z: Tensor) -> Tensor:
-    """Return tanh z. In float64 on a CPU that is 2 sigmoid(2z) - 1, which can take half the time."""
-    if z.dtype == torch.float64 and z.is_cpu:
-        return torch.rsub(z.add(z).sigmoid_(), -1.0, alpha=-2.0)
-    return z.tanh()
+    """Return tanh z. On a CPU that is 2 sigmoid(2z) - 1, which can take half the time."""
+    if not z.is_cpu:
+        return z.tanh()
+    sigmoid = z.add(z).sigmoid_()
+    return z.new_full((), -1.0).add(sigmoid, alpha=2)
 
 
 WRITTEN_OUT: dict[type, Activation] = {

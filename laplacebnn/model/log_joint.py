@@ -175,6 +175,7 @@ class NetworkLogJoint(LogJoint):
         self.n_batches = problem.data.rows / rows
         self.activation_numel = rows * problem.row_numel
         self.cheap_points = 2 * STEP_NUMEL // self.activation_numel
+        self._alpha = model.prior_precision.to(self.start)
         self._minibatches = problem.data.minibatches(rows)
 
     @torch.no_grad()
@@ -194,7 +195,7 @@ class NetworkLogJoint(LogJoint):
 
     def grad(self, points: Tensor) -> Tensor:
         (gradient,) = self._sum_over_rows(self._batch_grad, points, minibatch=False)
-        return gradient.addcmul_(self.model.offset(points.detach()), self.model.prior_precision, value=-1)
+        return gradient.addcmul_(self.model.offset(points.detach()), self._alpha, value=-1)
 
     def likelihood_value_and_grad(self, points: Tensor, *, minibatch: bool = False) -> tuple[Tensor, Tensor]:
         value, gradient = self._sum_over_rows(self._batch_value_and_grad, points, minibatch)
@@ -254,14 +255,14 @@ class NetworkLogJoint(LogJoint):
 
     def _batch_grad(self, points: Tensor, batch: Batch) -> list[Tensor]:
         if len(points) == 1:
-            return [self.problem.grad(self.model.likelihood, points[0], batch)[None]]
+            return [self.problem.grad(self.model.likelihood, points[0], batch).unsqueeze(0)]
         if forward := self.problem.forward_pass(points, batch):
             return [self._backpropagate(forward, batch)]
         return self._autograd_value_and_grad(points, batch)[1:]
 
     def _batch_value_and_grad(self, points: Tensor, batch: Batch) -> list[Tensor]:
         if len(points) == 1:
-            return [part[None] for part in self.problem.value_and_grad(self.model.likelihood, points[0], batch)]
+            return [part.unsqueeze(0) for part in self.problem.value_and_grad(self.model.likelihood, points[0], batch)]
         if forward := self.problem.forward_pass(points, batch):
             values = self._log_likelihood_by_row(forward.output, batch.y).sum(1, dtype=torch.float64)
             return [values, self._backpropagate(forward, batch)]

@@ -4,7 +4,7 @@ Weights are one vector [P], or S vectors [S, P]. In the second case every result
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,9 @@ from laplacebnn.model.network import FEATURES, Network, ParameterSlice, without_
 #: In eval mode these return their input.
 _IDENTITIES = (nn.Identity, nn.Dropout)
 
+#: The free entries [..., p] of each parameter.
+_Pieces: TypeAlias = dict[ParameterSlice, Tensor]
+
 
 class _Parameter(NamedTuple):
     """A weight matrix or a bias: the module's own `value`, and its place in the flat vector if any entry is `free`."""
@@ -25,20 +28,19 @@ class _Parameter(NamedTuple):
     value: Tensor
     free: ParameterSlice | None
 
-    def at(self, weights: Tensor) -> Tensor:
+    def at(self, pieces: _Pieces) -> Tensor:
         """Return the whole parameter at these weights."""
-        return self.value if self.free is None else self._filled(weights, self.value)
+        return self.value if self.free is None else self._filled(pieces[self.free], self.value)
 
-    def tangent(self, vectors: Tensor) -> Tensor:
-        """Return the change in the whole parameter for a change in the weights."""
-        return self._filled(vectors, self.value.new_zeros(()).expand_as(self.value))
+    def tangent(self, entries: Tensor) -> Tensor:
+        """Return the change in the whole parameter for a change in its free entries."""
+        return self._filled(entries, self.value.new_zeros(()).expand_as(self.value))
 
-    def _filled(self, weights: Tensor, frozen: Tensor) -> Tensor:
+    def _filled(self, entries: Tensor, frozen: Tensor) -> Tensor:
         assert self.free is not None
-        entries = weights[..., self.free.span]
         if self.free.index is not None:
             entries = frozen.flatten().expand(*entries.shape[:-1], -1).index_copy(-1, self.free.index, entries)
-        return entries if frozen.ndim == 1 else entries.unflatten(-1, frozen.shape)
+        return entries if frozen.ndim == 1 else entries.view(*entries.shape[:-1], *frozen.shape)
 
     def select(self, entries: Tensor) -> Tensor:
         """Return the free ones among all the parameter's `entries`, which are flat."""
@@ -64,10 +66,11 @@ class _Nonlinear(NamedTuple):
 def _product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return rows [..., n, I] times a matrix [..., I, O], plus a bias [..., O]."""
     if rows.ndim == 2:
-        return torch.mm(rows, matrix) if bias is None else torch.addmm(bias, rows, matrix)
+        product = rows.mm(matrix)
+        return product if bias is None else product.add_(bias)
     # With the rows last in memory, the products of narrow layers work on long contiguous runs.
-    product = torch.bmm(matrix.mT.expand(len(rows), -1, -1), rows.mT)
-    return (product if bias is None else product.add_(bias[..., None])).mT
+    product = matrix.mT.expand(len(rows), -1, -1).bmm(rows.mT)
+    return (product if bias is None else product.add_(bias.unsqueeze(-1))).mT
 
 
 class Perceptron:
@@ -79,6 +82,7 @@ class Perceptron:
     def __init__(self, network: Network, layers: list[_Linear | _Nonlinear], example_x: Inputs) -> None:
         self.network = network
         self._layout = _layout(example_x)
+        self._sizes = [parameter.size for parameter in network.slices]
         first_free = next(place for place, layer in enumerate(layers) if isinstance(layer, _Linear) and layer.free)
         #: The layers that no free weight affects, and the others.
         self.frozen_layers = layers[:first_free]
@@ -126,7 +130,10 @@ class Perceptron:
     def __call__(self, weights: Tensor, x: Inputs) -> "ForwardPass":
         table = _table(x)
         assert table is not None
-        return ForwardPass(self, weights.to(table.dtype), table.flatten(1))
+        return ForwardPass(self, weights.to(table.dtype), table if table.ndim == 2 else table.flatten(1))
+
+    def split(self, weights: Tensor) -> _Pieces:
+        return dict(zip(self.network.slices, weights.split_with_sizes(self._sizes, -1)))
 
 
 class ForwardPass:
@@ -140,30 +147,31 @@ class ForwardPass:
     def __init__(self, perceptron: Perceptron, weights: Tensor, x: Tensor) -> None:
         self._perceptron = perceptron
         self._matrices: dict[nn.Module, Tensor] = {}
+        pieces = perceptron.split(weights)
         for layer in perceptron.frozen_layers:
-            x = self._apply(layer, weights, x)
+            x = self._apply(layer, pieces, x)
         if weights.ndim == 2:
             x = x.expand(len(weights), -1, -1)
         # Each layer with its input and its output.
         self._tape: list[tuple[_Linear | _Nonlinear, Tensor, Tensor]] = []
         for layer in perceptron.layers:
-            output = self._apply(layer, weights, x)
+            output = self._apply(layer, pieces, x)
             self._tape.append((layer, x, output))
             x = output
         self.output = x
 
-    def _apply(self, layer: _Linear | _Nonlinear, weights: Tensor, x: Tensor) -> Tensor:
+    def _apply(self, layer: _Linear | _Nonlinear, pieces: _Pieces, x: Tensor) -> Tensor:
         if isinstance(layer, _Nonlinear):
             return layer.activation.forward(layer.module, x)
-        matrix = self._matrices[layer.module] = layer.matrix.at(weights)
-        return _product(x, matrix.mT, layer.bias and layer.bias.at(weights))
+        matrix = self._matrices[layer.module] = layer.matrix.at(pieces)
+        return _product(x, matrix.mT, layer.bias and layer.bias.at(pieces))
 
     def vjp(self, cotangent: Tensor) -> Tensor:
         """Return J'u [..., P] for u [..., n, C], by back-propagation."""
         pieces = {}
         for layer, x, gradient in self._backward(cotangent):
             if layer.matrix.free:
-                pieces[layer.matrix.free] = layer.matrix.select((gradient.mT @ x).flatten(-2))
+                pieces[layer.matrix.free] = layer.matrix.select(gradient.mT.matmul(x).flatten(-2))
             if layer.bias and layer.bias.free:
                 pieces[layer.bias.free] = layer.bias.select(gradient.sum(-2))
         return torch.cat([pieces[parameter] for parameter in self._perceptron.network.slices], -1)
@@ -180,6 +188,7 @@ class ForwardPass:
 
     def jvp(self, vectors: Tensor) -> Tensor:
         """Return J v [..., n, C] for v [..., P], by forward propagation."""
+        pieces = self._perceptron.split(vectors)
         tangent = None
         for layer, x, output in self._tape:
             if isinstance(layer, _Nonlinear):
@@ -191,9 +200,9 @@ class ForwardPass:
             else:
                 tangent = _product(tangent, self._matrices[layer.module].mT)
             if layer.matrix.free:
-                tangent += _product(x, layer.matrix.tangent(vectors).mT)
+                tangent += _product(x, layer.matrix.tangent(pieces[layer.matrix.free]).mT)
             if layer.bias and layer.bias.free:
-                tangent += layer.bias.tangent(vectors)[..., None, :]
+                tangent += layer.bias.tangent(pieces[layer.bias.free])[..., None, :]
         assert tangent is not None
         return tangent
 

@@ -147,7 +147,8 @@ class Problem:
             return None
         problem = self.with_data(data)
         problem.example_batch = Batch(example, self.example_batch.y)
-        vars(problem).pop("perceptron", None)
+        for outdated in ("perceptron", "row_numel"):
+            vars(problem).pop(outdated, None)
         problem.network_info = replace(self.network_info, row_numel=2 * self.example_output[0].numel())
         return problem
 
@@ -173,9 +174,9 @@ class Problem:
             return None
         if batch.y.shape[1:] != self.example_batch.y.shape[1:]:  # the general path refuses these by name
             return None
-        return self.perceptron(weights.detach(), batch.x)
+        return self.perceptron(weights.detach() if weights.requires_grad else weights, batch.x)
 
-    @property
+    @cached_property
     def row_numel(self) -> int:
         """About how many numbers a backward pass holds for each row."""
         return self.network_info.row_numel + row_size(self.example_batch.x)

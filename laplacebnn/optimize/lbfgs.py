@@ -44,5 +44,5 @@ class LBFGSState(GaussNewtonState):
 
     def step(self, quadratic: LocalQuadratic) -> Tensor:
         quadratic = self.objective.as_ggn(quadratic)
-        preconditioner = self._damped_precision(quadratic)
-        return self._lbfgs(quadratic, quadratic.model.weights.double(), preconditioner, self.steps, TOLERANCE)
+        _, preconditioner = self._damped_precision(quadratic)
+        return self._lbfgs(quadratic, quadratic.model.weights.double(), preconditioner, self.steps, TOLERANCE).point

@@ -60,7 +60,7 @@ class Objective:
         """Return the prior's term of E, and its gradient."""
         offset = model.offset(weights)
         gradient = model.prior_precision * offset
-        return gradient @ offset / 2, gradient
+        return gradient.dot(offset) / 2, gradient
 
     def value(self, model: Model, weights: Tensor) -> float:
         statistics = self.problem.statistics(model.likelihood, weights)

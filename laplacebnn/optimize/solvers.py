@@ -108,7 +108,7 @@ def lbfgs(
     inverse_hessian = _InverseHessian(start, memory=25 if len(start) < 10**5 else 10)
     for _ in range(steps):
         direction = -inverse_hessian.matvec(current.gradient, preconditioned)
-        derivative = float(current.gradient @ direction)
+        derivative = float(current.gradient.dot(direction))
         if not derivative < 0 or converged(current.gradient, preconditioned):
             break
         new = _line_search(value_and_grad, current, direction, derivative)
@@ -136,7 +136,7 @@ def _line_search(value_and_grad: ValueAndGrad, start: Iterate, direction: Tensor
         decreased = trial.value <= start.value + 1e-4 * length * derivative
         if decreased and (best is None or trial.value < best.value):
             best = trial
-            if has_overshot or float(trial.gradient @ direction) >= 0.9 * derivative:
+            if has_overshot or float(trial.gradient.dot(direction)) >= 0.9 * derivative:
                 break
             length *= 3
         elif best is not None:

@@ -101,7 +101,7 @@ class Whitening(nn.Module):
 
     def noise(self, count: int, paired: bool = False) -> Tensor:
         """Draw standard normal u [count, P]. With `paired`, the draws are antithetic: they come as u and -u."""
-        if not paired:
+        if not paired or count == 1:
             return normal(self.loc, count, len(self.loc))
         half = self.noise((count + 1) // 2)
         return torch.cat([half, -half])[:count]

@@ -15,11 +15,13 @@ from laplacebnn.optimize.whitening import Whitening
 #: still exponential, and it grows only linearly beyond SOFTPLUS_SCALE.
 SOFTPLUS_SCALE = 100.0
 UNIT_RHO = math.log(math.expm1(1 / SOFTPLUS_SCALE))
+#: Below this, softplus(rho) is exp(rho) to rounding.
+SMALLEST_RHO = -30.0
 
 
 def log_softplus(rho: Tensor) -> Tensor:
     """Return ln softplus(rho), which stays finite where the softplus itself rounds to 0."""
-    return softplus(rho.clamp(min=-30)).log() + (rho + 30).clamp(max=0)
+    return softplus(rho.clamp(min=SMALLEST_RHO)).log() + (rho - SMALLEST_RHO).clamp(max=0)
 
 
 def scale_of(rho: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,9 +20,9 @@ from laplacebnn.optimize.whitening import DESCENT_STEPS, Whitening, find_whiteni
 from laplacebnn.variational.auxiliary import AuxiliaryApproximation, auxiliary_bound
 from laplacebnn.variational.family import Approximation, Family
 from laplacebnn.variational.flows import FlowFamily, Planar, Radial
-from laplacebnn.variational.gaussian import FullRank, GaussianApproximation, MeanField
+from laplacebnn.variational.gaussian import DiagonalGaussian, FullRank, GaussianApproximation, MeanField
 from laplacebnn.variational.hierarchical import GaussianProcess, Hierarchical
-from laplacebnn.variational.objectives import closed_form, pathwise, score_function
+from laplacebnn.variational.objectives import MeanFieldElbo, closed_form, pathwise, score_function
 from laplacebnn.variational.posterior import VariationalPosterior
 from laplacebnn.variational.refining import flow_on
 from laplacebnn.variational.training import WINDOW, Run, Schedule, check_options, cooling_steps, train
@@ -189,7 +189,7 @@ class VI(Method):
         pairs = max(1, min(self.family.max_draws, log_joint.cheap_points) // 2)
         draws = self.samples or 2 * pairs
         if isinstance(q, GaussianApproximation) and log_joint.has_gaussian_prior and not q.whitening.dense:
-            return closed_form, draws
+            return MeanFieldElbo(q, log_joint) if isinstance(q, DiagonalGaussian) else closed_form, draws
         return reparameterised, draws
 
     def _schedule(self, log_joint: LogJoint) -> Schedule:

@@ -4,12 +4,15 @@ Each takes q, the log joint, the number of draws and an inverse temperature. For
 multiplies ln p in the gradient. The value is always that of the ELBO itself.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from laplacebnn.model.log_joint import LogJoint
-from laplacebnn.variational.family import Approximation
-from laplacebnn.variational.gaussian import GaussianApproximation
+from laplacebnn.variational.family import SMALLEST_RHO, SOFTPLUS_SCALE, UNIT_RHO, Approximation
+from laplacebnn.variational.gaussian import DiagonalGaussian, GaussianApproximation
 from laplacebnn.variational.training import with_gradient
 
 
@@ -20,6 +23,41 @@ def closed_form(q: Approximation, log_joint: LogJoint, count: int, inverse_tempe
     log_likelihood, gradient = log_joint.likelihood_value_and_grad(points, minibatch=True)
     kl = log_joint.kl_to_prior(mean, variances, half_log_det)
     return with_gradient(log_likelihood.mean(), (points * gradient).sum() / count) - kl
+
+
+class MeanFieldElbo:
+    """The estimate of `closed_form` for one diagonal q, with its gradient written out. A call sets that gradient."""
+
+    def __init__(self, q: DiagonalGaussian, log_joint: LogJoint) -> None:
+        whitening = q.whitening
+        self._shift, self._rho = q.shift_and_rho.detach()
+        self._mean_per_shift = whitening.scale * whitening.reach
+        self._std_per_softplus = whitening.scale * SOFTPLUS_SCALE
+        self._unit_rho = whitening.loc.new_full((), UNIT_RHO)
+        alpha = log_joint.model.prior_precision
+        self._alpha = alpha.to(whitening.loc)
+        self._constant = (len(alpha) + alpha.log().sum()) / 2
+
+    def __call__(self, q: Any, log_joint: LogJoint, count: int, inverse_temperature: float = 1.0) -> Tensor:
+        rho = self._rho.add(self._unit_rho).clamp_(min=SMALLEST_RHO)
+        std = softplus(rho).mul_(self._std_per_softplus)
+        mean = q.whitening.loc.addcmul(self._mean_per_shift, self._shift)
+        noise = q.whitening.noise(count, paired=True)
+        log_likelihood, gradient = log_joint.likelihood_value_and_grad(mean.addcmul(std, noise), minibatch=True)
+
+        offset = log_joint.model.offset(mean)
+        by_mean = _mean_of_rows(gradient).addcmul(self._alpha, offset, value=-1)
+        by_std = _mean_of_rows(gradient.mul_(noise)).addcmul_(self._alpha, std, value=-1).add_(std.reciprocal())
+        by_rho = by_std.mul_(self._std_per_softplus).mul_(rho.sigmoid_())
+        q.shift_and_rho.grad = torch.stack([by_mean.mul_(self._mean_per_shift), by_rho])
+
+        twice_kl = offset.square().addcmul_(std, std).mul_(self._alpha).sub_(std.log(), alpha=2)
+        elbo = self._constant.sub(twice_kl.sum(dtype=torch.float64), alpha=0.5)
+        return elbo.add_(_mean_of_rows(log_likelihood))
+
+
+def _mean_of_rows(values: Tensor) -> Tensor:
+    return values[0] if len(values) == 1 else values.mean(0)
 
 
 def pathwise(q: Approximation, log_joint: LogJoint, count: int, inverse_temperature: float = 1.0) -> Tensor:

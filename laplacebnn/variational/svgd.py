@@ -15,7 +15,7 @@ from laplacebnn.model.log_joint import LogJoint, make_log_joint
 from laplacebnn.optimize.underfitting import check_fit
 from laplacebnn.optimize.whitening import Whitening, find_whitening
 from laplacebnn.prediction.sampled import EmpiricalPosterior
-from laplacebnn.variational.training import Schedule, check_options, cooling_steps, train, with_gradient
+from laplacebnn.variational.training import Schedule, check_options, cooling_steps, train
 
 #: With fewer particles than this for each dimension, the summary says that they understate the variance.
 PARTICLES_PER_DIMENSION = 30
@@ -100,16 +100,16 @@ class SVGD(Method):
         whitening = find_whitening(log_joint, dense=True)
         if log_joint.nonlinear:
             whitening = Whitening(whitening.loc, whitening.scale * whitening.reach)
-        u = self._initial_particles(log_joint, whitening).requires_grad_()
+        u = self._initial_particles(log_joint, whitening).contiguous()
 
         def objective(step: int) -> Tensor:
-            """Return the mean log density, with the Stein direction as its gradient."""
-            log_p, gradient = log_joint.value_and_grad(whitening(u.detach()), minibatch=True)
-            direction = stein_direction(u.detach(), whitening.vjp(gradient))
-            return with_gradient(log_p.mean(), (u * direction).sum())
+            """Return the mean log density, and set the Stein direction as the particles' gradient."""
+            log_p, gradient = log_joint.value_and_grad(whitening(u), minibatch=True)
+            u.grad = stein_direction(u, whitening.vjp(gradient).to(u.dtype))
+            return log_p.mean()
 
         run = train("SVGD", [([u], 1.0)], objective, self._schedule(log_joint), progress)
-        posterior = SVGDPosterior(log_joint.model, whitening(u.detach()), run.converged, run.history)
+        posterior = SVGDPosterior(log_joint.model, whitening(u), run.converged, run.history)
         if run.converged:
             check_fit("SVGD", log_joint, posterior._draw, whitening.loc, "Lower learning_rate, or use Laplace or HMC.")
         return posterior

@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from laplacebnn.core.errors import ConvergenceWarning, check_count, check_positive, warn
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.runtime import progress_bar
+from laplacebnn.core.torch_compat import FusedAdam
 
 #: The steps between two looks at the objective, which are the only waits for the device.
 WINDOW = 50
@@ -22,6 +23,8 @@ RAMP_STEPS = 20
 AVERAGING_INTERVAL = 5
 #: A gradient is clipped to this many times the running norm.
 CLIP = 5.0
+#: The weight of the latest step in that running norm.
+NORM_DECAY = 0.05
 REMEDY = "Lower learning_rate, standardise the data, or pass support= if a density is not defined everywhere."
 
 
@@ -104,56 +107,42 @@ def with_gradient(value: Tensor, surrogate: Tensor) -> Tensor:
     return surrogate - surrogate.detach() + value.detach()
 
 
-class _GradientClipper:
-    """Clips the gradient of some parameters to a multiple of its running norm.
+class _ClippedAdam:
+    """Adam that maximises, with the gradient clipped to a multiple of its running norm.
 
     Huge first gradients would stall Adam for hundreds of steps, and one NaN would stall it for good.
     """
 
-    def __init__(self, parameters: list[Tensor]) -> None:
-        self._parameters = parameters
-        self._running_norm: Tensor | None = None
+    def __init__(self, parameters: list[Tensor], rate_factor: float) -> None:
+        self.parameters = parameters
+        for parameter in parameters:
+            parameter.grad = None
+        self._rate_factor = rate_factor
+        self._adam = FusedAdam(parameters, maximize=True)
+        self._limit: Tensor | None = None
 
-    def __call__(self, value: Tensor) -> Tensor:
-        """Clip the gradient and return the objective's `value`. If either is not finite, zero it and return NaN."""
-        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+    def step(self, value: Tensor, rate: float) -> Tensor:
+        """Step up the gradient, and clear it. Return the objective's `value`, or NaN if either is not finite."""
+        gradients = [_take_gradient(parameter) for parameter in self.parameters]
         norms = [torch.linalg.vector_norm(gradient, dtype=torch.float64) for gradient in gradients]
         norm = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
         # 0 * x is NaN unless x is finite. Unlike an `if`, this does not wait for the device.
-        norm = norm + 0 * value
-        if self._running_norm is None:
-            self._running_norm = norm.nan_to_num(1.0, 1.0)
-        clipped_norm = torch.fmin(norm, CLIP * self._running_norm)
-        self._running_norm = self._running_norm.lerp(clipped_norm, 0.05).clamp(min=1e-20)
-        factor = clipped_norm / norm
+        norm.add_(value, alpha=0)
+        if self._limit is None:
+            self._limit = CLIP * norm.nan_to_num(1.0, 1.0)
+        clipped_norm = torch.fmin(norm, self._limit)
+        self._limit.add_(self._limit, alpha=-NORM_DECAY).add_(clipped_norm, alpha=CLIP * NORM_DECAY).clamp_(min=1e-20)
+        factor = clipped_norm.div_(norm)
         for gradient in gradients:
             gradient.mul_(factor).nan_to_num_(0.0, 0.0, 0.0)
-        return value + 0 * norm
+        self._adam.step(gradients, rate * self._rate_factor)
+        return value.add(norm, alpha=0)
 
 
-class _ClippedAdam:
-    """Adam that maximises, on groups of parameters that each have a clipper and a factor on the learning rate."""
-
-    def __init__(self, groups: Iterable[tuple[Iterable[Tensor], float]]) -> None:
-        param_groups: list[dict[str, Any]] = [{"params": list(group), "factor": factor} for group, factor in groups]
-        self.parameters = [parameter for group in param_groups for parameter in group["params"]]
-        self._clippers = [_GradientClipper(group["params"]) for group in param_groups]
-        self._adam = torch.optim.Adam(param_groups, betas=(0.9, 0.99), maximize=True, fused=True)
-
-    def zero_grad(self) -> None:
-        for parameter in self.parameters:
-            parameter.grad = None
-
-    def step(self, value: Tensor, rate: float) -> Tensor:
-        """Step up the gradient of `value`. Return `value` detached, or NaN if it or its gradient is not finite."""
-        value.backward()
-        value = value.detach()
-        for clip in self._clippers:
-            value = clip(value)
-        for group in self._adam.param_groups:
-            group["lr"] = rate * group["factor"]
-        self._adam.step()
-        return value
+def _take_gradient(parameter: Tensor) -> Tensor:
+    gradient = parameter.grad
+    parameter.grad = None
+    return torch.zeros_like(parameter) if gradient is None else gradient
 
 
 class _IterateAverage:
@@ -190,12 +179,13 @@ def train(
         The method's name, for the progress bar and for messages.
     groups : pairs of parameters and a factor on their learning rate
     objective : callable
-        Maps the number of the step, from 1, to a scalar with a gradient.
+        Maps the number of the step, from 1, to a scalar. If that has no graph, the call must itself have set the
+        `grad` of each parameter.
     each_window : callable
         Called with the number of the step after every `WINDOW` steps, and after the last.
     """
-    optimizer = _ClippedAdam(groups)
-    average = _IterateAverage(optimizer.parameters)
+    optimizers = [_ClippedAdam(parameters, factor) for group, factor in groups if (parameters := list(group))]
+    average = _IterateAverage([parameter for optimizer in optimizers for parameter in optimizer.parameters])
     history: list[float] = []
     window: list[Tensor] = []
     window_means: list[float] = []
@@ -205,9 +195,8 @@ def train(
     last_step = schedule.steps or math.inf
     with progress_bar(name, progress, total=schedule.steps, unit=" steps") as bar:
         for step in itertools.count(1):
-            optimizer.zero_grad()
             rate = schedule.rate * _rate_factor(step, decay_start, last_step)
-            window.append(optimizer.step(objective(step), rate))
+            window.append(_ascend(optimizers, objective(step), rate))
             if step > (decay_start + last_step) / 2 and (last_step - step) % AVERAGING_INTERVAL == 0:
                 average.update()
             if len(window) < WINDOW and step < last_step:
@@ -228,6 +217,16 @@ def train(
                 bar.total = last_step
     average.copy_to_parameters()
     return Run(tuple(history), _check_convergence(name, history, levelled))
+
+
+def _ascend(optimizers: list[_ClippedAdam], value: Tensor, rate: float) -> Tensor:
+    """Take one step up the objective. Return its `value` detached, or NaN if that or its gradient is not finite."""
+    if value.requires_grad:
+        value.backward()
+        value = value.detach()
+    for optimizer in optimizers:
+        value = optimizer.step(value, rate)
+    return value
 
 
 def _rate_factor(step: int, decay_start: float, last_step: float) -> float:

@@ -12,7 +12,7 @@ from laplacebnn.model.log_joint import make_log_joint
 from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.variational.family import SOFTPLUS_SCALE, UNIT_RHO
 from laplacebnn.variational.gaussian import DiagonalGaussian, FullGaussian
-from laplacebnn.variational.objectives import closed_form, pathwise
+from laplacebnn.variational.objectives import MeanFieldElbo, closed_form, pathwise
 from tests import reference
 from tests.densities import conjugate, posteriordb
 from tests.problems import blobs, close, plane, randn, small_model, wave
@@ -68,6 +68,30 @@ def test_the_closed_form_divergence_is_torchs(kind):
     prior = MultivariateNormal(torch.full((4,), 0.4).double(), precision_matrix=model.prior_precision.diag())
     fit = Normal(x @ w[:, :3].T + w[:, 3], 0.1**0.5).log_prob(y).sum() / 2
     close(found, fit - kl_divergence(MultivariateNormal(q.mean(), q.covariance()), prior), 1e-6)
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_the_written_out_mean_field_gradient_is_autograds(count):
+    model = small_model(groups="tensor", alpha=(2.0, 0.3, 1.0, 5.0), mean=0.4)
+    q = DiagonalGaussian(Whitening(*randn(3, model.dim).exp() / 3))
+    q.shift_and_rho.data.normal_()
+    target = make_log_joint(model, wave(20))
+    with seeded(0, CPU):
+        expected = closed_form(q, target, count)
+    (gradient,) = torch.autograd.grad(expected, q.shift_and_rho)
+    with seeded(0, CPU):
+        close(MeanFieldElbo(q, target)(q, target, count), expected)
+    close(q.shift_and_rho.grad, gradient)
+
+
+@pytest.mark.parametrize("rho", [-110.0, -17.0, 89.0])
+def test_the_written_out_gradient_stays_finite_in_float32(rho):
+    model = lb.Model(lb.mlp(2, 3, 1, dtype=torch.float32))
+    q = at(model.weights, torch.full_like(model.weights, rho))
+    target = make_log_joint(model, wave(20))
+    assert MeanFieldElbo(q, target)(q, target, 2).isfinite() and q.shift_and_rho.grad.isfinite().all()
+    if rho < 0:
+        close(q.shift_and_rho.grad[1], torch.ones(13), 1e-3)
 
 
 def test_mean_field_on_minibatches_finds_the_conditional_widths():

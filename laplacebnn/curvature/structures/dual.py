@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from laplacebnn.core.random import normal
 from laplacebnn.core.serialize import State
@@ -142,7 +143,7 @@ class DualCurvature(Curvature):
     def factor(self, prior_precision: Tensor, betas: Tensor) -> PosteriorPrecision:
         sqrt_betas = self._row_betas(betas).sqrt()
         gram = self._scaled_gram(prior_precision, sqrt_betas)
-        return DualPrecision(self.jacobian, gram, prior_precision, sqrt_betas, len(betas))
+        return DualPrecision(self, gram, prior_precision, sqrt_betas, len(betas))
 
     def eigenvalues(self, betas: Tensor) -> Tensor:
         if len(betas) == 1:
@@ -151,7 +152,31 @@ class DualCurvature(Curvature):
         return torch.linalg.eigvalsh(gram).clamp(min=0)
 
     def matvec(self, vectors: Tensor, betas: Tensor) -> Tensor:
-        return self.jacobian.vjp(self.jacobian.jvp(vectors) * self._row_betas(betas).view(self.jacobian.rows, -1))
+        return self.vjp(self.jvp(vectors).mul_(self._row_betas(betas)))
+
+    @cached_property
+    def _matrix(self) -> Tensor | None:
+        """J as one matrix, if it is small. An optimiser multiplies thousands of times, and one product beats many."""
+        if self.size * self.jacobian.size > LARGEST_DENSE_JACOBIAN:
+            return None
+        return self.jacobian.matrix().flatten(0, 1)
+
+    @cached_property
+    def _order(self) -> Tensor:
+        return self.jacobian.order
+
+    def jvp(self, vectors: Tensor) -> Tensor:
+        """Return J v [S, size] for vectors [S, P]."""
+        if self._matrix is None:
+            return self.jacobian.jvp(vectors).flatten(1)
+        return functional.linear(vectors.index_select(1, self._order), self._matrix)
+
+    def vjp(self, vectors: Tensor) -> Tensor:
+        """Return J'u [S, P] for vectors [S, size]."""
+        if self._matrix is None:
+            return self.jacobian.vjp(vectors.reshape(len(vectors), self.jacobian.rows, -1))
+        product = vectors.mm(self._matrix)
+        return torch.empty_like(product).index_copy_(1, self._order, product)
 
     def __add__(self, other: Any) -> Curvature:
         if not isinstance(other, DualCurvature):
@@ -180,9 +205,10 @@ class DualPrecision(PosteriorPrecision):
     """
 
     def __init__(
-        self, jacobian: Jacobian, gram: Tensor, prior_precision: Tensor, sqrt_betas: Tensor, n_betas: int
+        self, curvature: DualCurvature, gram: Tensor, prior_precision: Tensor, sqrt_betas: Tensor, n_betas: int
     ) -> None:
-        self._jacobian = jacobian
+        self._curvature = curvature
+        self._jacobian = curvature.jacobian
         self._gram = gram
         self._sqrt_betas = sqrt_betas
         self._n_betas = n_betas
@@ -193,9 +219,15 @@ class DualPrecision(PosteriorPrecision):
     def log_det_ratio(self) -> Tensor:
         return 2 * self._lower.diagonal().log().sum()
 
+    def gamma_by_beta(self) -> Tensor:
+        return self._traces(torch.cholesky_inverse(self._lower).T)
+
+    def _traces(self, inverse: Tensor) -> Tensor:
+        return (inverse * self._gram).sum(1).view(-1, self._n_betas).sum(0)
+
     def gamma(self) -> tuple[Tensor, Tensor]:
         inverse = torch.cholesky_inverse(self._lower).T
-        by_beta = (inverse * self._gram).sum(1).view(-1, self._n_betas).sum(0)
+        by_beta = self._traces(inverse)
         inverse = inverse.mul_(self._sqrt_betas).mul_(self._sqrt_betas[:, None])
         rows = self._jacobian.rows
         count = self._jacobian.count
@@ -212,22 +244,11 @@ class DualPrecision(PosteriorPrecision):
                 diagonal[block.indices] = ((inverse @ values) * values).sum(0).view(block.indices.shape)
         return diagonal * self._prior_variance, by_beta
 
-    @cached_property
-    def _matrix(self) -> Tensor | None:
-        """J as one matrix, if it is small. An optimiser solves thousands of times, and one product beats many."""
-        if len(self._gram) * len(self._prior_variance) > LARGEST_DENSE_JACOBIAN:
-            return None
-        return self._jacobian.matrix().flatten(0, 1)[:, self._jacobian.order.argsort()]
-
     def _jvp(self, vectors: Tensor) -> Tensor:
-        if self._matrix is not None:
-            return vectors @ self._matrix.T * self._sqrt_betas
-        return self._jacobian.jvp(vectors).flatten(1) * self._sqrt_betas
+        return self._curvature.jvp(vectors).mul_(self._sqrt_betas)
 
     def _vjp(self, vectors: Tensor) -> Tensor:
-        if self._matrix is not None:
-            return (vectors * self._sqrt_betas) @ self._matrix
-        return self._jacobian.vjp((vectors * self._sqrt_betas).reshape(len(vectors), self._jacobian.rows, -1))
+        return self._curvature.vjp(vectors * self._sqrt_betas)
 
     def _regress(self, targets: Tensor) -> Tensor:
         """Return V J'(I + J V J')^-1 t: the posterior mean of the weights, had the targets been t."""
