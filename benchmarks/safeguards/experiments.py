@@ -90,9 +90,7 @@ EXPERIMENTS = {
     "little noise": Experiment(
         run.fitting(hidden=50), ("yacht", "energy"), ("best round", "loose tolerance"), 600, 8, 40
     ),
-    "long valley": Experiment(
-        run.fitting(hidden=50), ("airfoil", "kin8nm"), ("momentum", "damping floor"), 700, 10, 20
-    ),
+    "long valley": Experiment(run.fitting(hidden=50), ("airfoil",), ("momentum", "damping floor"), 400, 30, 20),
     "ARD, little noise": Experiment(
         run.fitting(hidden=50, groups="ard"), ("energy", "yacht"), ("tied alphas",), 700, 8, 40
     ),

@@ -169,6 +169,9 @@ class GaussNewtonState(OptimizerState):
         steps: int,
     ) -> Tensor:
         """Return (beta H + diag(diagonal))^-1 g for the whole Gauss-Newton H, which the structure may not keep."""
+        is_exact = self.objective.holds_whole_ggn(quadratic) and not self.matrix_free
+        if is_exact and not self.objective.linear:  # the first step of conjugate gradients would be the last
+            return preconditioner.solve(gradient[None])[0]
         with self.objective.ggn_matvec(quadratic, self.matrix_free) as matvec:
             return conjugate_gradients(
                 lambda vector: matvec(vector).addcmul_(diagonal, vector),

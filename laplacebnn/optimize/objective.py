@@ -83,13 +83,14 @@ class Objective:
     @contextmanager
     def ggn_matvec(self, quadratic: LocalQuadratic, matrix_free: bool) -> Iterator[Matvec]:
         """Yield v -> beta H v for the whole Gauss-Newton H, also where the structure keeps only part of it."""
-        if self._holds_whole_ggn(quadratic) and not matrix_free:
+        if self.holds_whole_ggn(quadratic) and not matrix_free:
             yield quadratic.matvec
         else:
             with self._matvec_through_network(quadratic.model) as matvec:
                 yield matvec
 
-    def _holds_whole_ggn(self, quadratic: LocalQuadratic) -> bool:
+    def holds_whole_ggn(self, quadratic: LocalQuadratic) -> bool:
+        """Return whether the curvature of `quadratic` is the whole Gauss-Newton H."""
         return quadratic.curvature.is_full and quadratic.curvature_type.is_ggn
 
     def _matvec_through_network(self, model: Model) -> AbstractContextManager[Matvec]:

@@ -50,9 +50,9 @@ class SequentialObjective(Objective):
             statistics = replace(statistics, total=statistics.total + terms / 2)
         return model.likelihood.with_error(statistics, error)
 
-    def _holds_whole_ggn(self, quadratic: LocalQuadratic) -> bool:
+    def holds_whole_ggn(self, quadratic: LocalQuadratic) -> bool:
         # A sum of two curvatures has one scale, so the earlier one must be linear in beta too.
-        return super()._holds_whole_ggn(quadratic) and self._previous.curvature_type.beta_power == 1
+        return super().holds_whole_ggn(quadratic) and self._previous.curvature_type.beta_power == 1
 
     @contextmanager
     def _matvec_through_network(self, model: Model) -> Iterator[Matvec]:
