@@ -29,6 +29,7 @@ nav:
   - Examples: examples.md
   - Estimators: estimators.md
   - The evidence framework: evidence.md
+  - Weights, error bars and limits: measurements.md
   - Trained networks: trained-networks.md
   - Diagnostics: diagnostics.md
   - Other inference methods: methods.md

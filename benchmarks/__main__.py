@@ -11,6 +11,7 @@ BENCHMARKS = (
     "tables",
     "safeguards",
     "scaling",
+    "targets",
     "shards",
     "curvature",
     "digits",

@@ -10,6 +10,7 @@ from laplacebnn.core.errors import ConvergenceWarning, FitWarning
 from laplacebnn.curvature.structures.low_rank import LowRank
 from laplacebnn.curvature.types import SampledFisher
 from laplacebnn.data.distributed import Shard
+from laplacebnn.data.targets import Targets
 from laplacebnn.fitting import fit
 from laplacebnn.laplace.evidence import Evidence, Round
 from laplacebnn.laplace.method import Laplace
@@ -20,6 +21,8 @@ from laplacebnn.likelihoods.calibration import Calibration
 from laplacebnn.likelihoods.categorical import Categorical
 from laplacebnn.likelihoods.gaussian import Gaussian
 from laplacebnn.likelihoods.heteroscedastic import HeteroscedasticGaussian
+from laplacebnn.likelihoods.log_normal import LogNormal
+from laplacebnn.likelihoods.negative_binomial import NegativeBinomial
 from laplacebnn.likelihoods.poisson import Poisson
 from laplacebnn.likelihoods.student_t import StudentT
 from laplacebnn.mcmc.method import HMC
@@ -55,14 +58,17 @@ __all__ = [
     "HeteroscedasticGaussian",
     "Laplace",
     "Likelihood",
+    "LogNormal",
     "LowRank",
     "Model",
+    "NegativeBinomial",
     "Poisson",
     "Predictive",
     "Prior",
     "SampledFisher",
     "Shard",
     "StudentT",
+    "Targets",
     "compare",
     "fit",
     "load",

@@ -15,13 +15,14 @@ from laplacebnn.data.base import BaseData
 from laplacebnn.data.dataset import Data
 from laplacebnn.data.distributed import synchronized
 from laplacebnn.data.inputs import class_indices, row_size
+from laplacebnn.data.targets import Y, is_measured, row_weights, values_of
 from laplacebnn.fitting import fit
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import check_columns
 from laplacebnn.prediction.predictive import Predictive
-from laplacebnn.prediction.scores import calibration_error, labelled_probs
+from laplacebnn.prediction.scores import calibration_error, coverage, labelled_probs, weighted_mean
 
 #: What the scores need to know of each test row or target, by name. Each is flat, so that batches of any shape join.
 Predictions: TypeAlias = dict[str, Tensor]
@@ -75,17 +76,17 @@ def _check_one_task(posteriors: Mapping[str, Any], rows: BaseData) -> None:
         raise ValueError(f"The posteriors are of different tasks: {each}. Compare those of one task.")
 
 
-def _batch_predictions(predictive: Predictive, y: Tensor) -> Predictions:
-    predictions = {"log_prob": predictive.log_prob(y)}
+def _batch_predictions(predictive: Predictive, y: Y) -> Predictions:
+    predictions = {"log_prob": predictive.log_prob(y), "row_weight": row_weights(y).double()}
     if predictive._likelihood.is_classification:
-        predictions["probs"], predictions["labels"] = labelled_probs(predictive, y)
+        predictions["probs"], predictions["labels"], predictions["weight"] = labelled_probs(predictive, y)
     else:
-        y = predictive.targets(y)
-        lower, upper = predictive.interval(0.95)
-        predictions["y"] = y.flatten()
+        predictions["covered"], predictions["weight"] = coverage(predictive, y, 0.95)
+        y = predictive._read(y)
+        predictions["y"] = values_of(y).flatten()
+        predictions["measured"] = predictions["weight"] * is_measured(y).flatten()
         predictions["mean"] = predictive.mean.flatten()
         predictions["variance"] = predictive.variance.flatten()
-        predictions["covered"] = ((lower <= y) & (y <= upper)).flatten()
     return {name: value.detach().cpu() for name, value in predictions.items()}
 
 
@@ -99,13 +100,16 @@ def _predict_all(posteriors: Mapping[str, Any], rows: Data, progress: bool) -> d
 
 
 def _scores(predictions: Predictions) -> dict[str, Any]:
-    scores = {"log_likelihood": float(predictions["log_prob"].mean())}
+    weight = predictions["weight"]
+    scores = {"log_likelihood": weighted_mean(predictions["log_prob"], predictions["row_weight"])}
     if "probs" in predictions:
-        scores["accuracy"] = float((predictions["probs"].argmax(1) == predictions["labels"]).double().mean())
-        scores["calibration_error"] = calibration_error(predictions["probs"], predictions["labels"])
+        scores["accuracy"] = weighted_mean((predictions["probs"].argmax(1) == predictions["labels"]).double(), weight)
+        scores["calibration_error"] = calibration_error(predictions["probs"], predictions["labels"], weight)
     else:
-        scores["rmse"] = float((predictions["mean"] - predictions["y"]).square().mean().sqrt())
-        scores["coverage"] = float(predictions["covered"].double().mean())
+        scores["rmse"] = (
+            weighted_mean((predictions["mean"] - predictions["y"]).square(), predictions["measured"]) ** 0.5
+        )
+        scores["coverage"] = weighted_mean(predictions["covered"], weight)
     return scores
 
 
@@ -122,10 +126,10 @@ def _divergence(reference: Predictions, other: Predictions) -> float:
     if "probs" in reference:
         p = reference["probs"].double().clamp(min=1e-30)
         q = other["probs"].double().clamp(min=1e-30)
-        return float((p * (p / q).log()).sum(1).mean())
+        return weighted_mean((p * (p / q).log()).sum(1), reference["weight"])
     ratio = reference["variance"] / other["variance"]
     squared_shift = (reference["mean"] - other["mean"]).square()
-    return float((ratio - 1 - ratio.log() + squared_shift / other["variance"]).mean()) / 2
+    return weighted_mean(ratio - 1 - ratio.log() + squared_shift / other["variance"], reference["weight"]) / 2
 
 
 def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None = None, progress: bool = True) -> Table:
@@ -135,7 +139,8 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
     ----------
     posteriors : dict of names to the results of `fit`, or to fitted estimators
     data : (x, y), or batches of them
-        With a classifier among them, y holds its own labels.
+        With a classifier among them, y holds its own labels. The weights of `Targets` enter every mean, their sigma
+        enters `log_likelihood` and `coverage`, and `rmse` leaves out their limits.
     reference : str, optional
         The name of the posterior to measure the others against, usually HMC's.
 

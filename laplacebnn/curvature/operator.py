@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,9 @@ from laplacebnn.curvature.products import check_second_derivatives, curvature_pr
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.types import CurvatureType, SampledFisher
 from laplacebnn.data.batch import Batch
+from laplacebnn.data.targets import Targets, row_weights, values_of
 from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
+from laplacebnn.likelihoods.terms import terms_of
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 
@@ -76,7 +79,7 @@ class CurvatureOperator:
             self.jacobians = previous.jacobians
         # Every pass draws the same directions, so that two evidences differ by more than their noise.
         self._seed = int(integers(2**31)) if curvature_type.is_random else None
-        hessian_sqrt = curvature_type.hessian_sqrt(model.likelihood, problem.example_output, example.y)
+        hessian_sqrt = curvature_type.hessian_sqrt(terms_of(model.likelihood, example.y), problem.example_output)
         self.n_directions = hessian_sqrt.count
         self._separable = hessian_sqrt.by_position(1) is not None
 
@@ -143,12 +146,17 @@ class CurvatureOperator:
         row_numel += math.ceil(own_numel * weights.element_size() / 8)
 
         def batch_term(batch: Batch) -> list[Any]:
+            terms = terms_of(likelihood, batch.y)
+
             def hessian_sqrt(output: Tensor) -> HessianSqrt:
-                likelihood.check_shapes(output, batch.y)
-                return self.curvature_type.hessian_sqrt(likelihood, output, batch.y)
+                likelihood.check_shapes(output, values_of(batch.y))
+                return self.curvature_type.hessian_sqrt(terms, output)
 
             output, jacobian = self.jacobians(weights, batch.x, hessian_sqrt)
-            return [likelihood.statistics(output, batch.y), *term(jacobian)]
+            if isinstance(batch.y, Targets) and batch.y.weight is not None:
+                weight = row_weights(batch.y).repeat_interleave(jacobian.rows // len(output))
+                jacobian = replace(jacobian, row_weights=weight)
+            return [terms.statistics(output), *term(jacobian)]
 
         reuse_freed_memory()
         return self.problem.data.sum(batch_term, batch_rows(row_numel, weights.device))

@@ -19,6 +19,7 @@ from laplacebnn.curvature.types import CurvatureType
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.inputs import Inputs, map_inputs
 from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
+from laplacebnn.likelihoods.terms import terms_of
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 
@@ -38,12 +39,9 @@ def _gradient(output: Tensor, source: Tensor, cotangent: Tensor | None = None, c
 
 def _hessian_product(problem: Problem, model: Model, weights: Tensor, batch: Batch, beta_index: int | None) -> Matvec:
     """Return v -> beta H v for a batch's exact Hessian or, given `beta_index`, the H v of that beta's outputs."""
-    likelihood = model.likelihood
-    output = problem.output(likelihood, batch)
-    if beta_index is None:
-        error = -likelihood.log_prob(output, batch.y).sum()
-    else:
-        error = likelihood.error_per_beta(output, batch.y, beta_index)
+    terms = terms_of(model.likelihood, batch.y)
+    output = problem.output(model.likelihood, batch)
+    error = -terms.log_prob(output).sum() if beta_index is None else terms.error_per_beta(output, beta_index)
     gradient = _gradient(error, weights, create_graph=True)
     return lambda vector: _gradient(gradient, weights, vector)
 
@@ -54,7 +52,7 @@ def _gauss_newton_product(
     """Return v -> beta J'BB'J v for a batch."""
     forward = problem.forward_pass(weights, batch)
     output = forward.output if forward else problem.output(model.likelihood, batch)
-    hessian_sqrt = curvature_type.hessian_sqrt(model.likelihood, output.detach(), batch.y)
+    hessian_sqrt = curvature_type.hessian_sqrt(terms_of(model.likelihood, batch.y), output.detach())
     scale = curvature_type.scale(model).to(output).expand(output.shape[1:]).flatten()
     if forward:
         return lambda vector: forward.vjp(hessian_sqrt.matvec(forward.jvp(vector)) * scale)
@@ -75,7 +73,7 @@ def _product_by_jacobian(
     """Return the same product from the batch's Jacobian, which needs no derivative of a backward pass."""
 
     def hessian_sqrt(output: Tensor) -> HessianSqrt:
-        return curvature_type.hessian_sqrt(model.likelihood, output, batch.y)
+        return curvature_type.hessian_sqrt(terms_of(model.likelihood, batch.y), output)
 
     _, jacobian = jacobians(model.weights, batch.x, hessian_sqrt)
     scale = curvature_type.scale(model).to(jacobian.dtype).repeat(jacobian.count // len(model.betas))

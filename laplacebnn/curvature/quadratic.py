@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from laplacebnn.curvature.types import CurvatureType
-from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
 if TYPE_CHECKING:
@@ -29,6 +30,9 @@ class LocalQuadratic:
     use_eigenvalues : bool
         Compute gamma and the evidence from the eigenvalues of H, and not by factorising A. Each further value of
         one alpha and one beta then costs O(P).
+    stale_scale : Tensor or None
+        Set once the likelihood has changed in a way that the sums over rows do not follow. It is then a guess of
+        `curvature_scale`, good for a step of the optimiser, and the error is not known until the next pass.
     """
 
     model: Model
@@ -36,12 +40,23 @@ class LocalQuadratic:
     curvature: "Curvature"
     curvature_type: CurvatureType
     use_eigenvalues: bool = False
+    stale_scale: Tensor | None = None
 
     def at(self, alpha: Any = None, beta: Any = None) -> "LocalQuadratic":
         """Return the expansion at the same weights, with other hyperparameters."""
         other = replace(self, model=self.model.replace(alpha=alpha, beta=beta))
+        if beta is not None and not self.statistics.hold_at_any_beta:
+            return other.with_likelihood(other.model.likelihood, self.curvature_scale)
         vars(other).update({name: value for name, value in vars(self).items() if name in _SAME_AT_ALL_VALUES})
         return other
+
+    def with_likelihood(self, likelihood: Likelihood, stale_scale: Tensor) -> "LocalQuadratic":
+        """Return the expansion with other parameters of the likelihood, for which it has to be computed again."""
+        return replace(self, model=self.model.with_likelihood(likelihood), stale_scale=stale_scale)
+
+    @property
+    def is_stale(self) -> bool:
+        return self.stale_scale is not None
 
     def for_many_values(self) -> "LocalQuadratic":
         """Return the same expansion, set up to be evaluated at many hyperparameters."""
@@ -51,7 +66,7 @@ class LocalQuadratic:
     @cached_property
     def curvature_scale(self) -> Tensor:
         """The factor [n_betas] on H in A: beta, for all but the empirical Fisher."""
-        return self.curvature_type.scale(self.model)
+        return self.curvature_type.scale(self.model) if self.stale_scale is None else self.stale_scale
 
     @cached_property
     @torch.inference_mode(False)  # a later prediction may need these tensors in a graph
@@ -71,6 +86,7 @@ class LocalQuadratic:
     @cached_property
     def error(self) -> float:
         """E of PRML 5.176, with the likelihood's constants."""
+        assert not self.is_stale
         return float(self.model.likelihood.error(self.statistics) + self.model.alpha @ self.squared_weights / 2)
 
     @property

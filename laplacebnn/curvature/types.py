@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from laplacebnn.core.errors import check_choice, check_count
@@ -11,6 +10,7 @@ from laplacebnn.core.random import generator_on
 from laplacebnn.core.serialize import loadable_option
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
+from laplacebnn.likelihoods.terms import Terms
 from laplacebnn.model.model import Model
 
 
@@ -31,9 +31,9 @@ class CurvatureType:
     #: The posterior precision is alpha I + beta^power H.
     beta_power = 1
 
-    def hessian_sqrt(self, likelihood: Likelihood, output: Tensor, y: Tensor) -> HessianSqrt:
+    def hessian_sqrt(self, terms: Terms, output: Tensor) -> HessianSqrt:
         """Return the B of each row."""
-        return likelihood.hessian_sqrt(output, y)
+        return terms.hessian_sqrt(output)
 
     def scale(self, model: Model) -> Tensor:
         """Return the factor [n_betas] on H in the posterior precision."""
@@ -89,8 +89,8 @@ class SampledFisher(CurvatureType):
     def __post_init__(self) -> None:
         check_count("samples", self.samples)
 
-    def hessian_sqrt(self, likelihood: Likelihood, output: Tensor, y: Tensor) -> HessianSqrt:
-        exact = likelihood.hessian_sqrt(output, y)
+    def hessian_sqrt(self, terms: Terms, output: Tensor) -> HessianSqrt:
+        exact = terms.hessian_sqrt(output)
         if exact.count <= self.samples:
             return exact
         # Random signs have the same mean as sampled labels, and far less variance where one class is nearly sure.
@@ -106,11 +106,8 @@ class EmpiricalFisher(CurvatureType):
     separates_betas = False
     beta_power = 2
 
-    @torch.enable_grad()
-    def hessian_sqrt(self, likelihood: Likelihood, output: Tensor, y: Tensor) -> HessianSqrt:
-        output = output.detach().requires_grad_()
-        gradient = torch.autograd.grad(likelihood.error_per_beta(output, y, 0), output)[0]
-        return HessianSqrt(gradient.flatten(1)[:, None])
+    def hessian_sqrt(self, terms: Terms, output: Tensor) -> HessianSqrt:
+        return terms.gradient_sqrt(output)
 
 
 CURVATURE_TYPES = {

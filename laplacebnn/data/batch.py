@@ -7,13 +7,14 @@ from torch import Tensor
 
 from laplacebnn.core.checks import fixed_direction
 from laplacebnn.data.inputs import Inputs, map_inputs, take_rows, tensors_of
+from laplacebnn.data.targets import Targets, Y, given_fields, join, values_of
 
 
 class Batch(NamedTuple):
     """Inputs and targets, with one row per example."""
 
     x: Inputs
-    y: Tensor
+    y: Y
 
     def take(self, rows: slice | Tensor) -> "Batch":
         """Return the rows that a slice or an index tensor selects."""
@@ -21,8 +22,9 @@ class Batch(NamedTuple):
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        """Every input tensor, followed by the targets."""
-        return (*tensors_of(self.x), self.y)
+        """Every input tensor, followed by the targets and by what is known of them."""
+        known = given_fields(self.y).values() if isinstance(self.y, Targets) else ()
+        return (*tensors_of(self.x), values_of(self.y), *known)
 
 
 def concatenate(batches: list[Batch]) -> Batch:
@@ -30,18 +32,18 @@ def concatenate(batches: list[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
     x = map_inputs(lambda *parts: torch.cat(parts), *(batch.x for batch in batches))
-    return Batch(x, torch.cat([batch.y for batch in batches]))
+    return Batch(x, join([batch.y for batch in batches]))
 
 
 def row_shapes(batch: Batch) -> list[torch.Size]:
     """Return the shape of one row of each tensor. Batches can be joined only if these are equal."""
-    return [tensor.shape[1:] for tensor in batch.tensors]
+    return [tensor.shape[1:] for tensor in (*tensors_of(batch.x), values_of(batch.y))]
 
 
 def content_hash(batch: Batch) -> Tensor:
-    """Return a number in [0, 1) for each row, which looks random and depends only on the row's values."""
+    """Return a number in [0, 1) for each row, which looks random and depends only on the row's inputs and values."""
     key = torch.zeros(len(batch.y), dtype=torch.float64, device=batch.y.device)
-    for tensor in batch.tensors:
+    for tensor in (*tensors_of(batch.x), values_of(batch.y)):
         rows = tensor.reshape(len(key), -1).double()
         key = 3**0.5 * key + rows @ fixed_direction(rows[0])
     return (1e4 * key.asinh()).remainder(1)

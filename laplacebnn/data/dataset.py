@@ -17,6 +17,8 @@ from laplacebnn.data.batch import Batch, concatenate, content_hash, row_shapes
 from laplacebnn.data.inputs import byte_size, column_names, is_array, map_inputs, row_size
 from laplacebnn.data.loaders import as_batch, is_empty, is_xy_pair, split_batch
 from laplacebnn.data.sampling import as_loader, one_pass
+from laplacebnn.data.targets import Targets, entrywise, given_fields, mapped, values_of, weight_of
+from laplacebnn.data.weights import WeightTally
 
 #: Data up to this size is copied into memory.
 MAX_CACHED_BYTES = 64 * 2**20
@@ -42,6 +44,8 @@ class Data(BaseData):
     prepare : callable
         `prepare(batch, first_row)` checks a batch and gives it the network's dtype and device. `first_row` is the
         batch's position in the data, for error messages. It does nothing until a `Problem` sets it.
+    checks_weights : bool
+        Whether the next whole pass is to check the weights. One shard of the rows cannot judge them.
     """
 
     def __init__(self, source: Any) -> None:
@@ -61,6 +65,7 @@ class Data(BaseData):
         self._started_pass: Iterator[Any] | None = itertools.chain([loaded], stream)
         self._cache: list[Batch] | None = None
         self._rows: int | None = None
+        self.checks_weights = True
         if self.in_memory:
             self._source = [self.first]
             self._started_pass = None
@@ -105,7 +110,10 @@ class Data(BaseData):
         buffer: list[Batch] = []
         buffered_rows = 0
         rows_read = 0
+        tally = WeightTally()
         for batch in self._cache or self._read():
+            if self.checks_weights:
+                tally.add(batch.y)
             max_rows = max(1, rows * row_size(self.first.x) // row_size(batch.x))
             for start in range(0, len(batch.y), max_rows):
                 piece = batch if len(batch.y) <= max_rows else batch.take(slice(start, start + max_rows))
@@ -126,6 +134,9 @@ class Data(BaseData):
                 "Pass a loader that yields the same rows each time, or a list of its batches."
             )
         self._rows = rows_read
+        if self.checks_weights:
+            self.checks_weights = False
+            tally.check()
         yield concatenate(buffer)
 
     def all_gather(self, items: list[Any]) -> list[Any]:
@@ -205,7 +216,7 @@ class Data(BaseData):
         if total_bytes > MAX_CACHED_BYTES:
             return self
         if any(row_shapes(batch) != row_shapes(batches[0]) for batch in batches):
-            return self._with_cache([Batch(map_inputs(Tensor.clone, x), y.clone()) for x, y in batches])
+            return self._with_cache([Batch(map_inputs(Tensor.clone, x), mapped(Tensor.clone, y)) for x, y in batches])
         table = concatenate(batches)
         order = _content_order(table) if ordered else torch.arange(len(table.y), device=table.y.device)
         # Indexing by a tensor copies, so the cache never shares the user's memory.
@@ -231,6 +242,7 @@ class Data(BaseData):
         data = copy.copy(self)
         data._cache = prepared
         data._source = None
+        data.checks_weights = False
         data._rows = sum(len(batch.y) for batch in prepared)
         data.first = prepared[0]
         data.in_memory = True
@@ -248,4 +260,8 @@ def _content_order(table: Batch) -> Tensor:
 
     It ignores the targets' signs, so that a fit to -y can mirror the fit to y exactly.
     """
-    return content_hash(table._replace(y=table.y.double().abs())).argsort(stable=True)
+    sizes = values_of(table.y).double().abs()
+    if isinstance(table.y, Targets):
+        # Rows may differ only in what is known of them. A missing value holds an arbitrary placeholder.
+        sizes = torch.stack([sizes * weight_of(table.y), *given_fields(entrywise(table.y)).values()], 1)
+    return content_hash(table._replace(y=sizes)).argsort(stable=True)

@@ -138,6 +138,8 @@ class ShardedData(BaseData):
     def __init__(self, communicator: Communicator, local: Data | None, example: Batch) -> None:
         self._communicator = communicator
         self._local = local
+        if local is not None:
+            local.checks_weights = False
         self._device = example.y.device
         self._rows: int | None = None
         self._last_estimate: list[Tensor] = []

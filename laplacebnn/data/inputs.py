@@ -99,7 +99,13 @@ def _column_as_floats(column: np.ndarray, description: str) -> np.ndarray:
         ) from error
 
 
-def check_finite(value: Tensor, name: str, first_row: int = 0, columns: Sequence[str] | None = None) -> None:
+def check_finite(
+    value: Tensor,
+    name: str,
+    first_row: int = 0,
+    columns: Sequence[str] | None = None,
+    remedy: str = "Drop or impute such rows.",
+) -> None:
     """Raise a ValueError that gives the row and column of the first NaN or infinity in `value`.
 
     `first_row` is the position of this batch in the whole data, and `columns` are the columns' names.
@@ -113,7 +119,7 @@ def check_finite(value: Tensor, name: str, first_row: int = 0, columns: Sequence
     if len(rest) == 1:
         column = columns[rest[0]] if columns else rest[0]
         position += f", column {column!r}"
-    raise ValueError(f"{name} holds {kind} at {position}. Drop or impute such rows.")
+    raise ValueError(f"{name} holds {kind} at {position}. {remedy}")
 
 
 def as_inputs(x: Any) -> Inputs:

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from laplacebnn.data.batch import Batch
-from laplacebnn.data.inputs import as_inputs, as_tensor, count_rows, is_array, map_inputs
+from laplacebnn.data.inputs import as_inputs, count_rows, is_array, map_inputs
+from laplacebnn.data.targets import as_targets, check_same_order
 
 #: The keys under which a dict batch may hold its targets.
 LABEL_KEYS = ("labels", "label")
@@ -57,7 +58,8 @@ def as_batch(loaded: Any) -> Batch:
         raise ValueError(
             'The data has no targets. Pass (x, y), or a loader whose batches are (x, y) or dicts with a "labels" entry.'
         )
-    batch = Batch(map_inputs(Tensor.detach, as_inputs(x)), as_tensor(y, "y").detach())
+    check_same_order(x, y)
+    batch = Batch(map_inputs(Tensor.detach, as_inputs(x)), as_targets(y))
     if count_rows(batch.x) != len(batch.y):
         raise ValueError(
             f"x has {count_rows(batch.x)} rows but y has {len(batch.y)}. Give them the same length, "

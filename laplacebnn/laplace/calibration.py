@@ -10,8 +10,12 @@ from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch
+from laplacebnn.data.targets import at_most_once, values_of
 from laplacebnn.likelihoods.calibration import Calibration, HeldOut
+from laplacebnn.likelihoods.hessian_sqrt import hessian_blocks
 from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.likelihoods.reestimation import in_float64
+from laplacebnn.likelihoods.terms import Terms, terms_of
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.prediction.linearised import covariance_numel, linearised_mixture
 
@@ -42,35 +46,30 @@ def leave_one_out_mixture(quadratic: LocalQuadratic, batch: Batch) -> OutputMixt
     """Return what the linearised network would predict for each of these training rows, had it not seen that row.
 
     With S = J A^-1 J' and L the Hessian of the row's error in its outputs, the covariance becomes (I - S L)^-1 S.
-    The output moves by that covariance times the gradient of the row's error.
+    The output moves by that covariance times the gradient of the row's error. Of a row with a weight above 1, one copy
+    is left out.
     """
     mixture = linearised_mixture(quadratic, batch.x)
     assert mixture.covariances is not None
     likelihood = mixture.likelihood
     output = mixture.means[0].double()
     covariance = mixture.covariances[0].double()
-    likelihood.check_shapes(output, batch.y)
+    likelihood.check_shapes(output, values_of(batch.y))
+    terms = terms_of(likelihood, in_float64(at_most_once(batch.y)))
     # Any other A does not hold L in full, so taking L out could leave a negative precision.
     if quadratic.curvature.is_full and quadratic.curvature_type.is_ggn:
-        covariance = _without_own_row(quadratic, output, covariance, batch.y)
-    with torch.enable_grad():
-        variable = output.clone().requires_grad_()
-        gradient = torch.autograd.grad(-likelihood.log_prob(variable, batch.y).sum(), variable)[0]
-    shift = covariance @ gradient.reshape(*covariance.shape[:-1], 1)
+        covariance = _without_own_row(quadratic, output, covariance, terms)
+    shift = covariance @ -terms.score(output).reshape(*covariance.shape[:-1], 1)
     mixture.means = (output + shift.view(output.shape))[None]
     mixture.covariances = covariance[None]
     return mixture
 
 
-def _without_own_row(quadratic: LocalQuadratic, output: Tensor, covariance: Tensor, y: Tensor) -> Tensor:
+def _without_own_row(quadratic: LocalQuadratic, output: Tensor, covariance: Tensor, terms: Terms) -> Tensor:
     """Return (I - S L)^-1 S, for the blocks S [n, G, g, g] of `covariance`."""
-    blocks, block_size = covariance.shape[1:3]
-    hessian_sqrt = quadratic.model.likelihood.hessian_sqrt(output, y)
-    eye = torch.eye(block_size, device=output.device).to(output)
-    # Column k of every block of L, from one product with the k-th unit vector of every block.
-    units = eye.repeat(1, blocks)[:, None].expand(-1, len(output), -1)
-    columns = [(hessian_sqrt.matvec(unit).view(output.shape) * quadratic.curvature_scale).flatten(1) for unit in units]
-    hessian = torch.stack(columns, -1).view(covariance.shape)
+    eye = torch.eye(covariance.shape[-1], device=output.device).to(output)
+    betas = quadratic.curvature_scale.expand(output.shape).reshape(covariance.shape[:-1])
+    hessian = hessian_blocks(terms.hessian_sqrt(output), covariance) * betas[..., None]
     widened = torch.linalg.solve_ex((1 + 1e-9) * eye - covariance @ hessian, covariance).result
 
     # Leaving out a row that was in the fit can only raise its variances.

@@ -1,6 +1,7 @@
 """A temperature that undoes a linearised classifier's underconfidence, found from its training rows alone."""
 
 import math
+from typing import Any
 
 import torch
 from scipy import optimize
@@ -9,6 +10,7 @@ from torch import Tensor
 from laplacebnn.core.errors import TooLargeError
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.data.targets import weight_of
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration, HeldOut, calibrated
 from laplacebnn.model.problem import Problem
 from laplacebnn.prediction.linearised import covariance_numel, linearised_mixture
@@ -33,15 +35,15 @@ def match_confidence(quadratic: LocalQuadratic, problem: Problem, tolerance: flo
     """
     rows = _affordable_rows(quadratic, problem)
     batches = _predict(quadratic, problem, rows) if rows else []
-    if sum(y.numel() for _, y in batches) < LEAST_LABELS:
+    if sum(float(weight_of(y).sum()) for _, y in batches) < LEAST_LABELS:
         return UNCALIBRATED
     likelihood = quadratic.model.likelihood
     own = [HeldOut(likelihood.predictive(mixture.means, None), y) for mixture, y in batches]
     target = _target_confidence(*_class_table(own, UNCALIBRATED))
 
     def shortfall(log_temperature: float) -> float:
-        probs, _ = _class_table(batches, Calibration(math.exp(log_temperature)))
-        return target - float(probs.amax(1).mean())
+        probs, _, shares = _class_table(batches, Calibration(math.exp(log_temperature)))
+        return target - float(shares @ probs.amax(1))
 
     highest = math.log(HIGHEST_TEMPERATURE)
     if not shortfall(0) > tolerance:
@@ -51,7 +53,7 @@ def match_confidence(quadratic: LocalQuadratic, problem: Problem, tolerance: flo
     return Calibration(math.exp(optimize.brentq(shortfall, 0, highest, xtol=1e-4)))
 
 
-def _target_confidence(probs: Tensor, labels: Tensor) -> float:
+def _target_confidence(probs: Tensor, labels: Tensor, shares: Tensor) -> float:
     """Return the mean confidence to aim for, given the network's own probabilities [n, classes] of training labels.
 
     It is the network's own, but no more than its accuracy. A network that has memorised its rows is sure of them all,
@@ -60,9 +62,9 @@ def _target_confidence(probs: Tensor, labels: Tensor) -> float:
     """
     confidence, predicted = probs.max(1)
     doubt = 1 - confidence
-    share_near_boundary = float(doubt.mean().square() / doubt.square().mean().clamp(min=1e-300))
+    share_near_boundary = float((shares @ doubt).square() / (shares @ doubt.square()).clamp(min=1e-300))
     allowance = min(share_near_boundary / 3, LARGEST_ALLOWANCE)
-    return min(float(confidence.mean()), float((predicted == labels).double().mean()), 1 - allowance)
+    return min(float(shares @ confidence), float(shares @ (predicted == labels).double()), 1 - allowance)
 
 
 def _affordable_rows(quadratic: LocalQuadratic, problem: Problem) -> int:
@@ -90,8 +92,9 @@ def _predict(quadratic: LocalQuadratic, problem: Problem, rows: int) -> list[Hel
     return batches
 
 
-def _class_table(batches: list[HeldOut], calibration: Calibration) -> tuple[Tensor, Tensor]:
-    """Return the probabilities [n, classes] under `calibration`, and the labels [n]."""
-    tables = [mixture.likelihood.class_table(mixture.probs(), y) for mixture, y in calibrated(batches, calibration)]
-    probs, labels = zip(*tables)
-    return torch.cat(probs), torch.cat(labels)
+def _class_table(batches: list[HeldOut], calibration: Calibration) -> tuple[Tensor, ...]:
+    """Return the probabilities [n, classes] under `calibration`, the labels [n], and their shares of the weight."""
+    likelihood: Any = batches[0].mixture.likelihood
+    tables = [likelihood.weighted_class_table(mixture.probs(), y) for mixture, y in calibrated(batches, calibration)]
+    probs, labels, weights = map(torch.cat, zip(*tables))
+    return probs, labels, weights / weights.sum()

@@ -7,7 +7,9 @@ from laplacebnn.core.errors import ConvergenceWarning, warn
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.inputs import Inputs, take_rows
-from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.data.targets import row_weights
+from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.likelihoods.terms import terms_of
 from laplacebnn.model.batched import BatchedNetwork
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
@@ -25,11 +27,12 @@ def explains_little(problem: Problem, quadratic: LocalQuadratic) -> bool:
     likelihood = quadratic.model.likelihood
 
     def output_sums(batch: Batch) -> list[Tensor]:
-        output = problem.network.run(batch.x).flatten(0, -2)
-        return [output.sum(0), output.new_tensor(len(output))]
+        output = problem.network.run(batch.x)
+        weights = row_weights(batch.y).to(output).repeat_interleave(output.shape[1:-1].numel())
+        return [weights @ output.flatten(0, -2), weights.sum()]
 
     def statistics_of_mean(batch: Batch) -> list[LossStatistics]:
-        return [likelihood.statistics(mean_output.expand_as(problem.network.run(batch.x)), batch.y)]
+        return [terms_of(likelihood, batch.y).statistics(mean_output.expand_as(problem.network.run(batch.x)))]
 
     with torch.no_grad(), problem.network.use_weights(quadratic.model.weights):
         total, count = problem.sum(output_sums)

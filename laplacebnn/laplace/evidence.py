@@ -9,12 +9,13 @@ from torch import Tensor
 from laplacebnn.core.errors import check_choice, check_count
 from laplacebnn.core.serialize import loadable_option
 from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.likelihoods.base import TUNABLE_NAMES
 
 
 @loadable_option
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
-    """Choose alpha and beta from the training data by the evidence.
+    """Choose alpha, beta and any other parameters of the likelihood from the training data by the evidence.
 
     Parameters
     ----------
@@ -22,8 +23,9 @@ class Evidence:
         Re-estimation does not climb the evidence: past a peak the network overfits. "best" takes the round
         with the highest evidence, finds the mode there, and raises alpha while that helps. "last" iterates
         to the textbook fixed point.
-    fixed : tuple of {"alpha", "beta"}
-        Hyperparameters to hold at their given values.
+    fixed : str or tuple of str
+        Hyperparameters to hold at their given values: "alpha", "beta", or one of a likelihood's `tuned_parameters`,
+        such as "dispersion".
     warmup : int
         Rounds of weight updates before the first re-estimation.
     max_rounds : int
@@ -39,7 +41,7 @@ class Evidence:
         object.__setattr__(self, "fixed", (self.fixed,) if isinstance(self.fixed, str) else tuple(self.fixed))
         check_choice("keep", self.keep, ("best", "last"))
         for name in self.fixed:
-            check_choice("fixed", name, ("alpha", "beta"))
+            check_choice("fixed", name, ("alpha", "beta", *TUNABLE_NAMES))
         check_count("warmup", self.warmup, minimum=0)
         check_count("max_rounds", self.max_rounds)
 

@@ -1,10 +1,11 @@
 """The record of how a Laplace fit went."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from laplacebnn.core.serialize import State
 from laplacebnn.data.batch import Batch
+from laplacebnn.data.targets import Targets, assemble, given_fields
 from laplacebnn.laplace.evidence import Round
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
 from laplacebnn.optimize.base import Optimizer, OptimizeResult
@@ -48,7 +49,7 @@ class FitInfo:
         return {
             "report": {key: getattr(self, name) for name, key in _REPORT_KEYS.items()},
             "history": [list(entry) for entry in self.history],
-            "recalled": None if self.replay_rows is None else list(self.replay_rows),
+            "recalled": None if self.replay_rows is None else _rows_to_state(self.replay_rows),
         }
 
     @classmethod
@@ -57,9 +58,18 @@ class FitInfo:
             raise TypeError("The calibration is not a Calibration.")
         return cls(
             history=tuple(Round(*entry) for entry in state["history"]),
-            replay_rows=None if state["recalled"] is None else Batch(*state["recalled"]),
+            replay_rows=None if state["recalled"] is None else _rows_from_state(*state["recalled"]),
             **{name: state["report"][key] for name, key in _REPORT_KEYS.items()},
         )
+
+
+def _rows_to_state(rows: Batch) -> list[Any]:
+    x, y = rows
+    return [x, y.values, given_fields(y)] if isinstance(y, Targets) else [x, y]
+
+
+def _rows_from_state(x: Any, values: Any, fields: Any = None) -> Batch:
+    return Batch(x, assemble(values, fields) if fields else values)
 
 
 #: The key of each field in a saved state.

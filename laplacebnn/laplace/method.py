@@ -14,14 +14,15 @@ from laplacebnn.curvature.types import as_curvature_type
 from laplacebnn.laplace.confidence import match_confidence
 from laplacebnn.laplace.density import fit_density
 from laplacebnn.laplace.diagnostics import check_hyperparameters, check_mode, check_structure
-from laplacebnn.laplace.evidence import Evidence, Round
+from laplacebnn.laplace.evidence import Evidence, Round, Step
 from laplacebnn.laplace.fit_info import FitInfo
+from laplacebnn.laplace.parameters import names_without_formula
 from laplacebnn.laplace.posterior import LaplacePosterior
-from laplacebnn.laplace.residuals import check_residuals
+from laplacebnn.laplace.residuals import check_chi_square, check_residuals, gamma_share
 from laplacebnn.laplace.stages import EvidenceFit, tune_at_fixed_weights
 from laplacebnn.laplace.updating import sample_replay_rows
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
-from laplacebnn.model.data_checks import DataMoments
+from laplacebnn.model.data_checks import DataMoments, check_likelihood_fits
 from laplacebnn.model.density import Density
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.model.log_joint import DensityLogJoint
@@ -133,16 +134,24 @@ class Laplace(Method):
     ) -> tuple[LocalQuadratic, bool, tuple[Round, ...]]:
         """Maximise the evidence at fixed weights. `problem` has the training rows, if they are at hand."""
         likelihood = quadratic.model.likelihood
-        if not (likelihood.has_beta and likelihood.has_own_log_prob) or "beta" in fixed:
-            return tune_at_fixed_weights(quadratic, fixed)
-        # The curvature of such a likelihood need not be proportional to beta, so each round computes it again.
+        names = names_without_formula(quadratic, fixed)
+        if likelihood.has_beta and likelihood.has_own_log_prob and "beta" not in fixed:
+            names.append("beta")  # the curvature of such a likelihood need not be proportional to beta
+        if not names:
+            return tune_at_fixed_weights(quadratic, fixed, None, lambda current: current)
+        expand = self._expansion_from_rows(problem, names)
+        return tune_at_fixed_weights(quadratic, fixed, problem, expand)
+
+    def _expansion_from_rows(self, problem: Problem | None, names: list[str]) -> Step:
+        """Return a function that computes an expansion again, as a new value of one of the named parameters needs."""
         if problem is None or problem.data.one_shot:
             raise ValueError(
-                f"{type(likelihood).__name__} has its own log_prob, so a new beta needs more passes over the training "
-                'rows. Fit again on a list of batches, or hold beta with Evidence(fixed=("beta",)).'
+                f"Under this likelihood and these targets, a new {names[0]} needs more passes over the training rows, "
+                "which are not at hand. Fit again on a list of batches, or hold it with "
+                f"Evidence(fixed={tuple(dict.fromkeys(names))!r})."
             )
         operator = self._operator(problem)
-        return tune_at_fixed_weights(quadratic, fixed, lambda current: operator.expand(current.model))
+        return lambda current: operator.expand(current.model)
 
     def _calibration(self, quadratic: LocalQuadratic, problem: Problem) -> Calibration:
         """Return the temperature, if any, of a posterior whose alpha the evidence has chosen."""
@@ -156,6 +165,9 @@ class Laplace(Method):
         """Check the result of a fit, and return its posterior."""
         check_structure(quadratic)
         info = replace(info, replay_rows=sample_replay_rows(problem))
+        if self.tune is not None or self.optimizer is not None:
+            check_chi_square(quadratic)
+            check_likelihood_fits(problem, quadratic.model, lambda: gamma_share(quadratic))
         if self.tune is not None:
             check_residuals(problem, quadratic, self.tune.fixed, self.optimizer is not None)
             info = replace(info, calibration=self._calibration(quadratic, problem))

@@ -25,9 +25,10 @@ from laplacebnn.data.inputs import as_tensor
 from laplacebnn.laplace.diagnostics import check_linearity
 from laplacebnn.laplace.evidence import Round
 from laplacebnn.laplace.fit_info import FitInfo
+from laplacebnn.laplace.residuals import reduced_chi_square
 from laplacebnn.laplace.updating import add_rows
-from laplacebnn.likelihoods.base import LossStatistics
 from laplacebnn.likelihoods.calibration import UNCALIBRATED
+from laplacebnn.likelihoods.statistics import LossStatistics
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize import check_optimizer
@@ -96,6 +97,10 @@ class LaplacePosterior(Posterior):
     @full_precision()
     def log_evidence_at(self, *, alpha: Any = None, beta: Any = None) -> float:
         """Return the log evidence at other hyperparameters, with the same weights and curvature."""
+        if beta is not None and not self._quadratic.statistics.hold_at_any_beta:
+            expand = self._method._expansion_from_rows(self._problem, ["beta"])
+            with differentiable(), seeded(0, self.model.device):
+                return expand(self._quadratic.at(alpha, beta)).log_evidence
         if beta is not None:
             self._quadratic.curvature_type.check_beta_can_change(self.model.likelihood)
         return self._quadratic.for_many_values().at(alpha, beta).log_evidence
@@ -210,7 +215,7 @@ class LaplacePosterior(Posterior):
     def update(
         self, data: Any, *, optimizer: Any = "auto", seed: int | None = 0, progress: bool = True
     ) -> "LaplacePosterior":
-        """Return the posterior after more rows, at the same alpha and beta. Its evidence is that of all rows so far.
+        """Return the posterior after more rows, at the same hyperparameters. Its evidence is that of all rows so far.
 
         The earlier rows enter by their quadratic expansion, so they are not needed. Kronecker factors add factor by
         factor, and `LowRank` is cut back to its rank; the other structures add exactly. The expansion holds only
@@ -247,8 +252,7 @@ class LaplacePosterior(Posterior):
         lines["alpha"] = _format_by_group(self.groups, self.alpha)
         if not info.hyperparameters_converged:
             lines["alpha"] += " (NOT converged)"
-        if self.beta is not None:
-            lines["beta"] = f"{listed(self.model.betas)} (noise scale {listed(self.model.betas.rsqrt())})"
+        lines |= self._likelihood_summary()
         lines["gamma"] = f"{self.gamma.sum():,.1f} of {self.model.dim:,} weights are well determined"
         lines["log evidence"] = f"{self.log_evidence:,.2f}"
         if self.calibration != UNCALIBRATED:
@@ -256,6 +260,19 @@ class LaplacePosterior(Posterior):
         elif self.model.likelihood.is_classification:
             lines["calibration"] = "none: the textbook predictive"
         return "Laplace", lines
+
+    def _likelihood_summary(self) -> dict[str, str]:
+        likelihood = self.model.likelihood
+        betas = self.model.betas
+        lines = {name: f"{value:.4g}" for name, value in likelihood.parameter_values().items()}
+        chi_square, dof = reduced_chi_square(self._quadratic)
+        if likelihood.needs_sigma:
+            lines["beta"] = "inf (sigma is all the noise)"
+            lines["reduced chi-square"] = f"{chi_square:.3g} on {dof:,.1f} degrees of freedom"
+        elif likelihood.has_beta:
+            scale = "noise scale" if math.isnan(dof) else "scatter beyond sigma"
+            lines["beta"] = f"{listed(betas)} ({scale} {listed(betas.rsqrt())})"
+        return lines
 
     def to_state(self) -> State:
         """Return the state, in which the curvature is not factorised, so that it can still be tuned and updated."""
@@ -268,7 +285,7 @@ class LaplacePosterior(Posterior):
                 "method": self._method,
                 "fast_layers": [layer.name for layer in quadratic.curvature.jacobians.layers],
                 "curvature": quadratic.curvature.to_state(),
-                "misfit": [statistics.total, statistics.count, statistics.rows],
+                "misfit": [statistics.total, statistics.count, statistics.rows, statistics.chi_square],
                 "spectral": quadratic.use_eigenvalues,
             }
         )

@@ -3,19 +3,17 @@
 import math
 
 import torch
+from scipy import special
 from torch import Tensor
 
 from laplacebnn.core.errors import FitWarning, warn
-from laplacebnn.core.memory import batch_rows
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.data.batch import Batch, concatenate, content_hash, row_shapes
-from laplacebnn.data.inputs import row_size
-from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.model.data_checks import FAR_FROM_UNIT
+from laplacebnn.data.batch import Batch, content_hash
+from laplacebnn.data.targets import is_measured, values_of
+from laplacebnn.likelihoods.terms import terms_of
+from laplacebnn.model.data_checks import FAR_FROM_UNIT, RESIDUAL_ROWS
 from laplacebnn.model.problem import Problem
 
-#: About this many training rows are examined, or fewer if their inputs are large.
-RESIDUAL_ROWS = 2000
 #: A sign counts only if it lies this many standard errors from what chance would give.
 SIGNIFICANT = 3.5
 #: The factor by which error bars must be off before a warning is worth giving.
@@ -24,6 +22,10 @@ MISLEADING = 1.5
 OUTLIER_FACTOR = 4.0
 #: A fit whose outputs vary by less than this share of the targets' variance is a constant.
 CONSTANT_SHARE = 0.01
+#: A chi-square is implausible if a more extreme one has this probability.
+IMPLAUSIBLE = 1e-3
+#: With many points that is not enough, and it must also be this many times its degrees of freedom.
+LARGE_CHI_SQUARE = 1.2
 
 
 class NoSignalWarning(FitWarning):
@@ -36,26 +38,66 @@ def check_residuals(problem: Problem, quadratic: LocalQuadratic, fixed: tuple[st
     chose_prior_and_weights = searched and "alpha" not in fixed
     if problem.example_output.ndim != 2 or not (model.likelihood.has_beta or chose_prior_and_weights):
         return
-    batches = problem.sample(min(RESIDUAL_ROWS, batch_rows(row_size(problem.example_batch.x), model.device)))
-    if not batches or any(row_shapes(batch) != row_shapes(batches[0]) for batch in batches):
+    sample = problem.sample_outputs(model.weights, RESIDUAL_ROWS)
+    if sample is None:
         return
-    batch = concatenate(batches)
-    with torch.no_grad():
-        pieces = torch.arange(len(batch.y), device=model.device).split(batch_rows(problem.row_numel, model.device))
-        output = torch.cat([problem.network(model.weights, batch.take(rows).x) for rows in pieces])
+    batch, output = sample
     if chose_prior_and_weights and problem.linear and isinstance(batch.x, Tensor) and batch.x.ndim == 2:
-        _check_small_columns(model.likelihood, batch.x.double(), output, batch.y)
+        _check_small_columns(batch.x.double(), terms_of(model.likelihood, batch.y).score(output).double())
     if not model.likelihood.has_beta:
         return
+    # The other checks take each row once, and only the rows whose values were all measured.
+    whole = is_measured(batch.y).all(1)
+    y = model.likelihood.on_output_scale(values_of(batch.y))[whole]
+    output = output[whole]
     if chose_prior_and_weights and not problem.linear:
-        check_signal(output, batch.y)
-    if "beta" not in fixed:
-        residuals = (batch.y - output).double()
-        _check_repeats(batch)
+        check_signal(output, y)
+    if "beta" not in fixed and quadratic.statistics.hold_at_any_beta:
+        residuals = (y - output).double()
+        if isinstance(batch.y, Tensor):
+            _check_repeats(batch)
         if len(model.betas) == 1:
-            _check_noise_by_output(residuals, float(quadratic.gamma.sum()) / float(quadratic.statistics.count.sum()))
+            _check_noise_by_output(residuals, gamma_share(quadratic))
         if model.likelihood.error_is_linear_in_beta:
             _check_outliers(residuals)
+
+
+def gamma_share(quadratic: LocalQuadratic) -> float:
+    """Return gamma / N: the share of the residuals' variance that the fit has taken up."""
+    return float(quadratic.gamma.sum()) / float(quadratic.statistics.count.sum())
+
+
+def reduced_chi_square(quadratic: LocalQuadratic) -> tuple[float, float]:
+    """Return chi-square over its degrees of freedom N - gamma, and those. Both are NaN if no value has a sigma."""
+    if quadratic.statistics.hold_at_any_beta:
+        return math.nan, math.nan
+    chi_square, count = torch.stack(quadratic.statistics.chi_square).sum(0).tolist()
+    if not count:
+        return math.nan, math.nan
+    dof = count * (1 - gamma_share(quadratic))
+    return chi_square / dof if dof > 0 else math.nan, dof
+
+
+def check_chi_square(quadratic: LocalQuadratic) -> None:
+    """Warn if the residuals are implausibly large for sigma as all the noise, or implausibly small for it at all."""
+    ratio, dof = reduced_chi_square(quadratic)
+    if not dof >= 1:
+        return
+    found = f"The reduced chi-square is {ratio:.3g} on {dof:,.1f} degrees of freedom"
+    if (
+        quadratic.model.likelihood.needs_sigma
+        and special.chdtrc(dof, ratio * dof) < IMPLAUSIBLE
+        and ratio > LARGE_CHI_SQUARE
+    ):
+        warn(
+            f"{found}, so the points scatter more than sigma allows, or the model misses something, and the error bars "
+            "are too narrow. Give a finite beta, as in Gaussian(), and the evidence chooses the further scatter."
+        )
+    if special.chdtr(dof, ratio * dof) < IMPLAUSIBLE and ratio < 1 / MISLEADING:
+        warn(
+            f"{found}, so the points scatter less than sigma says, and the error bars are too wide. Check that sigma "
+            "is a standard deviation, in the units of the targets."
+        )
 
 
 def check_signal(output: Tensor, y: Tensor) -> None:
@@ -69,8 +111,7 @@ def check_signal(output: Tensor, y: Tensor) -> None:
         )
 
 
-@torch.enable_grad()
-def _check_small_columns(likelihood: Likelihood, x: Tensor, output: Tensor, y: Tensor) -> None:
+def _check_small_columns(x: Tensor, scores: Tensor) -> None:
     """Warn if a linear model leaves out an input in small units, whose weight would have to be larger than the others.
 
     This is a score test: the correlation of that input with the gradient of the log-likelihood in the outputs.
@@ -79,8 +120,6 @@ def _check_small_columns(likelihood: Likelihood, x: Tensor, output: Tensor, y: T
     small = ((std > 0) & (std * FAR_FROM_UNIT < max(1.0, float(std.max())))).nonzero()[:, 0]
     if not len(small):
         return
-    output = output.detach().requires_grad_()
-    scores = torch.autograd.grad(likelihood.log_prob(output, y).sum(), output)[0].double()
     columns = (x[:, small] - x[:, small].mean(0)) / std[small]
     z = (columns.T @ scores / scores.norm(dim=0)).nan_to_num(0).abs()
     # The largest of many is larger by chance.
@@ -126,7 +165,7 @@ def _check_repeats(batch: Batch) -> None:
     """Warn if most rows are exact copies. Real replicates would have the same inputs and other targets."""
     rows = len(batch.y)
     distinct = len((1e6 * content_hash(batch)).round().unique())
-    distinct_inputs = len((1e6 * content_hash(batch._replace(y=0 * batch.y))).round().unique())
+    distinct_inputs = len((1e6 * content_hash(batch._replace(y=0 * values_of(batch.y)))).round().unique())
     if 10 <= distinct < 0.6 * rows and distinct < 1.1 * distinct_inputs:
         warn(
             f"Each row appears about {rows / distinct:.1f} times with the very same target. Copies count as "

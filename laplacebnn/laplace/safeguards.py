@@ -12,7 +12,7 @@ from torch.nn import functional
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.laplace.diagnostics import explains_little
 from laplacebnn.laplace.evidence import Step
-from laplacebnn.laplace.updates import LARGEST, MacKayUpdate, hyperparameters, log_change
+from laplacebnn.laplace.updates import LARGEST, MacKayUpdate, hyperparameters, log_change, with_hyperparameters
 from laplacebnn.model.data_checks import DataMoments
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
@@ -75,12 +75,12 @@ def tie_input_alphas(update: MacKayUpdate, rounds: int) -> Step:
         squared_weights = quadratic.squared_weights.clone()
         gamma[inputs] = gamma[inputs].sum()
         squared_weights[inputs] = squared_weights[inputs].sum()
-        return quadratic.at(update.alpha(quadratic.model.alpha, gamma, squared_weights), update.beta(quadratic))
+        return update.with_alpha(quadratic, update.alpha(quadratic.model.alpha, gamma, squared_weights))
 
     return tied_update
 
 
-def shorten_by_secant(update: Step) -> Step:
+def shorten_by_secant(update: MacKayUpdate) -> Step:
     """Return an update that shortens each step by a secant estimate. At fixed weights the plain rule overshoots."""
     last_change: Tensor | float = math.nan
     last_step: Tensor | float = math.nan
@@ -91,8 +91,7 @@ def shorten_by_secant(update: Step) -> Step:
         step = (last_step / (last_change - change)).nan_to_num(2 / 3).clamp(0.3, 1.0) * change
         last_change = change
         last_step = step
-        alpha, beta = (hyperparameters(quadratic) * step.exp()).tensor_split([len(quadratic.model.groups)])
-        return quadratic.at(alpha, beta if quadratic.model.likelihood.has_beta else None)
+        return with_hyperparameters(quadratic, hyperparameters(quadratic) * step.exp(), update.fixed)
 
     return shortened_update
 
@@ -141,7 +140,7 @@ def climb(result: OptimizeResult, minimize: Minimize, update: MacKayUpdate, reco
     for _ in range(MAX_CLIMBS):
         current = result.quadratic
         record("climb", current)
-        trial = minimize(current.at(CLIMB_FACTOR * current.model.alpha, update.beta(current)))
+        trial = minimize(update.with_alpha(current, CLIMB_FACTOR * current.model.alpha))
         if trial.quadratic.log_evidence < current.log_evidence + TOLERANCE:
             record("climb", trial.quadratic)
             break

@@ -10,6 +10,7 @@ from laplacebnn.laplace.evidence import Evidence, Round, Step, evidence_loop
 from laplacebnn.laplace.updates import CONVERGED_CHANGE, FixedPointTest, MacKayUpdate
 from laplacebnn.model.data_checks import DataMoments
 from laplacebnn.model.model import Model
+from laplacebnn.model.problem import Problem
 from laplacebnn.optimize.base import Callback, Optimizer, OptimizeResult, OptimizerState
 from laplacebnn.optimize.objective import Objective
 
@@ -39,7 +40,7 @@ class EvidenceFit:
         self.history: list[Round] = []
         # A linear model does not overfit past a peak of the evidence: its fixed point is the peak.
         self._keep_best = options.keep == "best" and not objective.linear
-        self._update = MacKayUpdate(options.fixed, beta_ceiling=safeguards.beta_ceiling(moments))
+        self._update = MacKayUpdate(options.fixed, safeguards.beta_ceiling(moments), self._problem)
 
     def run(self) -> EvidenceResult:
         result = self._fit_from(self._problem.model, "round", self._options.warmup)
@@ -126,16 +127,16 @@ class EvidenceFit:
 
 
 def tune_at_fixed_weights(
-    start: LocalQuadratic, fixed: tuple[str, ...], expand: Step = lambda quadratic: quadratic
+    start: LocalQuadratic, fixed: tuple[str, ...], problem: Problem | None, expand: Step
 ) -> tuple[LocalQuadratic, bool, tuple[Round, ...]]:
     """Maximise the evidence over alpha and beta. Return the result, whether it converged, and the rounds.
 
-    `expand` brings the curvature up to date, where it depends on the hyperparameters.
+    `expand` brings the curvature up to date, where it depends on the hyperparameters. Only then is `problem` used.
     """
-    if "beta" not in fixed:
+    if "beta" not in fixed and start.statistics.hold_at_any_beta:
         start.curvature_type.check_beta_can_change(start.model.likelihood)
     start = start.for_many_values()
-    update = MacKayUpdate(fixed)
+    update = MacKayUpdate(fixed, problem=problem)
     stop = FixedPointTest(update, 1e-10 if start.use_eigenvalues else 1e-7)
     history = []
     result, _ = evidence_loop(

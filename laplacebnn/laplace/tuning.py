@@ -11,7 +11,8 @@ from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.distributed import synchronized
 from laplacebnn.laplace.calibration import calibrate_by_leave_one_out
 from laplacebnn.laplace.diagnostics import check_hyperparameters
-from laplacebnn.laplace.evidence import Evidence, Round
+from laplacebnn.laplace.evidence import Evidence, Round, Step
+from laplacebnn.laplace.parameters import names_without_formula
 from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.laplace.validation import tune_on_validation
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
@@ -58,7 +59,7 @@ def tune(
             progress_bar("Tuning", progress, unit=" trials") as bar,
         ):
             quadratic, calibration, _ = tune_on_validation(
-                quadratic, posterior.calibration, fixed, validation, bar.update
+                quadratic, posterior.calibration, fixed, validation, bar.update, _expansion_for_beta(posterior, fixed)
             )
         converged = True
         rounds = (Round.of("tune", quadratic),)
@@ -74,6 +75,13 @@ def tune(
     tuned = LaplacePosterior(quadratic, posterior._method, info, posterior._problem)
     tuned._seconds = posterior._seconds
     return tuned
+
+
+def _expansion_for_beta(posterior: LaplacePosterior, fixed: tuple[str, ...]) -> Step:
+    """Return a function that brings an expansion up to date with a new beta. Refuse if that needs missing rows."""
+    if "beta" not in names_without_formula(posterior._quadratic, fixed):
+        return lambda quadratic: quadratic
+    return posterior._method._expansion_from_rows(posterior._problem, ["beta"])
 
 
 def _calibration_after_tuning(posterior: LaplacePosterior, tuned: LocalQuadratic) -> Calibration:

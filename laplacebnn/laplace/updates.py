@@ -1,13 +1,17 @@
 """MacKay's re-estimation of alpha and beta (PRML 5.178 and 5.180), and the test that it has reached a fixed point."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.laplace.evidence import Step
+from laplacebnn.laplace.parameters import names_without_formula, reestimate
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.model.problem import Problem
 
 #: alpha and beta stay between the inverse of this and this.
 LARGEST = 1e30
@@ -23,16 +27,37 @@ class MacKayUpdate:
 
     Attributes
     ----------
-    fixed : tuple of {"alpha", "beta"}
+    fixed : tuple of str
     beta_ceiling : float
+    problem : Problem, optional
+        The training rows. A parameter of the likelihood that has no formula needs them, and leaves the result stale.
     """
 
     fixed: tuple[str, ...] = ()
     beta_ceiling: float = LARGEST
+    problem: Problem | None = None
+    #: The last pass over the rows, since the test for a fixed point asks for the same update as the loop.
+    _passes: WeakKeyDictionary[LocalQuadratic, tuple[Likelihood, Tensor]] = field(default_factory=WeakKeyDictionary)
 
     def __call__(self, quadratic: LocalQuadratic) -> LocalQuadratic:
         alpha = self.alpha(quadratic.model.alpha, quadratic.gamma, quadratic.squared_weights)
-        return quadratic.at(alpha, self.beta(quadratic))
+        return self.with_alpha(quadratic, alpha)
+
+    def with_alpha(self, quadratic: LocalQuadratic, alpha: Tensor) -> LocalQuadratic:
+        """Return the expansion with this alpha, and with the likelihood's parameters re-estimated."""
+        names = names_without_formula(quadratic, self.fixed)
+        if not names:
+            return quadratic.at(alpha, self.beta(quadratic))
+        if quadratic not in self._passes:
+            assert self.problem is not None
+            self._passes[quadratic] = reestimate(quadratic, self.problem, names)
+        likelihood, scale = self._passes[quadratic]
+        if "beta" in names:
+            likelihood = likelihood.with_beta(likelihood.betas(alpha.device).clamp(1 / LARGEST, self.beta_ceiling))
+        elif (beta := self.beta(quadratic)) is not None:
+            likelihood = likelihood.with_beta(beta)
+            scale = scale * (beta / quadratic.model.betas) ** quadratic.curvature_type.beta_power
+        return quadratic.at(alpha).with_likelihood(likelihood, scale)
 
     def alpha(self, old: Tensor, gamma: Tensor, squared_weights: Tensor) -> Tensor:
         """Return alpha = gamma / w'w for each group (PRML 5.178)."""
@@ -64,8 +89,23 @@ def em_beta(old: Tensor, count: Tensor, gamma: Tensor, squares: Tensor) -> Tenso
 
 
 def hyperparameters(quadratic: LocalQuadratic) -> Tensor:
-    """Return the alphas and then the betas, as one vector."""
-    return torch.cat([quadratic.model.alpha, quadratic.model.betas])
+    """Return the alphas, the betas and then the likelihood's other parameters, as one vector."""
+    model = quadratic.model
+    others = model.betas.new_tensor(list(model.likelihood.parameter_values().values()))
+    return torch.cat([model.alpha, model.betas, others])
+
+
+def with_hyperparameters(quadratic: LocalQuadratic, values: Tensor, fixed: tuple[str, ...]) -> LocalQuadratic:
+    """Return the expansion at a vector like that of `hyperparameters`."""
+    likelihood = quadratic.model.likelihood
+    alpha, beta, others = values.split(
+        [len(quadratic.gamma), len(quadratic.model.betas), len(likelihood.tuned_parameters)]
+    )
+    quadratic = quadratic.at(alpha, beta if likelihood.has_beta and "beta" not in fixed else None)
+    if set(likelihood.tuned_parameters) <= set(fixed):
+        return quadratic
+    likelihood = quadratic.model.likelihood.with_parameters(**dict(zip(likelihood.tuned_parameters, others.tolist())))
+    return quadratic.with_likelihood(likelihood, quadratic.curvature_scale)
 
 
 def log_change(old: LocalQuadratic, new: LocalQuadratic) -> Tensor:

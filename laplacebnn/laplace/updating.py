@@ -15,9 +15,12 @@ from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures.base import Structure
 from laplacebnn.data.batch import Batch, concatenate, row_shapes
 from laplacebnn.data.inputs import byte_size
+from laplacebnn.data.targets import weight_of
 from laplacebnn.laplace.diagnostics import check_mode, check_structure
 from laplacebnn.laplace.evidence import Round
 from laplacebnn.laplace.fit_info import FitInfo
+from laplacebnn.laplace.residuals import check_chi_square
+from laplacebnn.likelihoods.terms import terms_of
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 from laplacebnn.model.tracing import example_rows
@@ -58,6 +61,7 @@ def add_rows(
     replay_rows = sample_replay_rows(problem, info.replay_rows, earlier_share)
     quadratic.statistics.check_finite()
     check_structure(quadratic)
+    check_chi_square(quadratic)
     return quadratic, replace(info, history=(*info.history, Round.of("update", quadratic)), replay_rows=replay_rows)
 
 
@@ -82,7 +86,7 @@ def _find_mode(
     if not forgotten and not has_widened(previous, result.quadratic, replay_rows):
         return result
     both = problem.data.append_rows(replay_rows)
-    if both is not None and replay_rows.y.numel() >= previous.statistics.count.sum():
+    if both is not None and weight_of(replay_rows.y).double().sum() >= (1 - 1e-9) * previous.statistics.count.sum():
         # Every earlier row was kept, so this is an ordinary fit.
         return minimize(Objective(CurvatureOperator(problem.with_data(both), previous.curvature_type, structure)))
     if both is not None and forgotten:
@@ -121,7 +125,7 @@ def has_forgotten(previous: LocalQuadratic, model: Model, replay_rows: Batch) ->
     """Return whether these few rows' error rose by more than twice what the expansion predicts for all earlier rows."""
 
     def error_at(weights: Tensor) -> Tensor:
-        return -model.likelihood.log_prob(model.function(weights, replay_rows.x), replay_rows.y).sum()
+        return -terms_of(model.likelihood, replay_rows.y).log_prob(model.function(weights, replay_rows.x)).sum()
 
     rise = error_at(model.weights) - error_at(previous.model.weights)
     step = (model.weights - previous.model.weights).double()

@@ -11,6 +11,8 @@ from torch import Tensor
 from laplacebnn.core.memory import batch_rows, check_memory, memory_limit
 from laplacebnn.curvature.jacobians.blocks import Jacobian
 from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.data.targets import Y, values_of
+from laplacebnn.laplace.evidence import Step
 from laplacebnn.likelihoods.calibration import Calibration, HeldOut, held_out_loss, minimize_on_log_scale
 from laplacebnn.likelihoods.hessian_sqrt import IdentitySqrt
 from laplacebnn.model.distributed import read_problem
@@ -37,13 +39,14 @@ class Trial(NamedTuple):
 class ValidationSet:
     """Held-out rows. Their Jacobians do not depend on alpha or beta, so they are kept if there is room."""
 
-    def __init__(self, quadratic: LocalQuadratic, data: Any, callback: Callback) -> None:
+    def __init__(self, quadratic: LocalQuadratic, data: Any, callback: Callback, expand: Step) -> None:
         model = quadratic.model
         problem = read_problem(model, data)
         self._model = model
         self._problem = problem
         self._provider = quadratic.curvature.jacobians
         self._callback = callback
+        self._expand = expand
         example = problem.example_output[0]
         rows = problem.data.expected_rows or 0
         needed = 8 * rows * example.numel() * model.likelihood.covariance_block(example)
@@ -55,16 +58,18 @@ class ValidationSet:
         has_room = rows * row_bytes < min(memory_limit(model.device) / 4, 2e9)
         self._kept = list(self._jacobians()) if has_room else None
 
-    def _jacobians(self) -> Iterable[tuple[Tensor, Jacobian, Tensor]]:
+    def _jacobians(self) -> Iterable[tuple[Tensor, Jacobian, Y]]:
         """Yield each batch's output, Jacobian and targets."""
         for batch in self._problem.data.batches(self._batch_rows):
             output, jacobian = self._provider(self._model.weights, batch.x, IdentitySqrt)
-            self._model.likelihood.check_shapes(output, batch.y)
+            self._model.likelihood.check_shapes(output, values_of(batch.y))
             yield output, jacobian, batch.y
 
     @torch.no_grad()
     def trial(self, quadratic: LocalQuadratic, calibration: Calibration | None = None) -> Trial:
         """Return the loss at these hyperparameters, with the given calibration or else the best one."""
+        if quadratic.is_stale:
+            quadratic = self._expand(quadratic)
         batches = [
             HeldOut(mixture_from_jacobian(quadratic, output, jacobian), y)
             for output, jacobian, y in self._kept or self._jacobians()
@@ -92,10 +97,18 @@ class ValidationSet:
 
 
 def tune_on_validation(
-    quadratic: LocalQuadratic, calibration: Calibration, fixed: tuple[str, ...], data: Any, callback: Callback
+    quadratic: LocalQuadratic,
+    calibration: Calibration,
+    fixed: tuple[str, ...],
+    data: Any,
+    callback: Callback,
+    expand: Step,
 ) -> Trial:
-    """Return the best trial on `data`, or the given values if none is better. The groups' alphas keep their ratios."""
-    validation = ValidationSet(quadratic, data, callback)
+    """Return the best trial on `data`, or the given values if none is better. The groups' alphas keep their ratios.
+
+    `expand` computes an expansion again from the training rows, where a new beta leaves it stale.
+    """
+    validation = ValidationSet(quadratic, data, callback, expand)
     given = validation.trial(quadratic, calibration)
     best = validation.trial(quadratic)
     likelihood = quadratic.model.likelihood
@@ -103,9 +116,8 @@ def tune_on_validation(
     tune_beta = likelihood.has_beta and "beta" not in fixed
     # Dividing alpha and beta by one factor multiplies the predictive variance by it, as a calibration's spread does.
     # The spread that is fitted in every trial then gives beta, with no search.
-    beta_from_spread = (
-        tune_alpha and tune_beta and likelihood.can_calibrate and quadratic.curvature_type.beta_power == 1
-    )
+    is_proportional = quadratic.curvature_type.beta_power == 1 and quadratic.statistics.hold_at_any_beta
+    beta_from_spread = tune_alpha and tune_beta and likelihood.can_calibrate and is_proportional
     scan_beta = tune_beta and not beta_from_spread
     if scan_beta:
         quadratic.curvature_type.check_beta_can_change(likelihood)

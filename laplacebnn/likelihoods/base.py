@@ -1,26 +1,37 @@
 """The base class of the likelihoods, which derives all that the library needs from a `torch.distributions` object."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from laplacebnn.core.errors import check_positive
 from laplacebnn.core.serialize import PickleOnly, State, UserCode, is_option, user_object
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.fisher import fisher_information, hessian_of_own_log_prob, matrix_sqrt, support_of
 from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
 from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.likelihoods.tails import TINY
 
 #: With more classes or outputs than this, a prediction has their variances and not their covariance.
 LARGEST_COVARIANCE_BLOCK = 300
 #: The members that a likelihood may replace by formulas, which then hold only for its own distribution.
 _FORMULAS = (
     "elementwise",
+    "log_probs",
+    "log_tail",
     "score",
+    "with_sigma",
+    "hessian_sqrt_with_sigma",
+    "weighted_statistics",
+    "may_lack_scatter",
+    "residual_warning",
     "hessian_sqrt",
     "statistics",
     "error",
@@ -33,42 +44,25 @@ _FORMULAS = (
     "can_calibrate",
     "cdf",
 )
-
-
-@dataclass(frozen=True)
-class LossStatistics:
-    """Sums over some rows from which their negative log-likelihood follows at any beta.
-
-    Attributes
-    ----------
-    total : Tensor [n_betas]
-        Half the sum of squared errors for Gaussian noise. With no beta, the negative log-likelihood itself.
-    count : Tensor [n_betas]
-        The number of scalar targets, N.
-    rows : list of Tensor
-        What a likelihood whose error is not linear in beta must keep of every row, such as its squared residual.
-    """
-
-    total: Tensor
-    count: Tensor
-    rows: list[Tensor] = field(default_factory=list)
-
-    def __add__(self, other: "LossStatistics") -> "LossStatistics":
-        return LossStatistics(self.total + other.total, self.count + other.count, self.rows + other.rows)
-
-    def check_finite(self) -> None:
-        if not self.total.isfinite().all():
-            raise ValueError("The network's output is NaN or infinite on some rows. Check x and the network.")
+#: The name of every parameter that some likelihood lets the evidence choose, apart from beta.
+TUNABLE_NAMES: dict[str, None] = {}
 
 
 class Likelihood(ABC):
     """p(y | network output). A subclass supplies `distribution`, and the rest follows from it.
+
+    The evidence chooses each attribute that the class names in `tuned_parameters`. Those must be positive numbers.
 
     Examples
     --------
     >>> class Waiting(Likelihood):
     ...     def distribution(self, output):
     ...         return torch.distributions.Exponential(rate=(-output).exp())
+    >>> class Lifetime(Likelihood):
+    ...     tuned_parameters = ("shape",)
+    ...     shape = 1.0
+    ...     def distribution(self, output):
+    ...         return torch.distributions.Weibull(output.exp(), self.shape)
     """
 
     #: Whether each target depends on its own output alone.
@@ -85,10 +79,19 @@ class Likelihood(ABC):
     error_is_linear_in_beta = True
     #: Whether a `Calibration` changes the predictive distribution.
     can_calibrate = False
+    #: Whether the targets' known sigma is all their noise.
+    needs_sigma = False
+    #: Whether beta may be infinite, to say that.
+    may_lack_scatter = False
+    #: The names of the attributes, other than beta, that the evidence chooses.
+    tuned_parameters: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         """Take back every formula that `cls` would inherit from a likelihood whose distribution it changes."""
         super().__init_subclass__()
+        if isinstance(cls.tuned_parameters, str):
+            cls.tuned_parameters = (cls.tuned_parameters,)
+        TUNABLE_NAMES.update(dict.fromkeys(cls.tuned_parameters))
 
         def origin(name: str) -> int:
             return next(place for place, base in enumerate(cls.__mro__) if name in vars(base))
@@ -139,6 +142,20 @@ class Likelihood(ABC):
                 "Change the number of outputs, or the targets."
             )
 
+    def on_output_scale(self, y: Tensor) -> Tensor:
+        """Return the targets on the scale on which the noise is added to the outputs."""
+        return y
+
+    def on_target_scale(self, values: Tensor) -> Tensor:
+        """Invert `on_output_scale`."""
+        return values
+
+    def by_output(self, by_target: Tensor, output: Tensor) -> Tensor:
+        """Give each output the entry of its own target. The result broadcasts against `output`."""
+        if by_target.numel() == len(by_target):
+            return by_target.view(-1, *[1] * (output.ndim - 1))
+        return by_target.view(*by_target.shape, *[1] * (output.ndim - by_target.ndim))
+
     def describe_targets(self, output: Tensor) -> str:
         """Return a phrase, such as "3 classes", that is the same for all likelihoods of one task."""
         support = support_of(self.distribution(output))
@@ -155,6 +172,25 @@ class Likelihood(ABC):
             # A trial step of the optimiser can overflow a scale or a rate. It is then rejected for its infinite error.
             return output.flatten(1).sum(1) * 0 - torch.inf
         return distribution.log_prob(y).reshape(len(y), -1).sum(1)
+
+    def log_probs(self, output: Tensor, y: Tensor) -> Tensor:
+        """Return each target's own term of `log_prob`."""
+        try:
+            distribution = self.distribution(output)
+        except ValueError:  # as in `log_prob`
+            return y * 0 + output.sum() * 0 - torch.inf
+        return distribution.log_prob(y)
+
+    def log_tail(self, output: Tensor, y: Tensor, upper: Tensor) -> Tensor:
+        """Return ln P(target >= y) where `upper` is true, and elsewhere ln P(target <= y), in float64."""
+        output = output.double()
+        try:
+            support = support_of(self.distribution(output))
+        except ValueError:  # as in `log_prob`
+            return y * 0 + output.sum() * 0 - torch.inf
+        is_discrete = support is not None and support.is_discrete
+        below = self.cdf(output, y.double() - upper.double() if is_discrete else y.double())
+        return below.where(~upper, 1 - below).clamp(min=TINY).log()
 
     @torch.enable_grad()
     def score(self, output: Tensor, y: Tensor) -> Tensor:
@@ -213,6 +249,39 @@ class Likelihood(ABC):
         gain = self.error(constant) - self.error(fitted)
         return bool(gain < constant.count.sum() * math.log(2) / 2)
 
+    def residual_warning(self, output: Tensor, y: Tensor, weight: Tensor, gamma_share: float) -> str | None:
+        """Return the reason, if any, why these training rows belie the likelihood. `gamma_share` is gamma / N."""
+        return None
+
+    # The parameters that the evidence chooses
+
+    def parameter_values(self) -> dict[str, float]:
+        """Return the values of `tuned_parameters`, by name."""
+        values = {name: getattr(self, name) for name in self.tuned_parameters}
+        for name, value in values.items():
+            check_positive(name, value)
+        return values
+
+    def with_parameters(self, **values: float) -> Self:
+        """Return a copy with other values of some of the `tuned_parameters`."""
+        likelihood = copy.copy(self)
+        for name, value in values.items():
+            object.__setattr__(likelihood, name, value)
+        return likelihood
+
+    # A known sigma
+
+    def with_sigma(self, sigma: Tensor) -> "Likelihood":
+        """Return the likelihood of targets whose noise has the further variance sigma^2."""
+        raise ValueError(
+            f"sigma adds to the noise of each target, from row 0 on, but {type(self).__name__} has no noise to add to. "
+            "Leave sigma out, or use a likelihood such as Gaussian()."
+        )
+
+    def hessian_sqrt_with_sigma(self, output: Tensor, y: Tensor, sigma: Tensor) -> HessianSqrt:
+        """Return the B of `with_sigma(sigma)`, without the factor of this likelihood's beta."""
+        return self.with_sigma(sigma).hessian_sqrt(output, y)
+
     # The noise precision, for which see `NoiseLikelihood`
 
     def betas(self, device: torch.device) -> Tensor:
@@ -222,6 +291,10 @@ class Likelihood(ABC):
     def with_beta(self, beta: Any) -> Self:
         """Return this likelihood with another beta."""
         raise ValueError(f"{self!r} has no beta. Leave it out.")
+
+    def weighted_statistics(self, output: Tensor, y: Tensor, weight: Tensor) -> LossStatistics:
+        """Return `statistics` with a weight on each target, for a likelihood with a beta."""
+        raise TypeError(f"{self!r} has no beta.")
 
     def sum_of_squares(self, statistics: LossStatistics) -> Tensor:
         """Return the sum of squared errors in PRML 5.180, [n_betas]."""
@@ -254,7 +327,8 @@ class Likelihood(ABC):
         beta = getattr(self, "beta", None) if self.has_beta else None
         if is_option(self):
             return {"likelihood": self, "beta": beta}
-        return {"likelihood": type(self).__name__, "beta": beta, "own": PickleOnly({"likelihood": self})}
+        own = PickleOnly({"likelihood": self})
+        return {"likelihood": type(self).__name__, "beta": beta, "parameters": self.parameter_values(), "own": own}
 
     @staticmethod
     def from_state(state: State, user_code: UserCode) -> "Likelihood":
@@ -264,10 +338,15 @@ class Likelihood(ABC):
         likelihood = user_object(state.get("own", {}), user_code, "likelihood", f"a {name}")
         if type(likelihood).__name__ != name:
             raise ValueError(f"likelihood= is a {type(likelihood).__name__}, but the model was fitted with a {name}.")
+        if parameters := state.get("parameters"):
+            if set(parameters) != set(likelihood.tuned_parameters):
+                raise ValueError(f"likelihood= must have the tuned_parameters that were saved, {tuple(parameters)}.")
+            likelihood = likelihood.with_parameters(**parameters)
         return likelihood.with_beta(state["beta"]) if likelihood.has_beta else likelihood
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}()"
+        parameters = ", ".join(f"{name}={getattr(self, name)!r}" for name in self.tuned_parameters)
+        return f"{type(self).__name__}({parameters})"
 
 
 def _is_abstract(likelihood_class: Any) -> bool:

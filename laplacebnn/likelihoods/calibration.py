@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from scipy import optimize
-from torch import Tensor
 
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.serialize import loadable_option
+from laplacebnn.data.targets import Y, row_weights
 
 if TYPE_CHECKING:
     from laplacebnn.likelihoods.mixture import OutputMixture
@@ -50,7 +50,7 @@ class HeldOut(NamedTuple):
     """The prediction for a batch of rows that it has not seen, and their targets."""
 
     mixture: "OutputMixture"
-    y: Tensor
+    y: Y
 
 
 def calibrated(batches: Sequence[HeldOut], calibration: Calibration) -> Iterator[HeldOut]:
@@ -68,7 +68,7 @@ def held_out_loss(batches: Sequence[HeldOut], calibration: Calibration) -> float
     """Return the negative log-likelihood of all the batches under `calibration`, or infinity if it is NaN."""
     total = 0.0
     for mixture, y in calibrated(batches, calibration):
-        total -= float(mixture.log_prob(y).sum(dtype=torch.float64))
+        total -= float((mixture.log_prob_of(y) * row_weights(y)).sum(dtype=torch.float64))
     return total if math.isfinite(total) else math.inf
 
 

@@ -81,10 +81,12 @@ class Categorical(ClassLikelihood):
     def describe_targets(self, output: Tensor) -> str:
         return f"{output.shape[-1]} classes"
 
-    def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
+    def log_probs(self, output: Tensor, y: Tensor) -> Tensor:
         counted = self.counted(y)
-        of_labels = output.log_softmax(-1).gather(-1, (y * counted)[..., None]).squeeze(-1)
-        return of_labels.where(counted, 0).reshape(len(y), -1).sum(1)
+        return output.log_softmax(-1).gather(-1, (y * counted)[..., None]).squeeze(-1).where(counted, 0)
+
+    def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
+        return Categorical.log_probs(self, output, y).reshape(len(y), -1).sum(1)
 
     def score(self, output: Tensor, y: Tensor) -> Tensor:
         counted = self.counted(y)[..., None]
@@ -119,11 +121,12 @@ def _labels_of_one_hot(y: Tensor, classes: int) -> Tensor:
 class SoftmaxSqrt(HessianSqrt):
     """B with BB' = diag(p) - pp' at each position. That matrix has rank C - 1, so B has C - 1 directions.
 
-    `probs` is [rows, positions, C]. A position that is not `counted` [rows, positions] has B = 0.
+    `probs` is [rows, positions, C]. Each position's B is multiplied by its entry of `scales` [rows, positions].
     """
 
-    def __init__(self, probs: Tensor, counted: Tensor) -> None:
-        self._probs = probs * counted[..., None]
+    def __init__(self, probs: Tensor, scales: Tensor) -> None:
+        self._probs = probs
+        self._scales = scales.to(probs)[..., None]
         self.count = probs.shape[1] * (probs.shape[2] - 1)
 
     def dense(self) -> Tensor:
@@ -136,24 +139,27 @@ class SoftmaxSqrt(HessianSqrt):
         coefficients = coefficients.unflatten(2, (sqrt_p.shape[2], -1))
         along = (coefficients * sqrt_p[..., :-1]).sum(-1, keepdim=True)
         reflected = torch.cat([coefficients - along * sqrt_p[..., :-1] / (1 + sqrt_p[..., -1:]), -along], -1)
-        return (sqrt_p * reflected).flatten(2)
+        return (sqrt_p * self._scales[:, None] * reflected).flatten(2)
+
+    def scaled(self, factors: Tensor) -> HessianSqrt:
+        return SoftmaxSqrt(self._probs, self._scales[..., 0] * factors.reshape(self._probs.shape)[..., 0])
 
     def by_position(self, positions: int) -> HessianSqrt:
         probs = self._probs.reshape(len(self._probs) * positions, -1, self._probs.shape[2])
-        return SoftmaxSqrt(probs, probs.new_ones(()))
+        return SoftmaxSqrt(probs, self._scales.reshape(probs.shape[:2]))
 
     def matvec(self, vectors: Tensor) -> Tensor:
-        weighted = self._probs * vectors.view(self._probs.shape)
+        weighted = self._probs * vectors.view(self._probs.shape) * self._scales.square()
         return (weighted - self._probs * weighted.sum(-1, keepdim=True)).flatten(1)
 
     def total(self) -> Tensor:
-        probs = self._probs.transpose(0, 1)
+        probs = (self._probs * self._scales).transpose(0, 1)
         total = torch.block_diag(*-(probs.mT @ probs))
         total.diagonal().copy_(self.diagonal().sum(0))
         return total
 
     def diagonal(self) -> Tensor:
-        return (self._probs * (1 - self._probs)).flatten(1)
+        return (1 - self._probs).mul_(self._probs).mul_(self._scales.square()).flatten(1)
 
 
 def pairwise_log_probs(logits: Tensor, covariance: Tensor) -> Tensor:

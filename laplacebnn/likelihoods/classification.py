@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, distributions
 
 from laplacebnn.core.random import redirected
-from laplacebnn.likelihoods.base import Likelihood, LossStatistics
+from laplacebnn.data.targets import Targets, Y, values_of, weight_of
+from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss, minimize_on_log_scale
 from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.likelihoods.statistics import LossStatistics
 
 
 class ClassLikelihood(Likelihood):
@@ -26,6 +28,11 @@ class ClassLikelihood(Likelihood):
     def counted(self, y: Tensor) -> Tensor:
         """Return which labels count towards the likelihood."""
         return torch.ones_like(y, dtype=torch.bool)
+
+    def weighted_class_table(self, probs: Tensor, y: Y) -> tuple[Tensor, Tensor, Tensor]:
+        """Return `class_table`, and the weight [n] of each label."""
+        labels = values_of(y)
+        return *self.class_table(probs, labels), weight_of(y)[self.counted(labels)].double()
 
     def predictive(
         self, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
@@ -88,7 +95,12 @@ class ClassMixture(OutputMixture):
         return (probs * (1 - probs))[..., None] * torch.stack([share, 1 - share], -1)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        counted = self.likelihood.counted(y)
+        return self._log_prob_of_labels(y, self.likelihood.counted(y))
+
+    def log_prob_of_targets(self, y: Targets) -> Tensor:
+        return self._log_prob_of_labels(y.values, self.likelihood.counted(y.values) & (weight_of(y) > 0))
+
+    def _log_prob_of_labels(self, y: Tensor, counted: Tensor) -> Tensor:
         log_probs = self._log_probs()
         labels = (y.long() * counted).expand(log_probs.shape[:-1])
         of_labels = log_probs.gather(-1, labels[..., None])[..., 0].where(counted, 0)

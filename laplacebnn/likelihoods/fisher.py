@@ -44,7 +44,7 @@ def fisher_information(distribution_of: DistributionOf, output: Tensor, y: Tenso
     try:
         return _fisher_from_draws(distribution_of, output)
     except NotImplementedError:
-        return _derivatives(lambda variable: -distribution_of(variable).log_prob(y).sum(), output)[1]
+        return derivatives(lambda variable: -distribution_of(variable).log_prob(y).sum(), output)[1]
 
 
 @differentiable()
@@ -52,9 +52,9 @@ def hessian_of_own_log_prob(
     distribution_of: DistributionOf, log_prob: Callable[[Tensor, Tensor], Tensor], output: Tensor, y: Tensor
 ) -> Tensor:
     """Return [rows, C, C]: the Fisher information where `log_prob` is the distribution's, and elsewhere its Hessian."""
-    gradient, hessian = _derivatives(lambda variable: -log_prob(variable, y).sum(), output)
+    gradient, hessian = derivatives(lambda variable: -log_prob(variable, y).sum(), output)
     try:
-        expected = _derivatives(lambda variable: -distribution_of(variable).log_prob(y).sum(), output)
+        expected = derivatives(lambda variable: -distribution_of(variable).log_prob(y).sum(), output)
     except (ValueError, RuntimeError, IndexError):  # targets that only `log_prob` understands
         return hessian
     own = torch.cat([gradient, hessian.flatten(1)], 1)
@@ -65,7 +65,7 @@ def hessian_of_own_log_prob(
     return fisher_information(distribution_of, output, y).where(same[:, None, None], hessian)
 
 
-def _derivatives(function: Callable[[Tensor], Tensor], output: Tensor) -> tuple[Tensor, Tensor]:
+def derivatives(function: Callable[[Tensor], Tensor], output: Tensor) -> tuple[Tensor, Tensor]:
     """Return the gradients [rows, C] and Hessians [rows, C, C] of a sum with one term for each row of `output`."""
     variable = output.detach().clone().requires_grad_()
 
@@ -85,7 +85,7 @@ def _fisher_from_divergence(distribution_of: DistributionOf, output: Tensor) -> 
         return None
     fixed = distribution_of(output)
     try:
-        _, fisher = _derivatives(lambda variable: kl_divergence(fixed, distribution_of(variable)).sum(), output)
+        _, fisher = derivatives(lambda variable: kl_divergence(fixed, distribution_of(variable)).sum(), output)
     except NotImplementedError:
         return None
     return fisher if fisher.isfinite().all() else None

@@ -13,12 +13,14 @@ from torch.distributions import Distribution
 
 from laplacebnn.core.random import normal_like, redirected
 from laplacebnn.core.serialize import loadable_option
-from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.data.targets import Targets, censored, weight_of
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss
 from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt, IdentitySqrt
 from laplacebnn.likelihoods.mixture import DRAWS, OutputMixture
 from laplacebnn.likelihoods.noise import NoiseLikelihood
 from laplacebnn.likelihoods.quadrature import invert_cdf, student_log_prob
+from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.likelihoods.tails import by_scipy
 
 #: The range of a calibration's degrees of freedom. At the upper end the tails are taken as Gaussian.
 LEAST_DOF = 3.0
@@ -34,22 +36,32 @@ class Gaussian(NoiseLikelihood):
     ----------
     beta : float or sequence of float
         One precision for all outputs, or one per output. The evidence starts from it.
+        For `Targets` with a `sigma` it is the precision of the scatter beyond that, and `math.inf` says there is none.
     """
 
     elementwise = True
     can_calibrate = True
     error_is_linear_in_beta = True
+    may_lack_scatter = True
 
     def distribution(self, output: Tensor) -> Distribution:
         return distributions.Normal(output, self.beta_like(output).rsqrt(), validate_args=False)
 
+    def log_probs(self, output: Tensor, y: Tensor) -> Tensor:
+        beta = self.beta_like(output)
+        residual = output - y
+        return torch.addcmul((beta / math.tau).log(), residual * beta, residual, value=-1).mul_(0.5)
+
+    def log_tail(self, output: Tensor, y: Tensor, upper: Tensor) -> Tensor:
+        z = (y - output.double()) * self.beta_like(output).sqrt()
+        return torch.special.log_ndtr(z.where(~upper, -z))
+
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
-        if self.n_betas == 1:  # in fewer operations, which are most of a small network's time
+        if isinstance(self.beta, float):  # in fewer operations, which are most of a small network's time
             residual = output - y
             constant = output.new_full((), math.log(self.beta / math.tau) / 2)
             return constant.addcmul(residual, residual, value=-self.beta / 2).flatten(1).sum(1)
-        beta = self.beta_like(output)
-        return -0.5 * torch.addcmul((2 * math.pi / beta).log(), (output - y).square(), beta).flatten(1).sum(1)
+        return Gaussian.log_probs(self, output, y).flatten(1).sum(1)
 
     def score(self, output: Tensor, y: Tensor) -> Tensor:
         return (y - output).mul_(self.beta_like(output))
@@ -60,6 +72,9 @@ class Gaussian(NoiseLikelihood):
     def statistics(self, output: Tensor, y: Tensor) -> LossStatistics:
         total = 0.5 * (output - y).double().square().reshape(-1, self.n_betas).sum(0)
         return LossStatistics(total, torch.full_like(total, y.numel() // self.n_betas))
+
+    def weighted_statistics(self, output: Tensor, y: Tensor, weight: Tensor) -> LossStatistics:
+        return LossStatistics(self.sum_by_beta((output - y).double().square() * weight) / 2, self.sum_by_beta(weight))
 
     def error(self, statistics: LossStatistics) -> Tensor:
         beta = self.betas(statistics.total.device)
@@ -79,6 +94,8 @@ class Gaussian(NoiseLikelihood):
 
     def explains_little(self, fitted: LossStatistics, constant: LossStatistics) -> bool:
         """Return whether a fit explains less than half of the variance."""
+        if not fitted.hold_at_any_beta:
+            return super().explains_little(fitted, constant)
         return bool(fitted.total.sum() > constant.total.sum() / 2)
 
     def predictive(
@@ -98,13 +115,23 @@ class GaussianMixture(OutputMixture):
     ) -> tuple[Calibration, float]:
         """Fit a Student-t's scale and degrees of freedom by maximum likelihood."""
         terms = []
+        squares = []
         for mixture, y in batches:
             assert isinstance(mixture, GaussianMixture)
-            terms.append((*mixture.distances(y), mixture.dim))
-        n_targets = sum(y.numel() for _, y in batches)
+            if isinstance(y, Tensor):
+                terms.append((*mixture.distances(y), mixture.dim))
+                squares.append(terms[-1][0].mean(0) / mixture.dim)
+            else:
+                squares.append(
+                    ((y.values - mixture.means) / mixture._scales(y.sigma)).square().mean(0)[weight_of(y) > 0]
+                )
+        n_targets = sum(float(weight_of(y).sum()) for _, y in batches)
+        is_plain = len(terms) == len(batches)
 
         def mean_loss(point: Sequence[float]) -> float:
             log_spread, inverse_dof = point
+            if not is_plain:
+                return held_out_loss(batches, Calibration(spread=math.exp(log_spread), dof=1 / inverse_dof)) / n_targets
             total = 0.0
             for distance, log_det, dim in terms:
                 scaled = distance / math.exp(log_spread)
@@ -112,7 +139,7 @@ class GaussianMixture(OutputMixture):
                 total += float((log_probs.logsumexp(0) - math.log(len(log_probs))).sum())
             return -total / n_targets
 
-        typical = torch.cat([distance.mean(0) / dim for distance, _, dim in terms]).median()
+        typical = torch.cat(squares).median()
         start = math.log(max(2 * float(typical), 1e-12))
         bounds = [(start - 25, start + 25), (1 / MOST_DOF, 1 / LEAST_DOF)]
         log_spread, inverse_dof = optimize.minimize(mean_loss, [start, 0.1], bounds=bounds).x
@@ -142,6 +169,8 @@ class GaussianMixture(OutputMixture):
 
     def noise_variances(self) -> Tensor:
         """Return 1/beta, in the shape of `means`."""
+        if self.likelihood.needs_sigma:
+            return self.means.new_zeros((), dtype=torch.float64).expand(self.means.shape)
         betas = self.likelihood.betas(self.means.device)[None] if self.betas is None else self.betas
         return (1 / betas).view(len(betas), *[1] * (self.means.ndim - 2), -1).expand(self.means.shape)
 
@@ -164,45 +193,70 @@ class GaussianMixture(OutputMixture):
         negative = self.covariances.diagonal(dim1=-2, dim2=-1).clamp(max=0)
         return self.calibration.spread * (self.covariances + torch.diag_embed(noise.reshape(negative.shape) - negative))
 
-    def _cholesky(self) -> Tensor:
-        """Return the lower Cholesky factors of the scale matrices."""
-        matrices = self._scale_matrices()
-        if matrices.shape[-1] == 1:
-            return matrices.sqrt()
-        lower, failed = torch.linalg.cholesky_ex(matrices)
-        if not failed.any():
-            return lower
-        # A float32 covariance can be indefinite by more than a small noise variance.
-        jitter = matrices.shape[-1] * 1e-6 * matrices.diagonal(dim1=-2, dim2=-1) * failed[..., None].bool()
-        return torch.linalg.cholesky(matrices + torch.diag_embed(jitter))
-
     def distances(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """Return the squared Mahalanobis distance of the targets from each component, and its ln det, both [M, n]."""
-        lower = self._cholesky()
-        residual = (y.double() - self.means).reshape(*lower.shape[:-1], 1)
-        if lower.shape[-1] == 1:
-            whitened = residual / lower
-        else:
-            whitened = torch.linalg.solve_triangular(lower, residual, upper=False)
+        lower = _cholesky(self._scale_matrices())
+        whitened = _solve(lower, (y.double() - self.means).reshape(*lower.shape[:-1], 1))
         return whitened.square().flatten(2).sum(2), _log_det(lower)
 
     def log_prob(self, y: Tensor) -> Tensor:
         log_probs = student_log_prob(*self.distances(y), self.dim, self.calibration.dof)
         return log_probs.logsumexp(0) - math.log(len(self.means))
 
+    def log_prob_of_targets(self, y: Targets) -> Tensor:
+        """Return the joint density of the measured targets, times the tail of each limit given those."""
+        matrices = self._scale_matrices().double()
+        blocks = matrices.shape[1:-1]
+        if y.sigma is not None:
+            matrices = matrices + y.sigma.double().square().expand(y.shape).reshape(blocks).diag_embed()
+        observed = (weight_of(y) > 0).reshape(blocks)
+        limits = censored(y)
+        limits = torch.zeros_like(observed) if limits is None else limits.expand(y.shape).reshape(blocks) & observed
+        measured = observed & ~limits
+        # The joint tail of several correlated outputs has no closed form.
+        if (limits.sum(-1) > 1).any() and self.betas is None and self.calibration == UNCALIBRATED:
+            return super().log_prob_of_targets(y)
+
+        # Every other target is given a residual of 0 and a variance of 1, so that it drops out.
+        with_measured = matrices * measured[..., None]
+        lower = _cholesky(with_measured * measured[..., None, :] + (~measured).double().diag_embed())
+        residual = (y.values.double() - self.means).reshape(matrices.shape[:-1])
+        whitened = _solve(lower, residual.where(measured, 0)[..., None])
+        distance = whitened.square().flatten(2).sum(2)
+        dim = measured.flatten(1).sum(1).double()
+        dof = self.calibration.dof
+        log_probs = student_log_prob(distance, _log_det(lower), dim, dof)
+        if limits.any():
+            # The conditional of a partitioned Gaussian (PRML 2.81 and 2.82), or of a Student-t.
+            regression = _solve(lower, with_measured)
+            variance = matrices.diagonal(dim1=-2, dim2=-1) - regression.square().sum(-2)
+            if dof < math.inf:
+                variance = variance * ((dof + distance) / (dof + dim))[..., None, None]
+            z = (residual - (regression * whitened).sum(-2)) / variance.where(limits, 1).sqrt()
+            if y.right_censored is not None:
+                z = z.where(~y.right_censored.expand(y.shape).reshape(blocks), -z)
+            tails = torch.special.log_ndtr(z) if dof == math.inf else _cdf(z, dof + dim[:, None, None]).log()
+            log_probs = log_probs + tails.where(limits, 0).flatten(2).sum(2)
+        return log_probs.logsumexp(0) - math.log(len(self.means))
+
+    def _scales(self, sigma: Tensor | None = None) -> Tensor:
+        """Return each component's scale of each target, in the shape of `means`."""
+        variances = self.calibration.spread * (self.component_variances() + self.noise_variances())
+        return (variances if sigma is None else variances + sigma.square()).sqrt()
+
+    def cdf(self, y: Targets) -> Tensor:
+        return _cdf((y.values - self.means) / self._scales(y.sigma), self.calibration.dof).mean(0)
+
     def quantile(self, level: float) -> Tensor:
         dof = self.calibration.dof
-        scales = (self.calibration.spread * (self.component_variances() + self.noise_variances())).sqrt()
+        scales = self._scales()
         standard = special.ndtri(level) if dof == math.inf else special.stdtrit(dof, level)
         quantiles = self.means + scales * float(standard)
         if len(quantiles) == 1:
             return quantiles[0]
 
         def cdf(y: Tensor) -> Tensor:
-            z = (y - self.means) / scales
-            if dof == math.inf:
-                return torch.special.ndtr(z).mean(0)
-            return z.new_tensor(special.stdtr(dof, z.cpu().numpy())).mean(0)
+            return _cdf(((y - self.means) / scales).nan_to_num(math.inf), dof).mean(0)
 
         with torch.no_grad():
             return invert_cdf(cdf, level, quantiles.amin(0), quantiles.amax(0), steps=45)
@@ -223,7 +277,7 @@ class GaussianMixture(OutputMixture):
         return (self._of_components(self.means, components) + noise).transpose(0, 1)
 
     def entropy(self) -> Tensor:
-        within = self._component_entropy(_log_det(self._cholesky())).mean(0)
+        within = self._component_entropy(_log_det(_cholesky(self._scale_matrices()))).mean(0)
         if len(self.means) == 1:
             return within
         # Only what the mixing adds is estimated by Monte Carlo. It is small, and so is its error.
@@ -260,6 +314,29 @@ class GaussianMixture(OutputMixture):
 def noise_scale(shift: Tensor, scale: Tensor) -> Tensor:
     """Return the factor on the noise of shift + scale y. A constant target has scale 0, and still needs a density."""
     return scale.where(scale != 0, 1e-8 * shift.abs().clamp(min=1))
+
+
+def _cdf(z: Tensor, dof: Tensor | float) -> Tensor:
+    """Return the cdf of a standard Student-t, or of a standard normal if `dof` is the number infinity."""
+    if isinstance(dof, float) and dof == math.inf:
+        return torch.special.ndtr(z)
+    return by_scipy(special.stdtr, dof, z)
+
+
+def _cholesky(matrices: Tensor) -> Tensor:
+    """Return the lower Cholesky factors of covariance matrices."""
+    if matrices.shape[-1] == 1:
+        return matrices.sqrt()
+    lower, failed = torch.linalg.cholesky_ex(matrices)
+    if not failed.any():
+        return lower
+    # A float32 covariance can be indefinite by more than a small noise variance.
+    jitter = matrices.shape[-1] * 1e-6 * matrices.diagonal(dim1=-2, dim2=-1) * failed[..., None].bool()
+    return torch.linalg.cholesky(matrices + torch.diag_embed(jitter))
+
+
+def _solve(lower: Tensor, columns: Tensor) -> Tensor:
+    return columns / lower if lower.shape[-1] == 1 else torch.linalg.solve_triangular(lower, columns, upper=False)
 
 
 def _log_det(lower: Tensor) -> Tensor:

@@ -33,6 +33,10 @@ class HessianSqrt:
                 setattr(subset, name, value[rows])
         return subset
 
+    def scaled(self, factors: Tensor) -> "HessianSqrt":
+        """Return diag(factors) B, for factors [rows, C] that are equal among the outputs of one target."""
+        return HessianSqrt(self.dense() * factors[:, None])
+
     def by_position(self, positions: int) -> "HessianSqrt | None":
         """Return B with each token or pixel as a row of its own, or None if a direction may span two of them."""
         return None
@@ -64,6 +68,9 @@ class DiagonalSqrt(HessianSqrt):
     def mix(self, coefficients: Tensor) -> Tensor:
         return coefficients * self._entries[:, None]
 
+    def scaled(self, factors: Tensor) -> HessianSqrt:
+        return DiagonalSqrt(self._entries * factors)
+
     def by_position(self, positions: int) -> HessianSqrt:
         return type(self)(self._entries.reshape(len(self._entries) * positions, -1))
 
@@ -82,3 +89,12 @@ class IdentitySqrt(DiagonalSqrt):
 
     def __init__(self, output: Tensor) -> None:
         super().__init__(output.new_ones(()).expand(len(output), output.shape[1:].numel()))
+
+
+def hessian_blocks(hessian_sqrt: HessianSqrt, like: Tensor) -> Tensor:
+    """Return the diagonal blocks of each row's BB', in the shape [rows, G, g, g] of `like`. It must have no others."""
+    rows, blocks, block_size = like.shape[:3]
+    eye = torch.eye(block_size, device=like.device).to(like)
+    # Column k of every block, from one product with the k-th unit vector of every block.
+    units = eye.repeat(1, blocks)[:, None].expand(-1, rows, -1)
+    return torch.stack([hessian_sqrt.matvec(unit) for unit in units], -1).view(like.shape)

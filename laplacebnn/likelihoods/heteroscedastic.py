@@ -32,6 +32,15 @@ class HeteroscedasticGaussian(Likelihood):
             )
         return self
 
+    def by_output(self, by_target: Tensor, output: Tensor) -> Tensor:
+        return by_target if by_target.shape[-1] == 1 else torch.cat([by_target, by_target], -1)
+
+    def with_sigma(self, sigma: Tensor) -> Likelihood:
+        return _WithSigma(sigma)
+
+    def log_tail(self, output: Tensor, y: Tensor, upper: Tensor) -> Tensor:
+        return _log_tail(self.distribution(output.double()), y, upper)
+
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
         mean, log_variance = output.chunk(2, -1)
         terms = log_variance + (mean - y).square() * (-log_variance).exp() + math.log(2 * math.pi)
@@ -53,10 +62,34 @@ class HeteroscedasticGaussian(Likelihood):
         return HeteroscedasticMixture(self, means, covariances, calibration)
 
 
+class _WithSigma(Likelihood):
+    """The same, with a known variance sigma^2 added to the one that the network gives."""
+
+    def __init__(self, sigma: Tensor) -> None:
+        self._sigma = sigma
+
+    def distribution(self, output: Tensor) -> Distribution:
+        mean, log_variance = output.chunk(2, -1)
+        return distributions.Normal(mean, (log_variance.exp() + self._sigma.square()).sqrt(), validate_args=False)
+
+    def log_tail(self, output: Tensor, y: Tensor, upper: Tensor) -> Tensor:
+        return _log_tail(self.distribution(output.double()), y, upper)
+
+    def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
+        own = output.chunk(2, -1)[1].exp()
+        variance = own + self._sigma.square()
+        return DiagonalSqrt(torch.cat([variance.rsqrt(), own / variance * 0.5**0.5], -1))
+
+
+def _log_tail(normal: Distribution, y: Tensor, upper: Tensor) -> Tensor:
+    z = (y - normal.mean) / normal.stddev
+    return torch.special.log_ndtr(z.where(~upper, -z))
+
+
 class HeteroscedasticMixture(OutputMixture):
     """Given the log variances the targets are Gaussian, so only the log variances are integrated by quadrature."""
 
-    by_quadrature = ("log_prob", "quantile", "entropy", "mutual_information")
+    by_quadrature = ("log_prob", "cdf", "quantile", "entropy", "mutual_information")
 
     def row_numel(self, method: str) -> int:
         return super().row_numel(method) * self.means.shape[-1]

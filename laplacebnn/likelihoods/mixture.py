@@ -3,12 +3,14 @@
 import copy
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor
 
 from laplacebnn.core.random import integers, normal, redirected
+from laplacebnn.data.targets import Targets, Y, entrywise, mapped, needs_each_term, repeated, row_weights, unweighted
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss
 from laplacebnn.likelihoods.fisher import support_of
 from laplacebnn.likelihoods.quadrature import (
@@ -19,6 +21,7 @@ from laplacebnn.likelihoods.quadrature import (
     mean_and_variance,
     sobol_normal,
 )
+from laplacebnn.likelihoods.terms import terms_of
 
 if TYPE_CHECKING:
     from laplacebnn.likelihoods.base import Likelihood
@@ -54,6 +57,7 @@ class OutputMixture:
 
     #: The methods that use quadrature, and so take far more memory for each row.
     by_quadrature: tuple[str, ...] = (
+        "cdf",
         "mean",
         "variance_components",
         "log_prob",
@@ -167,42 +171,64 @@ class OutputMixture:
 
     # Densities
 
+    def log_prob_of(self, y: Y) -> Tensor:
+        """Return ln p of each row's targets, [n]. A target of weight 0 is left out, and other weights do nothing."""
+        if isinstance(y, Tensor):
+            return self.log_prob(y)
+        if needs_each_term(y):
+            return self.log_prob_of_targets(unweighted(y))
+        return self.log_prob(y.values).where(row_weights(y) > 0, 0)
+
     def log_prob(self, y: Tensor) -> Tensor:
+        return self._integrated_log_prob(y)
+
+    def log_prob_of_targets(self, y: Targets) -> Tensor:
+        """Return `log_prob_of` targets with gaps, a sigma or limits, whose weights are 0 or 1."""
+        return self._integrated_log_prob(entrywise(y))
+
+    def _integrated_log_prob(self, y: Y) -> Tensor:
+        y = mapped(lambda tensor: tensor if tensor.dtype == torch.bool else tensor.double(), y)
         if self.covariances is None:
-            log_probs = self._log_likelihoods(self.means.double(), y)
+            log_probs = self._log_likelihoods(self.means.double(), repeated(y, len(self.means)))
         else:
-            log_probs = self._component_log_probs(self.covariances.double(), y.double())
+            log_probs = self._component_log_probs(self.covariances.double(), y)
         return log_probs.logsumexp(0) - math.log(len(log_probs))
 
-    def _log_likelihoods(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """Return ln p(y | output) [S, n] at outputs [S, n, ...]. `y` is [n, ...] or [S, n, ...]."""
-        target_axes = len(self.likelihood.target_shape(self.means[0, :1])) - 1
-        y = y.expand(*outputs.shape[:2], *y.shape[y.ndim - target_axes :]).flatten(0, 1)
-        return self.likelihood.log_prob(outputs.flatten(0, 1), y.to(outputs)).view(len(outputs), -1)
+    def _log_likelihoods(self, outputs: Tensor, y: Y) -> Tensor:
+        """Return ln p(y | output) [S, n] at outputs [S, n, ...], given targets [S n, ...]."""
+        return terms_of(self.likelihood, y).log_prob(outputs.flatten(0, 1)).view(len(outputs), -1)
+
+    def cdf(self, y: Targets) -> Tensor:
+        """Return each target's own probability of being at most its value, with its sigma."""
+        outputs, weights = self._quadrature_rule(NODES // 4)
+        y = repeated(y, len(outputs))
+        likelihood = self.likelihood if y.sigma is None else self.likelihood.with_sigma(y.sigma.double())
+        below = likelihood.cdf(outputs.flatten(0, 1), y.values.double())
+        return torch.tensordot(weights, below.unflatten(0, (len(outputs), -1)), 1)
 
     def _factorises_over_blocks(self, block_size: int) -> bool:
         """Return whether each target depends on the outputs of one covariance block alone."""
         return self.likelihood.elementwise
 
-    def _component_log_probs(self, covariances: Tensor, y: Tensor) -> Tensor:
+    def _component_log_probs(self, covariances: Tensor, y: Y) -> Tensor:
         """Return ln p(y) [M, n] under each component, or at each quasi-random output if the integral is too large."""
         blocks, block_size = covariances.shape[2:4]
         dim = blocks * block_size
         means = self.means.double()
         sqrt = covariance_sqrt(covariances)
-        y = y.expand(len(means), *y.shape)
+        each_component = repeated(y, len(means))
         if self._factorises_over_blocks(block_size):
             sqrt = sqrt.flatten(0, 2)
             means = means.reshape(len(sqrt), -1)
-            y = y.reshape(len(sqrt), -1)
+            each_component = mapped(lambda tensor: tensor.reshape(len(sqrt), -1), each_component)
         elif dim <= LARGEST_INTEGRAL:
             eye = torch.eye(blocks, device=sqrt.device).to(sqrt)
             sqrt = torch.einsum("mngij,gh->mngihj", sqrt, eye).reshape(-1, dim, dim)
             means = means.flatten(0, 1)
-            y = y.flatten(0, 1)
         else:
-            return self._log_likelihoods(self._sobol_outputs(self.means), y[0])
-        log_probs = MarginalLikelihood(self.likelihood, means, sqrt, y).log_integral()
+            outputs = self._sobol_outputs(self.means)
+            return self._log_likelihoods(outputs, repeated(y, len(outputs)))
+        log_probs = MarginalLikelihood(partial(terms_of, self.likelihood), means, sqrt, each_component).log_integral()
         return log_probs.view(*covariances.shape[:2], -1).sum(2)
 
     # Samples, and what is estimated from them
@@ -252,7 +278,7 @@ class OutputMixture:
 
         draws = self._draw(DRAWS)[1].double()
         try:
-            quantile = invert_cdf(cdf, level, draws.amin(0) - int(discrete), draws.amax(0), steps=36)
+            quantile = invert_cdf(cdf, level, draws.amin(0) - int(discrete), draws.amax(0), 36, discrete)
         except (NotImplementedError, ValueError):  # no cdf, or one that refuses values off its support
             return self._draw(16 * NODES)[1].kthvalue(math.ceil(level * 16 * NODES), 0).values
         return quantile.floor() if discrete else quantile
@@ -266,7 +292,7 @@ class OutputMixture:
     def _entropy_terms(self) -> tuple[Tensor, Tensor]:
         """Return I(y; f) and H(y | f) for the outputs f, by Monte Carlo. They add up to the entropy of y."""
         outputs, y = self._draw(DRAWS)
-        conditional = self._log_likelihoods(outputs, y)
+        conditional = self._log_likelihoods(outputs, y.flatten(0, 1).to(outputs))
         marginal = torch.stack([self.log_prob(targets) for targets in y])
         information = (conditional - marginal).mean(0).clamp(min=0)
         try:

@@ -1,6 +1,7 @@
 """The base class of the likelihoods that have a noise precision beta."""
 
 import copy
+import math
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.errors import positive_values
-from laplacebnn.likelihoods.base import Likelihood, LossStatistics, match_axes
+from laplacebnn.likelihoods.base import Likelihood, match_axes
 from laplacebnn.likelihoods.fisher import fisher_information
 from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
+from laplacebnn.likelihoods.statistics import LossStatistics
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,24 @@ class NoiseLikelihood(Likelihood):
     """
 
     beta: Any = 10.0
-    has_beta = True
     error_is_linear_in_beta = False
 
     def __post_init__(self) -> None:
+        if self.may_lack_scatter and self.needs_sigma:
+            object.__setattr__(self, "beta", math.inf)
+            return
         beta = positive_values("beta", self.beta)
         if isinstance(beta, tuple) and len(beta) == 1:
             beta = beta[0]
         object.__setattr__(self, "beta", beta)
+
+    @property
+    def needs_sigma(self) -> bool:  # type: ignore[override]
+        return isinstance(self.beta, float) and self.beta == math.inf
+
+    @property
+    def has_beta(self) -> bool:  # type: ignore[override]
+        return not self.needs_sigma
 
     @property
     def n_betas(self) -> int:
@@ -43,13 +55,29 @@ class NoiseLikelihood(Likelihood):
         return likelihood
 
     def betas(self, device: torch.device) -> Tensor:
+        if self.needs_sigma:
+            return super().betas(device)
         return torch.tensor(self.beta, dtype=torch.float64, device=device).reshape(-1)
 
     def beta_like(self, tensor: Tensor) -> Tensor:
         """Return beta with the dtype and device of `tensor`, ready to broadcast over outputs."""
+        if isinstance(self.beta, Tensor):  # from `with_sigma`
+            return self.beta
         if self.n_betas == 1:
             return tensor.new_full((), self.beta)  # a copy from the host would wait for the device
         return tensor.new_tensor(self.beta)
+
+    def with_sigma(self, sigma: Tensor) -> Likelihood:
+        """Return a copy whose beta is a tensor, with each target's own precision 1 / (sigma^2 + 1/beta)."""
+        scatter = sigma.new_full((), 1 / self.beta) if self.n_betas == 1 else self.beta_like(sigma).reciprocal()
+        likelihood = copy.copy(self)
+        object.__setattr__(likelihood, "beta", scatter.addcmul(sigma, sigma).reciprocal_())
+        return likelihood
+
+    def hessian_sqrt_with_sigma(self, output: Tensor, y: Tensor, sigma: Tensor) -> HessianSqrt:
+        noisier: Any = self.with_sigma(sigma)
+        share = noisier.beta / self.betas(output.device).to(output)
+        return self.hessian_sqrt(output, y).scaled(share.sqrt().expand(output.shape).flatten(1))
 
     def bind(self, output: Tensor, y: Tensor) -> Likelihood:
         if self.n_betas not in (1, output.shape[-1]):
@@ -91,9 +119,26 @@ class NoiseLikelihood(Likelihood):
         total = 0 * output.double().reshape(-1, self.n_betas).sum(0)  # zero, unless an output is NaN
         return LossStatistics(total, torch.full_like(total, y.numel() // self.n_betas), [torch.stack([output, y])])
 
+    def weighted_statistics(self, output: Tensor, y: Tensor, weight: Tensor) -> LossStatistics:
+        if type(self).statistics is not NoiseLikelihood.statistics:
+            raise ValueError(f"{type(self).__name__} has its own statistics, so Targets need its weighted_statistics.")
+        total = 0 * output.double().reshape(-1, self.n_betas).sum(0)
+        return LossStatistics(total, self.sum_by_beta(weight), [torch.stack([output, y, weight.to(output)])])
+
+    def sum_by_beta(self, by_target: Tensor) -> Tensor:
+        """Return the sum of the entries that belong to each beta, [n_betas] in float64."""
+        return by_target.reshape(-1, self.n_betas).sum(0, dtype=torch.float64)
+
     def error(self, statistics: LossStatistics) -> Tensor:
-        log_probs = [self.log_prob(output, y).sum(dtype=torch.float64) for output, y in statistics.rows]
+        log_probs = [self._log_likelihood(*rows).sum(dtype=torch.float64) for rows in statistics.rows]
         return statistics.total.sum() - torch.stack(log_probs).sum()
+
+    def _log_likelihood(self, output: Tensor, y: Tensor, weight: Tensor | None = None) -> Tensor:
+        if weight is None:
+            return self.log_prob(output, y)
+        if self.has_own_log_prob or self.distribution(output[:1]).event_shape:  # then a row has only one weight
+            return self.log_prob(output, y) * weight.flatten(1)[:, 0]
+        return self.log_probs(output, y) * weight
 
     def error_per_beta(self, output: Tensor, y: Tensor, index: int) -> Tensor:
         if self.n_betas > 1:

@@ -9,6 +9,11 @@ from torch.distributions import Distribution
 from laplacebnn.core.serialize import loadable_option
 from laplacebnn.likelihoods.base import Likelihood, match_axes
 from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
+from laplacebnn.likelihoods.tails import TINY
+
+#: Counts are overdispersed if their variance is this many standard errors above their mean, and this many times it.
+OVERDISPERSION_Z = 4.0
+OVERDISPERSION_RATIO = 1.5
 
 
 @loadable_option
@@ -22,16 +27,16 @@ class Poisson(Likelihood):
         return distributions.Poisson(output.exp(), validate_args=False)
 
     def targets(self, y: Tensor, output: Tensor) -> Tensor:
-        y = match_axes(y, output.shape).to(output.dtype)
-        if ((y < 0) | (y != y.floor())).any():
-            raise ValueError("Poisson targets must be counts, but y holds negative or fractional values.")
-        return y
+        return as_counts(y, output, "Poisson")
 
-    def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
+    def log_probs(self, output: Tensor, y: Tensor) -> Tensor:
         # The terms are far larger than their sum, which float32 would lose for counts in the thousands.
         output = output.double()
         y = y.double()
-        return (y * output - output.exp() - (y + 1).lgamma()).flatten(1).sum(1)
+        return y * output - output.exp() - (y + 1).lgamma()
+
+    def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
+        return Poisson.log_probs(self, output, y).flatten(1).sum(1)
 
     def score(self, output: Tensor, y: Tensor) -> Tensor:
         return (y.double() - output.double().exp()).to(output.dtype)
@@ -41,3 +46,29 @@ class Poisson(Likelihood):
 
     def cdf(self, output: Tensor, y: Tensor) -> Tensor:
         return torch.special.gammaincc(y.clamp(min=0) + 1, output.exp()).where(y >= 0, 0)
+
+    def log_tail(self, output: Tensor, y: Tensor, upper: Tensor) -> Tensor:
+        rate = output.double().exp()
+        at_least = torch.special.gammainc(y.double().clamp(min=1), rate).where(y > 0, 1)
+        return at_least.where(upper, torch.special.gammaincc(y.double() + 1, rate)).clamp(min=TINY).log()
+
+    def residual_warning(self, output: Tensor, y: Tensor, weight: Tensor, gamma_share: float) -> str | None:
+        """Test for overdispersion by the score of a negative binomial, and report the ratio of variance to mean."""
+        rate = output.double().exp()
+        squares = (y - rate).square() / max(1 - gamma_share, 0.1)
+        z = (weight * (squares - y)).sum() / (2 * weight * rate.square()).sum().sqrt()
+        ratio = (weight * squares).sum() / (weight * rate).sum()
+        if not (z > OVERDISPERSION_Z and ratio > OVERDISPERSION_RATIO):
+            return None
+        return (
+            f"The counts are overdispersed: they vary {ratio:.3g} times as much as Poisson allows, so the error bars "
+            "are too narrow. Use NegativeBinomial()."
+        )
+
+
+def as_counts(y: Tensor, output: Tensor, likelihood: str) -> Tensor:
+    """Check that `y` holds counts, and return it in the axes and dtype of the output."""
+    y = match_axes(y, output.shape).to(output.dtype)
+    if ((y < 0) | (y != y.floor())).any():
+        raise ValueError(f"{likelihood} targets must be counts, but y holds negative or fractional values.")
+    return y

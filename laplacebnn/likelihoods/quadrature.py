@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.random import redirected, seeded
+from laplacebnn.data.targets import Y, repeated
 
 #: The number of points of a quadrature rule.
 NODES = 1024
@@ -44,15 +45,17 @@ def standard_normal_log_prob(z: Tensor) -> Tensor:
     return -(z.square() + math.log(2 * math.pi)).sum(-1) / 2
 
 
-def student_log_prob(distance: Tensor, log_det: Tensor, dim: int, dof: float) -> Tensor:
+def student_log_prob(distance: Tensor, log_det: Tensor, dim: Tensor | int, dof: float) -> Tensor:
     """Return the log density of a multivariate Student-t, or of a Gaussian if `dof` is infinite.
 
     `distance` is the squared Mahalanobis distance, and `log_det` belongs to the scale matrix.
     """
     if dof == math.inf:
         return -(distance + log_det + dim * math.log(2 * math.pi)) / 2
-    constant = math.lgamma((dof + dim) / 2) - math.lgamma(dof / 2) - dim / 2 * math.log(dof * math.pi)
-    return constant - log_det / 2 - (dof + dim) / 2 * (distance / dof).log1p()
+    shape = (dof + dim) / 2
+    log_gamma = shape.lgamma() if isinstance(shape, Tensor) else math.lgamma(shape)
+    constant = log_gamma - math.lgamma(dof / 2) - dim / 2 * math.log(dof * math.pi)
+    return constant - log_det / 2 - shape * (distance / dof).log1p()
 
 
 def mean_and_variance(distribution: Distribution, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -79,8 +82,13 @@ def _weighted_moments(values: Iterable[Tensor], weights: list[float]) -> tuple[T
     return mean, squares / total
 
 
-def invert_cdf(cdf: Callable[[Tensor], Tensor], level: float, low: Tensor, high: Tensor, steps: int) -> Tensor:
-    """Return the least y with cdf(y) >= level, elementwise, by bisection. [low, high] is widened if it misses y."""
+def invert_cdf(
+    cdf: Callable[[Tensor], Tensor], level: float, low: Tensor, high: Tensor, steps: int, discrete: bool = False
+) -> Tensor:
+    """Return the least y with cdf(y) >= level, elementwise, by bisection. [low, high] is widened if it misses y.
+
+    If y is `discrete`, the result is only below y + 1.
+    """
     for _ in range(200):
         below = cdf(low) >= level
         above = cdf(high) < level
@@ -90,6 +98,8 @@ def invert_cdf(cdf: Callable[[Tensor], Tensor], level: float, low: Tensor, high:
         low = low - 2 * width * below
         high = high + 2 * width * above
     for _ in range(steps):
+        if discrete and (high - low).max() < 1:
+            break
         middle = (low + high) / 2
         reached = cdf(middle) >= level
         low = low.where(reached, middle)
@@ -105,16 +115,17 @@ class MarginalLikelihood:
 
     Parameters
     ----------
-    likelihood : Likelihood
+    terms_of : callable
+        Maps targets to their `Terms`.
     mean : Tensor [n, ...]
         The mean of each row's D outputs.
     sqrt : Tensor [n, D, D]
         R, a square root of their covariance.
-    y : Tensor [n, ...]
+    y : Tensor or Targets [n, ...]
     """
 
-    def __init__(self, likelihood: Any, mean: Tensor, sqrt: Tensor, y: Tensor) -> None:
-        self._likelihood = likelihood
+    def __init__(self, terms_of: Callable[[Y], Any], mean: Tensor, sqrt: Tensor, y: Y) -> None:
+        self._terms_of = terms_of
         self._mean = mean
         self._sqrt = sqrt
         self._y = y
@@ -131,8 +142,7 @@ class MarginalLikelihood:
 
     def _log_integrand(self, z: Tensor) -> Tensor:
         """Return its value [S, n] at points [S, n, D]."""
-        y = self._y.expand(len(z), *self._y.shape).flatten(0, 1)
-        log_likelihood = self._likelihood.log_prob(self._outputs(z).flatten(0, 1), y)
+        log_likelihood = self._terms_of(repeated(self._y, len(z))).log_prob(self._outputs(z).flatten(0, 1))
         return log_likelihood.view(len(z), -1) + standard_normal_log_prob(z)
 
     @torch.no_grad()
@@ -147,7 +157,7 @@ class MarginalLikelihood:
             with torch.enable_grad():
                 variable = z.clone().requires_grad_()
                 gradient = torch.autograd.grad(self._log_integrand(variable[None]).sum(), variable)[0]
-            directions = self._likelihood.hessian_sqrt(self._outputs(z[None])[0], self._y).dense()
+            directions = self._terms_of(self._y).directions(self._outputs(z[None])[0])
             whitened = (directions @ sqrt).nan_to_num(0, 0, 0)
             # The curvature is I + W'W. QR factorises it without forming the sum, in which rounding can lose the I.
             lower = torch.linalg.qr(torch.cat([whitened, eye.expand_as(sqrt)], 1), mode="r").R.mT

@@ -10,12 +10,20 @@ from torch.distributions import Distribution
 
 from laplacebnn.core.errors import check_positive
 from laplacebnn.core.serialize import loadable_option
-from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.data.targets import Y
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.mixture import OutputMixture
 from laplacebnn.likelihoods.noise import NoiseLikelihood
-from laplacebnn.likelihoods.quadrature import NODES, covariance_sqrt, sobol_normal, standard_normal_log_prob
+from laplacebnn.likelihoods.quadrature import (
+    NODES,
+    covariance_sqrt,
+    sobol_normal,
+    standard_normal_log_prob,
+    student_log_prob,
+)
+from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.likelihoods.tails import by_scipy, log_of_tail
 
 
 @loadable_option
@@ -52,16 +60,29 @@ class StudentT(NoiseLikelihood):
 
     def cdf(self, output: Tensor, y: Tensor) -> Tensor:
         z = (y - output) * self.beta_like(output).sqrt()
-        return z.new_tensor(special.stdtr(self.dof, z.detach().cpu().numpy()))
+        return by_scipy(special.stdtr, self.dof, z).to(z)
+
+    def log_tail(self, output: Tensor, y: Tensor, upper: Tensor) -> Tensor:
+        z = (y - output.double()) * self.beta_like(output).sqrt()
+        z = z.where(~upper, -z)
+        probability = by_scipy(special.stdtr, self.dof, z)
+        return log_of_tail(z, probability, lambda z: student_log_prob(z.square(), 0 * z, 1, self.dof).exp())
 
     def statistics(self, output: Tensor, y: Tensor) -> LossStatistics:
         squares = (output - y).double().square().reshape(-1, self.n_betas)
         total = 0 * squares.sum(0)  # zero, unless an output is NaN
         return LossStatistics(total, torch.full_like(total, len(squares)), [squares])
 
+    def weighted_statistics(self, output: Tensor, y: Tensor, weight: Tensor) -> LossStatistics:
+        plain = self.statistics(output, y)
+        (squares,) = plain.rows
+        return LossStatistics(
+            plain.total, self.sum_by_beta(weight), [torch.stack([squares, weight.reshape_as(squares)])]
+        )
+
     def error(self, statistics: LossStatistics) -> Tensor:
-        residuals = torch.cat(statistics.rows).sqrt()
-        return statistics.total.sum() - self.log_prob(residuals, torch.zeros_like(residuals)).sum()
+        squares, weights = _squares_and_weights(statistics)
+        return statistics.total.sum() - (weights * self.log_probs(squares.sqrt(), torch.zeros_like(squares))).sum()
 
     def error_per_beta(self, output: Tensor, y: Tensor, index: int) -> Tensor:
         terms = -self.distribution(output).log_prob(y) / self.beta_like(output)
@@ -69,13 +90,19 @@ class StudentT(NoiseLikelihood):
 
     def sum_of_squares(self, statistics: LossStatistics) -> Tensor:
         """Return the sum of squared errors with the weights of the EM algorithm, which discount outliers."""
-        squares = torch.cat(statistics.rows)
-        return ((self.dof + 1) * squares / (self.dof + self.beta_like(squares) * squares)).sum(0)
+        squares, weights = _squares_and_weights(statistics)
+        return (weights * (self.dof + 1) * squares / (self.dof + self.beta_like(squares) * squares)).sum(0)
 
     def predictive(
         self, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
     ) -> OutputMixture:
         return StudentTMixture(self, means, covariances, calibration)
+
+
+def _squares_and_weights(statistics: LossStatistics) -> Tensor:
+    """Return every row's squared residuals and their weights, [2, N, n_betas]. Plain rows keep only the first."""
+    pairs = [rows if rows.ndim == 3 else torch.stack([rows, torch.ones_like(rows)]) for rows in statistics.rows]
+    return torch.cat(pairs, 1)
 
 
 class StudentTMixture(OutputMixture):
@@ -88,7 +115,9 @@ class StudentTMixture(OutputMixture):
             return super().row_numel(method) * self.covariances.shape[-1]
         return super().row_numel(method)
 
-    def _component_log_probs(self, covariances: Tensor, y: Tensor) -> Tensor:
+    def _component_log_probs(self, covariances: Tensor, y: Y) -> Tensor:
+        if not isinstance(y, Tensor):
+            return super()._component_log_probs(covariances, y)
         block_size = covariances.shape[-1]
         residuals = y - self.means.double()
         betas = self.likelihood.beta_like(y).expand_as(residuals).reshape(-1, block_size)

@@ -1,5 +1,6 @@
-"""The moments of the training rows, and warnings about data that the default prior and start do not suit."""
+"""The moments of the training rows, and warnings about data that the prior, start or likelihood does not suit."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -7,17 +8,27 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.errors import warn
+from laplacebnn.data.targets import is_measured, row_weights, values_of, weight_of
+from laplacebnn.data.weights import ALL_ZERO
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 
 #: Data whose spread is this many times above or below 1 is far from the scale that the prior and the start assume.
 FAR_FROM_UNIT = 15.0
+#: About this many training rows are examined by a check of residuals, or fewer if their inputs are large.
+RESIDUAL_ROWS = 2000
 
 
-def _power_sums(values: Tensor) -> Tensor:
+def _power_sums(values: Tensor, weight: Tensor | None) -> Tensor:
     """Return each column's count, nonzero count, sum and sum of squares. Anything but a table is one column."""
-    values = values.double().reshape(-1, values.shape[1] if values.ndim == 2 else 1)
-    count = torch.full_like(values[0], len(values))
-    return torch.stack([count, values.count_nonzero(0).double(), values.sum(0), values.square().sum(0)])
+    table = values.double().reshape(-1, values.shape[1] if values.ndim == 2 else 1)
+    if weight is None:
+        count = torch.full_like(table[0], len(table))
+        return torch.stack([count, table.count_nonzero(0).double(), table.sum(0), table.square().sum(0)])
+    weight = weight.double().expand(values.shape).reshape(table.shape)
+    weighted = weight * table
+    return torch.stack([weight.sum(0), (weight * (table != 0)).sum(0), weighted.sum(0), (weighted * table).sum(0)])
 
 
 class ColumnMoments(NamedTuple):
@@ -32,6 +43,9 @@ class ColumnMoments(NamedTuple):
         count, nonzero, total, squares = sums
         if not squares.isfinite().all() or ((squares == 0) & (nonzero > 0)).any():
             raise ValueError(f"{name} is so far from unit scale that its squares overflow or vanish. Standardise it.")
+        if not count.any():
+            raise ValueError(ALL_ZERO)
+        count = count.where(count > 0, 1)
         mean_square = squares / count
         variance = mean_square - (total / count).square()
         return cls(mean_square, variance.where(variance > 1e-13 * mean_square, 0), nonzero > count / 2)
@@ -61,10 +75,20 @@ class DataMoments:
     @classmethod
     def of(cls, problem: Problem) -> "DataMoments":
         x = problem.example_batch.x
-        wanted = {"x": isinstance(x, Tensor) and x.is_floating_point(), "y": problem.model.likelihood.has_beta}
+        likelihood = problem.model.likelihood
+        has_noise = likelihood.has_beta or likelihood.needs_sigma
+        wanted = {"x": isinstance(x, Tensor) and x.is_floating_point(), "y": has_noise}
 
         def term(batch: Any) -> list[Any]:
-            return [_power_sums(values) if flag else [] for values, flag in zip(batch, wanted.values())]
+            is_plain = isinstance(batch.y, Tensor)
+            sums: list[Any] = [[], []]
+            if wanted["x"]:
+                by_row = None if is_plain else row_weights(batch.y).view(-1, *[1] * (batch.x.ndim - 1))
+                sums[0] = _power_sums(batch.x, by_row)
+            if wanted["y"]:
+                by_target = None if is_plain else weight_of(batch.y)
+                sums[1] = _power_sums(likelihood.on_output_scale(values_of(batch.y)), by_target)
+            return sums
 
         sums = zip(wanted, problem.sum(term))
         return cls(*(ColumnMoments.of_sums(name, total) if wanted[name] else None for name, total in sums))
@@ -86,3 +110,19 @@ class DataMoments:
     def check_targets_vary(self) -> None:
         if self.targets is not None and not self.targets.variance.all():
             warn("The target is constant, so there is no noise level to estimate and its error bars mean little.")
+
+
+def check_likelihood_fits(problem: Problem, model: Model, gamma_share: Callable[[], float] = lambda: 0.0) -> bool:
+    """Give the likelihood's own warning about the residuals at the model's weights, and return whether it had one."""
+    likelihood = model.likelihood
+    if type(likelihood).residual_warning is Likelihood.residual_warning:
+        return False
+    sample = problem.sample_outputs(model.weights, RESIDUAL_ROWS)
+    if sample is None:
+        return False
+    (_, y), output = sample
+    weight = weight_of(y) * is_measured(y)
+    message = likelihood.residual_warning(output.where(weight > 0, 0), values_of(y), weight, gamma_share())
+    if message:
+        warn(message)
+    return bool(message)

@@ -15,6 +15,7 @@ from laplacebnn.data.communicator import Communicator, format_ranks
 from laplacebnn.data.dataset import Data, NoRowsError
 from laplacebnn.data.distributed import Shard, ShardedData
 from laplacebnn.data.sampling import as_loader
+from laplacebnn.likelihoods.terms import terms_of
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 
@@ -62,7 +63,7 @@ def _model_facts(model: Model) -> dict[str, Any]:
             (parameter.name, 0 if parameter.index is None else crc32(parameter.index)) for parameter in network.slices
         ],
         "weights": crc32(model.weights, *module.parameters()),
-        "likelihood": (type(model.likelihood).__name__, model.betas.tolist()),
+        "likelihood": (type(model.likelihood).__name__, model.betas.tolist(), model.likelihood.parameter_values()),
         "prior": (model.groups, crc32(model.prior_precision, negated_prior_mean)),
     }
 
@@ -131,7 +132,7 @@ def _common_columns(shards: list[_ShardInfo]) -> tuple[str, ...] | None:
 def _check_same_outputs(problem: Problem, communicator: Communicator) -> None:
     """Compare the ranks' results on the example batch, which shows differences in code that no checksum covers."""
     output = problem.example_output
-    log_prob = problem.model.likelihood.log_prob(output, problem.example_batch.y).nan_to_num(0, 0, 0)
+    log_prob = terms_of(problem.model.likelihood, problem.example_batch.y).log_prob(output).nan_to_num(0, 0, 0)
     outputs, log_probs = zip(*communicator.all_gather((output, log_prob)))
     for what, values in (("network's outputs", outputs), ("likelihood", log_probs)):
         if ranks := [rank for rank, value in enumerate(values) if differ(values[0], value)]:

@@ -16,7 +16,10 @@ from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.random import normal, redirected, seeded
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.data.batch import Batch
-from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.data.targets import Y, repeated, row_weights, unweighted, values_of
+from laplacebnn.likelihoods.reestimation import StencilStep, beta_ceiling, sigma_sums
+from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.likelihoods.terms import terms_of
 from laplacebnn.model.batched import BatchedNetwork
 from laplacebnn.model.data_checks import DataMoments
 from laplacebnn.model.density import Density
@@ -35,6 +38,8 @@ MAX_ELBO_DRAWS = 4096
 #: The training rows whose outputs are monitored, and about how many of those outputs are kept.
 MONITORED_ROWS = 32
 MONITORED_OUTPUTS = 64
+#: The steps that `fit_beta` takes where it has no formula.
+NEWTON_STEPS = 3
 
 _BatchTerm = Callable[[Tensor, Batch], list[Tensor]]
 
@@ -211,8 +216,25 @@ class NetworkLogJoint(LogJoint):
         likelihood = self.model.likelihood
         first, *rest = (self.problem.statistics(likelihood, point) for point in points.detach())
         statistics = sum(rest, first)
-        beta = statistics.count / likelihood.sum_of_squares(statistics)
-        self.model = self.model.replace(beta=beta.nan_to_num(nan=1.0, posinf=1e30))
+        if statistics.hold_at_any_beta:
+            beta = statistics.count / likelihood.sum_of_squares(statistics)
+            self.model = self.model.replace(beta=beta.nan_to_num(nan=1.0, posinf=1e30))
+            return
+        for _ in range(NEWTON_STEPS):
+            self.model = self.model.replace(beta=self._newton_step_on_beta(points.detach()))
+
+    @torch.no_grad()
+    def _newton_step_on_beta(self, points: Tensor) -> Tensor:
+        """Return a better beta for targets with a sigma or limits, for which there is no formula."""
+        stencil = StencilStep(self.model.likelihood, "beta", self.model.device)
+
+        def term(batch: Batch) -> list[Tensor]:
+            output = self._network(points, batch.x).flatten(0, 1)
+            y = repeated(batch.y, len(points))
+            return [stencil.log_likelihoods(output, y) / len(points), sigma_sums(batch.y)]
+
+        log_likelihoods, sums = self.problem.sum(term, copies=len(points))
+        return stencil.moved(stencil.step(log_likelihoods)).clamp(max=beta_ceiling(sums))
 
     @torch.no_grad()
     def monitored(self, points: Tensor) -> Tensor:
@@ -230,8 +252,9 @@ class NetworkLogJoint(LogJoint):
 
         def term(batch: Batch) -> list[Any]:
             output = self._network(points, batch.x)
-            by_row = self._log_likelihood_by_row(output, batch.y).double().logsumexp(0) - math.log(len(points))
-            return [-by_row.sum(), likelihood.statistics(output.mean(0), batch.y)]
+            by_row = self._log_likelihood_by_row(output, unweighted(batch.y)).double().logsumexp(0)
+            error = -(by_row - math.log(len(points))) @ row_weights(batch.y).double()
+            return [error, terms_of(likelihood, batch.y).statistics(output.mean(0))]
 
         error, statistics = self.problem.sum(term, copies=len(points))
         return error, statistics
@@ -246,12 +269,12 @@ class NetworkLogJoint(LogJoint):
         """Return ln p(y | w) [S] of one batch."""
         return self._log_likelihood_by_row(self._network(points, batch.x), batch.y).sum(1, dtype=torch.float64)
 
-    def _log_likelihood_by_row(self, output: Tensor, y: Tensor) -> Tensor:
+    def _log_likelihood_by_row(self, output: Tensor, y: Y) -> Tensor:
         """Return ln p(y | output) [S, n], given the outputs [S, n, ...] at S points."""
         likelihood = self.model.likelihood
-        if y.ndim > 2 or output.ndim > 3:  # only then can the shapes differ from the example batch's
-            likelihood.check_shapes(output[0], y)
-        return likelihood.log_prob(*_as_rows(output, y)).view(len(output), -1)
+        if len(y.shape) > 2 or output.ndim > 3:  # only then can the shapes differ from the example batch's
+            likelihood.check_shapes(output[0], values_of(y))
+        return terms_of(likelihood, repeated(y, len(output))).log_prob(output.flatten(0, 1)).view(len(output), -1)
 
     def _batch_grad(self, points: Tensor, batch: Batch) -> list[Tensor]:
         if len(points) == 1:
@@ -269,8 +292,9 @@ class NetworkLogJoint(LogJoint):
         return self._autograd_value_and_grad(points, batch)
 
     def _backpropagate(self, forward: ForwardPass, batch: Batch) -> Tensor:
-        scores = self.model.likelihood.score(*_as_rows(forward.output, batch.y))
-        return forward.vjp(scores.view(forward.output.shape))
+        output = forward.output
+        scores = terms_of(self.model.likelihood, repeated(batch.y, len(output))).score(output.flatten(0, 1))
+        return forward.vjp(scores.view(output.shape))
 
     def _stacked_value_and_grad(self, points: Tensor, batch: Batch) -> list[Tensor]:
         points = points.detach().requires_grad_()
@@ -304,11 +328,6 @@ class NetworkLogJoint(LogJoint):
     @cached_property
     def _log_prior_at_mean(self) -> Tensor:
         return (self.model.prior_precision / (2 * math.pi)).log().sum() / 2
-
-
-def _as_rows(output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the outputs [S, n, ...] at S points as S n rows, with the targets [n, ...] repeated to match."""
-    return output.flatten(0, 1), y.expand(len(output), *y.shape).flatten(0, 1)
 
 
 class DensityLogJoint(LogJoint):

@@ -2,6 +2,7 @@
 
 import copy
 import glob
+import math
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -113,7 +114,7 @@ class Model(BaseModel):
     def beta(self) -> float | Tensor | None:
         """The noise precision: a number, one per output, or None where the likelihood has none."""
         if not self.likelihood.has_beta:
-            return None
+            return math.inf if self.likelihood.needs_sigma else None
         betas = self.betas
         return betas if len(betas) > 1 else float(betas)
 
@@ -156,6 +157,10 @@ class Model(BaseModel):
         else:
             model._lay_out_prior()
         return model
+
+    def with_likelihood(self, likelihood: Likelihood) -> "Model":
+        """Return this model with the same kind of likelihood at other values of its parameters."""
+        return self._with(likelihood=likelihood)
 
     def _with(self, **attributes: Any) -> "Model":
         """Return a shallow copy with these attributes, and without the cache that depends on them."""

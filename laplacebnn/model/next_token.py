@@ -14,6 +14,7 @@ from torch.nn import functional
 from laplacebnn.core.errors import warn
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.inputs import Inputs, tensors_of
+from laplacebnn.data.targets import values_of
 from laplacebnn.likelihoods.categorical import Categorical
 from laplacebnn.model.model import Model
 from laplacebnn.model.network import Network
@@ -43,15 +44,15 @@ def check_labels_shifted(model: Model, sample: Batch) -> None:
         logits = network.run(sample.x)
         if _own_loss_shifts(network, sample.x, logits):
             raise ValueError(advice)
-    next_loss = _cross_entropy(logits[:, :-1], sample.y[:, 1:], ignored)
-    present_loss = _cross_entropy(logits, sample.y, ignored)
+    next_loss = _cross_entropy(logits[:, :-1], values_of(sample.y)[:, 1:], ignored)
+    present_loss = _cross_entropy(logits, values_of(sample.y), ignored)
     if next_loss < _SHARE_OF_UNIFORM_LOSS * math.log(logits.shape[-1]) and next_loss < present_loss - _MARGIN:
         warn(advice)
 
 
 def _labels_repeat_inputs(sample: Batch, ignored: int) -> bool:
     """Return whether the counted labels [n, T] equal some input at their own positions, and not at the next ones."""
-    y = sample.y
+    y = values_of(sample.y)
     if y.ndim != 2:
         return False
     for tokens in tensors_of(sample.x):

@@ -14,10 +14,14 @@ from laplacebnn.core.checks import fixed_noise
 from laplacebnn.core.errors import warn
 from laplacebnn.core.memory import batch_rows, memory_limit
 from laplacebnn.data.base import BaseData
-from laplacebnn.data.batch import Batch, content_hash
+from laplacebnn.data.batch import Batch, concatenate, content_hash, row_shapes
 from laplacebnn.data.dataset import Data
 from laplacebnn.data.inputs import Inputs, check_finite, row_size, tensors_of
-from laplacebnn.likelihoods.base import Likelihood, LossStatistics
+from laplacebnn.data.targets import mapped, values_of
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.reading import check_has_noise, read_targets
+from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.likelihoods.terms import terms_of
 from laplacebnn.model.independence import check_rows_independent, sample_size
 from laplacebnn.model.last_layer import example_features, features
 from laplacebnn.model.model import Model
@@ -55,9 +59,9 @@ class _PrepareBatch:
 
     def __call__(self, batch: Batch, first_row: int) -> Batch:
         x = check_inputs(self.cast(batch.x), first_row, self.columns)
-        check_finite(batch.y, "y", first_row)
-        y = self.likelihood.targets(batch.y.to(self.example_output.device), self.example_output)
-        return Batch(x, y.clone() if y.is_inference() else y)
+        y = read_targets(self.likelihood, batch.y, self.example_output, first_row)
+        check_has_noise(self.likelihood, y, first_row)
+        return Batch(x, mapped(lambda tensor: tensor.clone() if tensor.is_inference() else tensor, y))
 
 
 class Problem:
@@ -86,7 +90,7 @@ class Problem:
         cast, output = find_input_cast(model.function, model.weights, data.first.x)
         example_inputs = cast(example_rows(data.first.x))
         model = model.with_last_layer_confirmed(example_inputs)
-        model = model.bind(model.likelihood.bind(output, data.first.y), data.columns, example_inputs)
+        model = model.bind(model.likelihood.bind(output, values_of(data.first.y)), data.columns, example_inputs)
         if model.function.class_dim != -1:
             output = model.function(model.weights, example_inputs)
         data.prepare = _PrepareBatch(cast, model.likelihood, output, data.columns)
@@ -95,10 +99,13 @@ class Problem:
         self.model = model
         self.network = model.function
         self.data: BaseData = data
-        self.example_batch = Batch(example_rows(first.x), tensors_of(example_rows(first.y))[0])
+        self.example_batch = Batch(
+            example_rows(first.x), mapped(lambda tensor: tensors_of(example_rows(tensor))[0], first.y)
+        )
         self.example_output = output
-        model.likelihood.check_shapes(output, self.example_batch.y)
-        model.likelihood.check_curvature(output, self.example_batch.y)
+        model.likelihood.parameter_values()  # refuses those that are not positive
+        model.likelihood.check_shapes(output, values_of(self.example_batch.y))
+        model.likelihood.check_curvature(output, values_of(self.example_batch.y))
         self.network_info = trace_network(model.function, model.weights, self.example_batch.x)
         sample = data.example_rows(sample_size(model.function, self.row_numel))
         check_rows_independent(model.function, model.weights, sample.x)
@@ -200,31 +207,46 @@ class Problem:
 
         return self.sum(term)[0]
 
+    def sample_outputs(self, weights: Tensor, count: int) -> tuple[Batch, Tensor] | None:
+        """Return about `count` of the rows as one batch, and their outputs. It is None if the rows differ in shape."""
+        batches = self.sample(min(count, batch_rows(row_size(self.example_batch.x), weights.device)))
+        if not batches or any(row_shapes(batch) != row_shapes(batches[0]) for batch in batches):
+            return None
+        batch = concatenate(batches)
+        pieces = torch.arange(len(batch.y), device=weights.device).split(batch_rows(self.row_numel, weights.device))
+        with torch.no_grad():
+            return batch, torch.cat([self.network(weights, batch.take(rows).x) for rows in pieces])
+
     def output(self, likelihood: Likelihood, batch: Batch) -> Tensor:
         """Run the network at the weights that it is using, and check the output's shape against the targets."""
         output = self.network.run(batch.x)
-        likelihood.check_shapes(output, batch.y)
+        likelihood.check_shapes(output, values_of(batch.y))
         return output
 
     def statistics(self, likelihood: Likelihood, weights: Tensor) -> LossStatistics:
         """Return the loss statistics of all rows at these weights."""
 
         def term(batch: Batch) -> list[LossStatistics]:
-            if forward := self.forward_pass(weights, batch):
-                return [likelihood.statistics(forward.output, batch.y)]
-            with torch.no_grad(), self.network.use_weights(weights):
-                return [likelihood.statistics(self.output(likelihood, batch), batch.y)]
+            return [terms_of(likelihood, batch.y).statistics(self.output_at(likelihood, weights, batch))]
 
         return self.sum(term)[0]
 
+    def output_at(self, likelihood: Likelihood, weights: Tensor, batch: Batch) -> Tensor:
+        """Return the output at these weights, with no graph."""
+        if forward := self.forward_pass(weights, batch):
+            return forward.output
+        with torch.no_grad(), self.network.use_weights(weights):
+            return self.output(likelihood, batch)
+
     def value_and_grad(self, likelihood: Likelihood, weights: Tensor, batch: Batch) -> list[Tensor]:
         """Return ln p(y | w) of one batch, and its gradient [P]."""
+        terms = terms_of(likelihood, batch.y)
         if forward := self.forward_pass(weights, batch):
-            value = likelihood.log_prob(forward.output, batch.y).sum(dtype=torch.float64)
-            return [value, forward.vjp(likelihood.score(forward.output, batch.y)).to(weights.dtype)]
+            value = terms.log_prob(forward.output).sum(dtype=torch.float64)
+            return [value, forward.vjp(terms.score(forward.output)).to(weights.dtype)]
         weights = weights.detach().requires_grad_()
         with self.network.use_weights(weights):
-            value = likelihood.log_prob(self.output(likelihood, batch), batch.y).sum(dtype=torch.float64)
+            value = terms.log_prob(self.output(likelihood, batch)).sum(dtype=torch.float64)
             weights.grad = None  # the forward pass may have called backward() itself
             value.backward()  # a reentrant checkpoint refuses autograd.grad
         assert weights.grad is not None
@@ -233,5 +255,5 @@ class Problem:
     def grad(self, likelihood: Likelihood, weights: Tensor, batch: Batch) -> Tensor:
         """Return the gradient [P] of ln p(y | w) of one batch."""
         if forward := self.forward_pass(weights, batch):
-            return forward.vjp(likelihood.score(forward.output, batch.y)).to(weights.dtype)
+            return forward.vjp(terms_of(likelihood, batch.y).score(forward.output)).to(weights.dtype)
         return self.value_and_grad(likelihood, weights, batch)[1]

@@ -95,7 +95,7 @@ class AdamState(GaussNewtonState):
         if self._full_batch and not objective.problem.network_info.nonsmooth:
             return super().minimize(objective.expand_ggn(model, self.step(quadratic)), tolerance)
         weights = model.weights.double()
-        error = quadratic.error
+        error = objective.value(model, weights) if quadratic.is_stale else quadratic.error
         rate = self.options.learning_rate
         # A round that lowers E by less than this many nats ends the search. One that raises it far lowers the rate.
         small = max(0.5, 1e-3 * float(quadratic.statistics.count.sum()))

@@ -19,7 +19,7 @@ from laplacebnn.optimize.solvers import Iterate, conjugate_gradients, lbfgs
 
 #: The damping that a network with hidden layers starts from.
 FIRST_DAMPING = 100.0
-#: How often a step that raises E is tried again with more damping.
+#: How often a step that raises E is tried again, shorter.
 MAX_REJECTIONS = 12
 #: The L-BFGS steps that follow each Gauss-Newton step of `minimize`.
 LBFGS_STEPS = 12
@@ -86,7 +86,7 @@ class GaussNewtonState(OptimizerState):
         hidden units the mode lies down a long curved valley, so slow cycles are given momentum.
         """
         objective = self.objective
-        quadratic = objective.as_ggn(quadratic)
+        quadratic = objective.up_to_date(quadratic)
         floor = 0.0 if objective.linear else DAMPING_FLOOR
         if objective.linear:
             tolerance *= torch.finfo(quadratic.model.dtype).eps
@@ -184,7 +184,7 @@ class GaussNewtonState(OptimizerState):
     def _descend(
         self, quadratic: LocalQuadratic, start: Iterate, damped: _DampedStep, floor: float
     ) -> tuple[Tensor, PosteriorPrecision]:
-        """Take the step, or a more damped one if E would rise, and adapt the damping. Return the weights and that A."""
+        """Take the step, or a shorter one if E would rise, and adapt the damping. Return the weights and that A."""
         model = quadratic.model
         rounding = 10 * torch.finfo(model.dtype).eps * (1 + abs(start.value))
         for _ in range(MAX_REJECTIONS):
@@ -200,8 +200,11 @@ class GaussNewtonState(OptimizerState):
                 elif actual_decrease <= 0.25 * predicted_decrease:
                     self.damping *= 2
                 return start.point - step, precision
-            self.damping = max(4 * self.damping, float(model.alpha.min()) / 10)
-            damped = self._damped_step(quadratic, start.gradient, floor)
+            if self.objective.linear:  # the direction is Newton's, and a flat prior would give damping no scale
+                damped = damped._replace(step=step / 4)
+            else:
+                self.damping = max(4 * self.damping, float(model.alpha.min()) / 10)
+                damped = self._damped_step(quadratic, start.gradient, floor)
         return start.point, damped.precision
 
     def _lbfgs(

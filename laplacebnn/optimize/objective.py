@@ -47,6 +47,10 @@ class Objective:
             return quadratic
         return self.expand_ggn(quadratic.model)
 
+    def up_to_date(self, quadratic: LocalQuadratic) -> LocalQuadratic:
+        """Return `quadratic` with the Gauss-Newton curvature, which is computed again if it is stale."""
+        return self.expand_ggn(quadratic.model) if quadratic.is_stale else self.as_ggn(quadratic)
+
     def as_requested(self, quadratic: LocalQuadratic) -> LocalQuadratic:
         """Return `quadratic` if it has the curvature that the user asked for, or else expand again."""
         if quadratic.curvature_type is self._operator.curvature_type:

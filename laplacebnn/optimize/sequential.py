@@ -10,7 +10,7 @@ from torch import Tensor
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.products import Matvec
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.likelihoods.statistics import LossStatistics
 from laplacebnn.model.model import Model
 from laplacebnn.optimize.objective import Objective
 
@@ -48,6 +48,9 @@ class SequentialObjective(Objective):
             one_beta_each = torch.ones_like(previous.curvature_scale).diag()
             terms = torch.stack([(previous.curvature.matvec(step, betas) * step).sum() for betas in one_beta_each])
             statistics = replace(statistics, total=statistics.total + terms / 2)
+        if statistics.chi_square and model.likelihood.needs_sigma:
+            rise = 2 * (error - model.likelihood.error(statistics))
+            statistics = replace(statistics, chi_square=[*statistics.chi_square, torch.stack([rise, 0 * rise])])
         return model.likelihood.with_error(statistics, error)
 
     def holds_whole_ggn(self, quadratic: LocalQuadratic) -> bool:

@@ -12,7 +12,9 @@ from torch import Tensor
 from laplacebnn.core.errors import warn
 from laplacebnn.core.random import seeded
 from laplacebnn.data.batch import Batch
-from laplacebnn.likelihoods.base import Likelihood, LossStatistics
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.model.data_checks import check_likelihood_fits
 from laplacebnn.model.log_joint import LogJoint, NetworkLogJoint
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
@@ -60,6 +62,8 @@ def check_fit(name: str, log_joint: LogJoint, draw: Callable[[int], Tensor], sta
     affordable = min(JUDGED_BATCHES / log_joint.n_batches, JUDGED_NUMEL / (model.dim + problem.row_numel))
     with torch.no_grad(), seeded(0, model.device):
         points = draw(max(MIN_DRAWS, min(MAX_DRAWS, int(affordable))))
+    if check_likelihood_fits(problem, model.replace(weights=start)):
+        return
     error, of_mean = log_joint.predictive_fit(points)
     of_start = problem.statistics(likelihood, start)
 
@@ -92,7 +96,10 @@ def beta_of_missed_signal(start: Model, problem: Problem, learned: Tensor) -> Te
     The search for the mode begins at the weights of `start`.
     """
     likelihood = start.likelihood
-    count = problem.statistics(likelihood, start.weights).count
+    statistics = problem.statistics(likelihood, start.weights)
+    if not statistics.hold_at_any_beta:
+        return None
+    count = statistics.count
     # The fewer the targets, the larger the ratio that chance could explain.
     clearly_larger = (MAX_NOISE_RATIO + 4 * CHANCE_NATS / count) * learned
     best = learned
@@ -115,7 +122,7 @@ def beta_of_missed_signal(start: Model, problem: Problem, learned: Tensor) -> Te
 
 def _residual_ratio(likelihood: Likelihood, statistics: LossStatistics) -> float:
     """Return the largest ratio of the residuals' variance to 1 / beta. It is 0 where chance could explain that."""
-    if not likelihood.has_beta:
+    if not (likelihood.has_beta and statistics.hold_at_any_beta):
         return 0.0
     ratio = likelihood.betas(statistics.total.device) / _best_betas(likelihood, statistics)
     nats = statistics.count * (ratio - 1 - ratio.log()) / 2

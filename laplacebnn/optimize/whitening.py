@@ -131,7 +131,9 @@ def _from_curvature(log_joint: LogJoint, problem: Problem, dense: bool) -> White
     model = log_joint.model
     many_outputs = problem.example_output[0].numel() > MAX_EXACT_OUTPUTS and len(model.betas) == 1
     diagonal = CurvatureOperator(problem, SampledFisher(1) if many_outputs else GGN(), Diagonal())
-    if not problem.statistics(model.likelihood, model.weights).total.isfinite().all():
+    statistics = problem.statistics(model.likelihood, model.weights)
+    statistics.check_not_empty()
+    if not statistics.total.isfinite().all():
         raise ValueError("The log-likelihood is NaN or infinite at the start. Check the network, and the data's scale.")
     if not log_joint.nonlinear and model.dim <= MAX_DENSE_WEIGHTS:
         objective = Objective(CurvatureOperator(problem, GGN(), Full()))

@@ -13,15 +13,6 @@ def to_numpy(values: Tensor) -> ndarray:
     return values.detach().cpu().double().numpy()
 
 
-def variable_names(values: Any) -> tuple[str, ...] | None:
-    """Return a data frame's column names, or a series' name, or None if there are no names."""
-    columns = column_names(values)
-    if columns or isinstance(values, Tensor):
-        return columns
-    name = getattr(values, "name", None)
-    return None if name in (None, "") else (str(name),)
-
-
 def as_matrix(values: Any, name: str) -> Tensor:
     """Convert `values` to a finite, detached float64 tensor [N, columns] on the CPU. Errors call it `name`."""
     tensor = as_tensor(values, name).detach().cpu()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from numpy import ndarray
@@ -13,8 +14,21 @@ from torch import Tensor
 
 from laplacebnn.core.errors import check_count
 from laplacebnn.data.inputs import class_indices, column_names
+from laplacebnn.data.targets import (
+    Targets,
+    Y,
+    as_targets,
+    entrywise,
+    is_measured,
+    mapped,
+    row_weights,
+    values_of,
+    variable_names,
+    weight_of,
+)
+from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.plots import canvas
-from laplacebnn.plots.arguments import as_matrix, to_numpy, unpack_xy, variable_names
+from laplacebnn.plots.arguments import as_matrix, to_numpy, unpack_xy
 from laplacebnn.plots.canvas import BLUE
 from laplacebnn.plots.fitted import FittedView
 
@@ -53,15 +67,38 @@ def _choose_output(output: int | None, n_outputs: int) -> int:
     return output
 
 
-def _data_points(data: Any, output: int, n_outputs: int) -> tuple[ndarray, ndarray, str | None]:
+def _data_points(data: Any, output: int, n_outputs: int) -> tuple[Tensor, Y, str | None]:
     """Return the x [N] and y [N] of the points to draw beside a band, and the name of y if it has one."""
     x, y = unpack_xy(data)
-    inputs = _one_column(x, "data's x")
-    targets = as_matrix(y, "data's y")
+    inputs = _one_column(x, "data's x")[:, 0]
+    targets = as_targets(y) if isinstance(y, Targets | np.ma.MaskedArray) else as_matrix(y, "data's y")
+    targets = mapped(lambda tensor: tensor.cpu().reshape(len(tensor), -1), entrywise(targets))
     if targets.shape != (len(inputs), n_outputs):
         raise ValueError(f"data's y must have shape {(len(inputs), n_outputs)}, not {tuple(targets.shape)}.")
     names = variable_names(y)
-    return to_numpy(inputs[:, 0]), to_numpy(targets[:, output]), names[output] if names else None
+    return inputs, mapped(lambda tensor: tensor[:, output], targets), names[output] if names else None
+
+
+def _draw_points(ax: Axes, x: Tensor, y: Y, likelihood: Likelihood) -> None:
+    """Draw each value as a dot, with a bar of one sigma either way, and each limit as an arrowhead."""
+    values = values_of(y).double()
+    measured = is_measured(y)
+    ax.plot(to_numpy(x[measured]), to_numpy(values[measured]), ".", color="black", markersize=4, label="data")
+    if not isinstance(y, Targets):
+        return
+    if y.sigma is not None:
+        ends = likelihood.on_target_scale(likelihood.on_output_scale(values) + torch.stack([-y.sigma, y.sigma]))
+        ax.vlines(to_numpy(x[measured]), *to_numpy(ends[:, measured]), color="black", linewidth=0.7)
+    for limits, marker, label in ((y.left_censored, "v", "at most"), (y.right_censored, "^", "at least")):
+        shown = None if limits is None else limits & (weight_of(y) > 0)
+        if shown is not None and shown.any():
+            style: dict[str, Any] = {
+                "color": "black",
+                "markerfacecolor": "none",
+                "markersize": 5,
+                "markeredgewidth": 0.8,
+            }
+            ax.plot(to_numpy(x[shown]), to_numpy(values[shown]), marker, label=label, **style)
 
 
 def predictive_band(
@@ -75,7 +112,7 @@ def predictive_band(
     x : one column, in any order
         Where to predict.
     data : (x, y), optional
-        Points to draw as well.
+        Points to draw as well. `Targets` show their sigma as bars, and their limits as arrowheads.
     level : float
         The probability of both intervals. The outer is `Predictive.interval`. The inner is from the epistemic
         variance, and is clipped to stay inside the outer.
@@ -111,7 +148,7 @@ def predictive_band(
     ax.fill_between(grid, inner_lower, inner_upper, color=BLUE, alpha=0.3, linewidth=0, label=f"{percent}, epistemic")
     ax.fill_between(grid, lower, upper, color=BLUE, alpha=0.15, linewidth=0, label=f"{percent}, with noise")
     if data is not None:
-        ax.plot(data_x, data_y, ".", color="black", markersize=4, label="data")
+        _draw_points(ax, data_x, data_y, view.model.likelihood)
     canvas.legend(ax)
     return ax
 
@@ -194,6 +231,12 @@ def _class_probabilities(view: FittedView, grid: ndarray, names: Sequence[str] |
 
 def _point_classes(y: Any, fit_labels: list[Any], names: list[Any]) -> ndarray:
     """Return the class index of each entry of `y`, which may hold the fit's labels or the user's names for them."""
+    if isinstance(y, Targets) or np.ma.is_masked(y):
+        y = as_targets(y)
+        observed = row_weights(y).cpu() > 0
+        classes = np.full(len(y), -1)
+        classes[observed.numpy()] = _point_classes(values_of(y).cpu()[observed], fit_labels, names)
+        return classes
     try:
         return class_indices(y, fit_labels).numpy()
     except ValueError:

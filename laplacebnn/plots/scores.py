@@ -14,7 +14,7 @@ from laplacebnn.plots import canvas
 from laplacebnn.plots.arguments import to_numpy, unpack_xy
 from laplacebnn.plots.canvas import BLUE, GREY
 from laplacebnn.plots.fitted import FittedView
-from laplacebnn.prediction.scores import BINS, labelled_probs, reliability
+from laplacebnn.prediction.scores import BINS, coverage, labelled_probs, reliability, weighted_mean
 
 #: The levels of the intervals whose coverage is plotted.
 INTERVAL_LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
@@ -70,13 +70,12 @@ def _accuracy_curve(view: FittedView, x: Any, y: Any, bins: int) -> ReliabilityC
 def _coverage_curve(view: FittedView, x: Any, y: Any) -> ReliabilityCurve:
     """Return the fraction of the targets inside the central interval of each level."""
     predictive = view.predictive(x)
-    y = predictive.targets(y)
-    coverage = []
+    observed = []
     for level in INTERVAL_LEVELS:
-        lower, upper = predictive.interval(level)
-        coverage.append(float(((lower <= y) & (y <= upper)).double().mean()))
-    counts = np.full(len(INTERVAL_LEVELS), y.numel())
-    return ReliabilityCurve(counts, np.array(INTERVAL_LEVELS), np.array(coverage))
+        covered, weights = coverage(predictive, y, level)
+        observed.append(weighted_mean(covered, weights))
+    counts = np.full(len(INTERVAL_LEVELS), float(weights.sum()))
+    return ReliabilityCurve(counts, np.array(INTERVAL_LEVELS), np.array(observed))
 
 
 def calibration(fitted: Any, data: Any, *, bins: int = BINS, ax: Axes | None = None) -> Axes:

@@ -16,9 +16,11 @@ from laplacebnn.core.posterior import Immutable
 from laplacebnn.core.random import redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable, progress_bar
 from laplacebnn.core.serialize import State, Stateful, UserCode
-from laplacebnn.data.inputs import Inputs, as_tensor, byte_size, check_finite, count_rows, map_inputs, tensors_of
+from laplacebnn.data.inputs import Inputs, byte_size, count_rows, map_inputs, tensors_of
+from laplacebnn.data.targets import Y, as_targets, values_of, weight_of
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.likelihoods.reading import check_has_noise, read_targets
 from laplacebnn.prediction.input_batches import InputBatches
 
 #: Beyond this many bytes, a batch whose mixture is far larger than its inputs is computed again when it is needed.
@@ -80,24 +82,25 @@ class Predictive(Immutable, Stateful):
         return self._rows
 
     @differentiable()
-    def _compute(self, method: str, *arguments: Any, y: Tensor | None = None, copies: int = 1) -> Tensor:
+    def _compute(self, method: str, *arguments: Any, y: Y | None = None, copies: int = 1) -> Tensor:
         """Call the named method of `OutputMixture` on every batch, and join the results.
 
         The method is given `arguments`, or the batch's rows of `y`. Its result is `copies` times an output in size.
         """
         return concatenate(self._results(method, arguments, y, copies), self._rows)
 
-    def _results(self, method: str, arguments: tuple[Any, ...], y: Tensor | None, copies: int) -> Iterator[Tensor]:
+    def _results(self, method: str, arguments: tuple[Any, ...], y: Y | None, copies: int) -> Iterator[Tensor]:
         done = 0
         with progress_bar("Predicting", self._progress, total=self._rows, unit=" rows") as bar:
             for chunk in self._chunks:
                 mixture = chunk.mixture()
-                step = batch_rows(mixture.row_numel(method) + copies * self._example.numel(), self._example.device)
+                row_numel = mixture.row_numel("log_prob" if method == "log_prob_of" else method)
+                step = batch_rows(row_numel + copies * self._example.numel(), self._example.device)
                 for start in range(0, mixture.rows, step):
                     part = mixture.take(slice(start, start + step))
                     if y is not None:
                         arguments = (y[done : done + part.rows],)
-                        self._likelihood.check_shapes(part.means[0], arguments[0])
+                        self._likelihood.check_shapes(part.means[0], values_of(arguments[0]))
                     with redirected_if_foreign(part):
                         result = getattr(part, method)(*arguments)
                     yield result.to(self._example.dtype) if result.is_floating_point() else result
@@ -156,16 +159,26 @@ class Predictive(Immutable, Stateful):
         return self._in_network_shape(self._variance_components.sum(-1).sqrt())
 
     def targets(self, y: Any) -> Tensor:
-        """Check `y`, and return it in the shape of `mean`, or as class indices."""
-        y = as_tensor(y, "y").to(self._example.device)
+        """Check `y`, and return it in the shape of `mean`, or as class indices. A missing one is NaN, or -1."""
+        read = self._read(y)
+        return read if isinstance(read, Tensor) else read.values.where(weight_of(read) > 0, _missing(read.values))
+
+    def _read(self, y: Any) -> Y:
+        y = y if isinstance(y, Tensor) and y.requires_grad else as_targets(y)
         if len(y) != self._rows:
             raise ValueError(f"y has {len(y)} rows, but the prediction is for {self._rows}.")
-        check_finite(y, "y")
-        return self._likelihood.targets(y, self._example)
+        return read_targets(self._likelihood, y, self._example)
 
     def log_prob(self, y: Any) -> Tensor:
-        """Return ln p(y | x) of each row, joint over its outputs, [N]."""
-        return self._compute("log_prob", y=self.targets(y))
+        """Return ln p(y | x) of each row, joint over its outputs, [N].
+
+        For `Targets` the noise includes each sigma, a limit is scored by its tail, and a value of weight 0 is left
+        out. Other weights do not scale the result, so use them in an average.
+        """
+        y = self._read(y)
+        if self._likelihood.needs_sigma and self._chunks[0].mixture().covariances is None:
+            check_has_noise(self._likelihood, y)  # sampled outputs alone have no density
+        return self._compute("log_prob_of", y=y)
 
     def quantile(self, q: Any) -> Tensor:
         """Return each target's quantile; for classes, that of each probability. Several levels add a first axis."""
@@ -223,6 +236,11 @@ class Predictive(Immutable, Stateful):
             mixture.betas = betas
             chunks.append(Chunk.of(mixture))
         return cls(likelihood, chunks, state["example"], state["progress"])
+
+
+def _missing(values: Tensor) -> float | int:
+    """Return what stands for a missing target: NaN, or -1 among class indices."""
+    return torch.nan if values.is_floating_point() else -1
 
 
 def _check_level(name: str, level: Any) -> None:

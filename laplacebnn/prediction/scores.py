@@ -1,33 +1,63 @@
-"""How well class probabilities match the labels."""
+"""How well class probabilities match the labels, and how often intervals cover the targets."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from laplacebnn.data.targets import Targets, censored, values_of, weight_of
 from laplacebnn.prediction.predictive import Predictive
 
 BINS = 15
 
 
-def labelled_probs(predictive: Predictive, y: Any) -> tuple[Tensor, Tensor]:
-    """Return the probabilities [n, classes] and the label [n] of every target that counts."""
-    likelihood = predictive._likelihood
+def labelled_probs(predictive: Predictive, y: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the probabilities [n, classes], the label [n] and the weight [n] of every target that counts."""
+    likelihood: Any = predictive._likelihood
     probs = predictive.probs.detach().movedim(likelihood.class_dim or -1, -1)
-    return likelihood.class_table(probs, predictive.targets(y))
+    return likelihood.weighted_class_table(probs, predictive._read(y))
 
 
-def reliability(probs: Tensor, labels: Tensor, bins: int = BINS) -> tuple[Tensor, Tensor, Tensor]:
+def reliability(probs: Tensor, labels: Tensor, weights: Tensor, bins: int = BINS) -> tuple[Tensor, Tensor, Tensor]:
     """Bin the rows by their top class's probability. Return each occupied bin's count, confidence and accuracy."""
     confidence, predicted = probs.double().max(1)
     bin_of_row = (bins * confidence).long().clamp(max=bins - 1)
-    counts = bin_of_row.bincount(None, bins)
-    total_confidence = bin_of_row.bincount(confidence, bins)
-    total_correct = bin_of_row.bincount((predicted == labels).double(), bins)
+    counts = bin_of_row.bincount(weights, bins)
+    total_confidence = bin_of_row.bincount(weights * confidence, bins)
+    total_correct = bin_of_row.bincount(weights * (predicted == labels), bins)
     occupied = counts > 0
     return counts[occupied], total_confidence[occupied] / counts[occupied], total_correct[occupied] / counts[occupied]
 
 
-def calibration_error(probs: Tensor, labels: Tensor) -> float:
+def calibration_error(probs: Tensor, labels: Tensor, weights: Tensor) -> float:
     """Return the expected calibration error: the mean gap between confidence and accuracy, over the bins' rows."""
-    counts, confidence, accuracy = reliability(probs, labels)
+    counts, confidence, accuracy = reliability(probs, labels, weights)
     return float((counts * (confidence - accuracy).abs()).sum() / counts.sum())
+
+
+def coverage(predictive: Predictive, y: Any, level: float) -> tuple[Tensor, Tensor]:
+    """Return whether each target is in its central interval of this level, and its weight. Both are flat.
+
+    A target's interval includes its sigma. For a limit, the result is the probability that the true value is inside.
+    Leaving the limits out would keep only the values on one side of them.
+    """
+    y = predictive._read(y)
+    values = values_of(y)
+    limits = censored(y)
+    if isinstance(y, Targets) and y.sigma is not None:
+        covered = (predictive._compute("cdf", y=y) - 0.5).abs() <= level / 2
+    else:
+        lower, upper = predictive.interval(level)
+        covered = (lower <= values) & (values <= upper)
+    shares = covered.double()
+    if isinstance(y, Targets) and limits is not None:
+        below = predictive._compute("cdf", y=y).double()
+        tail = below if y.right_censored is None else below.where(~y.right_censored, 1 - below)
+        inside = (tail - (1 - level) / 2).clamp(0, level) / tail.clamp(min=torch.finfo(tail.dtype).tiny)
+        shares = inside.where(limits, shares)
+    return shares.detach().flatten(), weight_of(y).double().flatten()
+
+
+def weighted_mean(values: Tensor, weights: Tensor) -> float:
+    """Return the mean of flat values. It is NaN if every weight is 0."""
+    return float((weights * values.where(weights > 0, 0)).sum() / weights.sum())

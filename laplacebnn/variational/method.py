@@ -15,6 +15,7 @@ from laplacebnn.core.posterior import Method
 from laplacebnn.core.serialize import loadable_option
 from laplacebnn.model.base import BaseModel
 from laplacebnn.model.log_joint import LogJoint, make_log_joint
+from laplacebnn.model.model import Model
 from laplacebnn.optimize.underfitting import beta_of_missed_signal, check_fit
 from laplacebnn.optimize.whitening import DESCENT_STEPS, Whitening, find_whitening
 from laplacebnn.variational.auxiliary import AuxiliaryApproximation, auxiliary_bound
@@ -115,8 +116,8 @@ class VI(Method):
         """Refuse, before any work, a model that these options cannot fit."""
         if model.discrete_ranges and not self.family.supports_discrete:
             raise ValueError(f'The {self.family.name} family is continuous. Use "mean_field" or "hierarchical".')
-        if self.learn_beta and getattr(model, "beta", None) is None:
-            raise ValueError("learn_beta needs a likelihood that has a beta: Gaussian or StudentT.")
+        if self.learn_beta and not (isinstance(model, Model) and model.likelihood.has_beta):
+            raise ValueError("learn_beta needs a likelihood that has a finite beta: Gaussian, StudentT or LogNormal.")
         size = model.unconstrained_dim
         needed = WORKING_COPIES * model.dtype.itemsize * self.family.numel(size)
         what = f"The {self.family.name} family on {size:,} weights"

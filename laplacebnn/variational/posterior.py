@@ -100,7 +100,7 @@ class VariationalPosterior(SampledPosterior):
 
     def _summary(self) -> tuple[str, dict[str, str]]:
         lines = {"family": repr(self.family), "training": f"{len(self.history):,} steps, {outcome(self.converged)}"}
-        if self.model.has_predictive and self.beta is not None:
+        if self.model.has_predictive and self.model.likelihood.has_beta:
             lines["beta"] = listed(self.model.betas)
         lines["ELBO"] = f"{self.final_elbo:,.2f}"
         return "Variational", lines

@@ -86,6 +86,8 @@ class VAE:
         check_options(self.learning_rate, steps=self.steps)
         if not isinstance(self.likelihood, Bernoulli | Gaussian):
             check_choice("likelihood", self.likelihood, ("bernoulli", "gaussian"), "Bernoulli(), Gaussian(beta)")
+        if isinstance(self.likelihood, Gaussian) and self.likelihood.needs_sigma:
+            raise ValueError("A VAE's rows have no known errors, so its Gaussian needs a finite beta.")
         if not isinstance(self.posterior, FlowFamily):
             check_choice("posterior", self.posterior, POSTERIORS, "Planar(layers), Radial(layers)")
         for name, module in (("encoder", self.encoder), ("decoder", self.decoder)):

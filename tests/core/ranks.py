@@ -57,6 +57,16 @@ def normalised_model():
     return lb.Model(wrapped)
 
 
+def measurements():
+    x, y = ROWS
+    weight = (torch.arange(60) + 1) % 3
+    return x, lb.Targets(y.clamp(min=-0.5), weight=weight, sigma=x[:, 0].abs() / 9, left_censored=y < -0.5)
+
+
+def counts():
+    return ROWS[0], (ROWS[1] + randn(60, 1, seed=4) + 1).exp().round()
+
+
 def side(sign):
     """Rows on one side of the origin."""
     x = (sign * torch.linspace(0.1, 3, 60, dtype=torch.float64))[:, None] * torch.tensor([1.0, 0.0])
@@ -79,6 +89,8 @@ EQUAL = {
     "classes": lambda: lb.fit(small_model(outputs=3, likelihood=lb.Categorical()), own(blobs(60)), given("kron")),
     "a beta per output": lambda: lb.fit(small_model(2, (), 2, lb.Gaussian([1, 2])), own(plane(60, 2, 2))),
     "last layer": lambda: lb.fit(small_model().restrict("last_layer"), own_loader(ROWS)),
+    "measurements": lambda: lb.fit(small_model(hidden=()), own(measurements())),
+    "negative binomial": lambda: lb.fit(small_model(hidden=(), likelihood=lb.NegativeBinomial()), own(counts())),
     "columns of a table": lambda: lb.fit(small_model(), own(torch.cat(ROWS, 1).split(2, 1)), given()),
     "loader": lambda: lb.fit(small_model(), own_loader(ROWS), given()),
     "DistributedDataParallel": lambda: lb.fit(normalised_model(), own(ROWS), given()),

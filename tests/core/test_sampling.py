@@ -193,9 +193,7 @@ def masked(values):
     [
         lambda: lb.fit(LINE, (masked(X.numpy()), Y)),
         lambda: lb.fit(LINE, (list(masked(X.numpy())), Y)),
-        lambda: lb.fit(LINE, [(X, masked(Y.numpy()))]),
         lambda: POST.predictive(masked(X.numpy())),
-        lambda: POST.predictive(X).log_prob(masked(Y.numpy())),
         lambda: lb.BayesianMLPRegressor().fit(masked(X.numpy()), Y),
         lambda: lb.BayesianMLPRegressor().fit(X, masked(Y[:, 0].numpy())),
         lambda: lb.BayesianMLPClassifier().fit(X, masked(["a", "b"] * 15)),

@@ -1,6 +1,7 @@
-"""One small result of each kind. `python -m tests.storage.results FOLDER` writes them, with what they answer."""
+"""One small result of each kind. `python -m tests.storage.results FOLDER` writes the newest, with their answers."""
 
 import json
+import math
 import sys
 import warnings
 from pathlib import Path
@@ -33,6 +34,16 @@ class Skip(torch.nn.Module):
 class Waiting(lb.Likelihood):
     def distribution(self, output):
         return torch.distributions.Exponential((-output).exp())
+
+
+class Skewed(lb.Likelihood):
+    tuned_parameters = ("shape",)
+
+    def __init__(self, shape):
+        self.shape = shape
+
+    def distribution(self, output):
+        return torch.distributions.Gamma(self.shape, self.shape * (-output).exp())
 
 
 def model(outputs=1, likelihood=None, hidden=3, **prior):
@@ -89,13 +100,24 @@ RESULTS = {
     "classifier": (lambda: lb.BayesianMLPClassifier(**SMALL).fit(FRAME, np.array(["ä", "b", "7"])[LABELS]), {}),
     "lda": (lambda: lb.variational.LDA(2, doc_topic_prior="auto", random_state=0).fit(COUNTS), {}),
 }
+SIGMA = 0.2 + X[:, 1].abs()
+#: The kinds whose layout is new in format 2.
+RESULTS_2 = {
+    "known_noise": (lambda: lb.fit(model(likelihood=lb.Gaussian(math.inf)), (X, lb.Targets(Y, sigma=SIGMA))), {}),
+    "limits": (lambda: lb.fit(model(), (X, lb.Targets(Y.clamp(min=0.5), weight=SIGMA, left_censored=Y < 0.5))), {}),
+    "weighted_kron": (lambda: lb.fit(model(), (X, lb.Targets(Y, weight=SIGMA)), lb.Laplace(structure="kron")), {}),
+    "log_normal": (lambda: lb.fit(model(likelihood=lb.LogNormal()), (X, Y)), {}),
+    "negative_binomial": (lambda: lb.fit(model(likelihood=lb.NegativeBinomial()), (X, COUNTS[:, 5] ** 2)), {}),
+    "own_parameter": (lambda: lb.fit(model(likelihood=Skewed(1.0)), (X, Y)), {"likelihood": Skewed(1.0)}),
+}
+EVERY_RESULT = RESULTS | RESULTS_2
 
 
 def made(name):
     with warnings.catch_warnings(), torch.random.fork_rng():
         warnings.simplefilter("ignore", lb.FitWarning)
         torch.manual_seed(0)
-        return RESULTS[name][0]()
+        return EVERY_RESULT[name][0]()
 
 
 def answers(result):
@@ -113,7 +135,7 @@ def answers(result):
 
 
 if __name__ == "__main__":
-    folder, results = Path(sys.argv[1]), {name: made(name) for name in RESULTS}
+    folder, results = Path(sys.argv[1]), {name: made(name) for name in RESULTS_2}
     for name, result in results.items():
         lb.save(result, folder / f"{name}.safetensors")
     lines = (f"{json.dumps(name)}: {json.dumps(answers(result))}" for name, result in results.items())

@@ -14,9 +14,10 @@ from safetensors.torch import load_file, save_file
 import laplacebnn as lb
 from laplacebnn import storage
 from tests.problems import AS_GIVEN, close
-from tests.storage.results import COUNTS, FRAME, RESULTS, Skip, Waiting, X, Y, answers, made
+from tests.storage.results import COUNTS, EVERY_RESULT, FRAME, RESULTS, RESULTS_2, Skip, Waiting, X, Y, answers, made
 
 FORMAT_1 = Path(__file__).parent / "format-1"
+FORMAT_2 = Path(__file__).parent / "format-2"
 made = cache(made)
 
 
@@ -25,11 +26,11 @@ def path(tmp_path):
     return tmp_path / "result.safetensors"
 
 
-@pytest.mark.parametrize("name", RESULTS)
+@pytest.mark.parametrize("name", EVERY_RESULT)
 def test_a_round_trip_changes_nothing(name, path):
     result, state = made(name), torch.get_rng_state()
     lb.save(result, path)
-    loaded = lb.load(str(path), **RESULTS[name][1])
+    loaded = lb.load(str(path), **EVERY_RESULT[name][1])
     assert answers(loaded) == answers(result) and repr(loaded) == repr(result) and type(loaded) is type(result)
     assert torch.equal(state, torch.get_rng_state())
 
@@ -38,6 +39,12 @@ def test_a_round_trip_changes_nothing(name, path):
 def test_format_1_opens(name):
     loaded = lb.load(FORMAT_1 / f"{name}.safetensors", **RESULTS[name][1])
     close(answers(loaded), json.loads((FORMAT_1 / "answers.json").read_text())[name], 1e-5)
+
+
+@pytest.mark.parametrize("name", RESULTS_2)
+def test_format_2_opens(name):
+    loaded = lb.load(FORMAT_2 / f"{name}.safetensors", **RESULTS_2[name][1])
+    close(answers(loaded), json.loads((FORMAT_2 / "answers.json").read_text())[name], 1e-5)
 
 
 @pytest.mark.filterwarnings("ignore::laplacebnn.FitWarning")
@@ -109,7 +116,7 @@ def rewritten(path, change):
         (lambda path: path.write_bytes(path.read_bytes()[:-9] + bytes(range(9))), "corrupt"),
         (lambda path: torch.save({"a": 1}, path), "not a safetensors file"),
         (lambda path: save_file({"weight": torch.ones(2)}, path), "not one that laplacebnn saved"),
-        (lambda path: rewritten(path, lambda meta: meta | {"version": "2"}), "newer.*Upgrade"),
+        (lambda path: rewritten(path, lambda meta: meta | {"version": "3"}), "newer.*Upgrade"),
         (
             lambda path: rewritten(path, lambda m: m | {"tree": m["tree"].replace('"Prior"', '"os.system"')}),
             "os.system",

@@ -65,7 +65,7 @@ def test_an_improper_density_is_refused(method):
         (lambda: lb.fit(lb.Density(u1, 2), wave(), lb.VI()), "takes no data"),
         (lambda: lb.fit(small_model(), iter([wave()]), lb.VI()), "one-shot"),
         (lambda: lb.fit(lb.Density(u1, 2, support=constraints.boolean), method=lb.VI("planar")), "mean_field"),
-        (lambda: lb.fit(small_model(2, (), 3, lb.Categorical()), blobs(), lb.VI(learn_beta=True)), "has a beta"),
+        (lambda: lb.fit(small_model(2, (), 3, lb.Categorical()), blobs(), lb.VI(learn_beta=True)), "has a finite beta"),
         (lambda: lb.fit(small_model(2, (800, 800)), None, lb.VI("full_rank")), "GB of memory.*mean_field"),
     ],
 )

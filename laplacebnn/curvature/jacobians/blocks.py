@@ -256,21 +256,26 @@ class LayerBlock(Block):
     def vjp(self, vectors: Tensor) -> Tensor:
         return torch.einsum("snto,nti->soi", torch.einsum("nkto,snk->snto", self.g, vectors), self.a)
 
-    def kronecker_factors(self, n_betas: int) -> list[Tensor]:
+    def kronecker_factors(self, n_betas: int, row_weights: Tensor | None = None) -> list[Tensor]:
         """Return this batch's terms of the Kronecker factors.
 
         They are the sum of g g' [n_betas, O, O], the sum of a a' [I, I], and the number of terms in the second sum.
         """
         a = self.a.flatten(0, 1)
         output_factor = self._output_factor(n_betas)
+        if row_weights is not None:
+            weights = row_weights.to(a).repeat_interleave(self.a.shape[1])
+            if not self.convolution:
+                weights = weights * self._affects_output().flatten()
+            return [output_factor, symmetric_product(a * weights.sqrt()[:, None]), weights.sum(dtype=torch.float64)]
         if self.convolution:
-            return [output_factor, symmetric_product(a), a.new_full((), len(a), dtype=torch.int64)]
+            return [output_factor, symmetric_product(a), a.new_full((), len(a), dtype=torch.float64)]
         # Padding and ignored rows affect no output, so their inputs must not enter the mean of a a'.
         counted = self._affects_output().flatten()
         # A GPU always masks, because reading `counted.all()` would wait for the device.
         if not (a.is_cpu and counted.all()):
             a = a.where(counted[:, None], 0)
-        return [output_factor, symmetric_product(a), counted.sum()]
+        return [output_factor, symmetric_product(a), counted.sum(dtype=torch.float64)]
 
     def covariance(self, variances: Tensor, left: Tensor | None, right: Tensor | None, group: int) -> Tensor:
         if not self.has_one_position:
@@ -401,12 +406,15 @@ class Jacobian:
         Together they cover every free weight once.
     rows, count : int
         The number of rows, n, and the number of directions in each row, K.
+    row_weights : Tensor [n] or None
+        How often each row counts, for a mean over the rows. The directions have their square roots already.
     """
 
     blocks: list[Block]
     rows: int
     count: int
     dtype: torch.dtype = torch.float64
+    row_weights: Tensor | None = None
 
     @property
     def order(self) -> Tensor:
@@ -419,7 +427,7 @@ class Jacobian:
         return sum(block.indices.numel() for block in self.blocks)
 
     def to(self, dtype: torch.dtype) -> "Jacobian":
-        return Jacobian([block.to(dtype) for block in self.blocks], self.rows, self.count, dtype)
+        return Jacobian([block.to(dtype) for block in self.blocks], self.rows, self.count, dtype, self.row_weights)
 
     def matrix(self) -> Tensor:
         """Return every entry, [n, K, P] in float64. The columns are in the blocks' order, which `order` gives."""

@@ -15,7 +15,7 @@ from laplacebnn.curvature.jacobians.blocks import FactoredCovariance, Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.types import CurvatureType
-from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.likelihoods.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
 #: A factorisation holds the matrix, a scaled copy, its factor, the inverse and one product of them.

@@ -11,7 +11,7 @@ from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.structures.base import Curvature, Structure
 from laplacebnn.curvature.structures.block_diagonal import BlockDiagonal, CurvatureBlock, Eigenbasis
-from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.likelihoods.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
 

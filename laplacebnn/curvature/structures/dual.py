@@ -21,7 +21,7 @@ from laplacebnn.curvature.structures.base import (
     PosteriorPrecision,
     cholesky_of_identity_plus,
 )
-from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.likelihoods.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
 #: The most entries of a Jacobian that is multiplied out into one matrix.

@@ -21,7 +21,7 @@ from laplacebnn.curvature.structures.base import (
 )
 from laplacebnn.curvature.structures.dual import DualCurvature, compute_dual, dual_bytes, dual_size
 from laplacebnn.curvature.types import CurvatureType
-from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.likelihoods.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
 

@@ -15,7 +15,7 @@ from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.structures.base import WORKING_COPIES, Curvature, Structure
 from laplacebnn.curvature.structures.block_diagonal import BlockDiagonal, CurvatureBlock, Eigenbasis
 from laplacebnn.curvature.structures.diag import DiagonalBlock
-from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.likelihoods.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
 
@@ -56,7 +56,7 @@ class Kronecker(Structure):
                 if layer is None:
                     sums.append(block.gram_diagonal(operator.n_betas))
                 elif isinstance(block, LayerBlock):
-                    sums += block.kronecker_factors(operator.n_betas)
+                    sums += block.kronecker_factors(operator.n_betas, jacobian.row_weights)
                 else:
                     raise _NoFactorsError(layer)
             return sums
@@ -124,7 +124,7 @@ class KroneckerBlock(CurvatureBlock):
     output_sum : Tensor [n_betas, O, O]
     input_sum : Tensor [I, I]
     count : Tensor
-        The number of terms in `input_sum`.
+        The number of terms in `input_sum`, or the sum of their weights.
     """
 
     indices: Tensor
@@ -137,7 +137,7 @@ class KroneckerBlock(CurvatureBlock):
 
     @cached_property
     def _input_mean(self) -> Tensor:
-        return self.input_sum / self.count.clamp(min=1)
+        return self.input_sum / self.count.where(self.count > 0, 1)
 
     @cached_property
     def _input_eigh(self) -> tuple[Tensor, Tensor]:

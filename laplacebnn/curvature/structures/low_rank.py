@@ -16,7 +16,7 @@ from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.structures.base import Curvature, Structure
 from laplacebnn.curvature.structures.dual import DualCurvature, concatenate_jacobians
 from laplacebnn.curvature.types import CurvatureType
-from laplacebnn.likelihoods.base import LossStatistics
+from laplacebnn.likelihoods.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
 MAX_RESTARTS = 50

@@ -1,0 +1,38 @@
+"""The checks of weights that need all the rows."""
+
+from dataclasses import dataclass
+
+from laplacebnn.core.errors import warn
+from laplacebnn.data.targets import Targets, Y, row_weights
+
+#: Weights with a mean below this were probably normalised, or meant as precisions.
+SMALL_MEAN_WEIGHT = 0.25
+ALL_ZERO = "weight is 0 for every target, from row 0 on, so there is nothing to fit. Give some a positive weight."
+
+
+@dataclass
+class WeightTally:
+    """The sum of the rows' weights, and the number of rows whose weight is not 0."""
+
+    total: float = 0.0
+    rows: int = 0
+
+    def add(self, y: Y) -> None:
+        if not isinstance(y, Targets) or y.weight is None:
+            self.total += len(y)
+            self.rows += len(y)
+            return
+        weights = row_weights(y)
+        self.total += float(weights.sum())
+        self.rows += int(weights.count_nonzero())
+
+    def check(self) -> None:
+        """Refuse weights that are all 0, and warn of small ones."""
+        if not self.rows:
+            raise ValueError(ALL_ZERO)
+        if self.total < SMALL_MEAN_WEIGHT * self.rows:
+            warn(
+                f"The weights of {self.rows:,} rows add up to {self.total:.3g}. A weight is a frequency, so they count "
+                "as that many rows, which widens the error bars. Scale them to a mean of 1 or, if they are "
+                "1 / variance, pass the standard deviations as sigma."
+            )

@@ -1,0 +1,155 @@
+"""Positive targets whose logarithm has Gaussian noise, and their predictive distribution in closed form."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, distributions
+from torch.distributions import Distribution
+
+from laplacebnn.core.serialize import loadable_option
+from laplacebnn.data.targets import Targets, assemble, given_fields, is_measured, weight_of
+from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.gaussian import Gaussian, GaussianMixture
+from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt, IdentitySqrt
+from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.likelihoods.noise import NoiseLikelihood
+from laplacebnn.likelihoods.statistics import LossStatistics
+
+
+@loadable_option
+@dataclass(frozen=True)
+class LogNormal(NoiseLikelihood):
+    """Positive targets whose scatter is in proportion to their size. The network outputs the mean of ln y.
+
+    The density is that of y itself, so its evidence can be ranked against a `Gaussian`'s on the same targets.
+
+    Parameters
+    ----------
+    beta : float or sequence of float
+        The precision of ln y, as in `Gaussian`. A known `sigma` is that of ln y too: a relative error.
+    """
+
+    elementwise = True
+    error_is_linear_in_beta = True
+    may_lack_scatter = True
+
+    @property
+    def _of_logs(self) -> Gaussian:
+        """The likelihood of ln y."""
+        gaussian = object.__new__(Gaussian)
+        vars(gaussian).update(beta=self.beta)  # which may be a tensor, with a known sigma
+        return gaussian
+
+    def distribution(self, output: Tensor) -> Distribution:
+        return distributions.LogNormal(output, self.beta_like(output).rsqrt(), validate_args=False)
+
+    def targets(self, y: Tensor, output: Tensor) -> Tensor:
+        y = super().targets(y, output)
+        if not (y > 0).all():
+            raise ValueError(
+                f"LogNormal targets must be above 0, but y holds {y.min():g}. If 0 stands for a value below a "
+                "detection limit, give that limit, with lb.Targets(y, left_censored=...)."
+            )
+        return y
+
+    def on_output_scale(self, y: Tensor) -> Tensor:
+        return y.log()
+
+    def on_target_scale(self, values: Tensor) -> Tensor:
+        return values.exp()
+
+    def log_probs(self, output: Tensor, y: Tensor) -> Tensor:
+        return self._of_logs.log_probs(output, y.log()) - y.log()
+
+    def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
+        return LogNormal.log_probs(self, output, y).flatten(1).sum(1)
+
+    def score(self, output: Tensor, y: Tensor) -> Tensor:
+        return self._of_logs.score(output, y.log())
+
+    def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
+        return IdentitySqrt(output)
+
+    def cdf(self, output: Tensor, y: Tensor) -> Tensor:
+        return self._of_logs.cdf(output, y.clamp(min=0).log())
+
+    def log_tail(self, output: Tensor, y: Tensor, upper: Tensor) -> Tensor:
+        return self._of_logs.log_tail(output, y.log(), upper)
+
+    def statistics(self, output: Tensor, y: Tensor) -> LossStatistics:
+        return self.weighted_statistics(output, y, weight_of(y))
+
+    def weighted_statistics(self, output: Tensor, y: Tensor, weight: Tensor) -> LossStatistics:
+        """Return the statistics of ln y. In `rows` is the sum of ln y, which is minus the log Jacobian."""
+        log_jacobian = (weight * y.double().log()).sum().reshape(1)
+        return replace(self._of_logs.weighted_statistics(output, y.log(), weight), rows=[log_jacobian])
+
+    def error(self, statistics: LossStatistics) -> Tensor:
+        return self._of_logs.error(statistics) + torch.cat(statistics.rows).sum()
+
+    def error_per_beta(self, output: Tensor, y: Tensor, index: int) -> Tensor:
+        return self._of_logs.error_per_beta(output, y.log(), index)
+
+    def with_error(self, statistics: LossStatistics, error: Tensor) -> LossStatistics:
+        return self._of_logs.with_error(statistics, error - torch.cat(statistics.rows).sum())
+
+    def sum_of_squares(self, statistics: LossStatistics) -> Tensor:
+        return self._of_logs.sum_of_squares(statistics)
+
+    def explains_little(self, fitted: LossStatistics, constant: LossStatistics) -> bool:
+        return self._of_logs.explains_little(fitted, constant)
+
+    def predictive(
+        self, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
+    ) -> OutputMixture:
+        return LogNormalMixture(self, means, covariances, calibration)
+
+
+class LogNormalMixture(OutputMixture):
+    """The exponential of a `GaussianMixture`."""
+
+    likelihood: LogNormal
+    by_quadrature = ()
+
+    @property
+    def _of_logs(self) -> GaussianMixture:
+        return GaussianMixture(self.likelihood._of_logs, self.means, self.covariances, self.calibration)
+
+    def row_numel(self, method: str) -> int:
+        return self._of_logs.row_numel(method)
+
+    def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
+        noise = self._of_logs.noise_variances()
+        variances = self.component_variances().double()
+        means = (self.means + (variances + noise) / 2).exp()
+        mean = means.mean(0)
+        epistemic = means.square() * variances.expm1() + (means - mean).square()
+        aleatoric = means.square() * variances.exp() * noise.expm1()
+        return mean, epistemic.mean(0), aleatoric.mean(0)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        log_y = y.double().log()
+        return self._of_logs.log_prob(log_y) - log_y.flatten(1).sum(1)
+
+    def log_prob_of_targets(self, y: Targets) -> Tensor:
+        logs = _logarithms(y)
+        return self._of_logs.log_prob_of_targets(logs) - logs.values.where(is_measured(y), 0).flatten(1).sum(1)
+
+    def cdf(self, y: Targets) -> Tensor:
+        return self._of_logs.cdf(_logarithms(y))
+
+    def quantile(self, level: float) -> Tensor:
+        return self._of_logs.quantile(level).exp()
+
+    def sample(self, count: int) -> Tensor:
+        return self._of_logs.sample(count).exp()
+
+    def entropy(self) -> Tensor:
+        return self._of_logs.entropy() + self.output_mean().flatten(1).sum(1)
+
+    def mutual_information(self) -> Tensor:
+        return self._of_logs.mutual_information()
+
+
+def _logarithms(y: Targets) -> Targets:
+    return assemble(y.values.double().log(), given_fields(y), y._may_have_gaps)

@@ -1,0 +1,82 @@
+"""The likelihood for counts that vary more than Poisson's do."""
+
+import math
+from dataclasses import dataclass
+
+from scipy import special
+from torch import Tensor, distributions
+from torch.distributions import Distribution
+from torch.nn.functional import logsigmoid
+
+from laplacebnn.core.errors import check_positive
+from laplacebnn.core.serialize import loadable_option
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
+from laplacebnn.likelihoods.poisson import as_counts
+from laplacebnn.likelihoods.tails import by_scipy, log_of_tail
+
+
+@loadable_option
+@dataclass(frozen=True)
+class NegativeBinomial(Likelihood):
+    """Counts with mean m and variance m + m^2 / dispersion. The network outputs ln m.
+
+    Parameters
+    ----------
+    dispersion : float
+        The evidence starts from it. As it grows, the counts become Poisson's.
+    """
+
+    dispersion: float = 1.0
+    elementwise = True
+    tuned_parameters = ("dispersion",)
+
+    def __post_init__(self) -> None:
+        check_positive("dispersion", self.dispersion)
+        object.__setattr__(self, "dispersion", float(self.dispersion))
+
+    def _logits(self, output: Tensor) -> Tensor:
+        """Return the log odds of m / (m + dispersion)."""
+        return output - math.log(self.dispersion)
+
+    def distribution(self, output: Tensor) -> Distribution:
+        count = output.new_full((), self.dispersion)
+        return distributions.NegativeBinomial(count, logits=self._logits(output), validate_args=False)
+
+    def targets(self, y: Tensor, output: Tensor) -> Tensor:
+        return as_counts(y, output, type(self).__name__)
+
+    def log_probs(self, output: Tensor, y: Tensor) -> Tensor:
+        # The terms are far larger than their sum, which float32 would lose.
+        logits = self._logits(output.double())
+        y = y.double()
+        k = self.dispersion
+        return (y + k).lgamma() - math.lgamma(k) - (y + 1).lgamma() + y * logsigmoid(logits) + k * logsigmoid(-logits)
+
+    def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
+        return NegativeBinomial.log_probs(self, output, y).flatten(1).sum(1)
+
+    def score(self, output: Tensor, y: Tensor) -> Tensor:
+        logits = self._logits(output)
+        return y * (-logits).sigmoid() - self.dispersion * logits.sigmoid()
+
+    def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
+        # The Fisher information is m k / (m + k), for the dispersion k.
+        return DiagonalSqrt((self.dispersion * self._logits(output).sigmoid()).sqrt())
+
+    def cdf(self, output: Tensor, y: Tensor) -> Tensor:
+        probability = by_scipy(special.betainc, self.dispersion, y.clamp(min=0) + 1, (-self._logits(output)).sigmoid())
+        return probability.where(y >= 0, 0)
+
+    def log_tail(self, output: Tensor, y: Tensor, upper: Tensor) -> Tensor:
+        output = output.double()
+        # The last count below the upper tail, or the last in the lower tail.
+        last = y.double() - upper.double()
+        above = by_scipy(special.betainc, last.clamp(min=0) + 1, self.dispersion, self._logits(output).sigmoid())
+        probability = above.where(last >= 0, 1).where(upper, self.cdf(output, last))
+
+        def slope(output: Tensor) -> Tensor:
+            size = self.log_probs(output, last.clamp(min=0)).exp() * (last + self.dispersion) * (last >= 0)
+            return size.where(upper, -size) * self._logits(output).sigmoid()
+
+        return log_of_tail(output, probability, slope)
