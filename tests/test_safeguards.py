@@ -96,6 +96,20 @@ def test_stall_at_kinks():
     assert lb.fit(model, wave(), lb.Laplace(optimizer=lb.CG(max_steps=40), tune=None)).converged
 
 
+@pytest.mark.parametrize(("name", "off", "share"), [("SLOW_PROGRESS", np.inf, 0.75), ("DAMPING_FLOOR", 0.0, 0.97)])
+def test_momentum_and_damping_floor(name, off, share, gauss_newton_steps, monkeypatch):
+    def steps():
+        gauss_newton_steps.clear()
+        for x in (randn(60, 2, seed=seed) for seed in range(4)):
+            model = lb.Model(lb.mlp(2, 20, 1, seed=0), lb.Gaussian(1e5))
+            lb.fit(model, (x, x[:, :1].sin() * x[:, 1:].cos()), lb.Laplace(tune=None))
+        return len(gauss_newton_steps)
+
+    with_it = steps()
+    monkeypatch.setattr(f"laplacebnn.optimize.gauss_newton.{name}", off)
+    assert with_it < share * steps()
+
+
 def test_lbfgs_after_each_step(gauss_newton_steps):
     lb.fit(small_model(10, (20,)), diabetes(100), lb.Laplace(tune=None))
     assert len(gauss_newton_steps) < 30

@@ -52,6 +52,7 @@ REGRESSION = {
     "diabetes": lambda: datasets.load_diabetes(return_X_y=True),
     "mcycle": lambda: last_column(csv_table("mcycle")),
     "snelson": lambda: last_column(csv_table("snelson")),
+    "Friedman": lambda: datasets.make_friedman1(3000, 5, noise=0.05, random_state=0),
     "sin 8x": fast_wave,
     "plane": noiseless_plane,
 }

@@ -91,6 +91,7 @@ EXPERIMENTS = {
         run.fitting(hidden=50), ("yacht", "energy"), ("best round", "loose tolerance"), 600, 8, 40
     ),
     "long valley": Experiment(run.fitting(hidden=50), ("airfoil",), ("momentum", "damping floor"), 400, 30, 20),
+    "precise": Experiment(run.fitting(hidden=50), ("Friedman",), ("momentum", "damping floor"), 400, 10, 30),
     "ARD, little noise": Experiment(
         run.fitting(hidden=50, groups="ard"), ("energy", "yacht"), ("tied alphas",), 700, 8, 40
     ),
