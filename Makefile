@@ -41,7 +41,7 @@ DEVICE ?= cpu
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks --device $(DEVICE) $(BENCH)
 
-.venv-demo/ready: EXTRAS = plots
+.venv-demo/ready: EXTRAS = demo
 .venv/ready: EXTRAS = plots,topics,dev
 .venv-demo/ready .venv/ready: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(@D)

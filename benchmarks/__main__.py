@@ -19,6 +19,7 @@ BENCHMARKS = (
     "pretrained",
     "uci",
     "estimators",
+    "raw_tables",
     "steps",
     "methods",
     "vae",

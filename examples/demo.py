@@ -1,4 +1,4 @@
-"""Fit a real table with nothing set by hand, and draw error bars on a problem with one input."""
+"""Fit a raw table with nothing set by hand, and draw error bars on a problem with one input."""
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -9,22 +9,21 @@ from sklearn.model_selection import train_test_split
 
 import laplacebnn as lb
 
-x, x_test, y, y_test = train_test_split(*load_diabetes(return_X_y=True), test_size=0.2, random_state=0)
-x, x_test = [(part - x.mean(0)) / x.std(0) for part in (x, x_test)]
-y, y_test = [(part - y.mean()) / y.std() for part in (y, y_test)]
+table, progression = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
+table["sex"] = table["sex"].map({1: "group A", 2: "group B"})
+table.loc[::12, "bp"] = np.nan  # as in most real tables, some readings are missing
+train, test, y, y_test = train_test_split(table, progression, test_size=0.2, random_state=0)
 
-post = lb.fit(lb.Model(lb.mlp(10, (50,), 1, seed=0)), (x, y))
-print(f"Diabetes, standardised: {len(x)} rows to train and {len(x_test)} held out.\n\n{post}\n")
+model = lb.BayesianMLPRegressor(random_state=0).fit(train, y)
+print(f"Diabetes: {len(train)} rows to train and {len(test)} held out.\n\n{model}\n\n{model.posteriors_[0]}\n")
 
-pred = post.predictive(x_test)
-forecasts = {
-    "network": (pred.mean[:, 0].numpy(), pred.std[:, 0].numpy()),
-    "Bayesian ridge": BayesianRidge().fit(x, y).predict(x_test, return_std=True),
-}
+scores = lb.compare({"networks": model}, (test, y_test))["networks"]
+x, x_test = (model.standardise(rows).numpy() for rows in (train, test))
+mean, std = BayesianRidge().fit(x, y).predict(x_test, return_std=True)
+covered = np.abs(y_test - mean) < norm.ppf(0.975) * std
 print(f"{'held out':<16}log-likelihood  95% coverage")
-for name, (mean, std) in forecasts.items():
-    covered = np.abs(y_test - mean) < norm.ppf(0.975) * std
-    print(f"{name:<16}{norm.logpdf(y_test, mean, std).mean():>14.3f}{covered.mean():>14.1%}")
+print(f"{'networks':<16}{scores['log_likelihood']:>14.3f}{scores['coverage']:>14.1%}")
+print(f"{'Bayesian ridge':<16}{norm.logpdf(y_test, mean, std).mean():>14.3f}{covered.mean():>14.1%}")
 
 generator = np.random.default_rng(0)
 x = np.concatenate([generator.uniform(-2, -0.7, 30), generator.uniform(0.6, 2, 30)])

@@ -8,11 +8,11 @@ import laplacebnn as lb
 table, progression = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
 train, test, y_train, y_test = train_test_split(table, progression, random_state=0)
 
-model = lb.BayesianMLPRegressor(hidden=10, random_state=0).fit(train, y_train)
+model = lb.BayesianMLPRegressor(random_state=0).fit(train, y_train)
 mean, std = model.predict(test, return_std=True)
 print(f"first patient: {mean[0]:.0f} +- {std[0]:.0f}, and in fact {y_test.iloc[0]:.0f}")
 
-lower, upper = (end[:, 0].numpy() for end in model.predictive(test).interval(0.95))
+lower, upper = model.predict_interval(test, 0.95)
 print(f"coverage of the 95% interval: {((lower < y_test) & (y_test < upper)).mean():.2f}")
 print("most relevant:", *sorted(model.relevance_, key=model.relevance_.get, reverse=True)[:4])
 

@@ -14,8 +14,8 @@ from laplacebnn.core.table import Table
 from laplacebnn.data.base import BaseData
 from laplacebnn.data.dataset import Data
 from laplacebnn.data.distributed import synchronized
-from laplacebnn.data.inputs import class_indices, row_size
-from laplacebnn.data.targets import Y, is_measured, row_weights, values_of
+from laplacebnn.data.inputs import class_indices, is_array, row_size
+from laplacebnn.data.targets import Targets, Y, as_targets, is_measured, row_weights, values_of, weight_of
 from laplacebnn.fitting import fit
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.model.distributed import read_problem
@@ -51,7 +51,11 @@ def _with_class_indices(data: Any, estimators: list[Any]) -> Any:
         raise ValueError("The classifiers are of different tasks: their classes_ differ. Compare those of one task.")
     if not isinstance(data, tuple | list) or len(data) != 2:
         raise TypeError("To compare a classifier, data must be a pair (X, y).")
-    return data[0], class_indices(data[1], classes.pop())
+    x, y = data
+    if isinstance(y, Targets):
+        indices = class_indices(y.values.where(weight_of(y) > 0, y.values[weight_of(y) > 0][0]), classes.pop())
+        return x, Targets(indices, weight=y.weight)
+    return x, class_indices(y, classes.pop())
 
 
 def _describe_task(name: str, posterior: Any, x: Any) -> str:
@@ -68,9 +72,12 @@ def _describe_task(name: str, posterior: Any, x: Any) -> str:
     return predictive._likelihood.describe_targets(predictive._example)
 
 
-def _check_one_task(posteriors: Mapping[str, Any], rows: BaseData) -> None:
+def _tasks(posteriors: Mapping[str, Any], rows: BaseData) -> dict[str, str]:
     x = rows.first.take(slice(2)).x
-    tasks = {name: _describe_task(name, posterior, x) for name, posterior in posteriors.items()}
+    return {name: _describe_task(name, posterior, x) for name, posterior in posteriors.items()}
+
+
+def _check_one_task(tasks: Mapping[str, str]) -> None:
     if len(set(tasks.values())) > 1:
         each = "; ".join(f"{name!r} predicts {task}" for name, task in tasks.items())
         raise ValueError(f"The posteriors are of different tasks: {each}. Compare those of one task.")
@@ -161,12 +168,21 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
     if reference is not None and reference not in posteriors:
         raise ValueError(f"Unknown reference={reference!r}. Choose one of: {', '.join(map(repr, posteriors))}.")
     estimators = {name: value for name, value in posteriors.items() if hasattr(value, "posteriors_")}
-    rows = Data(_with_class_indices(data, list(estimators.values())))
+    data = _with_class_indices(data, list(estimators.values()))
     posteriors = {**posteriors, **{name: _AsPosterior(estimator) for name, estimator in estimators.items()}}
-    _check_one_task(posteriors, rows)
-    for name, posterior in posteriors.items():
-        check_columns(posterior if name in estimators else posterior.model, rows.columns)
-    predictions = _predict_all(posteriors, rows, progress)
+    # An estimator reads a raw table itself. Batches are numbers, so there it is one of the others.
+    is_table = isinstance(data, tuple | list) and len(data) == 2 and is_array(data[0])
+    whole = {name: estimator.predictive(data[0]) for name, estimator in estimators.items() if is_table}
+    tasks = {name: predictive._likelihood.describe_targets(predictive._example) for name, predictive in whole.items()}
+    predictions = {}
+    if others := {name: posterior for name, posterior in posteriors.items() if name not in whole}:
+        rows = Data(data)
+        _check_one_task(tasks | _tasks(others, rows))
+        for name, posterior in others.items():
+            check_columns(posterior if name in estimators else posterior.model, rows.columns)
+        predictions = _predict_all(others, rows, progress)
+    _check_one_task(tasks)
+    predictions |= {name: _batch_predictions(predictive, as_targets(data[1])) for name, predictive in whole.items()}
     table = {}
     for name, posterior in posteriors.items():
         table[name] = _scores(predictions[name]) | _log_normaliser(posterior)
@@ -211,7 +227,7 @@ def rank_models(
         rows.require_second_pass("ranking several models")
     candidates = progress_bar("Models", progress, models.items(), unit=" models")
     posteriors = {name: fit(model, data, method, seed=seed, progress=progress) for name, model in candidates}
-    _check_one_task(posteriors, rows)
+    _check_one_task(_tasks(posteriors, rows))
     posteriors = dict(sorted(posteriors.items(), key=lambda item: -item[1].log_evidence))
     best = next(iter(posteriors.values())).log_evidence
     table = {

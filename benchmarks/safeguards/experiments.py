@@ -48,15 +48,18 @@ SWITCHES = {
     "Adam's one batch": ("optimize.adam.FULL_BATCH_NUMEL", 0),
     "first descent": ("optimize.whitening.DESCENT_STEPS", 0),
     "reach": ("optimize.whitening.REACH_SHARE", 0),
-    "three priors": ("estimators.committee.GROUPS", ("all", "all", "all")),
-    "refit with ARD": ("estimators.committee.TRAILING", math.inf),
+    "deep members": ("estimators.stacking.DEEP_ROWS", math.inf),
+    "narrowing": ("estimators.deep.NARROWING", 0.0),
+    "varying noise": ("estimators.deep.NOISE_EXPONENTS", (0.0,)),
+    "three priors": ("estimators.evidence.GROUPS", ("all", "all", "all")),
+    "refit with ARD": ("estimators.evidence.TRAILING", math.inf),
     "fewer classifiers": (
-        "estimators.supervised.BayesianMLPClassifier._default_groups",
+        "estimators.evidence.default_groups",
         lambda *_: ("ard", "all", "tensor"),
     ),
-    "widening": ("estimators.supervised.BayesianMLPRegressor._widening", lambda *_: 1.0),
-    "structure by size": ("estimators.committee.choose_method", lambda *_, **__: lb.Laplace(calibrate=False)),
-    "sign": ("estimators.preprocessing.canonical_sign", lambda z: 1.0),
+    "widening": ("estimators.evidence.EvidenceFit._widening", lambda *_: 1.0),
+    "structure by size": ("estimators.evidence.choose_method", lambda *_, **__: lb.Laplace(calibrate=False)),
+    "sign": ("estimators.preprocessing.canonical_sign", lambda *_: 1.0),
     "grid": ("estimators.preprocessing.GRID", 2.0**-200),
     "sorted rows": ("data.dataset._content_order", lambda table: torch.arange(len(table.y))),
 }
@@ -122,6 +125,14 @@ EXPERIMENTS = {
         run.fitting(lb.VI(learn_beta=True)), ("yacht", "energy"), ("first descent", "reach"), 250, 4, 40
     ),
     "regressor": Experiment(run.estimating(), WITH_NOISE, ("three priors", "refit with ARD"), rows=150),
+    "committee": Experiment(
+        run.estimating(hidden="auto"),
+        ("mcycle", "diabetes"),
+        ("deep members", "narrowing", "varying noise"),
+        300,
+        8,
+        40,
+    ),
     "calibration": Experiment(
         run.calibrating, ("airfoil", "kin8nm", "concrete", "power", "boston"), ("widening",), 300
     ),

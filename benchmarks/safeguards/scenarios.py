@@ -4,10 +4,7 @@ A scenario takes a split and a seed, prepares with every heuristic on, and retur
 something with a `predictive`, or raises `FailedFitError`.
 """
 
-import copy
-
 import numpy as np
-import torch
 
 import laplacebnn as lb
 from benchmarks.safeguards.cases import NOISE_COLUMNS
@@ -105,13 +102,9 @@ def estimating(**options):
 
 def calibrating(split, seed):
     """The calibration of a regressor of the default width. It fails if its 95% intervals cover under 91%."""
-    fitted = fit_estimator(split, seed, hidden=50, n_members=1, calibrate=False)
-    x = fitted._inputs.for_fitting(torch.from_numpy(split.x))
-    y = fitted._targets.for_fitting(torch.from_numpy(split.y))
 
     def job():
-        estimator = copy.copy(fitted)
-        estimator.calibration_ = estimator._fit_calibration(x, y)
+        estimator = fit_estimator(split, seed, hidden=50, n_members=1)
         lower, upper = (end.numpy() for end in estimator.predictive(split.x_test).interval(0.95))
         if ((lower < split.y_test) & (split.y_test < upper)).mean() < 0.91:
             raise FailedFitError(estimator)

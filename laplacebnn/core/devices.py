@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -134,4 +134,11 @@ def full_precision() -> Iterator[None]:
         for device_type in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
+
+
+@contextmanager
+def on_cpu() -> Iterator[None]:
+    """Make the CPU the default device. Where it already is, nothing is done, since that would slow every operation."""
+    with nullcontext() if torch.get_default_device() == CPU else CPU:
         yield

@@ -1,5 +1,6 @@
 """Warnings, and the checks on options and sizes that run before any work."""
 
+import contextlib
 import inspect
 import math
 import numbers
@@ -16,7 +17,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_LIBRARY_FOLDERS = (str(Path(__file__).parent.parent) + os.sep, str(Path(torch.__file__).parent) + os.sep)
+#: contextlib is among them since its decorators wrap the library's functions.
+_LIBRARY_FOLDERS = (
+    str(Path(__file__).parent.parent) + os.sep,
+    str(Path(torch.__file__).parent) + os.sep,
+    contextlib.__file__,
+)
 #: The list of the innermost `collect_warnings` on this thread.
 _COLLECTED: ContextVar[list[tuple[str, type[Warning]]] | None] = ContextVar("collected", default=None)
 

@@ -76,6 +76,11 @@ def normal_like(like: Tensor) -> Tensor:
     return torch.empty_like(like).normal_(generator=generator_on(like.device))
 
 
+def uniform(like: Tensor, *shape: int) -> Tensor:
+    """Return uniform draws of this shape between 0 and 1, with the dtype and device of `like`."""
+    return like.new_empty(shape).uniform_(generator=generator_on(like.device))
+
+
 def uniform_like(like: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
     """Return uniform draws between `low` and `high`, with the shape, dtype and device of `like`."""
     return torch.empty_like(like).uniform_(low, high, generator=generator_on(like.device))

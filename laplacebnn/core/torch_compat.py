@@ -57,12 +57,13 @@ class FusedAdam:
     first use imports the compiler.
     """
 
-    def __init__(self, parameters: list[Tensor], maximize: bool = False) -> None:
+    def __init__(self, parameters: list[Tensor], maximize: bool = False, beta2: float = 0.99) -> None:
         self._parameters = [parameter.detach() for parameter in parameters]
         self._means = [torch.zeros_like(parameter) for parameter in self._parameters]
         self._squares = [torch.zeros_like(parameter) for parameter in self._parameters]
         self._steps = parameters[0].new_zeros((), dtype=torch.float32)
         self._maximize = maximize
+        self._beta2 = beta2
 
     def step(self, gradients: list[Tensor], rate: float) -> None:
         """Change the parameters in place. Each gradient must have its parameter's dtype and layout."""
@@ -75,7 +76,7 @@ class FusedAdam:
             [self._steps.add_(1)] * len(gradients),
             lr=rate,
             beta1=0.9,
-            beta2=0.99,
+            beta2=self._beta2,
             weight_decay=0.0,
             eps=1e-8,
             amsgrad=False,

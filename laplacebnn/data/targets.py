@@ -63,7 +63,7 @@ class Targets(Immutable):
         right_censored: Any = None,
     ) -> None:
         given = dict(zip(DEFAULTS, (weight, sigma, left_censored, right_censored)))
-        self._index = _common_index({"values": values, **given})
+        self._index = common_index({"values": values, **given})
         self._names = variable_names(values)
         tensor, masked = _read(values, "values")
         fields = {name: None if value is None else _read_field(value, name, tensor) for name, value in given.items()}
@@ -134,7 +134,7 @@ def _row_labels(value: Any) -> Any:
     return index if hasattr(index, "equals") else None
 
 
-def _common_index(arguments: dict[str, Any]) -> Any:
+def common_index(arguments: dict[str, Any]) -> Any:
     """Return the index that all the pandas objects among the arguments share, or None if there are none."""
     indexes = [(name, index) for name, value in arguments.items() if (index := _row_labels(value)) is not None]
     for name, index in indexes[1:]:
@@ -154,7 +154,7 @@ def check_same_order(x: Any, y: Any) -> None:
     if index is None or not isinstance(y, Targets) or y._index is None or index.equals(y._index):
         return
     if len(index) == len(y._index) and index.isin(y._index).all():
-        _common_index({"x": x, "y": y._index.to_series()})
+        common_index({"x": x, "y": y._index.to_series()})
 
 
 def _read(value: Any, name: str) -> tuple[Tensor, Tensor | None]:

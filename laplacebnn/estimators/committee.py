@@ -1,46 +1,40 @@
-"""What the two estimators share: a few networks, each fitted by the evidence, and calibrated together."""
+"""What the two estimators share: reading a table, fitting a committee to it, and predicting from that."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
+import numpy as np
+import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted
-from torch import Tensor, nn
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor
 
-from laplacebnn.core.devices import CPU
-from laplacebnn.core.errors import check_count, warn
+from laplacebnn.core.devices import on_cpu
 from laplacebnn.core.estimator_state import StatefulEstimator
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.serialize import State, UserCode, restore
-from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.curvature.structures import as_structure
+from laplacebnn.data.batch import Batch
 from laplacebnn.data.inputs import column_names
-from laplacebnn.estimators.members import Member, choose_method, fit_members, permutation_effects
-from laplacebnn.estimators.preprocessing import Standardizer, as_numbers, read_inputs
-from laplacebnn.laplace.calibration import calibrate_by_leave_one_out
-from laplacebnn.laplace.method import Laplace
+from laplacebnn.data.targets import Y, row_weights
+from laplacebnn.data.weights import ALL_ZERO
+from laplacebnn.estimators.columns import NumberColumn
+from laplacebnn.estimators.deep import DeepMembers
+from laplacebnn.estimators.encoder import Encoder, Features
+from laplacebnn.estimators.evidence import EvidenceMembers
+from laplacebnn.estimators.frames import Values, read_columns
+from laplacebnn.estimators.preprocessing import Standardizer
+from laplacebnn.estimators.relevance import SHUFFLED_ROWS, Effects, novelty
+from laplacebnn.estimators.rows import distinct_rows
+from laplacebnn.estimators.scales import SCALES, Classes, Labels, Real, Scale
+from laplacebnn.estimators.stacking import Stack, Stacker
 from laplacebnn.laplace.posterior import LaplacePosterior
-from laplacebnn.laplace.residuals import NoSignalWarning
-from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
+from laplacebnn.laplace.residuals import check_repeats
+from laplacebnn.likelihoods.calibration import Calibration
 from laplacebnn.likelihoods.mixture import OutputMixture
-from laplacebnn.model.mlp import mlp
-from laplacebnn.model.model import Model
-from laplacebnn.model.prior import Prior
-from laplacebnn.prediction.linearised import linearised_predictive
 from laplacebnn.prediction.predictive import Predictive
-
-#: The members take these prior groups in turn.
-GROUPS = ("ard", "all", "tensor")
-#: A member whose log evidence trails the ARD member's by this many nats for each target is fitted again with ARD.
-TRAILING = 0.25
-ROWS_PER_COLUMN = 5
-
-
-def is_long(x: Tensor) -> bool:
-    """Return whether a table has enough rows for each column that a network cannot gain much by fitting chance."""
-    return len(x) >= ROWS_PER_COLUMN * x.shape[1]
+from laplacebnn.prediction.stacked import StackedPredictive
 
 
 class Committee(StatefulEstimator, BaseEstimator):
@@ -49,17 +43,17 @@ class Committee(StatefulEstimator, BaseEstimator):
     saved_attributes: ClassVar[Mapping[str, str]] = {
         "calibration": "calibration_",
         "columns": "_columns",
-        "inputs": "_inputs",
-        "targets": "_targets",
         "flat": "_flat",
         "classes": "classes_",
         "label_type": "_label_type",
+        "ranges": "_ranges",
+        "deep_weight": "_deep_weight",
     }
-    separately_saved = ("posteriors_",)
+    separately_saved = ("posteriors_", "_deep", "_encoder", "_scale", "_effects")
 
     def __init__(
         self,
-        hidden: Any = (50,),
+        hidden: Any = "auto",
         *,
         activation: str = "tanh",
         n_members: int | None = None,
@@ -78,79 +72,58 @@ class Committee(StatefulEstimator, BaseEstimator):
         self.verbose = verbose
         self.random_state = random_state
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.input_tags.string = True
+        return tags
+
     # Fitting
 
-    def _read_training_inputs(self, X: Any, y: Any) -> Tensor:
-        """Record X's columns and their moments, and return it standardised."""
+    def _read_training_table(self, X: Any, y: Any) -> list[Values]:
+        """Return X's columns, and record their names."""
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        table = read_inputs(self, X, None, reset=True)
+        table = read_columns(X, min_rows=2)
         self._columns = column_names(X)
-        self._inputs = Standardizer.of(table, signed=True)
-        return self._inputs.for_fitting(table)
-
-    def _default_groups(self, full_structure: bool) -> tuple[str, ...]:
-        """Return the prior groups of each member, where `n_members` is not given."""
-        return GROUPS
-
-    def _new_network(self, x: Tensor, y: Tensor, outputs: int, seed: int) -> nn.Module:
-        """Return one member's network at its starting weights."""
-        with CPU:
-            return mlp(x.shape[1], self.hidden, outputs, activation=self.activation, seed=seed)
+        validate_data(self, X if self._columns else np.empty((0, len(table))), skip_check_array=True)
+        return table
 
     @differentiable()
-    def _fit_committee(self, x: Tensor, y: Tensor, outputs: int, likelihood: Likelihood) -> None:
-        """Set `posteriors_` and `calibration_`, from standardised data."""
-        rows, columns = x.shape
-        random = check_random_state(self.random_state)
+    @on_cpu()
+    def _fit_committee(self, table: list[Values], y: Y, scales: Callable[[Y], Sequence[Scale]]) -> None:
+        """Fit to the rows that have any weight. `scales` gives the scales that may be tried for their targets."""
+        if len(y) != len(table[0].array):
+            raise ValueError(f"X and y have inconsistent numbers of samples: {len(table[0].array)} and {len(y)} rows.")
+        kept = row_weights(y).nonzero()[:, 0]
+        if not len(kept):
+            raise ValueError(f"{ALL_ZERO} All sample weights are zero.")
+        y = y[kept]
+        self._encoder, x = Encoder.fit([values.rows(kept.numpy()) for values in table], row_weights(y))
+        rows = distinct_rows(x, y)
+        stacker = Stacker(rows, self, check_random_state(self.random_state))
+        self._scale = stacker.choose_scale(scales(rows.y))
+        if self._scale.has_noise and isinstance(y, Tensor):
+            check_repeats(Batch(x, self._scale.for_fitting(y)))
 
-        def new_network() -> nn.Module:
-            return self._new_network(x, y, outputs, random.randint(2**31 - 1))
-
-        networks = [new_network()]
-        weights = sum(parameter.numel() for parameter in networks[0].parameters())
-        method = choose_method(weights, rows, columns, outputs, self.structure, smooth=self.activation != "relu")
-        if self.n_members is None:
-            groups = self._default_groups(as_structure(method.structure).is_full)
-        else:
-            check_count("n_members", self.n_members)
-            groups = (GROUPS * self.n_members)[: self.n_members]
-        networks += [new_network() for _ in groups[1:]]
-        models = [Model(network, likelihood, Prior(groups=name)) for network, name in zip(networks, groups)]
-
-        members = fit_members(models, (x, y), method, self.n_jobs, bool(self.verbose))
-        self._refit_trailing_members(members, models, (x, y), method)
-        for message, category in dict.fromkeys(warning for member in members for warning in member.warnings):
-            # One member that found no signal does no harm beside others that did.
-            if category is not NoSignalWarning or all((message, category) in member.warnings for member in members):
-                warn(message, category)
-        self.posteriors_: list[LaplacePosterior] = [member.posterior for member in members]
-        self.calibration_: Calibration = self._fit_calibration(x, y) if self.calibrate else UNCALIBRATED
-
-    def _refit_trailing_members(
-        self, members: list[Member], models: list[Model], data: tuple[Tensor, Tensor], method: Laplace
-    ) -> None:
-        """Replace each member that useless columns misled by a fit with the prior of the first, which has ARD."""
-        x, y = data
-        if not is_long(x):
-            return
-        prior = models[0].prior
-        least = members[0].posterior.log_evidence - TRAILING * y.numel()
-        trailing = [
-            index
-            for index, member in enumerate(members)
-            if models[index].prior.groups != prior.groups and member.posterior.log_evidence < least
-        ]
-        again = [models[index].replace(prior=prior) for index in trailing]
-        for index, member in zip(trailing, fit_members(again, data, method, self.n_jobs, bool(self.verbose))):
-            members[index] = member
+        stack = stacker.fit(self._scale)
+        self.posteriors_: list[LaplacePosterior] = list(stack.evidence.posteriors)
+        self.calibration_: Calibration = stack.evidence.calibration
+        self._deep = stack.deep
+        self._deep_weight = stack.deep_weight
+        self._ranges = None if stack.deep is None else (x.amin(0), x.amax(0))
+        self._effects = self._measure_effects(rows.x[stacker.order[:SHUFFLED_ROWS]])
 
     @property
-    def _quadratics(self) -> list[LocalQuadratic]:
-        return [posterior._quadratic for posterior in self.posteriors_]
+    def _stack(self) -> Stack:
+        return Stack(EvidenceMembers(self.posteriors_, self.calibration_), self._deep, self._deep_weight)
 
-    def _fit_calibration(self, x: Tensor, y: Tensor) -> Calibration:
-        return calibrate_by_leave_one_out(self._quadratics, (x, y), bool(self.verbose))
+    @torch.no_grad()
+    def _measure_effects(self, x: Any) -> Effects:
+        """Return the kinds' effects, averaged with their weights."""
+        arguments = (x, self._encoder.owners, len(self._encoder.columns), self._scale)
+        weighted = [[weight * part for part in kind.effects(*arguments)] for kind, weight in self._stack.kinds]
+        return Effects(*(torch.stack(parts).sum(0) for parts in zip(*weighted)))
 
     # Results
 
@@ -158,56 +131,121 @@ class Committee(StatefulEstimator, BaseEstimator):
     def relevance_(self) -> dict[str, float]:
         """By column: how far the predictions move when it is shuffled, from 0 to 1 for the column that moves most."""
         check_is_fitted(self, "posteriors_")
-        # A member without ARD has fitted a little chance structure in every column.
-        best = max(self.posteriors_, key=lambda member: (member.model.grouping.n_inputs, member.log_evidence))
-        effects = permutation_effects(best) * (self._inputs.scale != 0)
-        names = self._columns or [f"x{column}" for column in range(self.n_features_in_)]
-        return dict(zip(names, (effects / effects.max().clamp(min=1e-300)).tolist()))
+        effects = self._effects.on_mean.sqrt()
+        shares = effects / effects.max().clamp(min=1e-300)
+        return {column.name: share for column, share in zip(self._encoder.columns, shares.tolist())}
+
+    def _features(self, X: Any) -> Features:
+        check_is_fitted(self, "posteriors_")
+        table = read_columns(X)
+        has_names = column_names(X) is not None
+        if has_names and self._columns:
+            return self._encoder(self._encoder.by_name(table))
+        validate_data(self, X if has_names else np.empty((0, len(table))), reset=False, skip_check_array=True)
+        return self._encoder(table)
 
     def standardise(self, X: Any) -> Tensor:
         """Return X as the networks of `posteriors_` take it."""
-        check_is_fitted(self, "posteriors_")
-        return self._inputs(read_inputs(self, X, self._columns, reset=False))
+        return self._features(X).x
 
-    def _in_user_units(self, mixture: Any) -> OutputMixture:
-        """Turn a prediction of the standardised targets into one of the user's."""
-        return mixture
+    def _novelty(self, features: Features) -> Tensor:
+        return novelty(features, self._encoder.owners, self._ranges)
 
     def predictive(self, X: Any) -> Predictive:
         """Return the whole distribution of the targets, in the units of `fit`. Classes are indices into `classes_`."""
-        return self._predictive(X, self._in_user_units)
+        return self._predictive(self._features(X))
 
     def _predictive_of_table(self, table: Any) -> Predictive:
         """Return `predictive` of a table whose column names the caller has checked and dropped."""
-        table = as_numbers(table, "X")
-        if table.shape[1] != self.n_features_in_:
-            raise ValueError(f"X has {table.shape[1]} columns, but the fit had {self.n_features_in_}.")
-        x = self._inputs(table)
-        return linearised_predictive(self._quadratics, x, False, self.calibration_, self._in_user_units)
+        columns = read_columns(table)
+        if len(columns) != self.n_features_in_:
+            raise ValueError(f"X has {len(columns)} columns, but the fit had {self.n_features_in_}.")
+        return self._predictive(self._encoder(columns))
+
+    @on_cpu()
+    def _predictive(self, features: Features, in_user_units: bool = True) -> Predictive:
+        scale = self._scale
+        variances = self._novelty(features).square() @ self._effects.on_outputs
+
+        def finished(mixture: OutputMixture, rows: slice) -> OutputMixture:
+            mixture = mixture.widened(variances[rows])
+            return scale.in_user_units(mixture) if in_user_units else mixture
+
+        parts = []
+        for kind, _ in self._stack.kinds:
+            part = kind.predictive(features.x, bool(self.verbose))
+            parts.append(part._mapped(finished, scale.user_likelihood if in_user_units else None))
+        weights = [weight for _, weight in self._stack.kinds]
+        stops_at_zero = in_user_units and scale.stops_at_zero
+        return StackedPredictive(parts, weights, stops_at_zero) if len(parts) > 1 or stops_at_zero else parts[0]
 
     @property
     def _has_class_labels(self) -> bool:
         """Whether y was one column of labels, for which `predictive` gives indices into `classes_`."""
         return hasattr(self, "classes_") and self._label_type is None
 
-    def _predictive(self, X: Any, transform: Callable[[Any], OutputMixture]) -> Predictive:
-        x = self.standardise(X)
-        return linearised_predictive(self._quadratics, x, bool(self.verbose), self.calibration_, transform)
+    def __str__(self) -> str:
+        if not hasattr(self, "posteriors_"):
+            return repr(self)
+        members = f"{len(self.posteriors_)} tuned by the evidence"
+        if self._deep is not None:
+            members += f" (weight {1 - self._deep_weight:.2f}), "
+            members += f"{len(self._deep.roots)} deep (weight {self._deep_weight:.2f})"
+        lines = [repr(self), f"  target    {self._scale}", f"  networks  {members}", "  columns, with their relevance"]
+        names = [repr(column.name) for column in self._encoder.columns]
+        width = max(map(len, names))
+        for name, relevance, column in zip(names, self.relevance_.values(), self._encoder.columns):
+            lines.append(f"    {name:<{width}}  {relevance:.2f}  {column}")
+        return "\n".join(lines)
 
     # Saving
 
     def to_state(self) -> State:
         check_is_fitted(self, "posteriors_")
-        state = super().to_state()
-        for name in state["fitted"].keys() & {"inputs", "targets"}:
-            state["fitted"][name] = tuple(state["fitted"][name])
-        return state | {"members": [posterior.to_state() for posterior in self.posteriors_]}
+        scale = {
+            field.name: tuple(value) if isinstance(value := getattr(self._scale, field.name), tuple) else value
+            for field in dataclasses.fields(self._scale)
+        }
+        return super().to_state() | {
+            "members": [posterior.to_state() for posterior in self.posteriors_],
+            "deep": self._deep and self._deep.to_state(),
+            "encoder": self._encoder.to_state(),
+            "scale": (self._scale.name, scale),
+            "effects": tuple(self._effects),
+        }
 
     @classmethod
+    @on_cpu()
     def from_state(cls, state: State, user_code: UserCode) -> Self:
         fitted = dict(state["fitted"])
-        for name in fitted.keys() & {"inputs", "targets"}:
-            fitted[name] = Standardizer(*fitted[name])
+        inputs = fitted.pop("inputs", None)
+        targets = fitted.pop("targets", None)
         estimator = super().from_state(state | {"fitted": fitted}, user_code)
         estimator.posteriors_ = [restore(member, user_code) for member in state["members"]]
+        if inputs is not None:
+            estimator._complete_format_1(Standardizer(*inputs), targets)
+            return estimator
+        name, scale = state["scale"]
+        if "standardizer" in scale:
+            scale = scale | {"standardizer": Standardizer(*scale["standardizer"])}
+        estimator._deep = state["deep"] and DeepMembers.from_state(state["deep"])
+        estimator._encoder = Encoder.from_state(state["encoder"])
+        estimator._scale = SCALES[name](**scale)
+        estimator._effects = Effects(*state["effects"])
         return estimator
+
+    def _complete_format_1(self, inputs: Standardizer, targets: Any) -> None:
+        """Fill in what an estimator of format 1 lacks. Its columns are numbers, and its members of one kind."""
+        names = self._columns or [f"x{index}" for index in range(len(inputs.mean))]
+        self._encoder = Encoder(
+            [NumberColumn(name, (mean,)) for name, mean in zip(names, inputs.mean.tolist())], inputs
+        )
+        if targets is not None:
+            self._scale = Real(len(targets[0]), Standardizer(*targets))
+        else:
+            self._scale = (Classes if self._has_class_labels else Labels)(len(self.classes_))
+        self._deep = None
+        self._deep_weight = 0.0
+        self._ranges = None
+        effects = self._measure_effects(None)
+        self._effects = effects._replace(on_mean=effects.on_mean * (inputs.scale != 0))

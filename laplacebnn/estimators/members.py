@@ -1,12 +1,10 @@
-"""The networks of a committee: which method suits a table of a given size, and fitting them in parallel."""
+"""The evidence networks: which method suits a table of a given size, and fitting them in parallel."""
 
 from typing import Any, NamedTuple
 
 import torch
 from joblib import Parallel, delayed, effective_n_jobs
-from torch import Tensor
 
-from laplacebnn.core.checks import fixed_noise
 from laplacebnn.core.errors import ConvergenceWarning, collect_warnings
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.core.settings import torch_threads
@@ -30,8 +28,6 @@ WIDE_COLUMNS = 1500
 LONG_ROWS = 50_000
 #: Beyond this many products the search is cut short. On a table with hardly any noise it would gain for an hour.
 COSTLY = 5e9
-#: The rows on which a column's relevance is measured.
-SHUFFLED_ROWS = 128
 SHORT_SEARCH = Laplace(calibrate=False, optimizer=CG(max_steps=20), tune=Evidence(max_rounds=100))
 CUT_SHORT = (
     "The table is large, so the search stopped at its budget while it was still gaining. The fit is usable, and "
@@ -68,9 +64,7 @@ def choose_method(weights: int, rows: int, columns: int, outputs: int, structure
     return Laplace(calibrate=False, structure=structure, optimizer=optimizer)
 
 
-def fit_members(
-    models: list[Model], data: tuple[Tensor, Tensor], method: Laplace, n_jobs: int | None, progress: bool
-) -> list[Member]:
+def fit_members(models: list[Model], data: Any, method: Laplace, n_jobs: int | None, progress: bool) -> list[Member]:
     """Fit each model, on up to `n_jobs` workers."""
     jobs = max(1, min(len(models), effective_n_jobs(n_jobs)))
     tasks = (delayed(_fit_member)(model, data, method, progress and jobs == 1) for model in models)
@@ -78,7 +72,7 @@ def fit_members(
     return list(progress_bar("Networks", progress, results, total=len(models), unit=" networks"))
 
 
-def _fit_member(model: Model, data: tuple[Tensor, Tensor], method: Laplace, progress: bool) -> Member:
+def _fit_member(model: Model, data: Any, method: Laplace, progress: bool) -> Member:
     """Fit one model. Its warnings are returned with it, since another process cannot raise them."""
     # One thread is as fast on a small table, and its rounding does not depend on n_jobs or the machine's cores.
     threads = 1 if len(data[0]) * model.dim < 2e6 else torch.get_num_threads()
@@ -90,29 +84,3 @@ def _fit_member(model: Model, data: tuple[Tensor, Tensor], method: Laplace, prog
         stopped_at_budget = method == SHORT_SEARCH and category is ConvergenceWarning
         member.warnings.append((CUT_SHORT if stopped_at_budget else message, category))
     return member
-
-
-@torch.no_grad()
-def permutation_effects(posterior: LaplacePosterior) -> Tensor:
-    """Return, for each column, the root mean square change of a member's prediction when that column is shuffled.
-
-    It is measured on the training rows that the posterior has kept, or on standard normal rows if it has none.
-    """
-    network: Any = posterior.model.to_module()
-    first_layer = network[0]
-    kept = posterior._info.replay_rows
-    x: Any = fixed_noise(first_layer.weight, SHUFFLED_ROWS, first_layer.in_features) if kept is None else kept.x
-    x = x[:SHUFFLED_ROWS]
-    # Several shuffles, each of which pairs every row with another.
-    shuffles = torch.stack([x.roll(shift, 0) - x for shift in range(1, min(len(x), 5))])
-
-    def predict(activations: Tensor) -> Tensor:
-        output = network[1:](activations).flatten(0, -2)
-        return posterior.model.likelihood.predictive(output[None], None).mean().view(-1, len(x), output.shape[-1])
-
-    activations = first_layer(x)
-    unchanged = predict(activations)
-    effects = []
-    for changes, weights in zip(shuffles.unbind(2), first_layer.weight.T):
-        effects.append((predict(activations + changes[..., None] * weights) - unchanged).square().mean().sqrt())
-    return torch.stack(effects)

@@ -1,57 +1,92 @@
 """The regressor and the classifier."""
 
-from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy import ndarray
 from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_consistent_length, column_or_1d
-from torch import Tensor, nn
+from sklearn.metrics import r2_score
+from sklearn.utils import check_random_state
+from sklearn.utils.class_weight import compute_sample_weight
+from sklearn.utils.validation import check_is_fitted
 
+from laplacebnn.core.devices import CPU, on_cpu
+from laplacebnn.core.errors import check_choice, check_count
+from laplacebnn.core.memory import check_memory
+from laplacebnn.core.random import normal, seeded, uniform
 from laplacebnn.core.runtime import unchanged_on_failure
-from laplacebnn.data.inputs import check_unmasked
-from laplacebnn.estimators.committee import Committee, is_long
-from laplacebnn.estimators.preprocessing import Standardizer, as_array, as_numbers, canonical_sign, check_labels_present
-from laplacebnn.likelihoods.bernoulli import Bernoulli
-from laplacebnn.likelihoods.calibration import Calibration
-from laplacebnn.likelihoods.categorical import Categorical
-from laplacebnn.likelihoods.gaussian import Gaussian, noise_scale
-from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.data.targets import Targets, check_same_order, is_measured, row_weights, values_of, weight_of
+from laplacebnn.estimators.committee import Committee
+from laplacebnn.estimators.preprocessing import as_array
+from laplacebnn.estimators.responses import read_labels, read_numbers, weighted
+from laplacebnn.estimators.scales import TARGETS, Classes, Labels, Real, candidate_scales
+from laplacebnn.likelihoods.gaussian import noise_scale
 
 
 class BayesianMLPRegressor(RegressorMixin, Committee):
-    """A committee of networks with error bars, tuned by the evidence and calibrated by leave-one-out.
+    """A committee of networks with error bars, for a table as it is. Print a fitted one to see what it did.
 
     Parameters
     ----------
-    hidden : sequence of int
-        The width of each hidden layer.
+    hidden : "auto", or sequence of int
+        The width of each hidden layer of the evidence networks. If this or `n_members` is given, the committee has
+        only those networks, and no deep ones.
+    target : "auto", "real", "positive" or "count"
+        "auto" takes the plain or the log scale, whichever predicts held-out rows better.
     activation : str
         As in `mlp`.
-    n_members : int, default 3
-        The networks, which take the prior groups "ard", "all" and "tensor" in turn.
+    n_members : int, default up to 3
+        The evidence networks, which take the prior groups "ard", "all" and "tensor" in turn.
     structure : "auto", or as in `Laplace`
         "auto" takes the full curvature where that is affordable.
     calibrate : bool
         Fit Student-t tails to the training rows, each predicted as if left out.
     n_jobs : int, optional
-        Processes, each of which fits one network at a time.
+        Processes, each of which fits one evidence network at a time.
     verbose : bool
         Show a bar once a fit has lasted more than a moment.
     random_state : int, optional
 
     Attributes
     ----------
+    target_ : "real", "positive" or "count"
     relevance_ : dict of column names to float
     posteriors_ : list
-        Each network's Laplace posterior, on standardised columns and targets, without the calibration.
+        Each evidence network's Laplace posterior, without the calibration. It takes `standardise(X)`, and predicts
+        the standardised targets, their standardised logarithms, or the counts.
     calibration_ : Calibration
+        That of the evidence networks.
     """
 
     kind = "BayesianMLPRegressor"
+    target = "auto"  # for pickles that were made without it
+
+    def __init__(
+        self,
+        hidden: Any = "auto",
+        *,
+        target: str = "auto",
+        activation: str = "tanh",
+        n_members: int | None = None,
+        structure: Any = "auto",
+        calibrate: bool = True,
+        n_jobs: int | None = None,
+        verbose: bool = True,
+        random_state: Any = None,
+    ) -> None:
+        super().__init__(
+            hidden,
+            activation=activation,
+            n_members=n_members,
+            structure=structure,
+            calibrate=calibrate,
+            n_jobs=n_jobs,
+            verbose=verbose,
+            random_state=random_state,
+        )
+        self.target = target
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -59,72 +94,119 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         return tags
 
     @unchanged_on_failure
-    def fit(self, X: Any, y: Any) -> Self:
-        """Fit to X [rows, columns] and y [rows] or [rows, outputs]."""
-        x = self._read_training_inputs(X, y)
-        targets = as_numbers(y, "y", ensure_2d=False)
-        check_consistent_length(x, targets)
-        self._flat = targets.ndim == 1
-        targets = targets.reshape(len(x), -1)
-        outputs = targets.shape[1]
-        self._targets = Standardizer.of(targets, signed=False)
-        self._fit_committee(x, self._targets.for_fitting(targets), outputs, Gaussian([10.0] * outputs))
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to X [rows, columns] and y [rows] or [rows, outputs], which may be `Targets`.
+
+        `sample_weight` is a frequency, as in `Targets`: 2 counts as the row twice.
+        """
+        check_choice("target", self.target, TARGETS)
+        table = self._read_training_table(X, y)
+        check_same_order(X, y)
+        targets, self._flat = read_numbers(y)
+        self._fit_committee(table, weighted(targets, sample_weight, y), partial(candidate_scales, self.target))
         return self
 
-    def _new_network(self, x: Tensor, y: Tensor, outputs: int, seed: int) -> nn.Module:
-        """Return a start whose outputs change sign with the targets, so that the fit to -y mirrors the fit to y."""
-        network: Any = super()._new_network(x, y, outputs, seed)
-        signs = canonical_sign(y).where(y.any(0), 1)
-        with torch.no_grad():
-            network[-1].weight *= signs[:, None]
-            network[-1].bias *= signs
-        return network
+    @property
+    def target_(self) -> str:
+        """The scale that the fit took."""
+        check_is_fitted(self, "posteriors_")
+        return self._scale.name
 
-    def _fit_calibration(self, x: Tensor, y: Tensor) -> Calibration:
-        calibration = super()._fit_calibration(x, y)
-        return replace(calibration, spread=calibration.spread * self._widening(x, y))
-
-    def _widening(self, x: Tensor, y: Tensor) -> float:
-        """Return the factor by which leave-one-out understates the variance.
-
-        A row that is left out has still shaped the hidden units, and the more so the larger gamma / N is. On a wide
-        table gamma is large because of the columns, which leaving a row out already allows for.
-        """
-        has_hidden_layer = len(self.posteriors_[0].model.function.slices) > 2
-        if not (has_hidden_layer and is_long(x)):
-            return 1.0
-        gamma = sum(float(posterior.gamma.sum()) for posterior in self.posteriors_) / len(self.posteriors_)
-        return (1 - min(gamma / y.numel(), 0.4)) ** -1.5
-
-    def _in_user_units(self, mixture: Any) -> OutputMixture:
-        scale = self._targets.scale[self._targets.scale != 0]
-        if not (scale.square().isfinite() & scale.square().reciprocal().isfinite()).all():
-            raise ValueError("y is so far from unit scale that its variance overflows. Rescale y, or use predict.")
-        return mixture.rescaled(*self._targets)
+    def _like_y(self, values: torch.Tensor) -> ndarray:
+        return as_array(values[:, 0] if self._flat else values)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """Return the mean, and with `return_std` the standard deviation of a new target, noise included."""
-        # The units are put back last, since a variance in the user's units may overflow where these two do not.
-        standardised = self._predictive(X, transform=lambda mixture: mixture)
-        column = 0 if self._flat else slice(None)
-        mean = as_array(self._targets.mean + self._targets.scale * standardised.mean)[:, column]
-        if not return_std:
-            return mean
-        return mean, as_array(noise_scale(*self._targets).abs() * standardised.std)[:, column]
+        """Return the mean, and with `return_std` the standard deviation of a new target, noise included.
+
+        On the log scale they are those of a log-normal, and the mean leaves out the uncertainty of the weights.
+        """
+        features = self._features(X)
+        scale = self._scale
+        # Plain units are put back last, since a variance in the user's units may overflow where these two do not.
+        is_linear = type(scale) is Real
+        predictive = self._predictive(features, in_user_units=not is_linear)
+        shift, factor = scale.standardizer if type(scale) is Real else (torch.zeros(()), torch.ones(()))
+        mean = self._like_y(shift + factor * predictive.mean)
+        return (mean, self._like_y(noise_scale(shift, factor) * predictive.std)) if return_std else mean
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return R^2, averaged over the outputs. Of `Targets` it takes the weights, and leaves out the limits."""
+        targets = weighted(read_numbers(y)[0], sample_weight, y)
+        predictions = self.predict(X)
+        weights = weight_of(targets) * is_measured(targets)
+        columns = zip(values_of(targets).T, predictions.reshape(len(predictions), -1).T, weights.T, strict=True)
+        return float(np.mean([r2_score(true, found, sample_weight=weight) for true, found, weight in columns]))
+
+    def predict_interval(self, X: Any, level: float = 0.95) -> tuple[ndarray, ndarray]:
+        """Return the lower and upper ends of the central interval of a new target, each shaped like `predict`'s."""
+        lower, upper = self.predictive(X).interval(level)
+        return self._like_y(lower), self._like_y(upper)
+
+    @torch.no_grad()
+    @on_cpu()
+    def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> ndarray:
+        """Draw whole functions, joint over the rows and with no noise: [rows, n_samples] or [rows, outputs, n_samples].
+
+        Each is a draw of the mean of the target.
+        """
+        check_count("n_samples", n_samples)
+        features = self._features(X)
+        x = features.x
+        scale: Any = self._scale
+        needed = 64 * n_samples * len(x) * scale.outputs
+        check_memory(needed, CPU, f"{n_samples:,} samples of {len(x):,} rows", "Draw fewer.")
+        functions = x.new_empty(n_samples, len(x), scale.outputs)
+        with seeded(check_random_state(random_state).randint(2**31 - 1), CPU):
+            is_deep = uniform(x, n_samples) < self._deep_weight
+            for kind, _ in self._stack.kinds:
+                own = is_deep if kind is self._deep else ~is_deep
+                if count := int(own.sum()):
+                    outputs, noise = kind.sample_functions(x, count)
+                    slopes = self._effects.on_outputs.sqrt() * normal(x, count, *self._effects.on_outputs.shape)
+                    functions[own] = scale.function_values(outputs + self._novelty(features) @ slopes, noise)
+        return self._like_y(functions.permute(1, 2, 0))
 
 
 class BayesianMLPClassifier(ClassifierMixin, Committee):
-    """Networks with moderated class probabilities, tuned by the evidence and calibrated by leave-one-out.
+    """A committee of networks with moderated class probabilities, for a table as it is.
 
     The parameters and attributes are those of `BayesianMLPRegressor`, with `classes_`, and a temperature as the
-    calibration. By default there are two networks, or where the full structure is too costly one without ARD.
+    calibration. There are up to two evidence networks, or where the full structure is too costly one without ARD.
     y is one column of labels, or several columns of 0 and 1.
+
+    Parameters
+    ----------
+    class_weight : "balanced", or dict of labels to weights, optional
+        It multiplies `sample_weight`. The probabilities then refer to the weighted frequencies of the classes.
     """
 
     kind = "BayesianMLPClassifier"
+    class_weight = None  # for pickles that were made without it
 
-    def _default_groups(self, full_structure: bool) -> tuple[str, ...]:
-        return ("ard", "all") if full_structure else ("all",)
+    def __init__(
+        self,
+        hidden: Any = "auto",
+        *,
+        class_weight: Any = None,
+        activation: str = "tanh",
+        n_members: int | None = None,
+        structure: Any = "auto",
+        calibrate: bool = True,
+        n_jobs: int | None = None,
+        verbose: bool = True,
+        random_state: Any = None,
+    ) -> None:
+        super().__init__(
+            hidden,
+            activation=activation,
+            n_members=n_members,
+            structure=structure,
+            calibrate=calibrate,
+            n_jobs=n_jobs,
+            verbose=verbose,
+            random_state=random_state,
+        )
+        self.class_weight = class_weight
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -132,29 +214,34 @@ class BayesianMLPClassifier(ClassifierMixin, Committee):
         return tags
 
     @unchanged_on_failure
-    def fit(self, X: Any, y: Any) -> Self:
-        """Fit to X [rows, columns] and y: labels of any type, or several columns of 0 and 1."""
-        x = self._read_training_inputs(X, y)
-        check_unmasked(y, "y")
-        labels = np.asarray(y)
-        check_consistent_length(x, labels)
-        self._label_type = None
-        if labels.ndim == 2 and labels.shape[1] > 1:
-            marks = as_numbers(y, "y")
-            if ((marks != 0) & (marks != 1)).any():
-                raise ValueError("Several columns of y must hold only 0 and 1. Fit one classifier for each column.")
-            self.classes_ = np.arange(marks.shape[1])
-            self._label_type = labels.dtype.str
-            self._fit_committee(x, marks, marks.shape[1], Bernoulli())
-            return self
-        labels = column_or_1d(labels, warn=True)
-        check_labels_present(labels)
-        check_classification_targets(labels)
-        self.classes_, indices = np.unique(labels, return_inverse=True)
-        if len(self.classes_) < 2:
-            raise ValueError(f"y has only one class, {self.classes_.tolist()[0]!r}. A classifier needs at least two.")
-        self._fit_committee(x, torch.from_numpy(indices), len(self.classes_), Categorical())
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to X [rows, columns] and y: labels of any type, several columns of 0 and 1, or `Targets` of numbers."""
+        table = self._read_training_table(X, y)
+        check_same_order(X, y)
+        targets, self.classes_, self._label_type = read_labels(y)
+        targets = weighted(targets, sample_weight, y)
+        if self.class_weight is not None:
+            targets = weighted(targets, self._class_weights(targets), None)
+        scale = (Classes if self._has_class_labels else Labels)(len(self.classes_))
+        self._fit_committee(table, targets, lambda _: [scale])
         return self
+
+    def _class_weights(self, targets: Any) -> ndarray:
+        """Return the weight of each row's class. "balanced" gives the classes equal sums of the rows' weights."""
+        labels = values_of(targets).numpy()
+        if not self._has_class_labels:
+            return compute_sample_weight(self.class_weight, labels.astype(int))
+        if self.class_weight != "balanced":
+            return compute_sample_weight(self.class_weight, self.classes_[labels])
+        totals = np.bincount(labels, row_weights(targets).numpy())
+        return (totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, 1))[labels]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the accuracy. Of `Targets` it takes the rows' weights."""
+        if isinstance(y, Targets):
+            sample_weight = row_weights(weighted(y, sample_weight, None)).numpy()
+            y = y.values.nan_to_num(0).numpy()
+        return super().score(X, y, sample_weight)
 
     def predict_proba(self, X: Any) -> ndarray:
         """Return the probability of each of `classes_`, or of a 1 in each column of y."""

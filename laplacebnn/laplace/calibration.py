@@ -42,12 +42,12 @@ def calibrate_by_leave_one_out(members: Sequence[LocalQuadratic], data: Any, pro
     return held_out[0].mixture.fit_calibration(held_out, TRAINING_TEMPERATURES)[0]
 
 
-def leave_one_out_mixture(quadratic: LocalQuadratic, batch: Batch) -> OutputMixture:
+def leave_one_out_mixture(quadratic: LocalQuadratic, batch: Batch, all_copies: bool = False) -> OutputMixture:
     """Return what the linearised network would predict for each of these training rows, had it not seen that row.
 
     With S = J A^-1 J' and L the Hessian of the row's error in its outputs, the covariance becomes (I - S L)^-1 S.
     The output moves by that covariance times the gradient of the row's error. Of a row with a weight above 1, one copy
-    is left out.
+    is left out, or `all_copies`.
     """
     mixture = linearised_mixture(quadratic, batch.x)
     assert mixture.covariances is not None
@@ -55,7 +55,7 @@ def leave_one_out_mixture(quadratic: LocalQuadratic, batch: Batch) -> OutputMixt
     output = mixture.means[0].double()
     covariance = mixture.covariances[0].double()
     likelihood.check_shapes(output, values_of(batch.y))
-    terms = terms_of(likelihood, in_float64(at_most_once(batch.y)))
+    terms = terms_of(likelihood, in_float64(batch.y if all_copies else at_most_once(batch.y)))
     # Any other A does not hold L in full, so taking L out could leave a negative precision.
     if quadratic.curvature.is_full and quadratic.curvature_type.is_ggn:
         covariance = _without_own_row(quadratic, output, covariance, terms)

@@ -34,6 +34,11 @@ class Calibration:
     spread: float = 1.0
     dof: float = math.inf
 
+    @property
+    def variance_factor(self) -> float:
+        """The factor on the Gaussian's variance. A Student-t's is its squared scale times dof / (dof - 2)."""
+        return self.spread / (1 - 2 / self.dof)
+
     def __str__(self) -> str:
         if self.temperature != 1:
             return f"logits times {self.temperature:.3g}"

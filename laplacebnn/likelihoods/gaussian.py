@@ -151,11 +151,14 @@ class GaussianMixture(OutputMixture):
         """Return the distribution of shift + scale y, for a linearised mixture. Both are [C]."""
         assert self.covariances is not None
         std_scale = noise_scale(shift, scale)
+        if not (std_scale.square().isfinite() & std_scale.square().reciprocal().isfinite()).all():
+            raise ValueError("y is so far from unit scale that its variance overflows. Rescale y, or use predict.")
         by_block = std_scale.view(self.covariances.shape[2:4])
         result = copy.copy(self)
         result.means = shift + scale * self.means
         result.covariances = self.covariances * by_block[:, None] * by_block[..., None]
-        result.betas = 1 / (self.noise_variances()[:, 0] * std_scale.square())
+        betas = self.likelihood.betas(shift.device)[None] if self.betas is None else self.betas
+        result.betas = betas / std_scale.square()
         return result
 
     @property
@@ -172,14 +175,15 @@ class GaussianMixture(OutputMixture):
         if self.likelihood.needs_sigma:
             return self.means.new_zeros((), dtype=torch.float64).expand(self.means.shape)
         betas = self.likelihood.betas(self.means.device)[None] if self.betas is None else self.betas
-        return (1 / betas).view(len(betas), *[1] * (self.means.ndim - 2), -1).expand(self.means.shape)
+        if betas.ndim == 2:
+            betas = betas.view(len(betas), *[1] * (self.means.ndim - 2), -1)
+        return (1 / betas).expand(self.means.shape)
 
     def mean(self) -> Tensor:
         return self.output_mean()
 
     def variance_components(self) -> Tensor:
-        # A Student-t's variance is its squared scale times dof / (dof - 2).
-        widening = self.calibration.spread / (1 - 2 / self.calibration.dof)
+        widening = self.calibration.variance_factor
         epistemic = self.output_variance() + (widening - 1) * self.component_variances().mean(0)
         aleatoric = widening * self.noise_variances().mean(0)
         return torch.stack([epistemic.double(), aleatoric], -1)

@@ -1,5 +1,6 @@
 """Positive targets whose logarithm has Gaussian noise, and their predictive distribution in closed form."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution
 
 from laplacebnn.core.serialize import loadable_option
-from laplacebnn.data.targets import Targets, assemble, given_fields, is_measured, weight_of
+from laplacebnn.data.targets import Targets, Y, assemble, given_fields, is_measured, values_of, weight_of
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.gaussian import Gaussian, GaussianMixture
 from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt, IdentitySqrt
@@ -113,7 +114,12 @@ class LogNormalMixture(OutputMixture):
 
     @property
     def _of_logs(self) -> GaussianMixture:
-        return GaussianMixture(self.likelihood._of_logs, self.means, self.covariances, self.calibration)
+        mixture = GaussianMixture(self.likelihood._of_logs, self.means, self.covariances, self.calibration)
+        mixture.betas = self.betas
+        return mixture
+
+    def _logarithms(self, y: Targets) -> Targets:
+        return assemble(y.values.double().log(), given_fields(y), y._may_have_gaps)
 
     def row_numel(self, method: str) -> int:
         return self._of_logs.row_numel(method)
@@ -132,11 +138,11 @@ class LogNormalMixture(OutputMixture):
         return self._of_logs.log_prob(log_y) - log_y.flatten(1).sum(1)
 
     def log_prob_of_targets(self, y: Targets) -> Tensor:
-        logs = _logarithms(y)
+        logs = self._logarithms(y)
         return self._of_logs.log_prob_of_targets(logs) - logs.values.where(is_measured(y), 0).flatten(1).sum(1)
 
     def cdf(self, y: Targets) -> Tensor:
-        return self._of_logs.cdf(_logarithms(y))
+        return self._of_logs.cdf(self._logarithms(y))
 
     def quantile(self, level: float) -> Tensor:
         return self._of_logs.quantile(level).exp()
@@ -151,5 +157,58 @@ class LogNormalMixture(OutputMixture):
         return self._of_logs.mutual_information()
 
 
-def _logarithms(y: Targets) -> Targets:
-    return assemble(y.values.double().log(), given_fields(y), y._may_have_gaps)
+# The regressor's predictions on the log scale, whose Student-t tails have no finite mean
+
+#: The cap on a variance of ln y where it enters a moment, which keeps that finite far from the data.
+LARGEST_VARIANCE = 50.0
+#: What stands for a target of 0 or less, under a logarithm.
+SMALLEST = 1e-300
+
+
+def logarithms(y: Y) -> Y:
+    """Return the targets on the log scale. A sigma in the units of y becomes the relative error sigma / y."""
+    values = values_of(y).double().clamp(min=SMALLEST)
+    if isinstance(y, Tensor):
+        return values.log()
+    fields = given_fields(y) | ({} if y.sigma is None else {"sigma": y.sigma / values})
+    return assemble(values.log(), fields, y._may_have_gaps)
+
+
+@loadable_option
+@dataclass(frozen=True)
+class LogScale(LogNormal):
+    """A `LogNormal` for predictions alone. Its sigma is in the units of y, and a value of 0 or less has no density."""
+
+    def targets(self, y: Tensor, output: Tensor) -> Tensor:
+        return NoiseLikelihood.targets(self, y, output)
+
+    def predictive(
+        self, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
+    ) -> OutputMixture:
+        return LogScaleMixture(self, means, covariances, calibration)
+
+
+class LogScaleMixture(LogNormalMixture):
+    """Densities and quantiles are exact. The moments are those of a log-normal with the same variance of ln y."""
+
+    def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean is that at the most probable weights. Their uncertainty would raise it without bound."""
+        noise = (self.calibration.variance_factor * self._of_logs.noise_variances()).clamp(max=LARGEST_VARIANCE)
+        variances = (self.calibration.variance_factor * self.component_variances().double()).clamp(max=LARGEST_VARIANCE)
+        means = (self.means + noise / 2).exp()
+        mean = means.mean(0)
+        epistemic = means.square() * variances.expm1() + (means - mean).square()
+        aleatoric = means.square() * variances.exp() * noise.expm1()
+        return mean, epistemic.mean(0), aleatoric.mean(0)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return super().log_prob(y.clamp(min=SMALLEST)).where((y > 0).all(1), -math.inf)
+
+    def log_prob_of_targets(self, y: Targets) -> Tensor:
+        is_impossible = (y.values <= 0) & is_measured(y) & (weight_of(y) > 0)
+        return super().log_prob_of_targets(y).where(~is_impossible.any(1), -math.inf)
+
+    def _logarithms(self, y: Targets) -> Targets:
+        logs = logarithms(y)
+        assert isinstance(logs, Targets)
+        return logs

@@ -65,7 +65,7 @@ class OutputMixture:
         "entropy",
         "mutual_information",
     )
-    #: Each component's own beta, [M, 1 or C], where they differ from the likelihood's.
+    #: Each component's own beta, [M, 1 or C] or by row [M, n, C], where they differ from the likelihood's.
     betas: Tensor | None = None
 
     def __init__(
@@ -106,7 +106,16 @@ class OutputMixture:
         part.means = self.means[:, rows]
         if self.covariances is not None:
             part.covariances = self.covariances[:, rows]
+        if self.betas is not None and self.betas.ndim == 3:
+            part.betas = self.betas[:, rows]
         return part
+
+    def widened(self, variances: Tensor) -> Self:
+        """Return a linearised mixture with these variances [n, C] added to those of its outputs."""
+        assert self.covariances is not None
+        result = copy.copy(self)
+        result.covariances = self.covariances + variances.view(self.covariances.shape[1:-1]).diag_embed()
+        return result
 
     def row_numel(self, method: str) -> int:
         """Return about how many numbers the named method holds for each row, which sets the size of a batch."""

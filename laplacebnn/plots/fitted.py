@@ -48,6 +48,8 @@ class FittedView:
 
         `names` are the names of the columns of `x`, if it is not a data frame.
         """
+        if self.is_estimator and names is None and column_names(x) and self.columns:
+            return self.fitted.predictive(x)
         names = names or column_names(x)
         if names and self.columns and tuple(names) != self.columns:
             x = as_matrix(x, "x")

@@ -1,7 +1,7 @@
 """Prediction by the network linearised at w_MAP: outputs N(y(x, w_MAP), J A^-1 J') (PRML 5.168 to 5.173)."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -61,7 +61,7 @@ def _mixture(likelihood: Likelihood, output: Tensor, blocks: Tensor, calibration
 
 
 def _compact_if_possible(
-    quadratic: LocalQuadratic, x: Inputs, calibration: Calibration, transform: Callable[[Any], OutputMixture]
+    quadratic: LocalQuadratic, x: Inputs, calibration: Calibration
 ) -> OutputMixture | CompactBatch:
     """Predict one batch, with no graph. A last layer's covariances stay factored until they are needed."""
     likelihood = quadratic.model.likelihood
@@ -70,13 +70,13 @@ def _compact_if_possible(
         block_size = likelihood.covariance_block(output)
         factored = quadratic.precision.factored_output_covariance(jacobian) if block_size > 1 else None
         if factored is None:
-            return transform(mixture_from_jacobian(quadratic, output, jacobian, calibration))
+            return mixture_from_jacobian(quadratic, output, jacobian, calibration)
     check_finite_outputs(output, factored.variances)
     basis = factored.basis
 
     def expand(means: Tensor, variances: Tensor) -> OutputMixture:
         blocks = FactoredCovariance(variances.flatten(0, 1), basis).blocks(block_size)
-        return transform(_mixture(likelihood, means, blocks, calibration))
+        return _mixture(likelihood, means, blocks, calibration)
 
     by_row = factored.variances.unflatten(0, (len(output), -1))
     return CompactBatch([output, by_row], expand, cache_rows(output[0].numel() * block_size, output.device))
@@ -96,12 +96,8 @@ def linearised_predictive(
     x: Any,
     progress: bool,
     calibration: Calibration = UNCALIBRATED,
-    transform: Callable[[Any], OutputMixture] = lambda mixture: mixture,
 ) -> Predictive:
-    """Return the equal mixture of one or more linearised networks of one shape.
-
-    `transform` is applied to each batch's mixture, for example to change its units.
-    """
+    """Return the equal mixture of one or more linearised networks of one shape."""
     grad_enabled = torch.is_grad_enabled()
     with differentiable():
         inputs = linearised_inputs(members[0], x, grad_enabled)
@@ -109,9 +105,9 @@ def linearised_predictive(
 
         def predict(batch: Inputs) -> OutputMixture | CompactBatch:
             if len(members) == 1 and not needs_graph:
-                return _compact_if_possible(members[0], batch, calibration, transform)
+                return _compact_if_possible(members[0], batch, calibration)
             mixtures = [linearised_mixture(member, batch, calibration, needs_graph) for member in members]
-            return transform(OutputMixture.of_members(mixtures))
+            return OutputMixture.of_members(mixtures)
 
         n_outputs = inputs.example_output[0].numel()
         row_numel = inputs.row_numel + covariance_numel(members[0], inputs.example_inputs, n_outputs)

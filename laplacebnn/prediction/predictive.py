@@ -4,6 +4,7 @@ import copy
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -80,6 +81,19 @@ class Predictive(Immutable, Stateful):
 
     def __len__(self) -> int:
         return self._rows
+
+    def _mapped(
+        self, function: Callable[[OutputMixture, slice], OutputMixture], likelihood: Likelihood | None
+    ) -> "Predictive":
+        """Return the prediction whose batches are `function` of these and their rows, perhaps in another likelihood."""
+
+        def apply(chunk: Chunk, start: int) -> OutputMixture:
+            return function(chunk.mixture(), slice(start, start + chunk.rows))
+
+        starts = accumulate((chunk.rows for chunk in self._chunks), initial=0)
+        chunks = [Chunk(chunk.rows, partial(apply, chunk, start)) for chunk, start in zip(self._chunks, starts)]
+        chunks[0].mixture()  # so that an error comes now
+        return Predictive(likelihood or self._likelihood, chunks, self._example, self._progress)
 
     @differentiable()
     def _compute(self, method: str, *arguments: Any, y: Y | None = None, copies: int = 1) -> Tensor:

@@ -194,8 +194,6 @@ def masked(values):
         lambda: lb.fit(LINE, (masked(X.numpy()), Y)),
         lambda: lb.fit(LINE, (list(masked(X.numpy())), Y)),
         lambda: POST.predictive(masked(X.numpy())),
-        lambda: lb.BayesianMLPRegressor().fit(masked(X.numpy()), Y),
-        lambda: lb.BayesianMLPRegressor().fit(X, masked(Y[:, 0].numpy())),
         lambda: lb.BayesianMLPClassifier().fit(X, masked(["a", "b"] * 15)),
         lambda: lb.variational.LDA().fit(masked(np.ones((9, 3)))),
         lambda: VAE.fit(masked(X.numpy())),

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import integrate
 from sklearn.datasets import load_iris
-from sklearn.metrics import log_loss
+from sklearn.metrics import log_loss, r2_score
 from sklearn.model_selection import cross_val_score, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -43,7 +43,7 @@ def fitted():
 def short_search(monkeypatch):
     """Stop each fit after a few rounds, for tests of the interface that fit many times."""
     short = lb.Laplace(optimizer=lb.CG(max_steps=1), tune=lb.Evidence(max_rounds=4))
-    monkeypatch.setattr("laplacebnn.estimators.committee.choose_method", lambda *_, **__: short)
+    monkeypatch.setattr("laplacebnn.estimators.evidence.choose_method", lambda *_, **__: short)
 
 
 @doubtful
@@ -130,6 +130,16 @@ def test_two_processes_give_the_same_committee():
     close(two, one, 1e-6)
 
 
+def test_score_leaves_out_what_was_not_measured(fitted):
+    spoiled = lb.Targets(np.where(Y > 0.5, 9, Y), weight=Y > -0.5, right_censored=Y > 0.5)
+    close(fitted.score(FRAME, spoiled), r2_score(Y[abs(Y) < 0.5], fitted.predict(FRAME)[abs(Y) < 0.5]))
+
+
+def test_a_masked_cell_is_a_hole():
+    masked = np.ma.masked_where(np.eye(80, 3), X)
+    close(regressor().fit(masked, Y).predict(masked), regressor().fit(masked.filled(np.nan), Y).predict(masked))
+
+
 def test_pipelines_and_pickle(fitted):
     assert cross_val_score(make_pipeline(StandardScaler(), regressor()), X, Y, cv=2).min() > 0.8
     assert (pickle.loads(pickle.dumps(fitted)).predict(FRAME) == fitted.predict(FRAME)).all()
@@ -177,14 +187,15 @@ def test_a_class_with_one_row_and_more_columns_than_rows():
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        (FRAME.assign(b=FRAME.b.mask(FRAME.index == 3)), r"NaN.*row 3, column 'b'. Drop or impute"),
-        (FRAME.assign(c=pd.array([None] + [1] * 79, "Int64")), r"NaN.*column 'c'"),
-        (pl.DataFrame({"a": X[:, 0], "b": [None] + [True] * 79, "c": X[:, 0]}), r"NaN.*column 'b'"),
-        (FRAME.assign(b="red"), r"Column 'b' of X holds text.*encode"),
-        (FRAME.assign(b="red").to_numpy(), r"Column 1 of X holds text"),
-        (FRAME.assign(c=pd.Timestamp(2020, 1, 1)), r"Column 'c'"),
+        (FRAME.assign(b=FRAME.b.mask(FRAME.index == 3, np.inf)), r"Column 'b' of X holds infinity at row 3"),
+        (FRAME.assign(b=[f"{row},5" for row in range(80)]), r"Column 'b' .*'0,5'"),
+        (FRAME.assign(b=[*range(79), "n/a"]).to_numpy(), r"Column 'x1' .*'n/a'"),
+        (FRAME.assign(c=[f"3/{row % 9 + 1}/2020" for row in range(80)]), r"Column 'c' .*'3/1/2020'"),
+        (FRAME.set_axis(["a", "b", "b"], axis=1), r"2 columns named 'b'"),
+        (FRAME.set_axis(["a", None, "c"], axis=1), r"Column 1 of X.*no name"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:X does not have valid feature names")
 def test_bad_columns_are_named_and_leave_the_fit(fitted, table, message):
     before = fitted.predict(FRAME)
     for call in (fitted.predict, lambda table: fitted.fit(table, Y), lambda table: classifier().fit(table, Y > 0)):
@@ -194,8 +205,9 @@ def test_bad_columns_are_named_and_leave_the_fit(fitted, table, message):
 
 
 def test_changed_columns_and_missing_labels_are_named(fitted):
-    with pytest.raises(ValueError, match=r"has 'c' where fit had 'b'.*order"):
-        fitted.predict(FRAME[["a", "c", "b"]])
+    assert (fitted.predict(FRAME[["a", "c", "b"]]) == fitted.predict(FRAME)).all()
+    with pytest.raises(ValueError, match=r"NaN.*row 2, column 'yield'.*Targets"):
+        regressor().fit(X, pd.Series(Y, name="yield").mask(FRAME.index == 2))
     with pytest.raises(ValueError, match=r"new columns \['B'\] and lacks the columns \['b'\]"):
         fitted.predict(FRAME.rename(columns={"b": "B"}))
     with pytest.raises(ValueError, match=r"missing label\) at row 1"):

@@ -5,6 +5,7 @@ import math
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -52,6 +53,30 @@ def model(outputs=1, likelihood=None, hidden=3, **prior):
 
 def values(method, **options):
     return lb.fit(model(**options), (X, Y), method)
+
+
+def raw_table(rows):
+    index = np.arange(rows)
+    columns = {
+        "size": np.sin(index).round(3),
+        "holes": np.where(index % 7 == 0, np.nan, np.cos(index**2).round(3)),
+        "colour": np.array(["red", "grün", None])[index % 3],
+        "day": np.datetime64("2020-01-01") + 11 * index,
+        "empty": np.nan,
+    }
+    return pd.DataFrame(columns)
+
+
+def committee(estimator, transform):
+    """A fit with deep members, all narrowed so that its file is small."""
+    table = raw_table(66)
+    y = table["size"] + (table["colour"] == "red") + 0.3 * np.sin(table.index**3)
+    with (
+        mock.patch.multiple("laplacebnn.estimators.deep_network", WIDTH=3, WAVES=2, EMBEDDING=1),
+        mock.patch("laplacebnn.estimators.deep_training.STEPS", (60, 60)),
+        mock.patch("laplacebnn.estimators.stacking.HIDDEN", ()),
+    ):
+        return estimator.set_params(random_state=0).fit(table, transform(y))
 
 
 def gamma_log_prob(z):
@@ -108,6 +133,9 @@ RESULTS_2 = {
     "weighted_kron": (lambda: lb.fit(model(), (X, lb.Targets(Y, weight=SIGMA)), lb.Laplace(structure="kron")), {}),
     "log_normal": (lambda: lb.fit(model(likelihood=lb.LogNormal()), (X, Y)), {}),
     "negative_binomial": (lambda: lb.fit(model(likelihood=lb.NegativeBinomial()), (X, COUNTS[:, 5] ** 2)), {}),
+    "regressor_positive": (lambda: committee(lb.BayesianMLPRegressor(target="positive"), np.exp), {}),
+    "regressor_count": (lambda: committee(lb.BayesianMLPRegressor(target="count"), lambda y: np.exp(y).round()), {}),
+    "classifier_deep": (lambda: committee(lb.BayesianMLPClassifier(class_weight={True: 2}), lambda y: y > 1), {}),
     "own_parameter": (lambda: lb.fit(model(likelihood=Skewed(1.0)), (X, Y)), {"likelihood": Skewed(1.0)}),
 }
 EVERY_RESULT = RESULTS | RESULTS_2
@@ -123,7 +151,8 @@ def made(name):
 def answers(result):
     """Numbers that depend on all that the result holds."""
     if hasattr(result, "predictive"):
-        predictive = result.predictive(FRAME[:3])
+        is_raw = "colour" in getattr(result, "feature_names_in_", ())
+        predictive = result.predictive(raw_table(3).assign(colour=["red", "new", None]) if is_raw else FRAME[:3])
         parts = [predictive.mean, predictive.variance, [getattr(result, "log_evidence", 0.0)]]
     elif hasattr(result, "components_"):
         parts = [result.transform(COUNTS[:3]), result.history_[-1:]]

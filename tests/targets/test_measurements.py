@@ -347,7 +347,9 @@ def simulated(kind, rows, seed):
     return x, counts, counts
 
 
-@pytest.mark.parametrize("kind", ["weights", "sigma", "limits", "LogNormal", pytest.param("NegativeBinomial", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind", ["weights", "sigma", "limits", "LogNormal", pytest.param("NegativeBinomial", marks=pytest.mark.slow)]
+)
 def test_intervals_cover_simulated_data(kind):
     model = lb.Model(lb.mlp(1, 8, 1, seed=0), getattr(lb, kind, lb.Gaussian)())
     covered = []

@@ -1,0 +1,63 @@
+"""The training rows in one canonical form: in a fixed order, with copies of a row merged into its weight."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from laplacebnn.data.targets import Y, assemble, entrywise, given_fields, mapped, row_weights, values_of, weight_of
+
+#: Equal rows are replicates, not copies, if this share of all rows repeats another's inputs with other targets.
+REPLICATED = 0.1
+
+
+class Rows(NamedTuple):
+    """Distinct standardised rows. `has_replicates` says that equal rows arose by chance, as on a grid of inputs."""
+
+    x: Tensor
+    y: Y
+    has_replicates: bool = False
+
+    def take(self, index: Tensor) -> "Rows":
+        return self._replace(x=self.x[index], y=self.y[index])
+
+
+def merge(x: Tensor, y: Y) -> tuple[Tensor, Tensor, bool]:
+    """Return a first row of each distinct (x, y), the index among those of every row, and `Rows.has_replicates`.
+
+    The order depends only on x, and on the order of the rows that share an x.
+    """
+    inputs = _codes(x)[1]
+    known = [] if isinstance(y, Tensor) else [f for name, f in given_fields(entrywise(y)).items() if name != "weight"]
+    parts = [tensor.reshape(len(x), -1).double() for tensor in (inputs, values_of(y), weight_of(y) > 0, *known)]
+    first, codes = _codes(torch.cat(parts, 1))
+    order = np.lexsort((first.numpy(), inputs[first].numpy()))
+    rank = torch.from_numpy(order).argsort()
+    is_replicated = inputs[first].bincount()[inputs] > 1
+    weight = row_weights(y)
+    return first[order], rank[codes], bool(weight[is_replicated].sum() > REPLICATED * weight.sum())
+
+
+def _codes(table: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the first of each distinct row, and each row's index among those."""
+    array = np.ascontiguousarray((table + 0.0).numpy())  # so that -0.0 has the bytes of 0.0
+    as_bytes = array.view(np.dtype((np.void, array.itemsize * array.shape[1])))[:, 0]
+    _, first, codes = np.unique(as_bytes, return_index=True, return_inverse=True)
+    return torch.from_numpy(first), torch.from_numpy(codes)
+
+
+def distinct_rows(x: Tensor, y: Y) -> Rows:
+    """Return the rows with their copies merged. A weight of 2 and a row given twice then make the very same fit."""
+    first, codes, has_replicates = merge(x, y)
+    merged = mapped(lambda tensor: tensor[first], y)
+    weight = None if isinstance(y, Tensor) else y.weight
+    if weight is None:
+        weight = x.new_ones(len(x), *[1] * (len(y.shape) - 1))
+    totals = weight.new_zeros(len(first), *weight.shape[1:]).index_add_(0, codes, weight)
+    fields = {} if isinstance(merged, Tensor) else given_fields(merged)
+    fields["weight"] = totals
+    if (totals == 1).all():
+        del fields["weight"]
+    values = values_of(merged)
+    return Rows(x[first], assemble(values, fields, bool((totals == 0).any())) if fields else values, has_replicates)

@@ -1,0 +1,298 @@
+"""The scales on which a target is modelled: real numbers, logarithms, counts, classes or several labels.
+
+Each says what the networks are fitted to, how the deep members are trained on that, and what a prediction means in the
+user's units.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from laplacebnn.data.targets import Targets, Y, assemble, given_fields, row_weights, values_of, weight_of
+from laplacebnn.estimators.preprocessing import Standardizer, canonical_sign
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.bernoulli import Bernoulli
+from laplacebnn.likelihoods.categorical import Categorical
+from laplacebnn.likelihoods.gaussian import Gaussian, GaussianMixture, noise_scale
+from laplacebnn.likelihoods.log_normal import LogScale, logarithms
+from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.likelihoods.negative_binomial import NegativeBinomial
+from laplacebnn.likelihoods.terms import terms_of
+
+#: A logistic distribution's scale, for a standard deviation of 1.
+LOGISTIC_SCALE = math.sqrt(3) / math.pi
+#: The least noise of a deep member, for a target of unit variance. A repeated value would drive it to 0.
+LEAST_NOISE = 1e-3
+
+
+def noise_std(output: Tensor) -> Tensor:
+    """Return the standard deviation of the noise, given a deep member's output for it."""
+    return output.exp() + LEAST_NOISE
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The base class. By default the networks are fitted to the targets as they are."""
+
+    outputs: int
+    #: The name that the regressor's `target` and its summary use.
+    name: ClassVar[str]
+    #: Whether a deep member has a second output for each target, which is the log of its noise's standard deviation.
+    has_noise: ClassVar[bool] = False
+
+    @property
+    def likelihood(self) -> Likelihood:
+        """The likelihood of `for_fitting`'s targets."""
+        raise NotImplementedError
+
+    @property
+    def user_likelihood(self) -> Likelihood | None:
+        """The likelihood of the user's own targets, if `for_fitting` changes them."""
+        return None
+
+    @property
+    def stops_at_zero(self) -> bool:
+        return False
+
+    def __str__(self) -> str:
+        return f"{self.outputs} {self.name}"
+
+    def output_signs(self, y: Y) -> Tensor:
+        """Return the signs of a network's first outputs. They flip with y, so that the fit to -y mirrors that to y."""
+        return torch.ones(self.outputs * (1 + self.has_noise))
+
+    def for_fitting(self, y: Y) -> Y:
+        return y
+
+    def in_user_units(self, mixture: OutputMixture) -> OutputMixture:
+        return mixture
+
+    def first_outputs(self, y: Y) -> Tensor:
+        """Return the constant outputs that a deep member starts from."""
+        return torch.zeros(self.outputs * (1 + self.has_noise))
+
+    def loss(self, output: Tensor, y: Y) -> Tensor:
+        """Return the negative log-likelihood [n] of a deep member's outputs [n, ...]."""
+        return -terms_of(self.likelihood, y).log_prob(output)
+
+    def less_sure(self, output: Tensor, factor: float) -> Tensor:
+        """Return a deep member's outputs with `factor` times the uncertainty."""
+        return output / factor
+
+    def curvature(self, output: Tensor, y: Y) -> Tensor:
+        """Return the diagonal [n, C] of each row's expected Hessian in a deep member's first C outputs."""
+        return terms_of(self.likelihood, y).hessian_sqrt(output).diagonal()
+
+    def mean(self, output: Tensor) -> Tensor:
+        """Return the mean of the fitted targets, given outputs [..., C]."""
+        return output
+
+
+@dataclass(frozen=True)
+class Classes(Scale):
+    name = "classes"
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return Categorical()
+
+    def first_outputs(self, y: Y) -> Tensor:
+        counts = values_of(y).bincount(row_weights(y), self.outputs) + 1
+        return (counts.log() - counts.log().mean()).float()
+
+    def mean(self, output: Tensor) -> Tensor:
+        return output.softmax(-1)
+
+
+@dataclass(frozen=True)
+class Labels(Scale):
+    name = "labels"
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return Bernoulli()
+
+    def mean(self, output: Tensor) -> Tensor:
+        return output.sigmoid()
+
+
+@dataclass(frozen=True)
+class Counts(Scale):
+    """Counts, with a negative binomial likelihood."""
+
+    name = "count"
+
+    def __str__(self) -> str:
+        return "count, with a negative binomial likelihood"
+
+    @property
+    def likelihood(self) -> Likelihood:
+        # The deep members are trained at this dispersion, and then choose their own out of fold.
+        return NegativeBinomial(5.0)
+
+    def for_fitting(self, y: Y) -> Y:
+        values = values_of(y)
+        _refuse((values < 0) | (values % 1 != 0), y, 'target="count" needs whole numbers from 0')
+        return y
+
+    def first_outputs(self, y: Y) -> Tensor:
+        weight = weight_of(y)
+        return (((weight * values_of(y)).sum(0) + 1) / weight.sum(0)).log().float()
+
+    def less_sure(self, output: Tensor, factor: float) -> Tensor:
+        return output
+
+    def mean(self, output: Tensor) -> Tensor:
+        return output.exp()
+
+    def function_values(self, output: Tensor, noise_variance: Tensor) -> Tensor:
+        """Return the mean of the user's target, given the outputs and the variance of the noise on them."""
+        return output.exp()
+
+
+@dataclass(frozen=True)
+class Real(Scale):
+    """Real numbers, standardised. If they are `never_negative`, their intervals stop at 0."""
+
+    standardizer: Standardizer
+    never_negative: bool = False
+    name = "real"
+    has_noise = True
+
+    @classmethod
+    def of(cls, y: Y, never_negative: bool = False) -> "Real":
+        standardizer = Standardizer.of(values_of(cls._transformed(y)), signed=False, weight=weight_of(y))
+        return cls(y.shape[1], standardizer, never_negative)
+
+    @staticmethod
+    def _transformed(y: Y) -> Y:
+        return y
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return Gaussian([10.0] * self.outputs)
+
+    @property
+    def user_likelihood(self) -> Likelihood:
+        return Gaussian()
+
+    @property
+    def stops_at_zero(self) -> bool:
+        return self.never_negative
+
+    def __str__(self) -> str:
+        return "real, on the plain scale" + "; never negative, so intervals stop at 0" * self.never_negative
+
+    def output_signs(self, y: Y) -> Tensor:
+        values = values_of(y)
+        signs = canonical_sign(values, weight_of(y) / weight_of(y).sum(0)).where(values.any(0), 1).float()
+        return torch.cat([signs, torch.ones_like(signs)])
+
+    def for_fitting(self, y: Y) -> Y:
+        y = self._transformed(y)
+        values = self.standardizer.for_fitting(values_of(y))
+        if isinstance(y, Tensor):
+            return values
+        fields = given_fields(y)
+        if y.sigma is not None:
+            fields["sigma"] = Standardizer(0 * self.standardizer.mean, self.standardizer.scale).for_fitting(y.sigma)
+        return assemble(values, fields, y._may_have_gaps)
+
+    def log_jacobian(self, y: Y) -> Tensor:
+        """Return ln |d fitted / d y| of each target."""
+        return -noise_scale(*self.standardizer).log().expand(y.shape)
+
+    def in_user_units(self, mixture: OutputMixture) -> OutputMixture:
+        assert isinstance(mixture, GaussianMixture)
+        rescaled = mixture.rescaled(*self.standardizer)
+        result = self.user_likelihood.predictive(rescaled.means, rescaled.covariances, rescaled.calibration)
+        result.betas = rescaled.betas
+        return result
+
+    def function_values(self, output: Tensor, noise_variance: Tensor) -> Tensor:
+        return self.standardizer.mean + self.standardizer.scale * output
+
+    def loss(self, output: Tensor, y: Y) -> Tensor:
+        """Return the loss under logistic noise, which resists outliers and has a simple cdf."""
+        mean, log_std = output.chunk(2, -1)
+        std = noise_std(log_std)
+        # Otherwise the mean would follow only the rows that it already fits (Seitzer et al. 2022).
+        pull = (std / std.mean()).detach()
+        mean = torch.lerp(mean.detach(), mean, pull)
+        if isinstance(y, Targets) and y.sigma is not None:
+            std = std.hypot(y.sigma)
+        z = (values_of(y) - mean) / (LOGISTIC_SCALE * std)
+        losses = functional.softplus(z) + functional.softplus(-z) + std.log()
+        if isinstance(y, Tensor):
+            return losses.sum(-1)
+        for limits, sign in ((y.left_censored, -1), (y.right_censored, 1)):
+            if limits is not None:
+                losses = functional.softplus(sign * z).where(limits, losses)
+        return (losses if y.weight is None else losses * y.weight).sum(-1)
+
+    def less_sure(self, output: Tensor, factor: float) -> Tensor:
+        mean, log_std = output.chunk(2, -1)
+        return torch.cat([mean, log_std + math.log(factor)], -1)
+
+    def curvature(self, output: Tensor, y: Y) -> Tensor:
+        variance = noise_std(output[:, self.outputs :]).square()
+        if isinstance(y, Targets) and y.sigma is not None:
+            variance = variance + y.sigma.square()
+        return weight_of(y) / variance
+
+
+@dataclass(frozen=True)
+class Positive(Real):
+    """Positive numbers, as standardised logarithms."""
+
+    name = "positive"
+
+    def __str__(self) -> str:
+        return "positive, on the log scale"
+
+    @staticmethod
+    def _transformed(y: Y) -> Y:
+        _refuse(values_of(y) <= 0, y, 'target="positive" needs values above 0')
+        return logarithms(y)
+
+    @property
+    def user_likelihood(self) -> Likelihood:
+        return LogScale()
+
+    def log_jacobian(self, y: Y) -> Tensor:
+        return super().log_jacobian(y) - values_of(y).log()
+
+    def function_values(self, output: Tensor, noise_variance: Tensor) -> Tensor:
+        logs = super().function_values(output, noise_variance)
+        return (logs + noise_variance * self.standardizer.scale.square() / 2).exp()
+
+
+def _refuse(faults: Tensor, y: Y, need: str) -> None:
+    if faults.any():
+        raise ValueError(f"{need}, but y holds {values_of(y)[faults][0]:g}. Choose another target.")
+
+
+#: Below this ratio of the largest target to the smallest, the logarithm is too nearly linear to be worth a trial.
+LEAST_RANGE = 2.0
+TARGETS = ("auto", "real", "positive", "count")
+SCALES: dict[str, type[Scale]] = {scale.name: scale for scale in (Classes, Labels, Counts, Real, Positive)}
+
+
+def candidate_scales(target: str, y: Y) -> Sequence[Scale]:
+    """Return the scales that the regressor's `target` allows for these targets [n, C]."""
+    if target == "count":
+        return [Counts(y.shape[1])]
+    if target != "auto":
+        return [Positive.of(y) if target == "positive" else Real.of(y)]
+    values = values_of(y)
+    # A known error is added to the true value, and a value below a limit may be negative.
+    is_plain = isinstance(y, Tensor) or y.sigma is None
+    real = Real.of(y, never_negative=is_plain and bool((values >= 0).all()))
+    if is_plain and (values > 0).all() and (values.amax(0) > LEAST_RANGE * values.amin(0)).all():
+        return [real, Positive.of(y)]
+    return [real]

@@ -1,0 +1,152 @@
+"""Which scale and which kinds of member a table gets, and their weights by stacking (Yao et al. 2018)."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy import optimize
+from torch import Tensor
+
+from laplacebnn.core.devices import CPU
+from laplacebnn.core.random import permutation, seeded
+from laplacebnn.core.settings import torch_threads
+from laplacebnn.data.targets import is_measured, row_weights
+from laplacebnn.estimators.deep import DeepMembers
+from laplacebnn.estimators.deep_training import full_steps
+from laplacebnn.estimators.evidence import EvidenceFit, EvidenceMembers
+from laplacebnn.estimators.rows import Rows
+from laplacebnn.estimators.scales import Scale
+
+HIDDEN = 50
+#: Deep members need this many rows, and at most this many features.
+DEEP_ROWS = 64
+DEEP_FEATURES = 2000
+#: Up to this many rows, every evidence member is fitted, at the full width.
+SMALL_ROWS = 600
+#: Beyond that, an evidence member's first layer has about this many weights at most, or without a noise level a
+#: third of them, since such fits take many more rounds.
+MOST_WEIGHTS = 900
+#: Beyond `LONG_ROWS`, an evidence member is first tried on `TRIAL_ROWS`.
+LONG_ROWS = 1600
+TRIAL_ROWS = 500
+#: The most rows whose held-out densities set a calibration and the weights.
+SCORED_ROWS = 6000
+#: The stacking weight with which the trial earns all the rows, and with which one member earns the others.
+WORTH_ALL_ROWS = 0.3
+WORTH_ALL_MEMBERS = 0.3
+#: A kind with less weight than this is dropped from the predictions.
+NEGLIGIBLE = 0.01
+#: The share of the steps with which the deep members try a scale, and the most steps.
+TRIAL_SHARE = 0.25
+TRIAL_STEPS = 400
+
+
+class Stack(NamedTuple):
+    """The members of both kinds, and the weight of the `deep` ones."""
+
+    evidence: EvidenceMembers
+    deep: DeepMembers | None = None
+    deep_weight: float = 0.0
+
+    @property
+    def kinds(self) -> list[tuple[EvidenceMembers | DeepMembers, float]]:
+        """Each kind that has any weight, with that weight."""
+        pairs = ((self.evidence, 1 - self.deep_weight), (self.deep, self.deep_weight))
+        return [(kind, weight) for kind, weight in pairs if kind is not None and weight > 0]
+
+
+def stacking_weight(first: Tensor, second: Tensor, weight: Tensor) -> float:
+    """Return the weight of `first` in the mixture that scores best, given two sets of held-out log densities."""
+
+    def loss(share: float) -> float:
+        mixed = torch.logaddexp(first + np.log(share), second + np.log1p(-share))
+        # A Beta(2, 2) prior keeps a few rows from giving all the weight to one kind.
+        return -float(weight @ mixed) - np.log(share * (1 - share))
+
+    share = float(optimize.minimize_scalar(loss, bounds=(1e-6, 1 - 1e-6)).x)
+    return share if NEGLIGIBLE < share < 1 - NEGLIGIBLE else float(round(share))
+
+
+class Stacker:
+    """One fit of a committee. `options` is the estimator, of which only the parameters are read."""
+
+    def __init__(self, rows: Rows, options: Any, random: np.random.RandomState) -> None:
+        self.rows = rows
+        self.options = options
+        self.random = random
+        is_automatic = isinstance(options.hidden, str) and options.hidden == "auto"
+        self.hidden = HIDDEN if is_automatic else options.hidden
+        count, features = rows.x.shape
+        self.has_deep = is_automatic and options.n_members is None and count >= DEEP_ROWS and features <= DEEP_FEATURES
+        with seeded(0, CPU):
+            self.order = permutation(count, CPU)
+
+    def _on(self, scale: Scale) -> Rows:
+        return self.rows._replace(y=scale.for_fitting(self.rows.y))
+
+    def _evidence(self, rows: Rows, scale: Scale) -> EvidenceFit:
+        hidden = self.hidden
+        if self.has_deep and len(self.rows.x) > SMALL_ROWS:
+            weights = MOST_WEIGHTS if scale.has_noise else MOST_WEIGHTS // 3
+            hidden = int(np.clip(weights // (rows.x.shape[1] + 1), 3, HIDDEN))
+        return EvidenceFit(rows, scale, hidden, self.options, self.random)
+
+    def _deep(self, scale: Scale, steps: int, scored: Tensor, seed: int) -> tuple[DeepMembers, Tensor]:
+        # One thread is as fast at this size, and its rounding does not depend on the machine's cores.
+        with seeded(seed, CPU), torch_threads(1):
+            options = self.options
+            return DeepMembers.fit(self._on(scale), scale, steps, scored, options.calibrate, bool(options.verbose))
+
+    def choose_scale(self, candidates: Sequence[Any]) -> Scale:
+        """Return the scale on which a short fit has the highest held-out density of the user's own targets."""
+        if len(candidates) == 1:
+            return candidates[0]
+        seed = self.random.randint(2**31 - 1)
+        scored = self.order[: SCORED_ROWS if self.has_deep else TRIAL_ROWS]
+        y = self.rows.y[scored]
+
+        def score(scale: Any) -> float:
+            if self.has_deep:
+                steps = min(int(TRIAL_SHARE * full_steps(len(self.order))), TRIAL_STEPS)
+                log_densities = self._deep(scale, steps, scored, seed)[1]
+            else:
+                rows = self._on(scale).take(scored)
+                fit = EvidenceFit(rows, scale, self.hidden, self.options, np.random.RandomState(seed))
+                log_densities = fit.fit(1).scored(rows)[1]
+            return float(row_weights(y) @ (log_densities + scale.log_jacobian(y).where(is_measured(y), 0).sum(1)))
+
+        return max(candidates, key=score)
+
+    def fit(self, scale: Scale) -> Stack:
+        """Fit the deep members, and as many evidence members on as many rows as their weight beside those earns."""
+        rows = self._on(scale)
+        count = len(rows.x)
+        if not self.has_deep:
+            fit = self._evidence(rows, scale).fit()
+            fit.warn()
+            return Stack(fit.scored(rows)[0])
+
+        is_long = count > LONG_ROWS
+        scored = self.order[TRIAL_ROWS * is_long :][:SCORED_ROWS]
+        deep, deep_densities = self._deep(scale, full_steps(count), scored, self.random.randint(2**31 - 1))
+        held_out = rows.take(scored)
+
+        def weighed(fit: EvidenceFit) -> tuple[EvidenceMembers, float]:
+            members, densities = fit.scored(held_out, were_fitted=fit.rows is rows)
+            return members, stacking_weight(densities, deep_densities, row_weights(held_out.y))
+
+        fit = (
+            self._evidence(rows.take(self.order[:TRIAL_ROWS]), scale).briefly()
+            if is_long
+            else self._evidence(rows, scale)
+        )
+        evidence, weight = weighed(fit.fit(None if count <= SMALL_ROWS else 1))
+        if is_long and weight >= WORTH_ALL_ROWS:
+            fit = self._evidence(rows, scale)
+            evidence, weight = weighed(fit.fit(1))
+        if weight >= WORTH_ALL_MEMBERS and len(fit.members) < len(fit.models):
+            evidence, weight = weighed(fit.fit())
+        if weight >= WORTH_ALL_MEMBERS:
+            fit.warn()
+        return Stack(evidence, deep, 1 - weight)

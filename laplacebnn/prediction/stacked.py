@@ -1,0 +1,117 @@
+"""A weighted mixture of predictions that come from different kinds of model."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.random import uniform
+from laplacebnn.core.runtime import differentiable
+from laplacebnn.core.serialize import State, Stateful, UserCode
+from laplacebnn.data.targets import Y, assemble
+from laplacebnn.likelihoods.fisher import support_of
+from laplacebnn.likelihoods.quadrature import invert_cdf
+from laplacebnn.prediction.predictive import Predictive
+
+#: The draws from each part behind what their disagreement adds to the entropy.
+DRAWS = 64
+
+
+class StackedPredictive(Predictive):
+    """The mixture of `parts` for the same rows, with `weights` that add up to 1.
+
+    With `stops_at_zero`, the mass below 0 counts as 0 in quantiles and samples. A row whose mean is over a standard
+    deviation below 0 is left as it is, since an interval [0, 0] would hide that it is an extrapolation.
+    """
+
+    kind = "stacked_predictive"
+
+    def __init__(self, parts: Sequence[Predictive], weights: Sequence[float], stops_at_zero: bool = False) -> None:
+        first = parts[0]
+        super().__init__(first._likelihood, first._chunks, first._example, first._progress)
+        self._parts = parts
+        self._weights = weights
+        self._stops_at_zero = stops_at_zero
+
+    @differentiable()
+    def _compute(self, method: str, *arguments: Any, y: Y | None = None, copies: int = 1) -> Tensor:
+        results = [part._compute(method, *arguments, y=y, copies=copies) for part in self._parts]
+        result = results[0] if len(results) == 1 else self._combine(method, results, *arguments)
+        if not (self._stops_at_zero and method in ("quantile", "sample")):
+            return result
+        is_bounded = self.mean + self.std > 0
+        return result.clamp(min=0).where(is_bounded if method == "quantile" else is_bounded[:, None], result)
+
+    def _combine(self, method: str, results: list[Tensor], *arguments: Any) -> Tensor:
+        match method:
+            case "log_prob_of":
+                return self._log_average(results)
+            case "output_variance":
+                return self._average(results) + self._disagreement(lambda part: part.output_mean)
+            case "variance_components":
+                between = self._disagreement(lambda part: part.mean)
+                return self._average(results) + torch.stack([between, 0 * between], -1)
+            case "entropy" | "mutual_information":
+                return self._average(results) + self._information_about_part()
+            case "quantile" if not self._likelihood.is_classification:
+                return self._quantile(torch.stack(results), *arguments)
+            case "sample":
+                return self._pick(results)
+        return self._average(results)
+
+    def _average(self, values: Sequence[Tensor]) -> Tensor:
+        return torch.stack([weight * value for weight, value in zip(self._weights, values)]).sum(0)
+
+    def _log_average(self, log_values: Sequence[Tensor]) -> Tensor:
+        return (torch.stack(list(log_values), -1) + log_values[0].new_tensor(self._weights).log()).logsumexp(-1)
+
+    def _disagreement(self, mean_of: Callable[[Predictive], Tensor]) -> Tensor:
+        """Return the variance between the parts' means."""
+        means = [mean_of(part) for part in self._parts]
+        return self._average([(mean - self._average(means)).square() for mean in means])
+
+    def _quantile(self, of_parts: Tensor, level: float) -> Tensor:
+        support = support_of(self._likelihood.distribution(self._example))
+        is_discrete = support is not None and support.is_discrete
+
+        def cdf(y: Tensor) -> Tensor:
+            targets = assemble(y.floor() if is_discrete else y, {})
+            return self._average([part._compute("cdf", y=targets) for part in self._parts])
+
+        # The mixture's quantile lies between those of its parts.
+        quantile = invert_cdf(cdf, level, of_parts.amin(0) - int(is_discrete), of_parts.amax(0), 36, is_discrete)
+        return quantile.floor() if is_discrete else quantile
+
+    def _pick(self, samples: list[Tensor]) -> Tensor:
+        """Return each of the samples [N, count, ...] from a part that is drawn for it."""
+        position = uniform(self._example, *samples[0].shape[:2])
+        position = position.view(*position.shape, *[1] * (samples[0].ndim - 2))
+        result = samples[0]
+        for index in range(1, len(samples)):
+            result = samples[index].where(position >= sum(self._weights[:index]), result)
+        return result
+
+    def _information_about_part(self) -> Tensor:
+        """Return what a row's targets tell about which part they came from, [N]."""
+        if self._likelihood.is_classification:
+            return (self._label_entropy(self.probs) - self._average([p.entropy() for p in self._parts])).clamp(min=0)
+        excess = []
+        for index, part in enumerate(self._parts):
+            draws = part._compute("sample", DRAWS, copies=4 * DRAWS).unbind(1)
+            log_probs = [torch.stack([other._compute("log_prob_of", y=y) for y in draws]) for other in self._parts]
+            excess.append((log_probs[index] - self._log_average(log_probs)).nanmean(0))
+        return self._average(excess).clamp(min=0)
+
+    def _label_entropy(self, probs: Tensor) -> Tensor:
+        if self._likelihood.one_logit_per_label:
+            probs = torch.cat([probs, 1 - probs], 1)
+        return torch.special.entr(probs).sum(1)
+
+    def to_state(self) -> State:
+        entries = {"parts": self._parts, "weights": self._weights, "stops_at_zero": self._stops_at_zero}
+        return Stateful.to_state(self) | entries
+
+    @classmethod
+    def from_state(cls, state: State, user_code: UserCode) -> Self:
+        return cls(state["parts"], state["weights"], state["stops_at_zero"])
