@@ -15,7 +15,6 @@ from laplacebnn.core.devices import on_cpu
 from laplacebnn.core.estimator_state import StatefulEstimator
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.serialize import State, UserCode, restore
-from laplacebnn.data.batch import Batch
 from laplacebnn.data.inputs import column_names
 from laplacebnn.data.targets import Y, row_weights
 from laplacebnn.data.weights import ALL_ZERO
@@ -30,7 +29,6 @@ from laplacebnn.estimators.rows import distinct_rows
 from laplacebnn.estimators.scales import SCALES, Classes, Labels, Real, Scale
 from laplacebnn.estimators.stacking import Stack, Stacker
 from laplacebnn.laplace.posterior import LaplacePosterior
-from laplacebnn.laplace.residuals import check_repeats
 from laplacebnn.likelihoods.calibration import Calibration
 from laplacebnn.likelihoods.mixture import OutputMixture
 from laplacebnn.prediction.predictive import Predictive
@@ -100,11 +98,9 @@ class Committee(StatefulEstimator, BaseEstimator):
             raise ValueError(f"{ALL_ZERO} All sample weights are zero.")
         y = y[kept]
         self._encoder, x = Encoder.fit([values.rows(kept.numpy()) for values in table], row_weights(y))
-        rows = distinct_rows(x, y)
+        rows = distinct_rows(x, y, is_discrete=not scales(y)[0].has_noise)
         stacker = Stacker(rows, self, check_random_state(self.random_state))
         self._scale = stacker.choose_scale(scales(rows.y))
-        if self._scale.has_noise and isinstance(y, Tensor):
-            check_repeats(Batch(x, self._scale.for_fitting(y)))
 
         stack = stacker.fit(self._scale)
         self.posteriors_: list[LaplacePosterior] = list(stack.evidence.posteriors)

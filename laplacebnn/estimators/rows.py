@@ -10,6 +10,8 @@ from laplacebnn.data.targets import Y, assemble, entrywise, given_fields, mapped
 
 #: Equal rows are replicates, not copies, if this share of all rows repeats another's inputs with other targets.
 REPLICATED = 0.1
+#: So are equal rows of classes or counts, if no feature takes more values than this.
+GRID_VALUES = 20
 
 
 class Rows(NamedTuple):
@@ -47,14 +49,23 @@ def _codes(table: Tensor) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(first), torch.from_numpy(codes)
 
 
-def distinct_rows(x: Tensor, y: Y) -> Rows:
-    """Return the rows with their copies merged. A weight of 2 and a row given twice then make the very same fit."""
+def distinct_rows(x: Tensor, y: Y, is_discrete: bool = False) -> Rows:
+    """Return the rows with their copies merged. A weight of 2 and a row given twice then make the very same fit.
+
+    A copy is no new measurement: a network that took it for one would see no noise. So unless the rows are
+    replicates, their weights are scaled to a mean of 1. `is_discrete` says that the targets are classes or counts.
+    """
     first, codes, has_replicates = merge(x, y)
+    if is_discrete and not has_replicates:
+        values_by_feature = (x.sort(0).values.diff(dim=0) != 0).sum(0) + 1
+        has_replicates = bool(values_by_feature.max() <= GRID_VALUES)
     merged = mapped(lambda tensor: tensor[first], y)
     weight = None if isinstance(y, Tensor) else y.weight
     if weight is None:
         weight = x.new_ones(len(x), *[1] * (len(y.shape) - 1))
     totals = weight.new_zeros(len(first), *weight.shape[1:]).index_add_(0, codes, weight)
+    if not has_replicates:
+        totals = totals / totals.reshape(len(first), -1).amax(1).mean()
     fields = {} if isinstance(merged, Tensor) else given_fields(merged)
     fields["weight"] = totals
     if (totals == 1).all():

@@ -97,7 +97,7 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to X [rows, columns] and y [rows] or [rows, outputs], which may be `Targets`.
 
-        `sample_weight` is a frequency, as in `Targets`: 2 counts as the row twice.
+        A `sample_weight` of 2 gives the same fit as the row twice.
         """
         check_choice("target", self.target, TARGETS)
         table = self._read_training_table(X, y)

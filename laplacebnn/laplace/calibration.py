@@ -21,6 +21,8 @@ from laplacebnn.prediction.linearised import covariance_numel, linearised_mixtur
 
 #: The linearised classifier is underconfident on its training rows, and separable rows would push on for ever.
 TRAINING_TEMPERATURES = (1.0, 3.0)
+#: Added in turn to I - S L. Copies of a row can be interpolated, and rounding then takes their leverage above 1.
+JITTERS = (1e-9, 1e-6, 1e-4, 1e-2, 0.5)
 
 
 def calibrate_by_leave_one_out(members: Sequence[LocalQuadratic], data: Any, progress: bool) -> Calibration:
@@ -58,23 +60,30 @@ def leave_one_out_mixture(quadratic: LocalQuadratic, batch: Batch, all_copies: b
     terms = terms_of(likelihood, in_float64(batch.y if all_copies else at_most_once(batch.y)))
     # Any other A does not hold L in full, so taking L out could leave a negative precision.
     if quadratic.curvature.is_full and quadratic.curvature_type.is_ggn:
-        covariance = _without_own_row(quadratic, output, covariance, terms)
+        covariance = _without_own_row(quadratic, output, covariance, terms, JITTERS if all_copies else JITTERS[:1])
     shift = covariance @ -terms.score(output).reshape(*covariance.shape[:-1], 1)
     mixture.means = (output + shift.view(output.shape))[None]
     mixture.covariances = covariance[None]
     return mixture
 
 
-def _without_own_row(quadratic: LocalQuadratic, output: Tensor, covariance: Tensor, terms: Terms) -> Tensor:
+def _without_own_row(
+    quadratic: LocalQuadratic, output: Tensor, covariance: Tensor, terms: Terms, jitters: Sequence[float]
+) -> Tensor:
     """Return (I - S L)^-1 S, for the blocks S [n, G, g, g] of `covariance`."""
     eye = torch.eye(covariance.shape[-1], device=output.device).to(output)
     betas = quadratic.curvature_scale.expand(output.shape).reshape(covariance.shape[:-1])
     hessian = hessian_blocks(terms.hessian_sqrt(output), covariance) * betas[..., None]
-    widened = torch.linalg.solve_ex((1 + 1e-9) * eye - covariance @ hessian, covariance).result
-
-    # Leaving out a row that was in the fit can only raise its variances.
     variances = covariance.diagonal(dim1=-2, dim2=-1)
-    possible = (widened.diagonal(dim1=-2, dim2=-1) >= 0.99 * variances - 1e-12).all(-1)
+    widened = covariance
+    possible = torch.zeros_like(variances[..., 0], dtype=torch.bool)
+    for jitter in jitters:
+        trial = torch.linalg.solve_ex((1 + jitter) * eye - covariance @ hessian, covariance).result
+        widened = widened.where(possible[..., None, None], trial)
+        # Leaving out a row that was in the fit can only raise its variances.
+        possible = (widened.diagonal(dim1=-2, dim2=-1) >= 0.99 * variances - 1e-12 * variances.max()).all(-1)
+        if possible.all():
+            break
     if (~possible).sum() > max(1, possible.numel() // 20):
         raise ValueError("leave_one_out needs the rows that the posterior was fitted on. Use validation= instead.")
     return ((widened + widened.mT) / 2).where(possible[..., None, None], covariance)

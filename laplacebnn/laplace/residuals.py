@@ -55,7 +55,7 @@ def check_residuals(problem: Problem, quadratic: LocalQuadratic, fixed: tuple[st
     if "beta" not in fixed and quadratic.statistics.hold_at_any_beta:
         residuals = (y - output).double()
         if isinstance(batch.y, Tensor):
-            check_repeats(batch)
+            _check_repeats(batch)
         if len(model.betas) == 1:
             _check_noise_by_output(residuals, gamma_share(quadratic))
         if model.likelihood.error_is_linear_in_beta:
@@ -161,7 +161,7 @@ def _check_outliers(residuals: Tensor) -> None:
         )
 
 
-def check_repeats(batch: Batch) -> None:
+def _check_repeats(batch: Batch) -> None:
     """Warn if most rows are exact copies. Real replicates would have the same inputs and other targets."""
     rows = len(batch.y)
     distinct = len((1e6 * content_hash(batch)).round().unique())

@@ -156,6 +156,16 @@ def test_names_units_and_copies_change_nothing():
     close(np.array(second) / [[-1000], [1000]], np.array(first), 1e-9)
 
 
+def test_copies_and_large_weights_do_not_narrow_the_error_bars():
+    frame, y = FRAME[:40], (MEAN + 0.3 * NOISE)[:40]
+    thrice = frame.index.repeat(3)
+    once = regressor(hidden=5, n_members=1).fit(frame, y).predict(NEW[:9], return_std=True)
+    for arguments in ((frame.loc[thrice], y[thrice]), (frame, y, np.full(40, 1024))):
+        close(
+            np.array(regressor(hidden=5, n_members=1).fit(*arguments).predict(NEW[:9], return_std=True)), np.array(once)
+        )
+
+
 def test_limits_known_errors_and_gaps():
     sigma = np.where(FRAME.index % 2, 0.05, 0.5)
     seen = MEAN + np.hypot(sigma, 0.1) * NOISE
@@ -229,6 +239,6 @@ def test_stacking_finds_the_share_of_a_mixture():
 def test_copies_share_a_fold_and_replicates_do_not():
     x = torch.arange(20.0, dtype=torch.float64).repeat(16)[:, None]
     copies = Folds.of(distinct_rows(x, x))
-    assert ((copies.training_weight == 0).sum(0) == 1).all() and copies.training_weight.max() == 16
+    assert ((copies.training_weight == 0).sum(0) == 1).all() and copies.training_weight.max() == 1
     replicates = Folds.of(distinct_rows(x, (torch.arange(320) < 160).long()))
     assert replicates.training_weight.shape == (8, 40) and (replicates.training_weight == 7).all()
