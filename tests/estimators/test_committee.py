@@ -9,10 +9,11 @@ import torch
 from scipy import integrate, stats
 
 import laplacebnn as lb
+from laplacebnn.estimators.deep import _chance_share
 from laplacebnn.estimators.deep_training import Folds
-from laplacebnn.estimators.rows import distinct_rows
+from laplacebnn.estimators.rows import Rows, distinct_rows
 from laplacebnn.estimators.stacking import stacking_weight
-from tests.problems import close
+from tests.problems import close, randn
 
 pytestmark = pytest.mark.xdist_group("committee")
 
@@ -242,3 +243,12 @@ def test_copies_share_a_fold_and_replicates_do_not():
     assert ((copies.training_weight == 0).sum(0) == 1).all() and copies.training_weight.max() == 1
     replicates = Folds.of(distinct_rows(x, (torch.arange(320) < 160).long()))
     assert replicates.training_weight.shape == (8, 40) and (replicates.training_weight == 7).all()
+
+
+def test_the_share_of_a_members_error_that_is_chance():
+    """Each member errs by a common part of variance 3, and a part of its own of variance 1."""
+    common, own = 3**0.5 * randn(4000, 1, seed=0), randn(8, 4000, 1, seed=1)
+    output = torch.cat([own, torch.zeros_like(own)], -1)
+    trained = torch.arange(8)[:, None] != torch.arange(4000) % 8
+    assert 0.25 <= _chance_share(output, Rows(common, common), trained) < 0.33  # large errors count a little less
+    assert _chance_share(0 * output, Rows(common, common), trained) < 1e-9
