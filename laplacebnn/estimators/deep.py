@@ -25,6 +25,8 @@ BATCH = 512
 #: The log of the noise is shrunk towards its mean by the best of these factors. At 0 it is the same on every row.
 NOISE_EXPONENTS = (0.0, 0.4, 0.7, 1.0, 1.25)
 TEMPERATURES = (0.3, 3.0)
+#: Well-separated classes leave hardly any curvature, so the best of these factors narrows the last layer's posterior.
+COVARIANCE_FACTORS = (1.0, 0.1, 0.01, 0.001)
 ALPHA_UPDATES = 20
 #: The squared scale is multiplied by 1 - `_chance_share` to this power, and that share is at most `MOST_CHANCE`.
 NARROWING = 1.5
@@ -65,6 +67,12 @@ class DeepMembers:
 
         if scale.has_noise:
             members, own_output = members._with_best_noise(own_output, own_variance, held_out)
+        if scale.likelihood.is_classification:
+            factor = min(
+                COVARIANCE_FACTORS, key=lambda factor: members._least_loss(own_output, factor * own_variance, held_out)
+            )
+            members = replace(members, roots=math.sqrt(factor) * members.roots)
+            own_variance = factor * own_variance
         for name in members.likelihood.tuned_parameters:
 
             def with_value(value: float, members: Self = members, name: str = name) -> Self:
@@ -87,6 +95,11 @@ class DeepMembers:
             log_densities -= is_measured(held_out.y).sum(1) * math.log(factor) / 2
         return members, log_densities
 
+    def _least_loss(self, output: Tensor, variance: Tensor, held_out: Rows) -> float:
+        """Return the negative log-likelihood of the rows under the best calibration."""
+        mixture = self._mixture(output, variance)
+        return mixture.fit_calibration([HeldOut(mixture, held_out.y)], TEMPERATURES)[1]
+
     def _with_best_noise(self, output: Tensor, variance: Tensor, held_out: Rows) -> tuple[Self, Tensor]:
         """Return the members, and their held-out `output`, with the noise varying as much as those rows bear out."""
         count = variance.shape[-1]
@@ -96,9 +109,8 @@ class DeepMembers:
             return torch.cat([tensor[..., :count], centre + exponent * (tensor[..., count:] - centre)], -1)
 
         def loss(exponent: float) -> float:
-            mixture = self._mixture(shrunk(output, exponent), variance)
             # A varying noise must pay for the one parameter that it adds, as in Akaike's criterion.
-            return mixture.fit_calibration([HeldOut(mixture, held_out.y)], TEMPERATURES)[1] + (exponent > 0)
+            return self._least_loss(shrunk(output, exponent), variance, held_out) + (exponent > 0)
 
         exponent = min(NOISE_EXPONENTS, key=loss)
         parameters = dict(self.networks.parameters)

@@ -87,7 +87,8 @@ class Stacker:
 
     def _evidence(self, rows: Rows, scale: Scale) -> EvidenceFit:
         hidden = self.hidden
-        if self.has_deep and len(self.rows.x) > SMALL_ROWS:
+        # Many outputs need the width, and their fit takes the cheap Kronecker factors anyway.
+        if self.has_deep and len(self.rows.x) > SMALL_ROWS and scale.outputs <= 2:
             weights = MOST_WEIGHTS if scale.has_noise else MOST_WEIGHTS // 3
             hidden = int(np.clip(weights // (rows.x.shape[1] + 1), 3, HIDDEN))
         return EvidenceFit(rows, scale, hidden, self.options, self.random)

@@ -231,6 +231,16 @@ def test_a_long_table_gets_evidence_networks_only_if_they_earn_it(is_smooth, mon
     assert (len(model.posteriors_), model._deep_weight < 0.5) == ((3, True) if is_smooth else (1, False))
 
 
+def test_deep_members_are_sure_of_well_separated_classes():
+    def labels(frame):
+        return frame.site + np.where(frame.dose > 0, " high", " low")
+
+    model = lb.BayesianMLPClassifier(random_state=0).fit(FRAME[:150], labels(FRAME[:150]))
+    model._deep_weight = 1.0
+    clear = NEW[NEW.dose.abs().between(0.3, 1.8)]
+    assert lb.compare({"deep": model}, (clear, labels(clear)))["deep"]["log_likelihood"] > -0.05
+
+
 def test_stacking_finds_the_share_of_a_mixture():
     y = np.random.default_rng(0).normal(size=5000) + 3 * (np.arange(5000) < 1500)
     first, second = (torch.tensor(stats.norm.logpdf(y, mean)) for mean in (3, 0))
