@@ -156,7 +156,8 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         needed = 64 * n_samples * len(x) * scale.outputs
         check_memory(needed, CPU, f"{n_samples:,} samples of {len(x):,} rows", "Draw fewer.")
         functions = x.new_empty(n_samples, len(x), scale.outputs)
-        with seeded(check_random_state(random_state).randint(2**31 - 1), CPU):
+        random = check_random_state(random_state)
+        with seeded(random.randint(2**31 - 1), CPU):
             is_deep = uniform(x, n_samples) < self._deep_weight
             for kind, _ in self._stack.kinds:
                 own = is_deep if kind is self._deep else ~is_deep

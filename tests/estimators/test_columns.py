@@ -68,7 +68,7 @@ def test_every_form_of_a_table_gives_the_same_features(table):
 def test_a_date_gives_its_parts():
     dates = pd.to_datetime(["2024-02-29 06:30", "1969-12-28 23:00"])
     features = column(dates).encode(read_columns(pd.DataFrame({"c": dates}))[0]).features
-    close(features[:, 1:], np.column_stack([dates.dayofyear - 1, dates.weekday, [6.5, 23]]))
+    close(features[:, 1:], np.column_stack([dates.day_of_year - 1, dates.day_of_week, [6.5, 23]]))
 
 
 def test_unknown_values_are_marked_and_take_a_central_value():
@@ -80,7 +80,10 @@ def test_unknown_values_are_marked_and_take_a_central_value():
 
 
 @settings(max_examples=20)
-@given(st.lists(st.integers(0, 30), min_size=70, max_size=200), st.permutations(range(31)))
+@given(
+    st.lists(st.integers(0, 30), min_size=70, max_size=200).map(lambda levels: [0, 1, *levels]),
+    st.permutations(range(31)),
+)
 def test_the_names_of_levels_do_not_matter_and_rare_ones_are_pooled(levels, renamed):
     first, second = (pd.DataFrame({"c": [f"k{names[level]}" for level in levels]}) for names in (range(31), renamed))
     assert torch.equal(encoder(first)[1], encoder(second)[1])
