@@ -81,7 +81,7 @@ def _without_own_row(
         trial = torch.linalg.solve_ex((1 + jitter) * eye - covariance @ hessian, covariance).result
         widened = widened.where(possible[..., None, None], trial)
         # Leaving out a row that was in the fit can only raise its variances.
-        possible = (widened.diagonal(dim1=-2, dim2=-1) >= 0.99 * variances - 1e-12 * variances.max()).all(-1)
+        possible = (widened.diagonal(dim1=-2, dim2=-1) >= 0.99 * variances - 1e-12).all(-1)
         if possible.all():
             break
     if (~possible).sum() > max(1, possible.numel() // 20):
