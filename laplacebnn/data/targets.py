@@ -307,6 +307,14 @@ def unweighted(y: Any) -> Any:
     return assemble(y.values, given_fields(y) | {"weight": y.weight.sign()}, y._may_have_gaps)
 
 
+def with_weight(y: Y, weight: Tensor) -> Y:
+    """Return the targets with this weight in the place of their own. One that is 1 throughout is left out."""
+    fields = ({} if isinstance(y, Tensor) else given_fields(y)) | {"weight": weight}
+    if (weight == 1).all():
+        del fields["weight"]
+    return assemble(values_of(y), fields, bool((weight == 0).any())) if fields else values_of(y)
+
+
 def repeated(y: Any, count: int) -> Any:
     """Return `count` copies of the targets, one after another."""
     return mapped(lambda tensor: tensor.expand(count, *tensor.shape).flatten(0, 1), y)

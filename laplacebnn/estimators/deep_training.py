@@ -10,7 +10,7 @@ from torch import Tensor
 from laplacebnn.core.random import permutation, uniform
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.core.torch_compat import FusedAdam
-from laplacebnn.data.targets import Targets, Y, assemble, given_fields, mapped, row_weights
+from laplacebnn.data.targets import Y, mapped, row_weights, with_weight
 from laplacebnn.estimators.deep_network import MEMBERS, DeepNetworks
 from laplacebnn.estimators.rows import Rows
 from laplacebnn.estimators.scales import Scale
@@ -94,10 +94,7 @@ def _once_each(y: Y) -> Y:
     """Return the targets with their rows' weights divided out, since a row is drawn in proportion to its weight."""
     if isinstance(y, Tensor) or y.weight is None:
         return y
-    fields = given_fields(y) | {"weight": y.weight / row_weights(y).view(-1, *[1] * (y.weight.ndim - 1))}
-    if (fields["weight"] == 1).all():
-        del fields["weight"]
-    return assemble(y.values, fields, isinstance(y, Targets) and y._may_have_gaps) if fields else y.values
+    return with_weight(y, y.weight / row_weights(y).view(-1, *[1] * (y.weight.ndim - 1)))
 
 
 def _checked_rows(folds: Folds, weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from laplacebnn.data.targets import Y, assemble, entrywise, given_fields, mapped, row_weights, values_of, weight_of
+from laplacebnn.data.targets import (
+    Y,
+    entrywise,
+    given_fields,
+    mapped,
+    row_weights,
+    values_of,
+    weight_of,
+    with_weight,
+)
 
 #: Equal rows are replicates, not copies, if this share of all rows repeats another's inputs with other targets.
 REPLICATED = 0.1
@@ -66,9 +75,4 @@ def distinct_rows(x: Tensor, y: Y, is_discrete: bool = False) -> Rows:
     totals = weight.new_zeros(len(first), *weight.shape[1:]).index_add_(0, codes, weight)
     if not has_replicates:
         totals = totals / totals.reshape(len(first), -1).amax(1).mean()
-    fields = {} if isinstance(merged, Tensor) else given_fields(merged)
-    fields["weight"] = totals
-    if (totals == 1).all():
-        del fields["weight"]
-    values = values_of(merged)
-    return Rows(x[first], assemble(values, fields, bool((totals == 0).any())) if fields else values, has_replicates)
+    return Rows(x[first], with_weight(merged, totals), has_replicates)

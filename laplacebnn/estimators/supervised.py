@@ -123,9 +123,9 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         features = self._features(X)
         scale = self._scale
         # Plain units are put back last, since a variance in the user's units may overflow where these two do not.
-        is_linear = type(scale) is Real
-        predictive = self._predictive(features, in_user_units=not is_linear)
-        shift, factor = scale.standardizer if type(scale) is Real else (torch.zeros(()), torch.ones(()))
+        units = scale.standardizer if type(scale) is Real else None
+        predictive = self._predictive(features, in_user_units=units is None)
+        shift, factor = (torch.zeros(()), torch.ones(())) if units is None else units
         mean = self._like_y(shift + factor * predictive.mean)
         return (mean, self._like_y(noise_scale(shift, factor) * predictive.std)) if return_std else mean
 
@@ -156,6 +156,7 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         needed = 64 * n_samples * len(x) * scale.outputs
         check_memory(needed, CPU, f"{n_samples:,} samples of {len(x):,} rows", "Draw fewer.")
         functions = x.new_empty(n_samples, len(x), scale.outputs)
+        novelty = self._novelty(features)
         random = check_random_state(random_state)
         with seeded(random.randint(2**31 - 1), CPU):
             is_deep = uniform(x, n_samples) < self._deep_weight
@@ -164,7 +165,7 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
                 if count := int(own.sum()):
                     outputs, noise = kind.sample_functions(x, count)
                     slopes = self._effects.on_outputs.sqrt() * normal(x, count, *self._effects.on_outputs.shape)
-                    functions[own] = scale.function_values(outputs + self._novelty(features) @ slopes, noise)
+                    functions[own] = scale.function_values(outputs + novelty @ slopes, noise)
         return self._like_y(functions.permute(1, 2, 0))
 
 
