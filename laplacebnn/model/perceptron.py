@@ -104,9 +104,11 @@ class Perceptron:
             return None
         module = network.module if table is example_x else network.head
         chain = _chain(module)
-        if not chain or calls_hooks(module) or (table.ndim != 2 and not _is_flatten(chain[0])):
+        if not chain or (table.ndim != 2 and not _is_flatten(chain[0])):
             return None
-        with network.use_weights(weights):  # so that no other thread has its weights in the frozen layers
+        with network.use_weights(weights):  # so that no other thread has its weights or its hooks in the module
+            if calls_hooks(module):
+                return None
             layers = _layers(network, [layer for layer in chain if not _is_flatten(layer)])
         return None if layers is None else cls(network, layers, example_x)
 

@@ -1,5 +1,7 @@
 """The written-out passes of a plain perceptron, against autograd."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -257,3 +259,13 @@ def test_rows_with_positions_go_through_the_module():
     model = lb.Model(chain().double())
     assert_log_joint_agrees_with_autograd(model, (randn(9, 1, 3), randn(9, 1, 3, seed=1)), is_fast=False)
     assert not Perceptron.of(model.function, model.weights, randn(3, 3)).accepts(randn(3, 1, 3))
+
+
+def test_the_hooks_of_another_threads_pass_do_not_turn_the_fast_path_off():
+    network = Network(lb.mlp(2, 3, 1, seed=0))
+    weights = network.starting_weights()
+    with ThreadPoolExecutor(1) as pool:
+        with network.use_weights(weights), network.head.register_forward_hook(lambda *arguments: None):
+            found = pool.submit(Perceptron.unchecked, network, weights, torch.zeros(3, 2, dtype=weights.dtype))
+            wait([found], timeout=0.1)
+        assert found.result() is not None
