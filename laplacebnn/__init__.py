@@ -27,6 +27,7 @@ from laplacebnn.likelihoods.poisson import Poisson
 from laplacebnn.likelihoods.student_t import StudentT
 from laplacebnn.mcmc.method import HMC
 from laplacebnn.mcmc.posterior import ChainDiagnostics
+from laplacebnn.model.curve import Parameter, curve
 from laplacebnn.model.density import Density
 from laplacebnn.model.mlp import mlp
 from laplacebnn.model.model import Model
@@ -62,6 +63,7 @@ __all__ = [
     "LowRank",
     "Model",
     "NegativeBinomial",
+    "Parameter",
     "Poisson",
     "Predictive",
     "Prior",
@@ -70,6 +72,7 @@ __all__ = [
     "StudentT",
     "Targets",
     "compare",
+    "curve",
     "fit",
     "load",
     "mlp",

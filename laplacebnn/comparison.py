@@ -1,5 +1,6 @@
 """Several posteriors of one task, side by side: on test rows, or by their evidence."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.devices import CPU
+from laplacebnn.core.errors import collect_warnings, warn
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.posterior import Posterior
 from laplacebnn.core.runtime import differentiable, progress_bar
@@ -72,8 +74,13 @@ def _describe_task(name: str, posterior: Any, x: Any) -> str:
     return predictive._likelihood.describe_targets(predictive._example)
 
 
+def _rows_interact(posteriors: Mapping[str, Any]) -> bool:
+    models = [getattr(posterior, "model", None) for posterior in posteriors.values()]
+    return any(isinstance(model, Model) and model.function.rows_interact for model in models)
+
+
 def _tasks(posteriors: Mapping[str, Any], rows: BaseData) -> dict[str, str]:
-    x = rows.first.take(slice(2)).x
+    x = rows.first.x if _rows_interact(posteriors) else rows.first.take(slice(2)).x
     return {name: _describe_task(name, posterior, x) for name, posterior in posteriors.items()}
 
 
@@ -123,7 +130,7 @@ def _scores(predictions: Predictions) -> dict[str, Any]:
 def _log_normaliser(posterior: Any) -> dict[str, Any]:
     """Return the columns for a posterior's estimate of ln Z, if it has one."""
     for attribute, kind in (("log_evidence", "evidence"), ("final_elbo", "ELBO")):
-        if hasattr(posterior, attribute):
+        if isinstance(posterior, Posterior) and not posterior.model.why_no_evidence and hasattr(posterior, attribute):
             return {"ln_z": getattr(posterior, attribute), "kind": kind}
     return {"ln_z": None, "kind": None}
 
@@ -177,6 +184,7 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
     predictions = {}
     if others := {name: posterior for name, posterior in posteriors.items() if name not in whole}:
         rows = Data(data)
+        rows.keeps_batches = _rows_interact(others)
         _check_one_task(tasks | _tasks(others, rows))
         for name, posterior in others.items():
             check_columns(posterior if name in estimators else posterior.model, rows.columns)
@@ -209,31 +217,44 @@ def rank_models(
     seed: int | None = 0,
     progress: bool = True,
 ) -> Ranking:
-    """Fit candidate architectures or priors to the same training rows, and rank them by their evidence.
+    """Fit candidate architectures, priors or curves to the same training rows, and rank them by their evidence.
+
+    A flat prior without two bounds has no evidence, and is refused.
 
     Returns
     -------
     Ranking
-        A row for each: `log_evidence`, how far it is `behind` the best, `gamma`, its number of `weights`, and whether
-        it `converged`. Another start can move a network's evidence by several nats, so read small gaps as ties.
+        A row for each: `log_evidence`, how far it is `behind` the best, its posterior `probability` at equal prior
+        odds, `gamma`, its number of `weights`, and whether it `converged`. Another start can move a network's evidence
+        by several nats, so read small gaps as ties.
     """
     if not isinstance(models, Mapping) or not models or not all(isinstance(m, Model) for m in models.values()):
         raise TypeError('models must be a dict of names and lb.Model objects, such as {"small": lb.Model(net)}.')
     if method is not None and not isinstance(method, Laplace):
         raise TypeError(f"Only lb.Laplace gives the evidence, and method is a {type(method).__name__}.")
+    for name, model in models.items():
+        if model.why_no_evidence:
+            raise ValueError(f"The model {name!r} cannot be ranked. {model.why_no_evidence}")
     first = next(iter(models.values()))
     with differentiable(), synchronized(data, 0, first.device, list(models)):
         rows = read_problem(first, data).data
         rows.require_second_pass("ranking several models")
     candidates = progress_bar("Models", progress, models.items(), unit=" models")
-    posteriors = {name: fit(model, data, method, seed=seed, progress=progress) for name, model in candidates}
+    posteriors = {}
+    for name, model in candidates:
+        with collect_warnings() as collected:
+            posteriors[name] = fit(model, data, method, seed=seed, progress=progress)
+        for message, category in collected:
+            warn(f"{message} (This is the model {name!r}.)", category)
     _check_one_task(_tasks(posteriors, rows))
     posteriors = dict(sorted(posteriors.items(), key=lambda item: -item[1].log_evidence))
     best = next(iter(posteriors.values())).log_evidence
+    total = sum(math.exp(posterior.log_evidence - best) for posterior in posteriors.values())
     table = {
         name: {
             "log_evidence": posterior.log_evidence,
             "behind": best - posterior.log_evidence,
+            "probability": math.exp(posterior.log_evidence - best) / total,
             "gamma": float(posterior.gamma.sum()),
             "weights": posterior.model.dim,
             "converged": posterior.converged,

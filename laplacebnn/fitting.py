@@ -1,14 +1,18 @@
 """The one entry point for inference."""
 
+import math
 import time
 from typing import Any
 
+from laplacebnn.core.errors import collect_warnings
 from laplacebnn.core.posterior import Method
 from laplacebnn.core.random import redirected_if_foreign
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.data.distributed import check_agreement, synchronized
+from laplacebnn.laplace.evidence import Evidence
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.model.base import BaseModel
+from laplacebnn.model.model import Model
 
 
 def fit(
@@ -47,8 +51,19 @@ def fit(
         )
     started = time.perf_counter()
     with differentiable(), synchronized(data, seed, model.device, method), redirected_if_foreign(method):
+        if isinstance(model, Model) and not model.groups and not isinstance(method, Laplace):
+            model = _at_mode(model, data, progress)
         posterior = method.run(model, data, progress)
         if data is not None:
             check_agreement(data, posterior.model.weights)
     posterior._seconds = time.perf_counter() - started
     return posterior
+
+
+def _at_mode(model: Model, data: Any, progress: bool) -> Model:
+    """Return a curve at its mode, for a method that tunes nothing. If no beta was given, the evidence chooses it."""
+    chooses_beta = model.likelihood.beta_is_default or model.noise_dof < math.inf
+    fixed = (*model.likelihood.tuned_parameters, *(() if chooses_beta else ("beta",)))
+    with collect_warnings():  # they are about Laplace's approximation, which is not the one asked for
+        laplace: Any = Laplace(tune=Evidence(fixed=fixed)).run(model, data, progress)
+    return laplace.model.with_noise_dof(laplace._info.noise_dof)

@@ -64,6 +64,7 @@ def load(
     encoder: nn.Module | None = None,
     decoder: nn.Module | None = None,
     prior: Any = None,
+    function: Any = None,
 ) -> Any:
     """Read what `save` wrote. No code is run from the file, so your own code is passed back, and is not changed.
 
@@ -73,8 +74,12 @@ def load(
         A network that `mlp` does not build. Its weights come from the file. The result is on its device, or the CPU.
     likelihood, density : optional
         Your own `Likelihood`, or the `Density`.
-    base, encoder, decoder, prior : optional
-        A flow's base that is not one of our posteriors, a VAE's own modules, or the prior of likelihood-free VI.
+    function : callable, optional
+        A curve's function. Its priors come from the file.
+    base, encoder, decoder : optional
+        A flow's base that is not one of our posteriors, or a VAE's own modules.
+    prior : optional
+        The prior of likelihood-free VI, or a model's `Prior` if it names a distribution that is not torch's.
     """
     user_code = {
         "net": net,
@@ -84,6 +89,7 @@ def load(
         "encoder": encoder,
         "decoder": decoder,
         "prior": prior,
+        "function": function,
     }
     for keyword in ("net", "encoder", "decoder"):
         if not isinstance(user_code[keyword], nn.Module | None):

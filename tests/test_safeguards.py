@@ -6,7 +6,7 @@ import torch
 from sklearn.datasets import load_diabetes, load_iris
 
 import laplacebnn as lb
-from laplacebnn.model.log_joint import make_log_joint
+from laplacebnn.model.joints import make_log_joint
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize.adam import default_batch_size
 from laplacebnn.optimize.gauss_newton import GaussNewtonState

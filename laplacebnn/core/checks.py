@@ -60,6 +60,11 @@ def perturbed(weights: Tensor) -> Tensor:
     return 1.5 * weights + 0.1
 
 
+def nearby(weights: Tensor) -> Tensor:
+    """Return three slightly different vectors [3, P], for a formula that may be undefined further off."""
+    return weights * weights.new_tensor([[1.0], [1.001], [0.998]])
+
+
 def ignore_vmap_warning() -> AbstractContextManager[None]:
     """Hide the warning that vmap gives when it loops over an operation. The user can do nothing about it."""
     return ignore_warning("There is a performance drop")

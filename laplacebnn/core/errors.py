@@ -109,6 +109,12 @@ def check_positive(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be a positive, finite number, but it is {value!r}.")
 
 
+def check_level(name: str, level: Any) -> None:
+    """Raise a ValueError unless `level` is a probability strictly between 0 and 1."""
+    if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
+        raise ValueError(f"{name} must be a probability strictly between 0 and 1, such as 0.95, not {level!r}.")
+
+
 def positive_values(name: str, value: Any) -> float | tuple[float, ...]:
     """Return a positive number as a float, or a sequence, array or tensor of them as a tuple of floats."""
     items = value.tolist() if isinstance(value, Tensor) else np.asarray(value).tolist()

@@ -91,7 +91,12 @@ class Posterior(Immutable, Stateful):
 
     def __repr__(self) -> str:
         method, lines = self._summary()
-        return summary(f"{method} posterior of {self.model.description}", lines)
+        details = [f"  {line}".rstrip() for line in self._details()]
+        return "\n".join([summary(f"{method} posterior of {self.model.description}", lines), *details])
+
+    def _details(self) -> list[str]:
+        """Return the lines that follow the labelled ones."""
+        return []
 
     def to_state(self) -> State:
         return super().to_state() | {"model": self.model.to_state(), "seconds": self._seconds}

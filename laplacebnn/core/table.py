@@ -29,11 +29,11 @@ class Table(Mapping[str, dict[str, Any]]):
 
     def _cells(self) -> list[list[str]]:
         """Return the text of every cell, row by row, with the header first."""
-        columns = list(next(iter(self._rows.values())))
-        cells = [[self._label, *columns]]
-        for name, row in self._rows.items():
-            cells.append([str(name), *(_format_value(row[column]) for column in columns)])
-        return cells
+        header = [self._label, *next(iter(self._rows.values()))]
+        return [header, *([str(name), *self._format_row(row)] for name, row in self._rows.items())]
+
+    def _format_row(self, row: dict[str, Any]) -> list[str]:
+        return [_format_value(value) for value in row.values()]
 
     def __repr__(self) -> str:
         # A line break inside a name would spoil the alignment.

@@ -37,6 +37,16 @@ def set_parameter(module: nn.Module, name: str, value: Tensor) -> None:
     module._parameters[name] = value  # type: ignore[assignment]
 
 
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Return what `set_parameter` last put in the module, by name, also where a name is that of a method."""
+    return module._parameters
+
+
+def turn_off_validation(distribution: torch.distributions.Distribution) -> None:
+    """Let a distribution's `log_prob` take any value, as `validate_args=False` would have."""
+    distribution._validate_args = False
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Return whether the module, or any module inside it, has a forward hook or a forward pre-hook."""
     return any(submodule._forward_hooks or submodule._forward_pre_hooks for submodule in module.modules())

@@ -11,12 +11,13 @@ from laplacebnn.curvature.types import CurvatureType
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.statistics import LossStatistics
 from laplacebnn.model.model import Model
+from laplacebnn.model.named_priors import PriorExpansion
 
 if TYPE_CHECKING:
     from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision
 
 #: The cached properties of a `LocalQuadratic` that do not depend on alpha or beta.
-_SAME_AT_ALL_VALUES = ("squared_weights", "_eigenvalues")
+_SAME_AT_ALL_VALUES = ("squared_weights", "_eigenvalues", "named_expansion", "_named_error")
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +61,7 @@ class LocalQuadratic:
 
     def for_many_values(self) -> "LocalQuadratic":
         """Return the same expansion, set up to be evaluated at many hyperparameters."""
-        use_eigenvalues = len(self.model.groups) == len(self.curvature_scale) == 1
+        use_eigenvalues = len(self.model.groups) == len(self.curvature_scale) == 1 and not self.model.named_priors
         return self if use_eigenvalues == self.use_eigenvalues else replace(self, use_eigenvalues=use_eigenvalues)
 
     @cached_property
@@ -72,7 +73,25 @@ class LocalQuadratic:
     @torch.inference_mode(False)  # a later prediction may need these tensors in a graph
     def precision(self) -> "PosteriorPrecision":
         """A = diag(alpha) + beta H (PRML 5.166), factorised."""
-        return self.curvature.factor(self.model.prior_precision, self.curvature_scale)
+        return self.factor(self.model.prior_precision)
+
+    def factor(self, diagonal: Tensor) -> "PosteriorPrecision":
+        """Factorise A with this diagonal [P] in the place of alpha."""
+        if self.model.named_priors is None:
+            return self.curvature.factor(diagonal, self.curvature_scale)
+        return self.curvature.factor_with_named_priors(self.model, self.named_expansion, diagonal, self.curvature_scale)
+
+    @cached_property
+    def named_expansion(self) -> PriorExpansion:
+        """The expansion of the named priors' term of E."""
+        named = self.model.named_priors
+        assert named is not None
+        return named.expand(self.model.weights, named.laplace)
+
+    @cached_property
+    def _named_error(self) -> float:
+        named = self.model.named_priors
+        return 0.0 if named is None else float(named.error(self.model.weights))
 
     def matvec(self, vector: Tensor) -> Tensor:
         """Return beta H v, for one vector [P]."""
@@ -87,7 +106,8 @@ class LocalQuadratic:
     def error(self) -> float:
         """E of PRML 5.176, with the likelihood's constants."""
         assert not self.is_stale
-        return float(self.model.likelihood.error(self.statistics) + self.model.alpha @ self.squared_weights / 2)
+        error = self.model.likelihood.error(self.statistics) + self.model.alpha @ self.squared_weights / 2
+        return float(error) + self._named_error
 
     @property
     def checksum(self) -> str:
@@ -112,15 +132,27 @@ class LocalQuadratic:
         if self.use_eigenvalues:
             total = self._gamma_and_log_det_ratio[0]
             return total, total
-        if len(self.model.groups) == 1:
+        if len(self.model.groups) == 1 and self.model.named_priors is None:
             by_beta = self.precision.gamma_by_beta()
             return by_beta.sum().clamp(min=0).reshape(1), by_beta
         by_weight, by_beta = self.precision.gamma()
-        return self.model.grouping.sum(by_weight).clamp(min=0), by_beta
+        by_group = self.model.grouping.sum(by_weight).clamp(min=0)
+        named = self.model.named_priors
+        return by_group if named is None else torch.cat([by_group, by_weight[named.indices]]), by_beta
 
     @property
     def gamma(self) -> Tensor:
         """The number of well-determined weights in each group (PRML 5.179)."""
+        return self._gammas[0][: len(self.model.groups)]
+
+    @property
+    def named_gamma(self) -> Tensor:
+        """The same for each entry of the named parameters."""
+        return self._gammas[0][len(self.model.groups) :]
+
+    @property
+    def all_gammas(self) -> Tensor:
+        """`gamma`, followed by `named_gamma`."""
         return self._gammas[0]
 
     @property

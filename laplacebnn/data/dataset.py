@@ -46,6 +46,8 @@ class Data(BaseData):
         batch's position in the data, for error messages. It does nothing until a `Problem` sets it.
     checks_weights : bool
         Whether the next whole pass is to check the weights. One shard of the rows cannot judge them.
+    keeps_batches : bool
+        Whether each of the user's batches must stay whole and in order, because its rows affect each other.
     """
 
     def __init__(self, source: Any) -> None:
@@ -66,6 +68,7 @@ class Data(BaseData):
         self._cache: list[Batch] | None = None
         self._rows: int | None = None
         self.checks_weights = True
+        self.keeps_batches = False
         if self.in_memory:
             self._source = [self.first]
             self._started_pass = None
@@ -114,7 +117,9 @@ class Data(BaseData):
         for batch in self._cache or self._read():
             if self.checks_weights:
                 tally.add(batch.y)
-            max_rows = max(1, rows * row_size(self.first.x) // row_size(batch.x))
+            max_rows = (
+                len(batch.y) if self.keeps_batches else max(1, rows * row_size(self.first.x) // row_size(batch.x))
+            )
             for start in range(0, len(batch.y), max_rows):
                 piece = batch if len(batch.y) <= max_rows else batch.take(slice(start, start + max_rows))
                 if not self._cache:
@@ -165,7 +170,7 @@ class Data(BaseData):
     def _epoch(self, rows: int) -> Iterator[Batch]:
         """Yield one pass of minibatches, in a random order if the rows are in memory."""
         table = self.full_batch
-        if table is not None and len(table.y) <= rows:
+        if table is not None and (len(table.y) <= rows or self.keeps_batches):
             yield table
         elif table is not None:
             for indices in _shuffled_indices(len(table.y), rows, table.y.device):
@@ -175,7 +180,7 @@ class Data(BaseData):
             batches = list(self.batches(rows))
             for index in permutation(len(batches), CPU).tolist():
                 yield batches[index]
-        elif self.in_memory:
+        elif self.in_memory and not self.keeps_batches:
             for indices in _shuffled_indices(len(self.first.y), rows, CPU):
                 yield self.prepare(self.first.take(indices), 0)
         else:
@@ -191,11 +196,11 @@ class Data(BaseData):
 
     def example_rows(self, count: int) -> Batch:
         """Return up to `count` rows of the first batch, the same on every call."""
-        example = self.first.take(slice(count))
+        example = self.first if self.keeps_batches else self.first.take(slice(count))
         return example if self._cache else self.prepare(example, 0)
 
     def sample_rows(self, count: int) -> Batch | None:
-        if not self.in_memory:
+        if not self.in_memory or self.keeps_batches:
             return None
         if self.full_batch is not None:
             # `_content_order` has already mixed the rows.
@@ -215,7 +220,7 @@ class Data(BaseData):
                 break  # Rows in memory are cheap to read, so all of those are checked.
         if total_bytes > MAX_CACHED_BYTES:
             return self
-        if any(row_shapes(batch) != row_shapes(batches[0]) for batch in batches):
+        if self.keeps_batches or any(row_shapes(batch) != row_shapes(batches[0]) for batch in batches):
             return self._with_cache([Batch(map_inputs(Tensor.clone, x), mapped(Tensor.clone, y)) for x, y in batches])
         table = concatenate(batches)
         order = _content_order(table) if ordered else torch.arange(len(table.y), device=table.y.device)

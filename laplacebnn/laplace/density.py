@@ -15,7 +15,7 @@ from laplacebnn.core.random import normal_like
 from laplacebnn.core.serialize import State, UserCode, restore
 from laplacebnn.data.inputs import as_tensor
 from laplacebnn.model.density import Density
-from laplacebnn.model.log_joint import DensityLogJoint
+from laplacebnn.model.density_log_joint import DensityLogJoint
 from laplacebnn.optimize.solvers import lbfgs
 from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.prediction.sampled import SampledPosterior, log_prob_of_values

@@ -43,7 +43,13 @@ def explains_little(problem: Problem, quadratic: LocalQuadratic) -> bool:
 
 def check_mode(result: OptimizeResult) -> None:
     """Warn if the search for w_MAP did not converge."""
-    if not result.converged:
+    if not result.converged and not result.quadratic.model.groups:
+        warn(
+            f"The search did not converge: about {result.remaining:.3g} nats remain. Try a start nearer to the answer, "
+            "or give priors or bounds to parameters that run away. A solver in the function needs a tight tolerance.",
+            ConvergenceWarning,
+        )
+    elif not result.converged:
         warn(
             f"The search for w_MAP did not converge: the gradient norm is {result.gradient_norm:.3g}, and about "
             f"{result.remaining:.3g} nats remain. Raise the optimizer's max_steps, standardise the data, or try "
@@ -60,6 +66,8 @@ def check_hyperparameters(quadratic: LocalQuadratic, converged: bool, fixed: tup
             "See the history, and raise Evidence(max_rounds=).",
             ConvergenceWarning,
         )
+    if not quadratic.model.groups:  # Student-t intervals allow for a poorly determined beta
+        return
     if "alpha" not in fixed and not quadratic.squared_weights.any():
         warn("The weights equal the prior's mean, so they say nothing about alpha, which was left as given.")
     if not quadratic.model.likelihood.has_beta or "beta" in fixed:

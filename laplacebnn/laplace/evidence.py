@@ -59,7 +59,7 @@ class Round(NamedTuple):
     @classmethod
     def of(cls, stage: str, quadratic: LocalQuadratic) -> "Round":
         model = quadratic.model
-        return cls(stage, model.alpha, model.beta, quadratic.gamma, quadratic.error, quadratic.log_evidence)
+        return cls(stage, model.alpha, model.beta, quadratic.all_gammas, quadratic.error, quadratic.log_evidence)
 
 
 #: A move from one set of weights and hyperparameters to the next.

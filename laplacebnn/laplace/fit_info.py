@@ -1,14 +1,19 @@
 """The record of how a Laplace fit went."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from laplacebnn.core.serialize import State
+from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.targets import Targets, assemble, given_fields
 from laplacebnn.laplace.evidence import Round
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
 from laplacebnn.optimize.base import Optimizer, OptimizeResult
+
+#: With priors on its parameters, a curve can be fitted to so few points that none is left for the noise.
+LEAST_DOF = 0.5
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,8 @@ class FitInfo:
     replay_rows : Batch or None
         A few of the training rows, by which an update sees whether it forgets them.
     calibration : Calibration
+    noise_dof : float
+        N - gamma, if the evidence chose beta and the model has named parameters, whose intervals allow for that.
     """
 
     history: tuple[Round, ...]
@@ -35,6 +42,7 @@ class FitInfo:
     gradient_norm: float | None = None
     replay_rows: Batch | None = None
     calibration: Calibration = UNCALIBRATED
+    noise_dof: float = math.inf
 
     def after_search(self, optimizer: Optimizer, result: OptimizeResult) -> "FitInfo":
         """Return this record with the outcome of a search for w_MAP."""
@@ -45,8 +53,21 @@ class FitInfo:
             gradient_norm=result.gradient_norm,
         )
 
+    def after_tuning(self, quadratic: LocalQuadratic, fixed: tuple[str, ...]) -> "FitInfo":
+        """Return this record with the uncertainty of the beta that the evidence chose.
+
+        A formula's predictions allow for it too, by Student-t tails.
+        """
+        model = quadratic.model
+        if model.named_priors is None or not model.likelihood.has_beta or "beta" in fixed:
+            return self
+        dof = max(LEAST_DOF, float((quadratic.statistics.count - quadratic.gamma_by_beta).min()))
+        has_tails = model.likelihood.can_calibrate and not model.groups
+        return replace(self, noise_dof=dof, calibration=Calibration(dof=dof) if has_tails else self.calibration)
+
     def to_state(self) -> State:
-        return {
+        noise = {"noise_dof": self.noise_dof} if self.noise_dof < math.inf else {}
+        return noise | {
             "report": {key: getattr(self, name) for name, key in _REPORT_KEYS.items()},
             "history": [list(entry) for entry in self.history],
             "recalled": None if self.replay_rows is None else _rows_to_state(self.replay_rows),
@@ -59,6 +80,7 @@ class FitInfo:
         return cls(
             history=tuple(Round(*entry) for entry in state["history"]),
             replay_rows=None if state["recalled"] is None else _rows_from_state(*state["recalled"]),
+            noise_dof=float(state.get("noise_dof", math.inf)),
             **{name: state["report"][key] for name, key in _REPORT_KEYS.items()},
         )
 

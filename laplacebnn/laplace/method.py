@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from laplacebnn.core.errors import check_choice
+from laplacebnn.core.errors import check_choice, warn
 from laplacebnn.core.posterior import Method, Posterior
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.core.serialize import SAVED_IF_SET, loadable_option
@@ -16,6 +16,7 @@ from laplacebnn.laplace.density import fit_density
 from laplacebnn.laplace.diagnostics import check_hyperparameters, check_mode, check_structure
 from laplacebnn.laplace.evidence import Evidence, Round, Step
 from laplacebnn.laplace.fit_info import FitInfo
+from laplacebnn.laplace.named_checks import check_enough_points, check_named_parameters
 from laplacebnn.laplace.parameters import names_without_formula
 from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.laplace.residuals import check_chi_square, check_residuals, gamma_share
@@ -24,8 +25,8 @@ from laplacebnn.laplace.updating import sample_replay_rows
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
 from laplacebnn.model.data_checks import DataMoments, check_likelihood_fits
 from laplacebnn.model.density import Density
+from laplacebnn.model.density_log_joint import DensityLogJoint
 from laplacebnn.model.distributed import read_problem
-from laplacebnn.model.log_joint import DensityLogJoint
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize import as_optimizer, check_optimizer
 from laplacebnn.optimize.base import Optimizer
@@ -49,6 +50,7 @@ class Laplace(Method):
         What is kept of H: all of it, two Kronecker factors for each layer, its diagonal, or its top eigenpairs.
     optimizer : "auto", "cg", "lbfgs", "adam", CG, LBFGS, Adam or None, default "auto"
         "auto" is "cg", or "adam" for a non-smooth network, such as one with ReLU. None keeps the weights as given.
+        A curve takes only "auto", a Levenberg-Marquardt search, or None.
     tune : Evidence or None
         None keeps alpha and beta as given.
     calibrate : bool
@@ -79,17 +81,30 @@ class Laplace(Method):
             if not as_structure(self.structure).is_full:
                 raise ValueError('A Density has no layers or rows to give a structure. Use structure="full".')
             return fit_density(DensityLogJoint(model, data), search=self.optimizer is not None)
+        as_structure(self.structure).check_model(model)
         problem = read_problem(model, data)
+        self._check_noise(problem)
         if self.optimizer is None:
             return self._fit_at_given_weights(problem, progress)
         return self._fit_weights(problem, as_optimizer(self.optimizer, problem), progress)
+
+    def _check_noise(self, problem: Problem) -> None:
+        """Check that a model with named parameters has a noise level, or enough points to estimate one."""
+        model = problem.model
+        if model.named_priors is None:
+            return
+        chooses_beta = model.likelihood.has_beta and self.tune is not None and "beta" not in self.tune.fixed
+        if not problem.data.one_shot:
+            check_enough_points(model, problem.statistics(model.likelihood, model.weights), chooses_beta)
+        if model.likelihood.beta_is_default and not chooses_beta and not model.groups:
+            warn("beta is held at its default, which knows nothing of the targets' units. Give it, as Gaussian(beta).")
 
     def _fit_weights(self, problem: Problem, optimizer: Optimizer, progress: bool) -> LaplacePosterior:
         problem.data.require_second_pass("the search for w_MAP")
         self._operator(problem)  # refuses what is too large, before the rows are read
         objective = Objective(self._operator(problem.cached()))
         moments = DataMoments.of(objective.problem)
-        if not objective.linear:
+        if objective.problem.has_hidden_units:
             moments.check_scale()
         with progress_bar("Fitting", progress, unit=" rounds") as bar:
             if self.tune is None:
@@ -104,6 +119,7 @@ class Laplace(Method):
                 history = evidence_fit.history
                 check_hyperparameters(mode.quadratic, tuned, self.tune.fixed)
         check_mode(mode)
+        check_named_parameters(mode.quadratic, objective if mode.converged else None)
         info = FitInfo(tuple(history), tuned).after_search(optimizer, mode)
         return self._posterior(mode.quadratic, info, objective.problem)
 
@@ -127,6 +143,7 @@ class Laplace(Method):
         elif not quadratic.curvature.is_full:
             quadratic = quadratic.for_many_values()  # such a structure has its eigenvalues at hand
             history = (Round.of("mode", quadratic),)
+        check_named_parameters(quadratic, None)
         return self._posterior(quadratic, FitInfo(history, tuned), problem)
 
     def _tune(
@@ -155,7 +172,7 @@ class Laplace(Method):
 
     def _calibration(self, quadratic: LocalQuadratic, problem: Problem) -> Calibration:
         """Return the temperature, if any, of a posterior whose alpha the evidence has chosen."""
-        if not (self.calibrate and quadratic.model.likelihood.is_classification):
+        if not (self.calibrate and quadratic.model.likelihood.is_classification and quadratic.model.groups):
             return UNCALIBRATED
         # At a true mode with the whole curvature, some loss of confidence is MacKay's moderation and is right.
         is_textbook = self.optimizer is not None and quadratic.curvature.is_full
@@ -171,4 +188,5 @@ class Laplace(Method):
         if self.tune is not None:
             check_residuals(problem, quadratic, self.tune.fixed, self.optimizer is not None)
             info = replace(info, calibration=self._calibration(quadratic, problem))
+            info = info.after_tuning(quadratic, self.tune.fixed)
         return LaplacePosterior(quadratic, self, info, None if problem.data.one_shot else problem)

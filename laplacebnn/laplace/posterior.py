@@ -10,35 +10,38 @@ from torch import Tensor
 from torch.nn import functional
 
 from laplacebnn.core.devices import full_precision
-from laplacebnn.core.errors import check_count
+from laplacebnn.core.errors import check_count, warn
 from laplacebnn.core.memory import check_memory
-from laplacebnn.core.posterior import Posterior, listed, outcome
+from laplacebnn.core.posterior import listed, outcome
 from laplacebnn.core.random import redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable, progress_bar
 from laplacebnn.core.serialize import State, UserCode, restore
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures import as_structure
+from laplacebnn.curvature.structures.named import NamedPrecision
 from laplacebnn.curvature.types import as_curvature_type
 from laplacebnn.data.distributed import synchronized
 from laplacebnn.data.inputs import as_tensor
 from laplacebnn.laplace.diagnostics import check_linearity
 from laplacebnn.laplace.evidence import Round
 from laplacebnn.laplace.fit_info import FitInfo
+from laplacebnn.laplace.named import NamedMarginal
 from laplacebnn.laplace.residuals import reduced_chi_square
 from laplacebnn.laplace.updating import add_rows
-from laplacebnn.likelihoods.calibration import UNCALIBRATED
+from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.statistics import LossStatistics
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize import check_optimizer
 from laplacebnn.prediction.joint import JointOutputs
 from laplacebnn.prediction.linearised import linearised_predictive
+from laplacebnn.prediction.parameters import DRAWS, DerivedFunction, NamedValues, PosteriorWithParameters
 from laplacebnn.prediction.predictive import Predictive
 from laplacebnn.prediction.sampled import sampled_predictive, training_log_joint
 
 
-class LaplacePosterior(Posterior):
+class LaplacePosterior(PosteriorWithParameters):
     """N(w_MAP, A^-1). Every value is for the weights, alpha and beta that `model` holds.
 
     Attributes
@@ -81,8 +84,8 @@ class LaplacePosterior(Posterior):
 
     @property
     def gamma(self) -> Tensor:
-        """The number of well-determined weights in each group."""
-        return self._quadratic.gamma.clone()
+        """The number of well-determined weights in each group, and then in each entry of the named parameters."""
+        return self._quadratic.all_gammas.clone()
 
     @property
     def groups(self) -> tuple[str, ...]:
@@ -91,7 +94,12 @@ class LaplacePosterior(Posterior):
 
     @property
     def log_evidence(self) -> float:
-        """ln p(y | alpha, beta), without a term for the symmetries of hidden units."""
+        """ln p(y | alpha, beta), without a term for the symmetries of hidden units.
+
+        A flat prior without two bounds leaves it undefined, up to a constant that depends on the units. It then warns.
+        """
+        if reason := self.model.why_no_evidence:
+            warn(f"{reason} This number compares only noise levels and network priors, not one formula with another.")
         return self._quadratic.log_evidence
 
     @full_precision()
@@ -135,8 +143,11 @@ class LaplacePosterior(Posterior):
         check_count("n", n)
         weights = self.model.weights
         check_memory(24 * n * len(weights), weights.device, f"{n:,} weight samples", "Draw fewer at a time.")
-        with seeded(seed, weights.device), redirected_if_foreign(self._quadratic.precision):
-            return self._quadratic.precision.sample(n).add_(weights).to(weights.dtype)
+        precision = self._quadratic.precision
+        with seeded(seed, weights.device), redirected_if_foreign(precision):
+            if isinstance(precision, NamedPrecision):
+                return precision.sample_weights(n).to(weights.dtype)
+            return precision.sample(n).add_(weights).to(weights.dtype)
 
     @full_precision()
     def log_prob(self, weights: Any) -> Tensor:
@@ -146,6 +157,8 @@ class LaplacePosterior(Posterior):
         weights = as_tensor(weights, "weights").to(prior_precision)
         if weights.shape[-1] != self.model.dim:
             raise ValueError(f"weights must have shape (..., {self.model.dim}), not {tuple(weights.shape)}.")
+        if isinstance(quadratic.precision, NamedPrecision):
+            return quadratic.precision.log_prob(weights.reshape(-1, self.model.dim)).reshape(weights.shape[:-1])
         offset = (weights - self.model.weights).reshape(-1, self.model.dim)
         product = quadratic.curvature.matvec(offset, quadratic.curvature_scale) + prior_precision * offset
         log_det = quadratic.precision.log_det_ratio() + (prior_precision / (2 * math.pi)).log().sum()
@@ -159,7 +172,8 @@ class LaplacePosterior(Posterior):
 
         def draw(count: int) -> tuple[Tensor, Tensor]:
             weights = self.sample(count)
-            return weights, self.log_prob(weights)
+            points, _ = self.model.unconstrain(weights)
+            return points, self.log_prob(weights) + self.model.constrain(points)[1]
 
         return training_log_joint(self.model, self._problem, data).elbo(draw, samples, seed)
 
@@ -183,6 +197,28 @@ class LaplacePosterior(Posterior):
     def std(self) -> dict[str, Tensor]:
         """Return the standard deviation of each weight, by parameter name and in that parameter's shape."""
         return self.model.by_name(self._quadratic.precision.variances().sqrt())
+
+    # Named parameters
+
+    @cached_property
+    def _marginal(self) -> NamedMarginal:
+        self.model.named_values(self._central_values())  # refuses a model that has none
+        return NamedMarginal(self._quadratic, self._info.noise_dof)
+
+    def _central_values(self) -> Tensor:
+        return self.model.weights[None]
+
+    def _parameter_draws(self, count: int = DRAWS) -> NamedValues:
+        return self._marginal.draws(count)
+
+    def _summarise_parameters(self, level: float) -> tuple[list[str], Tensor]:
+        return self._marginal.summarise(level)
+
+    def _summarise_derived(self, function: DerivedFunction, level: float) -> Tensor:
+        return self._marginal.summarise_derived(function, level)
+
+    def _correlations(self) -> tuple[list[str], Tensor]:
+        return self._marginal.correlations()
 
     # Predictions
 
@@ -249,15 +285,21 @@ class LaplacePosterior(Posterior):
         lines["weights"] = "as given"
         if info.optimizer is not None:
             lines["weights"] = f"by {info.optimizer}, {outcome(info.weights_converged)}"
-        lines["alpha"] = _format_by_group(self.groups, self.alpha)
-        if not info.hyperparameters_converged:
-            lines["alpha"] += " (NOT converged)"
+        if self.groups:
+            lines["alpha"] = _format_by_group(self.groups, self.alpha)
         lines |= self._likelihood_summary()
+        if not info.hyperparameters_converged:
+            lines["alpha" if self.groups else list(lines)[-1]] += " (NOT converged)"
         lines["gamma"] = f"{self.gamma.sum():,.1f} of {self.model.dim:,} weights are well determined"
-        lines["log evidence"] = f"{self.log_evidence:,.2f}"
-        if self.calibration != UNCALIBRATED:
+        lines["log evidence"] = f"{quadratic.log_evidence:,.2f}"
+        if named := self.model.named_priors:
+            if named.improper:
+                lines["log evidence"] = f"undefined, with a flat prior on {', '.join(named.improper)}"
+            if info.noise_dof < math.inf:
+                lines["intervals"] = f"Student-t with {info.noise_dof:,.1f} degrees of freedom, since beta is estimated"
+        if self.calibration not in (UNCALIBRATED, Calibration(dof=info.noise_dof)):
             lines["calibration"] = str(self.calibration)
-        elif self.model.likelihood.is_classification:
+        elif self.model.likelihood.is_classification and self.groups:
             lines["calibration"] = "none: the textbook predictive"
         return "Laplace", lines
 

@@ -35,7 +35,7 @@ class NoSignalWarning(FitWarning):
 def check_residuals(problem: Problem, quadratic: LocalQuadratic, fixed: tuple[str, ...], searched: bool) -> None:
     """Check a fit by the evidence. `fixed` names what it held, and `searched` says that it found the weights too."""
     model = quadratic.model
-    chose_prior_and_weights = searched and "alpha" not in fixed
+    chose_prior_and_weights = searched and "alpha" not in fixed and bool(model.groups)
     if problem.example_output.ndim != 2 or not (model.likelihood.has_beta or chose_prior_and_weights):
         return
     sample = problem.sample_outputs(model.weights, RESIDUAL_ROWS)
@@ -64,7 +64,7 @@ def check_residuals(problem: Problem, quadratic: LocalQuadratic, fixed: tuple[st
 
 def gamma_share(quadratic: LocalQuadratic) -> float:
     """Return gamma / N: the share of the residuals' variance that the fit has taken up."""
-    return float(quadratic.gamma.sum()) / float(quadratic.statistics.count.sum())
+    return float(quadratic.all_gammas.sum()) / float(quadratic.statistics.count.sum())
 
 
 def reduced_chi_square(quadratic: LocalQuadratic) -> tuple[float, float]:

@@ -44,12 +44,24 @@ Minimize: TypeAlias = Callable[[LocalQuadratic], OptimizeResult]
 Record: TypeAlias = Callable[[str, LocalQuadratic], None]
 
 
-# The limit on the update
+# The range of beta
 
 
-def beta_ceiling(moments: DataMoments) -> float:
+def beta_ceiling(model: Model, moments: DataMoments) -> float:
     """Return the largest beta to allow. On data with no noise, beta would rise until rounding decides the fit."""
+    if not model.groups:  # a formula can be right to its last digits
+        return (50 * torch.finfo(model.dtype).eps) ** -2 / (moments.target_mean_square or 1.0)
     return min(LARGEST, 1e10 / (moments.target_mean_square or 1.0))
+
+
+def first_beta(model: Model, moments: DataMoments) -> Model:
+    """Return a formula with a first beta in its targets' units, and so high that no prior pulls it off its start."""
+    if model.groups or not model.likelihood.has_beta or moments.targets is None:
+        return model
+    variance = moments.targets.variance.where(moments.targets.variance > 0, moments.targets.mean_square)
+    variance = variance if len(variance) == len(model.betas) else variance.mean().expand(len(model.betas))
+    beta = RETRY_BETA / variance.where(variance > 0, 1)
+    return model.replace(beta=beta if model.likelihood.beta_is_default else beta.maximum(model.betas))
 
 
 # Wrappers of the update
@@ -190,6 +202,10 @@ def retry_start(problem: Problem, result: OptimizeResult, fixed: tuple[str, ...]
     beta = None
     if model.likelihood.has_beta and "beta" not in fixed:
         beta = torch.full_like(model.betas, RETRY_BETA / (moments.target_variance or 1.0))
-    if problem.linear or (alpha is None and beta is None) or not explains_little(problem, result.quadratic):
+    if (
+        not problem.has_hidden_units
+        or (alpha is None and beta is None)
+        or not explains_little(problem, result.quadratic)
+    ):
         return None
     return model.replace(alpha=alpha, beta=beta)

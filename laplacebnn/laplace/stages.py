@@ -39,11 +39,14 @@ class EvidenceFit:
         self._callback = callback
         self.history: list[Round] = []
         # A linear model does not overfit past a peak of the evidence: its fixed point is the peak.
-        self._keep_best = options.keep == "best" and not objective.linear
-        self._update = MacKayUpdate(options.fixed, safeguards.beta_ceiling(moments), self._problem)
+        self._keep_best = options.keep == "best" and self._problem.has_hidden_units
+        self._update = MacKayUpdate(options.fixed, safeguards.beta_ceiling(self._problem.model, moments), self._problem)
 
     def run(self) -> EvidenceResult:
-        result = self._fit_from(self._problem.model, "round", self._options.warmup)
+        model = self._problem.model
+        if "beta" not in self._options.fixed:
+            model = safeguards.first_beta(model, self._moments)
+        result = self._fit_from(model, "round", self._options.warmup)
         assert result is not None
         start = safeguards.retry_start(self._problem, result.mode, self._options.fixed, self._moments)
         if start is not None:
@@ -107,7 +110,7 @@ class EvidenceFit:
     def _to_fixed_point(self, optimizer: OptimizerState, start: LocalQuadratic, stage: str) -> EvidenceResult:
         """Run the textbook loop, which finds w_MAP in every round, until alpha and beta stop changing."""
         max_rounds = self._options.max_rounds
-        if not self._objective.linear:
+        if self._problem.has_hidden_units:
             rounds = min(safeguards.SINGLE_STEP_ROUNDS, max_rounds - 1)
             start, _ = self._single_steps(optimizer, start, stage, lambda quadratic: False, rounds)
             max_rounds -= rounds
@@ -118,8 +121,8 @@ class EvidenceFit:
             mode = optimizer.minimize(quadratic)
             return mode.quadratic
 
-        # A linear model's rounds are exact, so they go on to the limit of rounding.
-        stop = FixedPointTest(self._update, 1e-10 if self._objective.linear else CONVERGED_CHANGE)
+        # Without hidden units the rounds are exact, so they go on to the limit of rounding.
+        stop = FixedPointTest(self._update, CONVERGED_CHANGE if self._problem.has_hidden_units else 1e-10)
         record = partial(self._record, stage)
         evidence_loop(start, optimize=optimize, update=self._update, record=record, stop=stop, max_rounds=max_rounds)
         assert mode is not None

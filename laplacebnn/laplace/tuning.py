@@ -72,6 +72,10 @@ def tune(
         earlier = (Round.of("mode", posterior._quadratic.for_many_values()),)
     history = (*(earlier or posterior.history), *rounds)
     info = replace(posterior._info, history=history, hyperparameters_converged=converged, calibration=calibration)
+    if validation is None and leave_one_out is None:
+        info = info.after_tuning(quadratic, fixed)
+        if "beta" in fixed and not quadratic.model.groups:  # then nothing has changed
+            info = replace(info, calibration=posterior.calibration)
     tuned = LaplacePosterior(quadratic, posterior._method, info, posterior._problem)
     tuned._seconds = posterior._seconds
     return tuned

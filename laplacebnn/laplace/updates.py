@@ -15,6 +15,8 @@ from laplacebnn.model.problem import Problem
 
 #: alpha and beta stay between the inverse of this and this.
 LARGEST = 1e30
+#: The same for the beta of a formula, whose targets are in any units.
+LARGEST_IN_ANY_UNITS = 1e200
 #: A group with a gamma below this, and an alpha that still rises, is on its way to being switched off.
 FADING_GAMMA = 1e-3
 #: alpha and beta have converged once one more update would change their logarithms by less than this.
@@ -34,7 +36,7 @@ class MacKayUpdate:
     """
 
     fixed: tuple[str, ...] = ()
-    beta_ceiling: float = LARGEST
+    beta_ceiling: float = math.inf
     problem: Problem | None = None
     #: The last pass over the rows, since the test for a fixed point asks for the same update as the loop.
     _passes: WeakKeyDictionary[LocalQuadratic, tuple[Likelihood, Tensor]] = field(default_factory=WeakKeyDictionary)
@@ -53,7 +55,7 @@ class MacKayUpdate:
             self._passes[quadratic] = reestimate(quadratic, self.problem, names)
         likelihood, scale = self._passes[quadratic]
         if "beta" in names:
-            likelihood = likelihood.with_beta(likelihood.betas(alpha.device).clamp(1 / LARGEST, self.beta_ceiling))
+            likelihood = likelihood.with_beta(self._in_range(likelihood.betas(alpha.device), quadratic))
         elif (beta := self.beta(quadratic)) is not None:
             likelihood = likelihood.with_beta(beta)
             scale = scale * (beta / quadratic.model.betas) ** quadratic.curvature_type.beta_power
@@ -77,7 +79,12 @@ class MacKayUpdate:
         gamma = quadratic.curvature_type.beta_power * quadratic.gamma_by_beta
         squares = likelihood.sum_of_squares(quadratic.statistics)
         new = ((count - gamma) / squares).where(gamma < count, em_beta(old, count, gamma, squares))
-        return new.where(squares > 0, old).clamp(1 / LARGEST, self.beta_ceiling)
+        # A network that fits exactly says nothing about the noise. A formula that does shows that there is none.
+        return self._in_range(new.where(squares > 0, old) if quadratic.model.groups else new, quadratic)
+
+    def _in_range(self, beta: Tensor, quadratic: LocalQuadratic) -> Tensor:
+        largest = LARGEST if quadratic.model.groups else LARGEST_IN_ANY_UNITS
+        return beta.clamp(1 / largest, min(largest, self.beta_ceiling))
 
 
 def em_beta(old: Tensor, count: Tensor, gamma: Tensor, squares: Tensor) -> Tensor:

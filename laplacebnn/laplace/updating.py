@@ -19,6 +19,7 @@ from laplacebnn.data.targets import weight_of
 from laplacebnn.laplace.diagnostics import check_mode, check_structure
 from laplacebnn.laplace.evidence import Round
 from laplacebnn.laplace.fit_info import FitInfo
+from laplacebnn.laplace.named_checks import check_named_parameters
 from laplacebnn.laplace.residuals import check_chi_square
 from laplacebnn.likelihoods.terms import terms_of
 from laplacebnn.model.model import Model
@@ -62,6 +63,7 @@ def add_rows(
     quadratic.statistics.check_finite()
     check_structure(quadratic)
     check_chi_square(quadratic)
+    check_named_parameters(quadratic, None)
     return quadratic, replace(info, history=(*info.history, Round.of("update", quadratic)), replay_rows=replay_rows)
 
 
@@ -83,12 +85,15 @@ def _find_mode(
     if replay_rows is None:
         return result
     forgotten = has_forgotten(previous, result.quadratic.model, replay_rows)
-    if not forgotten and not has_widened(previous, result.quadratic, replay_rows):
+    is_sound = not forgotten and not has_widened(previous, result.quadratic, replay_rows)
+    if is_sound and previous.model.groups:
         return result
     both = problem.data.append_rows(replay_rows)
     if both is not None and weight_of(replay_rows.y).double().sum() >= (1 - 1e-9) * previous.statistics.count.sum():
-        # Every earlier row was kept, so this is an ordinary fit.
+        # Every earlier row was kept, so this is an ordinary fit. For a formula that is always worth its time.
         return minimize(Objective(CurvatureOperator(problem.with_data(both), previous.curvature_type, structure)))
+    if is_sound:
+        return result
     if both is not None and forgotten:
         # The replayed rows count twice in the search, but once in the result.
         result = minimize(sequential(problem.with_data(both)))

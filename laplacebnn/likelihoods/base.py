@@ -75,6 +75,8 @@ class Likelihood(ABC):
     class_dim: int | None = None
     #: Whether there is a noise precision beta for the evidence to choose.
     has_beta = False
+    #: Whether the user left beta out.
+    beta_is_default = False
     #: Whether -ln p is beta times a function of the residuals, plus a constant.
     error_is_linear_in_beta = True
     #: Whether a `Calibration` changes the predictive distribution.

@@ -37,7 +37,7 @@ class Calibration:
     @property
     def variance_factor(self) -> float:
         """The factor on the Gaussian's variance. A Student-t's is its squared scale times dof / (dof - 2)."""
-        return self.spread / (1 - 2 / self.dof)
+        return self.spread / (1 - 2 / self.dof) if self.dof > 2 else math.inf
 
     def __str__(self) -> str:
         if self.temperature != 1:

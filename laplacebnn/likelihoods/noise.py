@@ -14,6 +14,9 @@ from laplacebnn.likelihoods.fisher import fisher_information
 from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.statistics import LossStatistics
 
+#: A start that suits standardised targets. A beta that is this very object was not given by the user.
+DEFAULT_BETA = 10.0
+
 
 @dataclass(frozen=True)
 class NoiseLikelihood(Likelihood):
@@ -23,10 +26,11 @@ class NoiseLikelihood(Likelihood):
     formulas need only sums.
     """
 
-    beta: Any = 10.0
+    beta: Any = DEFAULT_BETA
     error_is_linear_in_beta = False
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "beta_is_default", self.beta is DEFAULT_BETA)
         if self.may_lack_scatter and self.needs_sigma:
             object.__setattr__(self, "beta", math.inf)
             return

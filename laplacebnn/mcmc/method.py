@@ -14,7 +14,8 @@ from laplacebnn.core.serialize import loadable_option
 from laplacebnn.mcmc.chains import Chains
 from laplacebnn.mcmc.diagnostics import effective_size, folded_effective_size, r_hat
 from laplacebnn.mcmc.posterior import ChainDiagnostics, HMCPosterior
-from laplacebnn.model.log_joint import LogJoint, make_log_joint
+from laplacebnn.model.joints import make_log_joint
+from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.optimize.underfitting import check_fit
 from laplacebnn.optimize.whitening import Whitening, find_whitening
 

@@ -15,11 +15,17 @@ class BaseModel(Immutable, Stateful):
     """A space of unknowns to infer.
 
     The methods move through unconstrained *points*. `constrain` maps those to the *values* that the user sees.
-    For a `Model` both are the weight vector.
+    For a `Model` both are the weight vector, unless a named prior has a range.
     """
 
     #: Whether a posterior of this model can predict targets from inputs.
     has_predictive: bool
+    #: Whether a posterior's summary lists parameters by name.
+    has_named_parameters = False
+    #: Whether the user's own functions of those take numpy arrays.
+    uses_numpy = False
+    #: The reason, if there is one, why this model has no evidence.
+    why_no_evidence: str | None = None
 
     @property
     @abstractmethod
@@ -63,6 +69,10 @@ class BaseModel(Immutable, Stateful):
     def by_name(self, vector: Tensor) -> Any:
         """Split vectors [..., P] by the names of the unknowns. Where they have no names, return the vectors."""
         return vector
+
+    @abstractmethod
+    def named_values(self, values: Tensor) -> dict[str, Tensor]:
+        """Return the named parameters [S, ...] among values [S, dim]."""
 
     def constrain(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Return the values [S, dim] of points [S, unconstrained_dim], and the map's log determinant [S]."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from laplacebnn.core.checks import differ, ignore_vmap_warning
+from laplacebnn.core.checks import differ, ignore_vmap_warning, nearby
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.data.inputs import Inputs, count_rows
 from laplacebnn.model.last_layer import example_features, features
@@ -56,7 +56,9 @@ class BatchedNetwork:
     @torch.no_grad()
     def _vmap_agrees_with_loop(self, weights: Tensor, example_x: Inputs) -> bool:
         # Three vectors for the three example rows, since some batching rules go wrong only when those sizes match.
-        weights = torch.stack([weights, weights.roll(1), weights.roll(2)])
+        weights = (
+            nearby(weights) if self.network.is_formula else torch.stack([weights, weights.roll(1), weights.roll(2)])
+        )
         try:
             expected = self._by_loop(weights, example_x)
             found = self._by_vmap(weights, example_x)

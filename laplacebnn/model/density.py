@@ -36,13 +36,24 @@ class Density(BaseModel):
     factors : one sequence of coordinates per term, or a boolean matrix [terms, dim]
         The coordinates on which each term of the log density depends, for Rao-Blackwellisation. `log_prob` then
         returns the terms, [S, terms].
+    names : sequence of str, optional
+        A name for each coordinate, for tables, warnings and ArviZ. "theta[0]", "theta[1]" and so on make a vector.
+        By default the coordinates are the vector "z".
     """
 
     kind = "density"
     has_predictive = False
+    _names: tuple[str, ...] | None = None
 
     def __init__(
-        self, log_prob: Callable[[Tensor], Any], dim: int, *, init: Any = None, support: Any = None, factors: Any = None
+        self,
+        log_prob: Callable[[Tensor], Any],
+        dim: int,
+        *,
+        init: Any = None,
+        support: Any = None,
+        factors: Any = None,
+        names: Sequence[str] | None = None,
     ) -> None:
         if not callable(log_prob):
             raise TypeError(f"log_prob must be a function from [S, dim] to [S], not a {type(log_prob).__name__}.")
@@ -52,6 +63,7 @@ class Density(BaseModel):
         self.space = Support(support, int(dim))
         self.factors = None if factors is None else _read_factors(factors, self.dim)
         self._starts = self._read_init(init)
+        self._names = None if names is None else _read_names(names, self.dim)
 
     def _read_init(self, init: Any) -> Tensor:
         """Check `init`, and return its rows as points [n, unconstrained_dim]."""
@@ -104,6 +116,28 @@ class Density(BaseModel):
         """The starting points [n, unconstrained_dim]."""
         return self._starts.clone()
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The name of each coordinate."""
+        return self._names or tuple(f"z[{index}]" for index in range(self.dim))
+
+    @property
+    def has_named_parameters(self) -> bool:  # type: ignore[override]
+        return self._names is not None
+
+    def named_values(self, values: Tensor) -> dict[str, Tensor]:
+        columns = {name: index for index, name in enumerate(self.names)}
+        by_stem: dict[str, list[str]] = {}
+        for name in columns:
+            by_stem.setdefault(name.partition("[")[0], []).append(name)
+        named = {}
+        for stem, names in by_stem.items():
+            if names == [f"{stem}[{index}]" for index in range(len(names))]:
+                named[stem] = values[:, [columns[name] for name in names]]
+            else:
+                named |= {name: values[:, columns[name]] for name in names}
+        return named
+
     def has_same_points(self, other: BaseModel) -> bool:
         return isinstance(other, Density) and other.space is self.space
 
@@ -155,7 +189,7 @@ class Density(BaseModel):
         if self.discrete_ranges:
             offsets = torch.zeros_like(offsets)
         points = self._starts[:1] + offsets
-        arguments = {"log_prob": self.log_prob, "support": self.support, "factors": self.factors}
+        arguments = {"log_prob": self.log_prob, "support": self.support, "factors": self.factors, "names": self._names}
         return super().to_state() | {
             "dim": self.dim,
             "points": points,
@@ -190,6 +224,13 @@ class Density(BaseModel):
         saved = state["values"]
         tolerance = _CHECK_TOLERANCE * float(saved.nan_to_num(0, 0, 0).abs().max())
         return torch.allclose(self._fingerprint(points).to(saved), saved, rtol=0, atol=tolerance, equal_nan=True)
+
+
+def _read_names(names: Any, dim: int) -> tuple[str, ...]:
+    names = (names,) if isinstance(names, str) else tuple(names)
+    if len(names) != dim or not all(isinstance(name, str) for name in names) or len(set(names)) != dim:
+        raise ValueError(f"names must be {dim} different strings, one for each coordinate, but it is {names!r:.200}.")
+    return tuple(map(str, names))
 
 
 def _read_factors(factors: Any, dim: int) -> tuple[tuple[int, ...], ...]:

@@ -65,6 +65,7 @@ def _model_facts(model: Model) -> dict[str, Any]:
         "weights": crc32(model.weights, *module.parameters()),
         "likelihood": (type(model.likelihood).__name__, model.betas.tolist(), model.likelihood.parameter_values()),
         "prior": (model.groups, crc32(model.prior_precision, negated_prior_mean)),
+        "named priors": model.named_priors and float(model.named_priors.error(model.weights)),
     }
 
 
@@ -85,9 +86,12 @@ def _local_data(model: Model, source: Any) -> Any:
     try:
         # A loader draws random numbers and a rank without one does not, but all generators must stay in step.
         with seeded(cpu_generator().initial_seed(), model.function.device):
-            return None if source is None else Problem(model, source).data
+            problem = None if source is None else Problem(model, source)
     except NoRowsError:
         return None
+    if problem and problem.network.rows_interact:
+        raise ValueError("This model's rows affect each other, so they cannot be spread by Shard. Pass them whole.")
+    return problem and problem.data
 
 
 class _ShardInfo(NamedTuple):

@@ -1,6 +1,7 @@
 """A network, a likelihood and a prior: the one description on which every inference method runs."""
 
 import copy
+import dataclasses
 import glob
 import math
 from functools import cached_property
@@ -8,19 +9,24 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 from laplacebnn.core.devices import copy_to_device
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.serialize import PickleOnly, State, UserCode
-from laplacebnn.data.inputs import Inputs, as_tensor, check_finite, map_inputs
+from laplacebnn.core.torch_compat import own_parameters
+from laplacebnn.data.inputs import Inputs, as_tensor, check_finite, map_inputs, tensors_of
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.gaussian import Gaussian
+from laplacebnn.likelihoods.noise import DEFAULT_BETA
 from laplacebnn.model.base import BaseModel
+from laplacebnn.model.formula import FormulaNetwork, as_network
 from laplacebnn.model.last_layer import last_registered_layer, last_run_layers
+from laplacebnn.model.named_priors import NamedPriors, priors_from_state, priors_to_state
 from laplacebnn.model.network import Network, copy_module
 from laplacebnn.model.network_state import network_state, restore_network
-from laplacebnn.model.prior import Groups, Prior, find_groups, find_mean, matching_parameters
+from laplacebnn.model.prior import Groups, Prior, find_groups, find_mean, find_named, matching_parameters
 from laplacebnn.model.subsets import FreeEntries, free_entries, kept_indices
 
 
@@ -49,6 +55,8 @@ class Model(BaseModel):
     has_predictive = True
     likelihood: Likelihood
     prior: Prior
+    #: The degrees of freedom of beta, if it is an estimate whose uncertainty VI, SVGD and HMC are to allow for.
+    noise_dof = math.inf
 
     @differentiable()
     def __init__(self, network: nn.Module, likelihood: Likelihood | None = None, prior: Prior | None = None):
@@ -59,15 +67,19 @@ class Model(BaseModel):
         _check_type("prior", self.prior, Prior, "lb.Prior(alpha=1.0)")
         #: Whether the network came in a DistributedDataParallel, under which rank 0's buffers stand for all.
         self.replicated = isinstance(network, DistributedDataParallel) and network.broadcast_buffers
-        self._function = Network(copy_module(network)).with_classes_last(self.likelihood.class_dim or -1)
+        self._function = as_network(copy_module(network)).with_classes_last(self.likelihood.class_dim or -1)
         self._columns: tuple[str, ...] | None = None
         self._example: Inputs | None = None
         self._guess: _LastLayerGuess | None = None
         self._lay_out_prior()
+        if self._named is not None:
+            self._named.check_start(self._weights)
 
     def _lay_out_prior(self) -> None:
-        """Find each weight's group and prior mean."""
-        self._grouping = find_groups(self.prior.groups, self._function)
+        """Find each weight's group and prior mean, or its named prior."""
+        named = find_named(self.prior.parameters, self._function)
+        self._named = NamedPriors(named, self.dim) if named else None
+        self._grouping = find_groups(self.prior.groups, self._function, named)
         self._mean = find_mean(self.prior.mean, self._function)
         self._check_alpha()
 
@@ -147,10 +159,13 @@ class Model(BaseModel):
             if not isinstance(prior, Prior):
                 raise TypeError(f"prior must be a lb.Prior, but it is {prior!r}.")
             changes["prior"] = prior
-        if alpha is not None:
+        if alpha is not None and (self.groups or prior is not None or torch.as_tensor(alpha).numel()):
+            if not (self.groups or prior):
+                raise ValueError("Every parameter of this model has a prior of its own, so it has no alpha.")
             changes["prior"] = (prior or self.prior).with_alpha(alpha)
         if beta is not None:
             changes["likelihood"] = self.likelihood.with_beta(beta)
+            changes["noise_dof"] = math.inf
         model = self._with(**changes)
         if prior is None:
             model._check_alpha()
@@ -161,6 +176,9 @@ class Model(BaseModel):
     def with_likelihood(self, likelihood: Likelihood) -> "Model":
         """Return this model with the same kind of likelihood at other values of its parameters."""
         return self._with(likelihood=likelihood)
+
+    def with_noise_dof(self, dof: float) -> "Model":
+        return self._with(noise_dof=dof)
 
     def _with(self, **attributes: Any) -> "Model":
         """Return a shallow copy with these attributes, and without the cache that depends on them."""
@@ -197,7 +215,7 @@ class Model(BaseModel):
         return "_weights" in vars(self) and not torch.equal(self._weights, self._function.starting_weights())
 
     def _restricted(self, free: FreeEntries) -> "Model":
-        network = Network(self.to_module(), free) if self._has_new_weights() else self._function.with_free(free)
+        network = as_network(self.to_module(), free) if self._has_new_weights() else self._function.with_free(free)
         model = self._with(
             _function=network.with_classes_last(self._function.class_dim),
             _weights=network.starting_weights(),
@@ -211,8 +229,12 @@ class Model(BaseModel):
         """Return the prior under which the free weights of `subset` keep their precisions and means."""
         kept = kept_indices(self._function, subset)
         groups = self.prior.groups
+        free = {parameter.name for parameter in subset.slices}
+        named = {
+            p.name: prior for p, prior in find_named(self.prior.parameters, self._function).items() if p.name in free
+        }
         if not isinstance(groups, str):
-            free = {parameter.name for parameter in subset.slices}
+            free -= set(named)
             patterns = {
                 group: [
                     glob.escape(p.name) for p in matching_parameters(self._function.slices, wanted) if p.name in free
@@ -222,9 +244,10 @@ class Model(BaseModel):
             groups = {group: names for group, names in patterns.items() if names}
         alpha = self.prior.alpha
         if isinstance(alpha, tuple):
-            grouping = find_groups(groups, subset)
-            alpha = self.alpha.new_empty(len(grouping.names)).index_copy_(0, grouping.index, self.prior_precision[kept])
-        return Prior(alpha, groups=groups, mean=0.0 if self._mean is None else self._mean[kept])
+            grouping = find_groups(groups, subset, find_named(named, subset))
+            by_group = self.alpha.new_empty(len(grouping.names) + 1)
+            alpha = by_group.index_copy_(0, grouping.index, self.prior_precision[kept])[:-1].tolist() or 1.0
+        return Prior(alpha, groups=groups, mean=0.0 if self._mean is None else self._mean[kept], parameters=named)
 
     def with_last_layer_confirmed(self, example_inputs: Inputs) -> "Model":
         """Run the network to see which layer is last, and return this model with "last_layer" meaning that one."""
@@ -279,7 +302,9 @@ class Model(BaseModel):
 
     @cached_property
     def prior_precision(self) -> Tensor:
-        """The alpha of each weight, [P]."""
+        """The alpha of each weight, [P]. It is 0 where there is a named prior."""
+        if self._named is not None:
+            return functional.pad(self.alpha, (0, 1))[self._grouping.index]
         if len(self.groups) == 1:
             return self.alpha.expand(self.dim)
         return self.alpha[self._grouping.index]
@@ -294,7 +319,15 @@ class Model(BaseModel):
         return weights if self._mean is None else weights - self._mean
 
     def at_point(self, point: Tensor) -> Any:
-        return self.replace(weights=point)
+        return self.replace(weights=self.constrain(point[None])[0][0])
+
+    def for_inputs(self, x: Inputs, columns: tuple[str, ...] | None) -> "Model":
+        """Return this model with what a formula shows of itself on the training inputs."""
+        if not self._function.is_formula:
+            return self
+        for tensor in tensors_of(x):
+            check_finite(tensor, "x", 0, columns)
+        return self._with(_function=self._function.for_inputs(self._weights, x))
 
     def bind(self, likelihood: Likelihood, columns: tuple[str, ...] | None, x: Inputs) -> "Model":
         """Return this model with the likelihood, column names and input shapes that its data showed."""
@@ -319,12 +352,78 @@ class Model(BaseModel):
 
     @property
     def description(self) -> str:
-        return f"a {type(self._function.module).__name__} with a {type(self.likelihood).__name__} likelihood"
+        article = "the curve" if self._function.is_formula else "a"
+        return f"{article} {self._function.name} with a {type(self.likelihood).__name__} likelihood"
 
     def __repr__(self) -> str:
         groups = "1 group" if len(self.groups) == 1 else f"{len(self.groups)} groups"
-        network = type(self._function.module).__name__
-        return f"Model({network}, {self.dim:,} weights in {groups}, {self.likelihood!r})"
+        parts = [self._function.name]
+        if self.groups:
+            parts.append(f"{self.dim if self._named is None else len(self._named.others):,} weights in {groups}")
+        if self._named is not None:
+            parts.append(f"parameters {[prior.name for prior in self._named.priors]}")
+        return f"Model({', '.join(parts)}, {self.likelihood!r})"
+
+    # Named parameters
+
+    @property
+    def named_priors(self) -> NamedPriors | None:
+        return self._named
+
+    @property
+    def has_named_parameters(self) -> bool:  # type: ignore[override]
+        return self._named is not None
+
+    @property
+    def why_no_evidence(self) -> str | None:  # type: ignore[override]
+        if self._named is None or not self._named.improper:
+            return None
+        names = ", ".join(map(repr, self._named.improper))
+        return f"The evidence is undefined under the flat prior of {names}. Give a distribution, or two bounds."
+
+    @property
+    def uses_numpy(self) -> bool:  # type: ignore[override]
+        return isinstance(self._function, FormulaNetwork) and self._function.module.uses_numpy
+
+    def named_values(self, values: Tensor) -> dict[str, Tensor]:
+        if self._named is None:
+            raise ValueError(
+                "This model has no named parameters. Name some with lb.Prior(parameters=), or use std() or sample() "
+                "for a network's weights."
+            )
+        return self.of_named_entries(values[:, self._named.indices])
+
+    def of_named_entries(self, entries: Tensor) -> dict[str, Tensor]:
+        """Split the named parameters' entries [S, K] by name. A formula's fixed parameters are among the results."""
+        assert self._named is not None
+        values = self._named.by_name(entries)
+        if not self._function.is_formula:
+            return values
+        with self._function.use_weights(self._weights):
+            everything = dict(own_parameters(self._function.module))
+        return {name: values.get(name, own.expand(len(entries), *own.shape)) for name, own in everything.items()}
+
+    @property
+    def is_unconstrained(self) -> bool:
+        return self._named is None or self._named.sampling.is_identity
+
+    @property
+    def unconstrained_dim(self) -> int:
+        return self.dim if self._named is None else len(self._named.others) + self._named.sampling.size
+
+    def has_same_points(self, other: BaseModel) -> bool:
+        # A Laplace posterior's covariance is that of the weights, whatever their ranges.
+        return self.is_unconstrained and other.is_unconstrained
+
+    def constrain(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        if self._named is None or self.is_unconstrained:
+            return super().constrain(points)
+        return self._named.constrain(points)
+
+    def unconstrain(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        if self._named is None or self.is_unconstrained:
+            return super().unconstrain(values)
+        return self._named.unconstrain(values)
 
     # Saving
 
@@ -332,6 +431,13 @@ class Model(BaseModel):
         state = super().to_state() | network_state(self._function, self._weights, self._example)
         state |= self.likelihood.to_state()
         state |= {"prior": self.prior, "columns": self._columns, "replicated": PickleOnly(self.replicated)}
+        if self.prior.parameters:
+            state["prior"] = dataclasses.replace(self.prior, parameters=None)
+            state["named"] = {
+                "priors": priors_to_state(self.prior.parameters),
+                "noise_dof": self.noise_dof,
+                "default_beta": self.likelihood.beta_is_default,
+            }
         if self._guess is not None:
             can_correct = self._guess.can_correct and not self._has_new_weights()
             state["guess"] = PickleOnly((self._guess.unrestricted.to_state(), can_correct))
@@ -341,8 +447,14 @@ class Model(BaseModel):
     def from_state(cls, state: State, user_code: UserCode) -> Self:
         model = object.__new__(cls)
         model._function = restore_network(state, user_code)
-        model.likelihood = Likelihood.from_state(state, user_code)
-        model.prior = state["prior"]
+        likelihood = Likelihood.from_state(state, user_code)
+        prior = state["prior"]
+        if named := state.get("named"):
+            prior = dataclasses.replace(prior, parameters=priors_from_state(named["priors"], user_code))
+            likelihood = likelihood.with_beta(DEFAULT_BETA) if named["default_beta"] else likelihood
+            vars(model)["noise_dof"] = float(named["noise_dof"])
+        model.likelihood = likelihood
+        model.prior = prior
         model.replicated = state.get("replicated", False)
         model._columns = state["columns"]
         model._example = state["example"]

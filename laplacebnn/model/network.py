@@ -134,7 +134,12 @@ class Network:
         The names of the parameters that required grad in the user's module.
     class_dim : int
         The axis of the module's output that is moved to the end.
+    rows_interact : bool
+        Whether a row's output depends on the other rows, so that the user's batches must stay whole.
     """
+
+    is_formula = False
+    rows_interact = False
 
     def __init__(self, module: nn.Module, free: Mapping[str, Tensor | None] | None = None) -> None:
         _check_module(module)
@@ -175,6 +180,14 @@ class Network:
             network.slices = _find_slices(self.module, free)
         network.size = network.slices[-1].span.stop
         return network
+
+    def for_inputs(self, weights: Tensor, x: Inputs) -> "Network":
+        """Return a network that shares this module, and suits these training inputs."""
+        return self
+
+    @property
+    def name(self) -> str:
+        return type(self.module).__name__
 
     @property
     def device(self) -> torch.device:

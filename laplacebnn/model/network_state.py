@@ -13,21 +13,27 @@ from laplacebnn.core.serialize import (
     user_object,
 )
 from laplacebnn.data.inputs import Inputs, map_inputs, row_size
+from laplacebnn.model.formula import Formula, FormulaNetwork, as_network, check_argument_names
 from laplacebnn.model.mlp import build_layers, describe_layers
 from laplacebnn.model.network import Network, copy_module
 
 #: The most inputs in a row on which a rebuilt perceptron's outputs are checked.
 LARGEST_CHECKED_ROW = 10_000
+#: The rows on which a formula's outputs are checked.
+FORMULA_ROWS = 97
+#: What a fit learns about how to call a formula.
+_CALLING_CONVENTION = ("row_shape", "casts_integers", "rows_interact")
 
 
 def network_state(network: Network, weights: Tensor, example: Inputs | None) -> State:
     """Return the state of `network` at `weights`. `example` has the shapes and dtypes of its inputs."""
     module = network.to_module(weights)
     layers = describe_layers(module)
-    return {
-        "name": type(module).__name__,
+    formula = {"formula": _formula_state(network)} if isinstance(network, FormulaNetwork) else {}
+    return formula | {
+        "name": network.name,
         "layers": layers,
-        "net": PickleOnly(module if layers is None else None),
+        "net": PickleOnly(module if layers is None and not formula else None),
         # With the module's own tensors, a pickle stores each only once.
         "state": module.state_dict(keep_vars=True),
         "double": network.dtype == torch.float64,
@@ -36,6 +42,14 @@ def network_state(network: Network, weights: Tensor, example: Inputs | None) -> 
         "class_dim": network.class_dim,
         "example": example,
         "fingerprint": _fingerprint(network, weights, example),
+    }
+
+
+def _formula_state(network: FormulaNetwork) -> State:
+    return {
+        "function": PickleOnly(network.module.function),
+        "numpy": network.module.uses_numpy,
+        "calls": {name: getattr(network, name) for name in _CALLING_CONVENTION},
     }
 
 
@@ -48,18 +62,23 @@ def restore_network(state: State, user_code: UserCode) -> Network:
         raise ValueError(f"net= is not the network that was saved: {min(missing)} is not a parameter of its own.")
     for name, parameter in parameters.items():
         parameter.requires_grad_(name in state["trainable"])
-    network = Network(module, state["free"]).with_classes_last(state["class_dim"])
+    network = as_network(module, state["free"]).with_classes_last(state["class_dim"])
+    if "formula" in state:
+        vars(network).update({name: state["formula"]["calls"][name] for name in _CALLING_CONVENTION})
     # No tensor vouches for the size of the example's rows, so a large one is run only to check the user's own module.
     is_rebuilt = user_code.get("net") is None and bool(state["layers"])
     if state["fingerprint"] is not None and not (is_rebuilt and row_size(state["example"]) > LARGEST_CHECKED_ROW):
         found = _fingerprint(network, network.starting_weights(), state["example"])
         if not matches_saved(state["fingerprint"], found):
-            raise ValueError("net= is not the network that was saved: with the same weights it gives other outputs.")
+            what = "function= is not the function" if "formula" in state else "net= is not the network"
+            raise ValueError(f"{what} that was saved: with the same weights it gives other outputs.")
     return network
 
 
 def _empty_module(state: State, user_code: UserCode) -> nn.Module:
     """Return a module for the saved weights: a rebuilt multilayer perceptron, or a copy of the user's own."""
+    if "formula" in state:
+        return _empty_formula(state, user_code)
     if user_code.get("net") is None and state["layers"]:
         shapes = [layer[:2] for layer in state["layers"] if not isinstance(layer, str)]
         check_claimed_size(sum(max(inputs, 1) * max(outputs, 0) for inputs, outputs in shapes), state["state"])
@@ -68,18 +87,38 @@ def _empty_module(state: State, user_code: UserCode) -> nn.Module:
     return copy_module(net)
 
 
+def _empty_formula(state: State, user_code: UserCode) -> Formula:
+    net = user_code.get("net")
+    if isinstance(net, Formula):
+        function = net.function
+    else:
+        function = user_object(state["formula"], user_code, "function", f"the curve's function, {state['name']},")
+    check_argument_names(function, list(state["state"]))
+    parameters = {name: nn.Parameter(torch.zeros_like(value)) for name, value in state["state"].items()}
+    return Formula(function, parameters, state["formula"]["numpy"])
+
+
 @torch.no_grad()
 def _fingerprint(network: Network, weights: Tensor, example: Inputs | None) -> Tensor | None:
-    """Return the output on two made-up rows, which tells apart networks that have the same parameters."""
+    """Return the output on made-up rows, which tells apart networks that have the same parameters."""
+    rows = FORMULA_ROWS if network.is_formula else 2
 
     def made_up(like: Tensor) -> Tensor:
-        counter = torch.arange(2 * like.shape[1:].numel(), device=like.device).view(2, *like.shape[1:])
-        values = counter.double().square().sin() if like.is_floating_point() else torch.ones_like(counter)
-        return values.to(like.dtype)
+        counter = torch.arange(rows * like.shape[1:].numel(), device=like.device).view(rows, *like.shape[1:])
+        values = counter.double().square().sin()
+        if network.is_formula:  # it may be flat near 0, or undefined below, so the rows span many positive sizes
+            if network.rows_interact:  # it may be a solver, which would take for ever over such a span
+                return (1 + counter / rows).to(like.dtype)
+            values = torch.logspace(-12, 12, rows, dtype=values.dtype, device=like.device).view(
+                -1, *[1] * (like.ndim - 1)
+            ) * (1.5 + values)
+        return values.to(like.dtype) if like.is_floating_point() else torch.ones_like(counter, dtype=like.dtype)
 
     if example is None:
         return None
     try:
-        return network(weights, map_inputs(made_up, example)).flatten()[:1000]
+        output = network(weights, map_inputs(made_up, example)).flatten()[:1000]
     except Exception:  # a network may refuse such inputs in any way
         return None
+    # A formula's largest values must not set the tolerance for all.
+    return output.sign() * output.abs().clamp(1e-100, 1e100).log() if network.is_formula else output

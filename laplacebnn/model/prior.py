@@ -1,8 +1,8 @@
-"""The Gaussian prior over the weights, and the groups of weights that share a precision."""
+"""The prior over the weights, and the groups of weights that share a precision."""
 
 import copy
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from laplacebnn.core.errors import check_choice, positive_values
-from laplacebnn.core.serialize import loadable_option
+from laplacebnn.core.serialize import SAVED_IF_SET, loadable_option
 from laplacebnn.data.inputs import as_tensor, check_finite
+from laplacebnn.model.named_priors import check_prior_type
 from laplacebnn.model.network import Network, ParameterSlice
 
 #: The most parameter names that an error message lists.
@@ -35,12 +36,17 @@ class Prior:
         parameter in exactly one group.
     mean : float, vector [P], module, or dict of parameter names to tensors
         The mean, such as pretrained weights. Parameters that a module or dict lacks have a mean of 0.
+    parameters : dict, optional
+        Priors of their own for some parameters, by name or pattern: each a continuous `torch.distributions` object, or
+        None for a flat one. These parameters belong to no group, and their priors stay as given. A posterior lists
+        them in `parameters()`. Laplace then needs the full structure.
     """
 
     alpha: Any = 1.0
     _: KW_ONLY
     groups: str | Mapping[str, str | Sequence[str]] = "all"
     mean: Any = field(default=0.0, repr=False)
+    parameters: Mapping[str, Any] | None = field(default=None, repr=False, metadata=SAVED_IF_SET)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mean", _copy_mean(self.mean))
@@ -50,6 +56,12 @@ class Prior:
             object.__setattr__(self, "groups", groups)
         else:
             check_choice("groups", self.groups, ("all", "layer", "tensor", "ard"), "or a dict of patterns")
+        if self.parameters is not None:
+            if not isinstance(self.parameters, Mapping):
+                raise TypeError('parameters must be a dict of priors by name, such as {"gain": None}.')
+            for name, prior in self.parameters.items():
+                check_prior_type(repr(name), prior)
+            object.__setattr__(self, "parameters", dict(self.parameters) or None)
 
     def with_alpha(self, alpha: Any) -> "Prior":
         """Return a prior with the same groups and mean, and this alpha."""
@@ -108,18 +120,22 @@ class Groups:
         The number of each weight's group.
     n_inputs : int
         How many groups belong to ARD's input columns. They come first.
+    has_outsiders : bool
+        Whether some weights have named priors, and so no group. Their number is G.
     """
 
     names: tuple[str, ...]
     index: Tensor
     n_inputs: int = 0
+    has_outsiders: bool = False
 
     def sum(self, per_weight: Tensor) -> Tensor:
         """Sum a vector [P] within each group, which gives [G] in float64."""
-        if len(self.names) == 1:
+        if len(self.names) == 1 and not self.has_outsiders:
             return per_weight.sum(dtype=torch.float64).reshape(1)
         # On the CPU, because a GPU adds in no fixed order, so that runs and ranks would differ.
-        return torch.bincount(self.index.cpu(), per_weight.double().cpu(), len(self.names)).to(per_weight.device)
+        sums = torch.bincount(self.index.cpu(), per_weight.double().cpu(), len(self.names))
+        return sums[: len(self.names)].to(per_weight.device)
 
 
 def as_patterns(patterns: str | Sequence[str]) -> tuple[str, ...]:
@@ -142,11 +158,25 @@ def matching_parameters(parameters: Sequence[ParameterSlice], patterns: Sequence
     return [parameter for parameter in parameters if parameter in found]
 
 
-def find_groups(groups: str | Mapping[str, Any], network: Network) -> Groups:
-    """Assign each of the network's free weights to a group, as a prior's `groups` option says."""
-    if groups == "all":
+def find_named(priors: Mapping[str, Any] | None, network: Network) -> dict[ParameterSlice, Any]:
+    """Return the prior of each parameter that a prior's `parameters` option names, in the network's order."""
+    found = {}
+    for pattern, prior in (priors or {}).items():
+        exact = [parameter for parameter in network.slices if pattern in parameter.names]
+        for parameter in exact or matching_parameters(network.slices, [pattern]):
+            if parameter in found:
+                raise ValueError(f"The parameter {parameter.name!r} matches two entries of `parameters`. Keep one.")
+            if parameter.index is not None:
+                raise ValueError(f"{parameter.name!r} has a named prior, so all or none of its entries must be free.")
+            found[parameter] = prior
+    return {parameter: found[parameter] for parameter in network.slices if parameter in found}
+
+
+def find_groups(groups: str | Mapping[str, Any], network: Network, named: Collection[ParameterSlice] = ()) -> Groups:
+    """Assign each free weight that has no `named` prior to a group, as a prior's `groups` option says."""
+    if groups == "all" and not named:
         return Groups(("all",), torch.zeros((), dtype=torch.int64, device=network.device).expand(network.size))
-    parameters = network.slices
+    parameters = [parameter for parameter in network.slices if parameter not in named]
     index = torch.zeros(network.size, dtype=torch.int64, device=network.device)
     input_names: list[str] = []
     if groups == "ard":
@@ -157,7 +187,9 @@ def find_groups(groups: str | Mapping[str, Any], network: Network) -> Groups:
     for number, group in enumerate(members.values(), start=len(input_names)):
         for parameter in group:
             index[parameter.span] = number
-    return Groups((*input_names, *members), index, n_inputs=len(input_names))
+    for parameter in named:
+        index[parameter.span] = len(input_names) + len(members)
+    return Groups((*input_names, *members), index, n_inputs=len(input_names), has_outsiders=bool(named))
 
 
 def _first_matrix(parameters: list[ParameterSlice]) -> ParameterSlice:
@@ -182,6 +214,8 @@ def _group_parameters(
     """Return the parameters in each group, by the group's name."""
     if isinstance(groups, Mapping):
         return _group_by_patterns(groups, parameters)
+    if groups == "all":
+        return {"all": parameters} if parameters else {}
     if groups != "layer":
         return {parameter.name: [parameter] for parameter in parameters}
     members: dict[str, list[ParameterSlice]] = {}

@@ -87,29 +87,31 @@ class Problem:
         data.columns = data.columns or columns
         check_columns(model, data.columns)
 
+        model = model.for_inputs(data.first.x, data.columns)
+        whole = data.keeps_batches = model.function.rows_interact
         cast, output = find_input_cast(model.function, model.weights, data.first.x)
-        example_inputs = cast(example_rows(data.first.x))
+        example_inputs = cast(example_rows(data.first.x, whole))
         model = model.with_last_layer_confirmed(example_inputs)
         model = model.bind(model.likelihood.bind(output, values_of(data.first.y)), data.columns, example_inputs)
         if model.function.class_dim != -1:
             output = model.function(model.weights, example_inputs)
         data.prepare = _PrepareBatch(cast, model.likelihood, output, data.columns)
-        first = data.prepare(data.first.take(slice(64)), 0)
+        first = data.example_rows(64)
 
         self.model = model
         self.network = model.function
         self.data: BaseData = data
-        self.example_batch = Batch(
-            example_rows(first.x), mapped(lambda tensor: tensors_of(example_rows(tensor))[0], first.y)
-        )
+        example_y = mapped(lambda tensor: tensors_of(example_rows(tensor, whole))[0], first.y)
+        self.example_batch = Batch(example_rows(first.x, whole), example_y)
         self.example_output = output
         model.likelihood.parameter_values()  # refuses those that are not positive
         model.likelihood.check_shapes(output, values_of(self.example_batch.y))
         model.likelihood.check_curvature(output, values_of(self.example_batch.y))
         self.network_info = trace_network(model.function, model.weights, self.example_batch.x)
-        sample = data.example_rows(sample_size(model.function, self.row_numel))
-        check_rows_independent(model.function, model.weights, sample.x)
-        check_labels_shifted(model, sample)
+        if not (whole or model.function.is_formula):
+            sample = data.example_rows(sample_size(model.function, self.row_numel))
+            check_rows_independent(model.function, model.weights, sample.x)
+            check_labels_shifted(model, sample)
         if self.network_info.outputs_probabilities and model.likelihood.is_classification:
             warn("The network ends in a softmax or sigmoid, but logits are expected. Remove that last step.")
 
@@ -162,6 +164,8 @@ class Problem:
     @cached_property
     def linear(self) -> bool:
         """Whether the outputs are linear in the free weights, as a second difference along one direction shows."""
+        if not self.model.groups:  # a step could leave a parameter's range, and nothing depends on the answer
+            return False
         weights = self.model.weights
         step = fixed_noise(weights, len(weights))
         with torch.no_grad():
@@ -170,6 +174,11 @@ class Problem:
         second_difference = (ahead + behind - 2 * self.example_output).abs().max()
         size = max(ahead.abs().max(), behind.abs().max())
         return bool(second_difference <= torch.finfo(weights.dtype).eps ** 0.6 * size)
+
+    @property
+    def has_hidden_units(self) -> bool:
+        """Whether this is a nonlinear network, with its symmetries and many modes, and not a formula."""
+        return bool(self.model.groups) and not self.linear
 
     @cached_property
     def perceptron(self) -> Perceptron | None:
@@ -197,7 +206,7 @@ class Problem:
 
         It takes a pass over the data, without the network. One-shot data gives rows of its first batch.
         """
-        if self.data.one_shot:
+        if self.data.one_shot or self.network.rows_interact:
             return [self.data.example_rows(count)]
         share = count / self.data.rows
 
@@ -213,7 +222,8 @@ class Problem:
         if not batches or any(row_shapes(batch) != row_shapes(batches[0]) for batch in batches):
             return None
         batch = concatenate(batches)
-        pieces = torch.arange(len(batch.y), device=weights.device).split(batch_rows(self.row_numel, weights.device))
+        step = len(batch.y) if self.network.rows_interact else batch_rows(self.row_numel, weights.device)
+        pieces = torch.arange(len(batch.y), device=weights.device).split(step)
         with torch.no_grad():
             return batch, torch.cat([self.network(weights, batch.take(rows).x) for rows in pieces])
 

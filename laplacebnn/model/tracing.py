@@ -25,8 +25,10 @@ EXAMPLE_ROWS = 3
 _MAX_NAMES_SHOWN = 4
 
 
-def example_rows(x: Inputs) -> Inputs:
-    """Return the first `EXAMPLE_ROWS` rows of `x`, detached. If `x` has fewer, its rows repeat."""
+def example_rows(x: Inputs, whole: bool = False) -> Inputs:
+    """Return the first `EXAMPLE_ROWS` rows of `x`, or the `whole` of it, detached. Too few rows are repeated."""
+    if whole:
+        return map_inputs(Tensor.detach, x)
     rows = [row % count_rows(x) for row in range(EXAMPLE_ROWS)]
     return map_inputs(Tensor.detach, take_rows(x, rows))
 
@@ -72,9 +74,9 @@ def find_input_cast(network: Network, weights: Tensor, x: Inputs) -> tuple[Input
     for input_cast in _candidate_casts(network, x):
         try:
             with torch.no_grad():
-                example_x = input_cast(example_rows(x))
+                example_x = input_cast(example_rows(x, network.rows_interact))
                 output = network(weights, example_x)
-                if tensors_of(example_x)[0].ndim == 1:
+                if tensors_of(example_x)[0].ndim == 1 and not network.rows_interact:
                     # Try another length too, since a vector of three rows could pass for one row of three columns.
                     network(weights, take_rows(example_x, slice(2)))
                 return input_cast, output
@@ -211,9 +213,11 @@ def _trace(network: Network, leaves: list[Tensor], example_x: Inputs) -> _Trace:
             if not isinstance(module, torch.jit.ScriptModule):
                 hooks.enter_context(module.register_forward_hook(record))
         output = network.run(example_x)
+    if network.is_formula:  # no hook sees inside it, and it has a few operations for each parameter
+        saved_sizes = [4 * len(network.slices) * output.numel()]
     # The graph keeps every activation that needs a gradient. Of the others, one input and one output exist at a time.
     numel = max(output.numel(), sum(saved_sizes) + 2 * max(temporary_sizes))
-    return _Trace(output, modules, numel // EXAMPLE_ROWS + 1)
+    return _Trace(output, modules, numel // len(output) + 1)
 
 
 def _sort_by_last_run(network: Network, layers: Iterable[str], modules_run: list[nn.Module]) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from laplacebnn.optimize.adam import Adam
 from laplacebnn.optimize.base import Optimizer
 from laplacebnn.optimize.gauss_newton import CG
 from laplacebnn.optimize.lbfgs import LBFGS
+from laplacebnn.optimize.least_squares import LevenbergMarquardt
 
 OPTIMIZERS = {"cg": CG(), "lbfgs": LBFGS(), "adam": Adam()}
 
@@ -19,6 +20,10 @@ def check_optimizer(option: Any) -> None:
 
 def as_optimizer(option: str | Optimizer, problem: Problem) -> Optimizer:
     """Return the object that `Laplace(optimizer=option)` stands for on this problem."""
+    if not problem.model.groups:
+        if option != "auto":
+            raise ValueError('A curve has its own search, which suits parameters in any units. Use optimizer="auto".')
+        return LevenbergMarquardt()
     if isinstance(option, Optimizer):
         return option
     if option == "auto":

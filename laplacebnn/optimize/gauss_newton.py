@@ -153,7 +153,11 @@ class GaussNewtonState(OptimizerState):
         damping = (floor * alpha).clamp_(min=self.damping)
         if not (self.damping or floor):
             return damping, quadratic.precision
-        return damping, quadratic.curvature.factor(alpha + damping, quadratic.curvature_scale)
+        if named := quadratic.model.named_priors:
+            # A named parameter is in the user's units, so its step is damped in proportion to its size.
+            sizes = quadratic.model.weights.abs().maximum(self.objective.problem.model.weights.abs())[named.indices]
+            damping[named.indices] /= sizes.where(sizes > 0, 1).square()
+        return damping, quadratic.factor(alpha + damping)
 
     def _damped_step(self, quadratic: LocalQuadratic, gradient: Tensor, floor: float) -> _DampedStep:
         damping, precision = self._damped_precision(quadratic, floor)
@@ -170,7 +174,8 @@ class GaussNewtonState(OptimizerState):
     ) -> Tensor:
         """Return (beta H + diag(diagonal))^-1 g for the whole Gauss-Newton H, which the structure may not keep."""
         is_exact = self.objective.holds_whole_ggn(quadratic) and not self.matrix_free
-        if is_exact and not self.objective.linear:  # the first step of conjugate gradients would be the last
+        # The first step of conjugate gradients would be the last. Only the factorisation has the named priors in it.
+        if (is_exact and not self.objective.linear) or quadratic.model.named_priors is not None:
             return preconditioner.solve(gradient[None])[0]
         with self.objective.ggn_matvec(quadratic, self.matrix_free) as matvec:
             return conjugate_gradients(
@@ -193,7 +198,7 @@ class GaussNewtonState(OptimizerState):
             if predicted_decrease <= rounding:
                 return start.point - step, precision
             actual_decrease = start.value - self.objective.value(model, start.point - step)
-            self.damping = float(damping.min())
+            self.damping = float((damping if model.named_priors is None else damping[model.named_priors.others]).min())
             if actual_decrease > 0:
                 if actual_decrease > 0.75 * predicted_decrease:
                     self.damping *= 1 / 3

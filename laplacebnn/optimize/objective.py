@@ -1,16 +1,21 @@
 """The error E (PRML 5.176) and its derivatives, as an optimiser sees them."""
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.products import Matvec, curvature_product
 from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.curvature.structures.square_root import triangular
 from laplacebnn.curvature.types import GGN
 from laplacebnn.data.batch import Batch
+from laplacebnn.likelihoods.terms import terms_of
 from laplacebnn.model.model import Model
 
 
@@ -62,9 +67,15 @@ class Objective:
 
     def _prior_term(self, model: Model, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Return the prior's term of E, and its gradient."""
+        if model.named_priors is not None and not model.groups:
+            return model.named_priors.error_and_grad(weights)
         offset = model.offset(weights)
         gradient = model.prior_precision * offset
-        return gradient.dot(offset) / 2, gradient
+        error = gradient.dot(offset) / 2
+        if model.named_priors is None:
+            return error, gradient
+        named_error, named_gradient = model.named_priors.error_and_grad(weights)
+        return error + named_error, gradient + named_gradient
 
     def value(self, model: Model, weights: Tensor) -> float:
         statistics = self.problem.statistics(model.likelihood, weights)
@@ -74,6 +85,29 @@ class Objective:
         log_likelihood, gradient = self.problem.sum(partial(self.problem.value_and_grad, model.likelihood, weights))
         prior_error, prior_gradient = self._prior_term(model, weights)
         return float(prior_error - log_likelihood), prior_gradient.sub_(gradient)
+
+    def linearise(self, model: Model, weights: Tensor) -> tuple[float, float, Tensor, Tensor]:
+        """Return E, the size of the numbers that it is rounded among, its gradient, and R with R'R = beta H.
+
+        It takes one pass, with the whole Jacobian of each batch, so it suits few weights.
+        """
+
+        def term(batch: Batch) -> list[Any]:
+            terms = terms_of(model.likelihood, batch.y)
+            output, jacobian = self._ggn_operator.jacobians.dense(weights, batch.x)
+            log_probs = terms.log_prob(output).double()
+            if not log_probs.sum().isfinite():
+                return [weights.new_full((2,), math.inf), torch.zeros_like(weights), [weights.diag()]]
+            score = terms.score(output).flatten().double()
+            magnitude = score.abs() @ output.flatten().abs().double() + log_probs.abs().sum()
+            rows = (terms.directions(output).double() @ jacobian).flatten(0, 1)
+            return [torch.stack([-log_probs.sum(), magnitude]), score @ jacobian.flatten(0, 1), [triangular(rows)]]
+
+        sums, gradient, roots = self.problem.sum(term, copies=1 + len(weights) // len(model.function.slices))
+        error, magnitude = sums.tolist()
+        prior_error, prior_gradient = self._prior_term(model, weights)
+        root = roots[0] if len(roots) == 1 else triangular(torch.cat(roots))
+        return error + float(prior_error), magnitude + abs(float(prior_error)), prior_gradient - gradient, root
 
     def minibatch_grad(self, model: Model, weights: Tensor, minibatches: Iterator[Batch]) -> Tensor:
         """Return an unbiased estimate of the gradient, from the next minibatch."""

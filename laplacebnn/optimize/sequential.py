@@ -10,6 +10,7 @@ from torch import Tensor
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.products import Matvec
 from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.curvature.structures.square_root import SquareRootCurvature
 from laplacebnn.likelihoods.statistics import LossStatistics
 from laplacebnn.model.model import Model
 from laplacebnn.optimize.objective import Objective
@@ -29,7 +30,19 @@ class SequentialObjective(Objective):
     def _prior_term(self, model: Model, weights: Tensor) -> tuple[Tensor, Tensor]:
         step = weights - self._previous_weights
         gradient = self._previous.matvec(step) + model.prior_precision * step
-        return self._previous.error + gradient @ step / 2, gradient
+        error = self._previous.error + gradient @ step / 2
+        if model.named_priors is None:
+            return error, gradient
+        # The named priors stay exact. At the earlier mode their slope balanced that of the earlier rows.
+        named_error, named_gradient = model.named_priors.error_and_grad(weights)
+        before, slope = model.named_priors.error_and_grad(self._previous_weights)
+        return error + named_error - before - slope @ step, gradient + named_gradient - slope
+
+    def linearise(self, model: Model, weights: Tensor) -> tuple[float, float, Tensor, Tensor]:
+        error, magnitude, gradient, root = super().linearise(model, weights)
+        earlier = self._previous.curvature
+        assert isinstance(earlier, SquareRootCurvature)
+        return error, magnitude, gradient, torch.cat([root, earlier.rows(self._previous.curvature_scale)])
 
     def _expand(self, operator: CurvatureOperator, model: Model) -> LocalQuadratic:
         new = operator.expand(model)

@@ -15,8 +15,10 @@ from laplacebnn.data.batch import Batch
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.statistics import LossStatistics
 from laplacebnn.model.data_checks import check_likelihood_fits
-from laplacebnn.model.log_joint import LogJoint, NetworkLogJoint
+from laplacebnn.model.joints import make_log_joint
+from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.model.model import Model
+from laplacebnn.model.network_log_joint import NetworkLogJoint
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize.whitening import find_whitening
 
@@ -52,7 +54,7 @@ def check_fit(name: str, log_joint: LogJoint, draw: Callable[[int], Tensor], sta
     draw : callable
         Maps a count to that many of the posterior's points, [count, P].
     start : Tensor [P]
-        The weights near the mode at which the method started.
+        The point near the mode at which the method started.
     """
     if not isinstance(log_joint, NetworkLogJoint):
         return
@@ -61,7 +63,8 @@ def check_fit(name: str, log_joint: LogJoint, draw: Callable[[int], Tensor], sta
     likelihood = model.likelihood
     affordable = min(JUDGED_BATCHES / log_joint.n_batches, JUDGED_NUMEL / (model.dim + problem.row_numel))
     with torch.no_grad(), seeded(0, model.device):
-        points = draw(max(MIN_DRAWS, min(MAX_DRAWS, int(affordable))))
+        points, _ = model.constrain(draw(max(MIN_DRAWS, min(MAX_DRAWS, int(affordable)))))
+    start = model.at_point(start).weights
     if check_likelihood_fits(problem, model.replace(weights=start)):
         return
     error, of_mean = log_joint.predictive_fit(points)
@@ -140,7 +143,7 @@ def _best_betas(likelihood: Likelihood, statistics: LossStatistics) -> Tensor:
 def _mode(model: Model, problem: Problem) -> Tensor:
     """Return the weights at the mode, or on the way to it, as a method finds them for its start."""
     with seeded(0, model.device):
-        return find_whitening(NetworkLogJoint(model, problem), dense=False).loc
+        return model.at_point(find_whitening(make_log_joint(model, problem), dense=False).loc).weights
 
 
 def _held_out(model: Model, problem: Problem, fitted: LossStatistics) -> LossStatistics | None:
@@ -150,7 +153,12 @@ def _held_out(model: Model, problem: Problem, fitted: LossStatistics) -> LossSta
     """
     if fitted.count.sum() >= TARGETS_PER_WEIGHT * model.dim:
         return fitted
-    if problem.data.full_batch is None or problem.data.rows < FOLDS:
+    if (
+        problem.data.full_batch is None
+        or problem.data.rows < FOLDS
+        or problem.network.rows_interact
+        or not model.groups
+    ):
         return None
     splits = (_split(problem, fold) for fold in range(FOLDS))
     first, *rest = (test.statistics(model.likelihood, _mode(model, train)) for test, train in splits)

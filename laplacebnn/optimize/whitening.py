@@ -9,12 +9,15 @@ from torch import Tensor, nn
 
 from laplacebnn.core.random import normal
 from laplacebnn.curvature.operator import CurvatureOperator
+from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures.diag import Diagonal
 from laplacebnn.curvature.structures.full import Full
+from laplacebnn.curvature.structures.named import DenseCurvature, NamedPrecision
 from laplacebnn.curvature.types import GGN, SampledFisher
 from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
+from laplacebnn.optimize import as_optimizer
 from laplacebnn.optimize.gauss_newton import CG
 from laplacebnn.optimize.objective import Objective
 from laplacebnn.optimize.solvers import lbfgs
@@ -32,6 +35,8 @@ DESCENT_STEPS = 200
 DESCENT_ROWS = 2_000_000
 #: The share of their own size by which the weights of a network with hidden units keep moving.
 REACH_SHARE = 0.4
+#: A coordinate that is a logarithm or a logit starts no wider than this precision allows.
+LEAST_MAPPED_PRECISION = 0.25
 
 
 class Whitening(nn.Module):
@@ -129,6 +134,8 @@ def find_whitening(log_joint: LogJoint, dense: bool, start: Tensor | None = None
 def _from_curvature(log_joint: LogJoint, problem: Problem, dense: bool) -> Whitening:
     """Whiten a network by its Gauss-Newton curvature at the mode, or on the way to the mode."""
     model = log_joint.model
+    if model.named_priors is not None:
+        return _with_named_priors(log_joint, problem, dense)
     many_outputs = problem.example_output[0].numel() > MAX_EXACT_OUTPUTS and len(model.betas) == 1
     diagonal = CurvatureOperator(problem, SampledFisher(1) if many_outputs else GGN(), Diagonal())
     statistics = problem.statistics(model.likelihood, model.weights)
@@ -149,6 +156,73 @@ def _from_curvature(log_joint: LogJoint, problem: Problem, dense: bool) -> White
     return Whitening(model.weights, std, reach)
 
 
+def _with_named_priors(log_joint: LogJoint, problem: Problem, dense: bool) -> Whitening:
+    """Whiten a model that has named priors, in the coordinates in which they have no bounds."""
+    model = log_joint.model
+    if log_joint.nonlinear or model.dim > MAX_DENSE_WEIGHTS:
+        return _after_descent(log_joint, problem)
+    objective = Objective(CurvatureOperator(problem, GGN(), Full()))
+    mode = as_optimizer("auto", problem).start(objective, lambda: None).minimize(objective.expand_ggn(model)).quadratic
+    named = model.named_priors
+    # The mode may lie on a bound, and the bulk of the posterior then lies about one standard deviation inside.
+    weights = mode.model.weights
+    std = _curvature_diagonal(mode).rsqrt().nan_to_num(posinf=1.0)
+    weights = named.within_bounds(weights, std[named.indices])
+    expansion = named.expand(weights, named.sampling)
+    expansion = expansion._replace(
+        hessian=expansion.hessian + (LEAST_MAPPED_PRECISION * named.sampling.is_mapped).diag()
+    )
+    assert isinstance(mode.curvature, DenseCurvature)
+    precision = NamedPrecision(
+        mode.curvature, model, named.sampling, expansion, model.prior_precision, mode.curvature_scale
+    )
+    root = precision.root if dense else precision.upper.norm(dim=0).reciprocal()
+    if model.is_unconstrained:  # then the points are the weights, in their own order
+        root = root[torch.cat([named.others, named.indices]).argsort()]
+    return Whitening(model.unconstrain(weights[None])[0][0], root)
+
+
+def _curvature_diagonal(quadratic: LocalQuadratic) -> Tensor:
+    identity = quadratic.model.prior_precision.new_ones(quadratic.model.dim).diag()
+    return quadratic.curvature.matvec(identity, quadratic.curvature_scale).diagonal()
+
+
+def _after_descent(log_joint: LogJoint, problem: Problem) -> Whitening:
+    """Whiten a network with named priors by its diagonal curvature, after some L-BFGS steps towards the mode."""
+    model = log_joint.model
+    named = model.named_priors
+    diagonal = CurvatureOperator(problem, GGN(), Diagonal())
+
+    def std_at(point: Tensor) -> Tensor:
+        quadratic = diagonal.expand(model.at_point(point))
+        precision = quadratic.matvec(torch.ones_like(model.prior_precision)) + model.prior_precision
+        expansion = named.expand(quadratic.model.weights, named.sampling)
+        own = precision[named.indices] @ expansion.tangent.square() + expansion.hessian.diagonal().clamp(min=0)
+        own = own + LEAST_MAPPED_PRECISION * named.sampling.is_mapped
+        own = own.where(own > 0, 1)
+        if model.is_unconstrained:
+            return precision.index_copy(0, named.indices, own).rsqrt()
+        return torch.cat([precision[named.others], own]).rsqrt()
+
+    def loss_and_grad(point: Tensor) -> tuple[float, Tensor]:
+        value, gradient = log_joint.value_and_grad(point[None].to(log_joint.start))
+        return -float(value.nan_to_num(-math.inf, neginf=-math.inf)), -gradient[0].double()
+
+    is_named = model.prior_precision == 0
+    if not model.is_unconstrained:
+        is_named = torch.arange(len(log_joint.start), device=model.device) >= len(named.others)
+    variances = std_at(log_joint.start).square()
+    step_sizes = variances.where(is_named, variances[~is_named].min()) if len(named.others) else variances
+    steps = min(DESCENT_STEPS, DESCENT_ROWS // problem.data.rows)
+    point = lbfgs(loss_and_grad, log_joint.start.double(), step_sizes.mul, steps).point.to(log_joint.start)
+    std = std_at(point)
+    reach = torch.ones_like(std)
+    if log_joint.nonlinear:
+        by_weight = _reach(model.at_point(point), torch.ones_like(model.prior_precision), least=0)
+        reach[~is_named] = (by_weight[named.others] / std[~is_named]).clamp(min=1)
+    return Whitening(point, std, reach)
+
+
 def _first_descent(model: Model, problem: Problem, diagonal: CurvatureOperator) -> Model:
     """Return the model after a limited number of L-BFGS steps towards the mode."""
     objective = Objective(diagonal)
@@ -159,14 +233,14 @@ def _first_descent(model: Model, problem: Problem, diagonal: CurvatureOperator) 
     return model.replace(weights=result.point)
 
 
-def _reach(model: Model, std: Tensor) -> Tensor:
+def _reach(model: Model, std: Tensor, least: float = 1) -> Tensor:
     """Return how far each weight [P] may have to travel, in units of `std`.
 
     Hidden units keep moving by a share of their own size, however sharp the posterior is around them.
     """
     tensors = model.function.split(model.weights)
     root_mean_square = torch.cat([tensor.square().mean().sqrt().expand(len(tensor)) for tensor in tensors])
-    return (REACH_SHARE * root_mean_square / std).clamp(min=1)
+    return (REACH_SHARE * root_mean_square / std).clamp(min=least)
 
 
 def _from_elbo(log_joint: LogJoint, dense: bool, start: Tensor) -> Whitening:

@@ -67,13 +67,14 @@ class InputBatches:
         if raw is None:
             raise ValueError("x has no rows. Pass at least one example.")
         self._columns = column_names(raw)
+        self._whole = model.function.rows_interact
         first = as_inputs(raw)
         check_columns(model, self._columns)
         self._stream = itertools.chain([first], map(as_inputs, stream))
         self.needs_graph = grad_enabled and any(tensor.requires_grad for tensor in tensors_of(first))
         self.rows = None if is_loader else count_rows(first)
         self._cast, self.example_output = find_input_cast(model.function, model.weights, first)
-        self.example_inputs = self._cast(example_rows(first))
+        self.example_inputs = self._cast(example_rows(first, self._whole))
         self.row_numel = activation_numel(model.function, model.weights, self.example_inputs) + row_size(first)
 
     def batches(self, row_numel: float) -> Iterator[Inputs]:
@@ -84,7 +85,7 @@ class InputBatches:
         for given in self._stream:
             if not self.needs_graph:
                 given = map_inputs(Tensor.detach, given)
-            step = max(1, rows * row_size(self.example_inputs) // row_size(given))
+            step = count_rows(given) if self._whole else max(1, rows * row_size(self.example_inputs) // row_size(given))
             for start in range(0, count_rows(given), step):
                 with torch.set_grad_enabled(self.needs_graph):
                     x = self._cast(take_rows(given, slice(start, start + step)))

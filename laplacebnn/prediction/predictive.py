@@ -1,7 +1,6 @@
 """The one kind of prediction that every method returns."""
 
 import copy
-import numbers
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import accumulate
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.buffers import BlockStore, concatenate
-from laplacebnn.core.errors import check_count
+from laplacebnn.core.errors import check_count, check_level
 from laplacebnn.core.memory import batch_rows, check_memory
 from laplacebnn.core.posterior import Immutable
 from laplacebnn.core.random import redirected_if_foreign, seeded
@@ -200,13 +199,13 @@ class Predictive(Immutable, Stateful):
             q = q.tolist()
         if isinstance(q, Sequence) and not isinstance(q, str):
             return torch.stack([self.quantile(level) for level in q])
-        _check_level("q", q)
+        check_level("q", q)
         with seeded(0, self._example.device):
             return self._in_network_shape(self._compute("quantile", float(q)))
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """Return the lower and upper ends of the central interval with this probability."""
-        _check_level("level", level)
+        check_level("level", level)
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
 
     def sample(self, n: int, *, seed: int | None = None) -> Tensor:
@@ -255,11 +254,6 @@ class Predictive(Immutable, Stateful):
 def _missing(values: Tensor) -> float | int:
     """Return what stands for a missing target: NaN, or -1 among class indices."""
     return torch.nan if values.is_floating_point() else -1
-
-
-def _check_level(name: str, level: Any) -> None:
-    if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
-        raise ValueError(f"{name} must be a probability strictly between 0 and 1, such as 0.95, not {level!r}.")
 
 
 def _copied(mixture: OutputMixture, copy_tensor: Callable[[Tensor], Tensor]) -> OutputMixture:

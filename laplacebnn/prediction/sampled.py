@@ -1,5 +1,6 @@
 """Posteriors that predict by running their draws through the network."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,18 +11,21 @@ from torch import Tensor
 from laplacebnn.core.devices import full_precision
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import check_memory
-from laplacebnn.core.posterior import Posterior
+from laplacebnn.core.posterior import listed
 from laplacebnn.core.random import integers, permutation, redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.serialize import State
 from laplacebnn.data.inputs import Inputs
+from laplacebnn.likelihoods.calibration import Calibration
 from laplacebnn.likelihoods.mixture import OutputMixture
 from laplacebnn.model.base import BaseModel
 from laplacebnn.model.batched import BatchedNetwork
-from laplacebnn.model.log_joint import LogJoint, make_log_joint
+from laplacebnn.model.joints import make_log_joint
+from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 from laplacebnn.prediction.input_batches import InputBatches
+from laplacebnn.prediction.parameters import PosteriorWithParameters
 from laplacebnn.prediction.predictive import Predictive, predict_in_batches
 
 #: A default prediction takes this many draws, or fewer if they would hold more than `PREDICTIVE_NUMEL` numbers.
@@ -66,7 +70,7 @@ def log_prob_of_values(model: BaseModel, log_q: Callable[[Tensor], Tensor], valu
     return (log_q(points) - log_det).where(inside, -torch.inf).reshape(values.shape[:-1])
 
 
-class SampledPosterior(Posterior):
+class SampledPosterior(PosteriorWithParameters):
     """A posterior that can draw points: a `Model`'s weights, or a `Density`'s unconstrained coordinates."""
 
     def __init__(self, model: BaseModel, central_point: Tensor, converged: bool, history: Sequence[float]) -> None:
@@ -109,9 +113,13 @@ class SampledPosterior(Posterior):
         affordable = PREDICTIVE_NUMEL // len(self._central_point)
         return max(MIN_PREDICTIVE_DRAWS, min(PREDICTIVE_DRAWS, affordable))
 
-    def _low_variance_sample(self, n: int, *, seed: int | None) -> Tensor:
-        """Draw weights [n, P] for a prediction. A subclass may make them dependent, to lower the Monte Carlo error."""
-        return self.sample(n, seed=seed)
+    def _details(self) -> list[str]:
+        lines = super()._details()
+        model = self.model
+        if lines and model.has_predictive and model.likelihood.has_beta:
+            treatment = "held fixed" if model.noise_dof == math.inf else "estimated, and integrated out"
+            lines += ["", f"The noise scale, {listed(model.betas.rsqrt())}, is {treatment}."]
+        return lines
 
     def to_state(self) -> State:
         history = torch.tensor(self.history, dtype=torch.float64, device="cpu")
@@ -130,6 +138,9 @@ class EmpiricalPosterior(SampledPosterior):
     def _draw(self, count: int) -> Tensor:
         return self._points[integers(len(self._points), count, device=self._points.device)]
 
+    def _most_draws(self, count: int) -> int:
+        return min(count, len(self._points))
+
     def _default_samples(self) -> int:
         return min(len(self._points), 2 * super()._default_samples())
 
@@ -138,7 +149,7 @@ class EmpiricalPosterior(SampledPosterior):
         check_memory(n * self._points[0].nbytes, self._points.device, f"{n:,} samples", "Lower samples.")
         with seeded(seed, self._points.device):
             order = permutation(len(self._points), self._points.device)
-        return self._points[order[torch.arange(n, device=order.device) % len(order)]]
+        return self._values(self._points[order[torch.arange(n, device=order.device) % len(order)]])
 
 
 def sampled_predictive(
@@ -155,6 +166,7 @@ def sampled_predictive(
     `check(model, network, weights, inputs)` is called on the first batch, and may warn about those weights.
     """
     check_count("samples", samples)
+    calibration = Calibration(dof=model.noise_dof)
     grad_enabled = torch.is_grad_enabled()
     with differentiable(), seeded(seed, model.device):
         inputs = InputBatches(model, x, grad_enabled)
@@ -168,7 +180,7 @@ def sampled_predictive(
                 check(model, network, weights, batch)
                 check = None
             with torch.set_grad_enabled(needs_graph):
-                return model.likelihood.predictive(network(weights, batch), None)
+                return model.likelihood.predictive(network(weights, batch), None, calibration)
 
         row_numel = inputs.row_numel + samples * inputs.example_output[0].numel()
         return predict_in_batches(model.likelihood, inputs, predict, row_numel, progress)

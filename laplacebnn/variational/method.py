@@ -14,7 +14,8 @@ from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Method
 from laplacebnn.core.serialize import loadable_option
 from laplacebnn.model.base import BaseModel
-from laplacebnn.model.log_joint import LogJoint, make_log_joint
+from laplacebnn.model.joints import make_log_joint
+from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.model.model import Model
 from laplacebnn.optimize.underfitting import beta_of_missed_signal, check_fit
 from laplacebnn.optimize.whitening import DESCENT_STEPS, Whitening, find_whitening
@@ -99,7 +100,7 @@ class VI(Method):
         untrained = copy.deepcopy(q.state_dict()) if self.base is not None else None
         run = self._train(q, log_joint, progress)
         # A run that is shorter than one descent to the mode is not worth a check that takes several.
-        if self.learn_beta and log_joint.problem is not None and len(run.history) >= DESCENT_STEPS:
+        if self.learn_beta and log_joint.problem is not None and model.groups and len(run.history) >= DESCENT_STEPS:
             beta = beta_of_missed_signal(start, log_joint.problem, log_joint.model.betas)
             if beta is not None:
                 return replace(self, learn_beta=False).run(start.replace(beta=beta), log_joint.problem, progress)

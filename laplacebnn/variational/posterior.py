@@ -19,6 +19,7 @@ from laplacebnn.core.serialize import (
 )
 from laplacebnn.data.inputs import as_tensor
 from laplacebnn.optimize.whitening import Whitening
+from laplacebnn.prediction.parameters import DRAWN_NUMEL, DRAWS
 from laplacebnn.prediction.sampled import SampledPosterior, log_prob_of_values, training_log_joint
 from laplacebnn.variational.family import Approximation, Family
 from laplacebnn.variational.flows import Flow, FlowApproximation
@@ -67,17 +68,30 @@ class VariationalPosterior(SampledPosterior):
         return isinstance(self._q, GaussianApproximation)
 
     def covariance(self) -> Tensor:
-        """Return the covariance [P, P] of a Gaussian family. With a `support`, it is in unconstrained coordinates."""
+        """Return the covariance [P, P] of a Gaussian family.
+
+        With a `Density`'s `support`, it is in unconstrained coordinates. Where named priors have ranges, it is that of
+        the weights themselves, estimated from draws.
+        """
         size = len(self._central_point)
         check_memory(24 * size**2, self._central_point.device, f"The covariance of {size:,} weights", "Use std().")
-        return self._require_gaussian("covariance").covariance()
+        q = self._require_gaussian("covariance")
+        return self._weight_draws().T.cov().reshape(self.model.dim, -1) if self._has_ranges else q.covariance()
 
     def std(self) -> Any:
         """Return the standard deviations of a Gaussian family.
 
         For a `Model` they are a dict by parameter name. For a `Density` they are a vector, as in `covariance`.
         """
-        return self.model.by_name(self._require_gaussian("std").variances().sqrt())
+        q = self._require_gaussian("std")
+        return self.model.by_name(self._weight_draws().std(0) if self._has_ranges else q.variances().sqrt())
+
+    @property
+    def _has_ranges(self) -> bool:
+        return bool(self.model.has_predictive and not self.model.is_unconstrained)
+
+    def _weight_draws(self) -> Tensor:
+        return self._low_variance_sample(max(100, min(DRAWS, DRAWN_NUMEL // self.model.dim)), seed=0)
 
     @property
     def flow(self) -> Flow:
@@ -100,7 +114,7 @@ class VariationalPosterior(SampledPosterior):
 
     def _summary(self) -> tuple[str, dict[str, str]]:
         lines = {"family": repr(self.family), "training": f"{len(self.history):,} steps, {outcome(self.converged)}"}
-        if self.model.has_predictive and self.model.likelihood.has_beta:
+        if self.model.has_predictive and self.model.likelihood.has_beta and self.model.groups:
             lines["beta"] = listed(self.model.betas)
         lines["ELBO"] = f"{self.final_elbo:,.2f}"
         return "Variational", lines

@@ -11,7 +11,8 @@ from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Method, outcome
 from laplacebnn.core.serialize import State, UserCode, loadable_option, restore
-from laplacebnn.model.log_joint import LogJoint, make_log_joint
+from laplacebnn.model.joints import make_log_joint
+from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.optimize.underfitting import check_fit
 from laplacebnn.optimize.whitening import Whitening, find_whitening
 from laplacebnn.prediction.sampled import EmpiricalPosterior

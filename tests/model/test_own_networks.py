@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 import laplacebnn as lb
-from laplacebnn.model.log_joint import make_log_joint
+from laplacebnn.model.joints import make_log_joint
 from tests import reference
 from tests.architectures import Net
 from tests.problems import close, randn

@@ -13,7 +13,7 @@ import laplacebnn as lb
 from laplacebnn.curvature.products import curvature_product
 from laplacebnn.curvature.types import GGN
 from laplacebnn.model.activations import WRITTEN_OUT
-from laplacebnn.model.log_joint import make_log_joint
+from laplacebnn.model.joints import make_log_joint
 from laplacebnn.model.network import Network
 from laplacebnn.model.perceptron import Perceptron
 from laplacebnn.model.problem import Problem

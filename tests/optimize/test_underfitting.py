@@ -5,7 +5,7 @@ import torch
 from scipy import stats
 
 import laplacebnn as lb
-from laplacebnn.model.log_joint import make_log_joint
+from laplacebnn.model.joints import make_log_joint
 from laplacebnn.optimize.underfitting import beta_of_missed_signal, check_fit
 from tests.problems import blobs, close, plane, randn, small_model, wave
 

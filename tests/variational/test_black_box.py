@@ -6,7 +6,7 @@ from scipy import stats
 from torch.distributions import Normal, Poisson, constraints
 
 import laplacebnn as lb
-from laplacebnn.model.log_joint import make_log_joint
+from laplacebnn.model.joints import make_log_joint
 from laplacebnn.optimize.whitening import find_whitening
 from laplacebnn.variational.objectives import score_function
 from tests.densities import site_terms

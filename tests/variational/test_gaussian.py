@@ -8,7 +8,7 @@ from torch.nn.functional import one_hot, softplus
 
 import laplacebnn as lb
 from laplacebnn.core.random import seeded
-from laplacebnn.model.log_joint import make_log_joint
+from laplacebnn.model.joints import make_log_joint
 from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.variational.family import SOFTPLUS_SCALE, UNIT_RHO
 from laplacebnn.variational.gaussian import DiagonalGaussian, FullGaussian

@@ -7,7 +7,7 @@ import torch
 from torch.distributions import constraints
 
 import laplacebnn as lb
-from laplacebnn.model.log_joint import make_log_joint
+from laplacebnn.model.joints import make_log_joint
 from laplacebnn.optimize.whitening import find_whitening
 from laplacebnn.variational import GaussianProcess, Hierarchical
 from laplacebnn.variational.auxiliary import Reverse, auxiliary_bound

@@ -21,7 +21,8 @@ from laplacebnn.curvature.jacobians.recording import (
     record_blocks,
 )
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows, tensors_of
-from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
+from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt, IdentitySqrt
+from laplacebnn.model.formula import FormulaNetwork
 from laplacebnn.model.network import Network, ParameterSlice, has_user_classes, without_zero_parameters
 from laplacebnn.model.perceptron import Perceptron
 
@@ -82,6 +83,8 @@ class JacobianProvider:
     def verified(cls, network: Network, weights: Tensor, example_x: Inputs) -> "JacobianProvider":
         """Return a provider that takes the fast path for each layer that agrees with autograd on the example."""
         layers = find_layers(network)
+        if not layers:
+            return cls(network, ())
         candidate = cls(network, [layer.name for layer in layers], layers)
         trial_weights = without_zero_parameters(network, weights)
         blocks = candidate._fast(trial_weights, example_x, _random_direction, create_graph=False, check="always").blocks
@@ -117,7 +120,7 @@ class JacobianProvider:
         key = (_shapes(example_x), separable)
         if key not in self._numel_cache:
             directions = _SeparableRandomDirection if separable else _random_direction
-            blocks = self._fast(weights, example_x, directions, create_graph=False, check="never").blocks
+            blocks = self._fast(weights, example_x, directions, False, check="never").blocks if self.layers else {}
             self._numel_cache[key] = self._count_numel(blocks, count_rows(example_x))
         return self._numel_cache[key]
 
@@ -137,6 +140,10 @@ class JacobianProvider:
         graph : bool
             Whether both results can be differentiated by `x`.
         """
+        if isinstance(self.network, FormulaNetwork):
+            output, values = self.network.jacobian(weights, x, create_graph)
+            values = _along(directions(output.detach()), values)
+            return output, Jacobian([DenseBlock(self.indices[0], values[:, :, None])], len(values), values.shape[1])
         output, hessian_sqrt, fast_blocks = self._fast(weights, x, directions, create_graph, check="if needed")
         blocks = []
         for layer in self.layers:
@@ -150,6 +157,13 @@ class JacobianProvider:
         if isinstance(blocks[0], HeadBlock):
             return output, Jacobian(blocks, len(blocks[0].a), blocks[0].hessian_sqrt.count, weights.dtype)
         return output, Jacobian(blocks, len(output), hessian_sqrt.count, weights.dtype)
+
+    def dense(self, weights: Tensor, x: Inputs) -> tuple[Tensor, Tensor]:
+        """Return the output on a batch, and its Jacobian [n, C, P] in float64, with the weights in their own order."""
+        if isinstance(self.network, FormulaNetwork):
+            return self.network.jacobian(weights, x)
+        output, jacobian = self(weights.to(self.network.dtype), x, IdentitySqrt)
+        return output, jacobian.matrix()[..., jacobian.order.argsort()]
 
     def _fast(
         self, weights: Tensor, x: Inputs, directions: Directions, create_graph: bool, check: _Check
@@ -256,6 +270,11 @@ class JacobianProvider:
             if not layer.has_kronecker_factors:  # its dense block is made from the gradient at its output
                 per_direction += len(layer.slices[0].value)
         return JacobianNumel(inputs, per_direction, diagonal_workspace, positions=1)
+
+
+def _along(hessian_sqrt: HessianSqrt, jacobian: Tensor) -> Tensor:
+    """Return B'J [n, K, P] for a Jacobian [n, C, P]."""
+    return jacobian if isinstance(hessian_sqrt, IdentitySqrt) else hessian_sqrt.dense() @ jacobian
 
 
 def _shapes(x: Inputs) -> tuple[torch.Size, ...]:

@@ -17,9 +17,14 @@ from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.types import CurvatureType
 from laplacebnn.likelihoods.statistics import LossStatistics
 from laplacebnn.model.model import Model
+from laplacebnn.model.named_priors import PriorExpansion
 
 #: A factorisation holds the matrix, a scaled copy, its factor, the inverse and one product of them.
 WORKING_COPIES = 5
+NAMED_PRIORS_NEED_FULL = (
+    "A named parameter's error bar depends on its correlations with all the other weights, which this structure drops. "
+    'Use structure="full", and restrict the model if it is too large.'
+)
 
 
 class PosteriorPrecision(ABC):
@@ -97,6 +102,12 @@ class Curvature(ABC):
     def __add__(self, other: Any) -> "Curvature":
         """Return the curvature of both sets of rows. `other` comes from the same structure."""
 
+    def factor_with_named_priors(
+        self, model: Model, expansion: PriorExpansion, prior_precision: Tensor, betas: Tensor
+    ) -> PosteriorPrecision:
+        """Factorise A together with the curvature of the model's named priors."""
+        raise ValueError(NAMED_PRIORS_NEED_FULL)
+
     def unclipped_eigenvalues(self, betas: Tensor) -> Tensor:
         """Return the eigenvalues of beta H, with any negative ones."""
         return self.eigenvalues(betas)
@@ -122,11 +133,18 @@ class Structure(ABC):
     is_full = False
     #: Whether `compute` reads the data more than once.
     takes_many_passes = False
+    #: Whether its curvatures can be factorised together with named priors.
+    takes_named_priors = False
 
     def check_options(self, curvature_type: CurvatureType, n_betas: int) -> None:
         """Refuse options that this structure cannot serve. By default that is the exact Hessian, which is not J'J."""
         if curvature_type.is_exact:
             raise ValueError(f'The exact Hessian has no "{self.name}" form. Use curvature="ggn", or structure="full".')
+
+    def check_model(self, model: Model) -> None:
+        """Refuse a model whose posterior this structure cannot hold."""
+        if model.named_priors is not None and not self.takes_named_priors:
+            raise ValueError(NAMED_PRIORS_NEED_FULL)
 
     def check(self, operator: CurvatureOperator) -> None:
         """Refuse a problem that is too large, before any pass over the data."""

@@ -20,9 +20,19 @@ from laplacebnn.curvature.structures.base import (
     cholesky_of_identity_plus,
 )
 from laplacebnn.curvature.structures.dual import DualCurvature, compute_dual, dual_bytes, dual_size
+from laplacebnn.curvature.structures.named import DenseCurvature, ToPoints, with_ridge
+from laplacebnn.curvature.structures.square_root import (
+    SquareRootCurvature,
+    compute_square_root,
+    positive_root,
+    triangular,
+)
 from laplacebnn.curvature.types import CurvatureType
 from laplacebnn.likelihoods.statistics import LossStatistics
 from laplacebnn.model.model import Model
+
+#: Beside named priors, this share of its own curvature is added to each weight's. It is about the rounding of J'J.
+RIDGE = 1e-14
 
 
 class Full(Structure):
@@ -30,6 +40,7 @@ class Full(Structure):
 
     name = "full"
     is_full = True
+    takes_named_priors = True
 
     def check_options(self, curvature_type: CurvatureType, n_betas: int) -> None:
         """Accept every option."""
@@ -50,8 +61,12 @@ class Full(Structure):
         if operator.curvature_type.is_exact:
             statistics = operator.problem.statistics(model.likelihood, model.weights)
             order = operator.jacobians.order
-            hessians = exact_hessian(operator.problem, model)[:, order][:, :, order]
-            return statistics, FullCurvature(operator.jacobians, hessians, indefinite=True)
+            hessians = exact_hessian(operator.problem, model)
+            if not model.groups:
+                return statistics, SquareRootCurvature(operator.jacobians, positive_root(hessians))
+            return statistics, FullCurvature(operator.jacobians, hessians[:, order][:, :, order], indefinite=True)
+        if not model.groups:
+            return compute_square_root(operator, model)
         if _dual_is_smaller(operator):
             return compute_dual(operator, model)
         statistics, matrices = operator.sum(
@@ -62,13 +77,16 @@ class Full(Structure):
     def restore(self, state: State, jacobians: JacobianProvider) -> Curvature:
         if state["form"] == DualCurvature.form:
             return DualCurvature.from_state(state, jacobians)
+        if state["form"] == SquareRootCurvature.form:
+            return SquareRootCurvature(jacobians, state["roots"])
         return FullCurvature(jacobians, state["matrices"], state["indefinite"])
 
 
 def _dual_is_smaller(operator: CurvatureOperator) -> bool:
     if operator.expected_rows is None or operator.curvature_type.is_exact:
         return False
-    if isinstance(operator.previous, FullCurvature):
+    # The dual form needs each weight's prior variance, which a flat prior lacks.
+    if isinstance(operator.previous, FullCurvature) or operator.problem.model.named_priors is not None:
         return False
     return dual_size(operator) < operator.problem.network.size
 
@@ -80,7 +98,7 @@ def _outer_products(jacobian: Jacobian, n_betas: int) -> Tensor:
     return torch.stack([symmetric_product(rows.flatten(0, 1)) for rows in split_by_beta(jacobian.matrix(), n_betas)])
 
 
-class FullCurvature(Curvature):
+class FullCurvature(DenseCurvature):
     """H as matrices [n_betas, P, P], with the weights in the order of the Jacobians' blocks.
 
     An exact Hessian may be `indefinite`. Its negative eigenvalues are then taken as zero.
@@ -113,6 +131,16 @@ class FullCurvature(Curvature):
 
     def factor(self, prior_precision: Tensor, betas: Tensor) -> PosteriorPrecision:
         return FullPrecision(self._clipped_matrices(betas), self._order, prior_precision, betas)
+
+    def upper_factor(self, to_points: ToPoints, diagonal: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
+        own_order = self._order.argsort()
+        matrix = torch.tensordot(betas, self._clipped_matrices(betas), 1)[own_order][:, own_order]
+        matrix = to_points(to_points(matrix).T)
+        diagonal = with_ridge(diagonal, RIDGE * matrix.diagonal())
+        upper, failed = torch.linalg.cholesky_ex(matrix + diagonal.diag(), upper=True)
+        if failed:
+            upper = triangular(torch.cat([positive_root(matrix), diagonal.sqrt().diag()]))
+        return upper, diagonal
 
     @cached_property
     def _unscaled_eigenvalues(self) -> Tensor:

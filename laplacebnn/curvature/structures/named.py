@@ -1,0 +1,191 @@
+"""The posterior precision of a model with named priors, whose curvature may be zero, negative or not diagonal."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.checks import fixed_noise
+from laplacebnn.core.random import normal
+from laplacebnn.curvature.jacobians.blocks import Jacobian, grouped_product
+from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision
+from laplacebnn.curvature.truncation import TruncatedGaussian
+from laplacebnn.model.model import Model
+from laplacebnn.model.named_priors import Coordinates, PriorExpansion
+
+#: Turns derivatives [..., P] by the weights into derivatives by the coordinates of a point.
+ToPoints: TypeAlias = Callable[[Tensor], Tensor]
+
+#: The precision of a flat parameter that no output depends on.
+NO_INFORMATION = 1e-60
+#: A parameter between two bounds has a standard deviation of at most this many times their distance.
+WIDEST = 1e4
+#: The draws that estimate the Gaussian's mass within bounds.
+MASS_DRAWS = 1024
+
+
+def with_ridge(diagonal: Tensor, ridge: Tensor) -> Tensor:
+    """Return a diagonal that is positive, so that what nothing determines has a vast variance and not an error."""
+    diagonal = diagonal + ridge
+    return diagonal.where(diagonal > 0, NO_INFORMATION)
+
+
+class DenseCurvature(Curvature):
+    """A curvature that can be factorised together with named priors."""
+
+    @abstractmethod
+    def upper_factor(self, to_points: ToPoints, diagonal: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a triangular U with U'U = beta H + diag(d) over the points, and d: `diagonal` with a ridge."""
+
+    def factor_with_named_priors(
+        self, model: Model, expansion: PriorExpansion, prior_precision: Tensor, betas: Tensor
+    ) -> "NamedPrecision":
+        assert model.named_priors is not None
+        return NamedPrecision(self, model, model.named_priors.laplace, expansion, prior_precision, betas)
+
+
+class NamedPrecision(PosteriorPrecision):
+    """A = U'U over points, which hold the weights with a Gaussian prior and then the named parameters' coordinates.
+
+    The methods of `PosteriorPrecision` are for the weights, through the map's tangent T: their covariance is T A^-1 T'.
+    """
+
+    def __init__(
+        self,
+        curvature: DenseCurvature,
+        model: Model,
+        coordinates: Coordinates,
+        expansion: PriorExpansion,
+        prior_precision: Tensor,
+        betas: Tensor,
+    ) -> None:
+        assert model.named_priors is not None
+        self._curvature = curvature
+        self._model = model
+        self._named = model.named_priors
+        self._coordinates = coordinates
+        self._expansion = expansion
+        self._betas = betas
+        self._n_gaussian = len(self._named.others)
+        self._is_identity = coordinates.is_identity and not self._n_gaussian
+        self.numel_per_output = 3 * model.dim
+
+        positive = expansion.hessian.diagonal().clamp(min=0)
+        named_diagonal = positive + prior_precision[self._named.indices] @ expansion.tangent.square()
+        named_diagonal += (WIDEST * (coordinates.high - coordinates.low)) ** -2
+        diagonal = torch.cat([prior_precision[self._named.others], named_diagonal])
+        self.upper, self._diagonal = curvature.upper_factor(self.to_points, diagonal, betas)
+        #: The part of the named priors' Hessian that is in A and not in `_diagonal`.
+        self._rest = self._include(expansion.hessian - positive.diag())
+
+    def _include(self, rest: Tensor) -> Tensor | None:
+        """Add the rest of the Hessian to A, unless A would not be positive, as it need not be far from the mode."""
+        if not rest.any():
+            return None
+        # The named coordinates come last, so only the last block of U changes.
+        block = self.upper[self._n_gaussian :, self._n_gaussian :]
+        identity = torch.ones_like(block[0]).diag()
+        inverse = torch.linalg.solve_triangular(block, identity, upper=True)
+        middle, failed = torch.linalg.cholesky_ex(identity + inverse.T @ rest @ inverse, upper=True)
+        if failed:
+            return None
+        block.copy_(middle @ block)
+        return rest
+
+    def to_points(self, derivatives: Tensor) -> Tensor:
+        if self._is_identity:
+            return derivatives
+        named = derivatives[..., self._named.indices] @ self._expansion.tangent
+        return torch.cat([derivatives[..., self._named.others], named], -1)
+
+    def _to_weights(self, steps: Tensor) -> Tensor:
+        """Turn steps [S, size] in the points into steps [S, P] in the weights."""
+        if self._is_identity:
+            return steps
+        result = steps.new_empty(len(steps), self._model.dim)
+        result[:, self._named.others] = steps[:, : self._n_gaussian]
+        result[:, self._named.indices] = steps[:, self._n_gaussian :] @ self._expansion.tangent.T
+        return result
+
+    @cached_property
+    @torch.inference_mode(False)
+    def root(self) -> Tensor:
+        """U^-1, a square root of the covariance of the points."""
+        return torch.linalg.solve_triangular(self.upper, torch.ones_like(self.upper[0]).diag(), upper=True)
+
+    @property
+    def named_gaussian(self) -> TruncatedGaussian:
+        """The marginal of the named parameters' coordinates, within the bounds of those with flat priors."""
+        root = self.root[self._n_gaussian :, self._n_gaussian :]
+        return TruncatedGaussian(self._expansion.point, root, self._coordinates.low, self._coordinates.high)
+
+    @cached_property
+    def log_mass(self) -> float:
+        """The log probability that the Gaussian gives to the inside of those bounds."""
+        gaussian = self.named_gaussian
+        if not gaussian.is_truncated:
+            return 0.0
+        return gaussian.log_mass(fixed_noise(self.upper, MASS_DRAWS, len(gaussian.center)))
+
+    def log_det_ratio(self) -> Tensor:
+        """Return ln det A less the Gaussian prior's, and less what makes it the log of an integral over the rest."""
+        log_det = 2 * self.upper.diagonal().abs().log().sum()
+        log_prior = self._model.prior_precision[self._named.others].log().sum()
+        return (
+            log_det
+            - log_prior
+            - self._coordinates.size * torch.log(log_det.new_tensor(2 * torch.pi))
+            - 2 * self.log_mass
+        )
+
+    def gamma(self) -> tuple[Tensor, Tensor]:
+        # diag(A^-1 beta H) = 1 - diag(A^-1 prior), which stays exact where H is nearly singular.
+        by_point = 1 - self.root.square().sum(1) * self._diagonal
+        if self._rest is not None:
+            root = self.named_gaussian.root
+            by_point[self._n_gaussian :] -= (root @ root.T * self._rest).sum(1)
+        places = torch.cat([self._named.others, self._named.indices[self._coordinates.positions]])
+        by_weight = by_point.new_zeros(self._model.dim).index_copy_(0, places, by_point)
+        if len(self._betas) == 1:
+            return by_weight, by_point.sum().reshape(1)
+        steps = self._to_weights(self.root.T)
+        traces = torch.stack([(self._curvature.matvec(steps, betas) * steps).sum() for betas in self._betas.diag()])
+        return by_weight, by_point.sum() * traces.abs() / traces.abs().sum()
+
+    def solve(self, vectors: Tensor) -> Tensor:
+        half = torch.linalg.solve_triangular(self.upper, self.to_points(vectors), upper=True, left=False)
+        return self._to_weights(torch.linalg.solve_triangular(self.upper, half.T, upper=True).T)
+
+    def sample(self, count: int) -> Tensor:
+        return self._to_weights(normal(self.upper, count, len(self.upper)) @ self.root.T)
+
+    def sample_weights(self, count: int) -> Tensor:
+        """Draw weights [count, P] that respect every bound, as the linear steps of `sample` need not."""
+        gaussian = self.named_gaussian
+        named_noise = gaussian.noise(count)
+        noise = torch.cat([normal(self.upper, count, self._n_gaussian), named_noise], 1)
+        weights = self._model.weights.double().repeat(count, 1)
+        weights[:, self._named.others] += noise @ self.root[: self._n_gaussian].T
+        weights[:, self._named.indices] = self._coordinates.constrain(gaussian.points(named_noise))[0]
+        return weights
+
+    def log_prob(self, weights: Tensor) -> Tensor:
+        """Return the log density [S] of those draws at weights [S, P]."""
+        points, inside = self._coordinates.unconstrain(weights[:, self._named.indices])
+        offsets = torch.cat([(weights - self._model.weights)[:, self._named.others], points - self._expansion.point], 1)
+        log_q = (
+            (self.upper.diagonal().square() / (2 * torch.pi)).log().sum() - (offsets @ self.upper.T).square().sum(1)
+        ) / 2
+        return (log_q - self.log_mass - self._coordinates.constrain(points)[1]).where(inside, -torch.inf)
+
+    def variances(self) -> Tensor:
+        return self._to_weights(self.root.T).square().sum(0)
+
+    def output_covariance(self, jacobian: Jacobian, block_size: int) -> Tensor:
+        rows = self.to_points(jacobian.matrix()[..., jacobian.order.argsort()].flatten(0, 1))
+        whitened = torch.linalg.solve_triangular(self.upper, rows, upper=True, left=False)
+        whitened = whitened.reshape(jacobian.rows, jacobian.count, -1)
+        return grouped_product(whitened, whitened, block_size)

@@ -1,0 +1,135 @@
+"""A formula with named parameters, as a `Model`."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from laplacebnn.core.devices import CPU
+from laplacebnn.core.errors import check_choice
+from laplacebnn.core.runtime import differentiable
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.model.distributions import typical_values
+from laplacebnn.model.formula import Formula, check_argument_names
+from laplacebnn.model.model import Model
+from laplacebnn.model.named_priors import Bounded, NamedPrior, check_prior_type
+from laplacebnn.model.prior import Prior
+
+#: A start on an end of its prior's range moves inside by this share of the way to a typical value.
+NUDGE = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """One parameter of a `curve`: a number, or a vector.
+
+    Parameters
+    ----------
+    start : float or array
+        Where the search starts.
+    prior : torch.distributions.Distribution, optional
+        Any continuous distribution, in the parameter's own units. One over single numbers applies to each entry of a
+        vector. By default the prior is flat.
+    bounds : (low, high), optional
+        Either may be None. They cut the prior off. Two bounds make a flat prior a proper, uniform one.
+    fixed : bool
+        Hold the parameter at its start.
+    """
+
+    start: Any
+    prior: Any = None
+    bounds: tuple[Any, Any] | None = None
+    fixed: bool = False
+
+    def __post_init__(self) -> None:
+        check_prior_type("a Parameter", self.prior)
+        check_choice("fixed", self.fixed, (True, False, np.True_, np.False_))
+
+
+@differentiable()
+def curve(
+    function: Callable[..., Any],
+    parameters: Mapping[str, Any],
+    likelihood: Likelihood | None = None,
+    numpy: bool = False,
+) -> Model:
+    """Return the model in which `function(x, **parameters)` gives the targets' means, or their likelihood's outputs.
+
+    Nothing is standardised. The priors stay as given, and the evidence chooses the noise.
+
+    Parameters
+    ----------
+    function : callable
+        Its first argument is x, as float64 in the shape that the fit was given. The others are the parameters, by
+        name. It returns one value, or one row of values, for each point.
+    parameters : dict
+        A `Parameter` for each name. A bare number or vector is a start, with a flat prior.
+    likelihood : Likelihood, default Gaussian()
+        Under `Poisson`, `NegativeBinomial` and `LogNormal` the function returns a logarithm.
+    numpy : bool
+        Whether the function takes and returns numpy arrays, and not tensors. It is then differentiated numerically.
+
+    Examples
+    --------
+    >>> def decay(t, height, rate):
+    ...     return height * torch.exp(-rate * t)
+    >>> model = curve(decay, {"height": 5.0, "rate": Parameter(0.1, bounds=(0, None))})
+    """
+    if not isinstance(parameters, Mapping):
+        raise TypeError(f'parameters must be a dict of starts by name, such as {{"rate": 0.1}}, not {parameters!r}.')
+    check_argument_names(function, list(parameters))
+    tensors = {}
+    priors = {}
+    for name, given in parameters.items():
+        parameter = given if isinstance(given, Parameter) else Parameter(given)
+        start = _as_numbers(parameter.start, f"The start of {name!r}")
+        if not start.numel() or not start.isfinite().all():
+            raise ValueError(f"The start of {name!r} must be finite numbers, but it is {parameter.start!r}.")
+        if not parameter.fixed:
+            priors[name] = _with_bounds(name, parameter, start.shape)
+            start = _off_the_ends(start, NamedPrior(name, priors[name], start.shape, start.device))
+        tensors[name] = nn.Parameter(start, requires_grad=not parameter.fixed)
+    if not priors:
+        raise ValueError("The curve has no parameter that is not fixed, so there is nothing to infer.")
+    return Model(Formula(function, tensors, numpy), likelihood, Prior(parameters=priors))
+
+
+def _as_numbers(value: Any, description: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach().to(torch.float64, copy=True)
+    try:
+        return torch.tensor(np.array(value).astype(float, casting="same_kind"), device=CPU)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{description} must be a number or a vector of them, but it is {value!r}.") from error
+
+
+def _with_bounds(name: str, parameter: Parameter, shape: torch.Size) -> Any:
+    """Return the parameter's prior, cut off at its bounds if it has any."""
+    if parameter.bounds is None:
+        return parameter.prior
+    try:
+        low, high = parameter.bounds
+        low = _as_numbers(-math.inf if low is None else low, "A bound").cpu().expand(shape)
+        high = _as_numbers(math.inf if high is None else high, "A bound").cpu().expand(shape)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"The bounds of {name!r} must be (low, high), each None, a number or one for each entry."
+        ) from error
+    if not (low < high).all():
+        raise ValueError(f"The bounds of {name!r} must have low below high, but they are {parameter.bounds!r}.")
+    return Bounded(parameter.prior, low.clone(), high.clone())
+
+
+def _off_the_ends(start: Tensor, prior: NamedPrior) -> Tensor:
+    """Move a start just inside the range of a distribution that has a density at that end, as `HalfNormal` has at 0."""
+    on_an_end = (start == prior.low) | (start == prior.high)
+    if prior.distribution is None or not on_an_end.any():
+        return start
+    if not (prior.log_prob(start.reshape(1, -1)) > -math.inf or (prior.high - prior.low).isfinite().all()):
+        return start
+    typical = (typical_values(prior.distribution) - start).abs().median().minimum(prior.high - prior.low)
+    return start + NUDGE * typical * on_an_end * torch.where(start == prior.low, 1, -1)
