@@ -30,6 +30,7 @@ nav:
   - Estimators: estimators.md
   - The evidence framework: evidence.md
   - Weights, error bars and limits: measurements.md
+  - Curves and physical models: curves.md
   - Trained networks: trained-networks.md
   - Diagnostics: diagnostics.md
   - Other inference methods: methods.md

@@ -12,6 +12,7 @@ BENCHMARKS = (
     "safeguards",
     "scaling",
     "targets",
+    "nist",
     "shards",
     "curvature",
     "digits",

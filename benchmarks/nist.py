@@ -3,11 +3,17 @@
 import json
 import math
 import os
+import statistics
+import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
+from scipy import optimize
 
 import laplacebnn as lb
+from benchmarks import measuring
 
 
 def problems():
@@ -40,3 +46,84 @@ def all_digits(problem, estimates, stds, noise):
         digits(stds, problem["std"]),
         digits({0: noise}, {0: problem["noise"]}),
     )
+
+
+def by_curve_fit(problem, function, start):
+    x, y = np.array(problem["x"]), np.array(problem["y"])
+    estimates, covariance = optimize.curve_fit(function, x, y, list(start.values()))
+    noise = np.sqrt(np.sum((function(x, *estimates) - y) ** 2) / (len(y) - len(start)))
+    return dict(zip(start, estimates)), dict(zip(start, np.sqrt(covariance.diagonal()))), noise
+
+
+def by_lmfit(problem, function, start):
+    import lmfit
+
+    result = lmfit.Model(function).fit(np.array(problem["y"]), x=np.array(problem["x"]), **start)
+    stds = {name: parameter.stderr or math.nan for name, parameter in result.params.items()}
+    return result.best_values, stds, result.redchi**0.5
+
+
+def certified():
+    """Each solver on its defaults. A pass is 6 digits in the estimates, and 4 in the rest (Lanczos1's 2)."""
+    cases = [
+        (name, problem, {library: as_function(problem, library) for library in (np, torch)}, start)
+        for name, problem in problems().items()
+        for start in problem["starts"]
+    ]
+
+    def side(solver, library, case):
+        _, problem, functions, start = case
+        try:
+            return solver(problem, functions[library], start)
+        except (RuntimeError, ValueError):  # a peer ran out of steps, or overflowed
+            return None
+
+    def passes(case, timing):
+        name, problem, _, _ = case
+        estimates, *spreads = all_digits(problem, *timing.result) if timing.result else (0, 0)
+        return estimates >= 6 and min(spreads) >= (2 if name == "Lanczos1" else 4)
+
+    sides = {
+        "`curve_fit`": partial(side, by_curve_fit, np),
+        "lmfit": partial(side, by_lmfit, np),
+        "laplacebnn, torch": partial(side, partial(fit, numpy=False), torch),
+        "laplacebnn, numpy": partial(side, partial(fit, numpy=True), np),
+    }
+    timings = measuring.time_in_turn(sides, cases, repeats=2, warm_up=cases[-3])
+    medians = {name: statistics.median(timing.seconds for timing in own) for name, own in timings.items()}
+    measuring.print_header("solver", f"passes of {len(cases)}", "median ms", "times lmfit's")
+    for name, own in timings.items():
+        ratio = medians[name] / medians["lmfit"]
+        measuring.print_row(name, sum(map(passes, cases, own)), f"{1e3 * medians[name]:.1f}", f"{ratio:.1f}")
+
+
+def long_decay(rows):
+    t = np.linspace(0, 5, rows)
+    y = 5 * np.exp(-0.7 * t) + 1 + 0.1 * np.random.default_rng(0).normal(size=rows)
+    return {"x": t, "y": y, "formula": "a * exp(-b * x) + c", "estimate": {"a": 3.0, "b": 0.3, "c": 0.0}}
+
+
+def fit_long(problem):
+    model = lb.curve(as_function(problem, torch), problem["estimate"])
+    return lb.fit(model, (problem["x"], problem["y"]), progress=False)
+
+
+def memory_of_long(rows):
+    fit_long(long_decay(100))
+    return measuring.with_peak_memory(fit_long, long_decay(rows))[1]
+
+
+def scaling():
+    """A decay with an offset, on ever more points. The memory is beyond the user's own arrays."""
+    sizes = (10**5, 10**6, 10**7)
+    sides = {"ours": fit_long, "lmfit": lambda case: by_lmfit(case, as_function(case, np), case["estimate"])}
+    timings = measuring.time_in_turn(sides, list(map(long_decay, sizes)), repeats=1, warm_up=long_decay(100))
+    measuring.print_header("points", "seconds", "lmfit's", "MiB")
+    for rows, ours, peer in zip(sizes, *timings.values()):
+        memory = measuring.in_fresh_process(memory_of_long, rows)
+        measuring.print_row(f"{rows:,}", f"{ours.seconds:.2f}", f"{peer.seconds:.2f}", f"{memory:.0f}")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    measuring.print_chosen_tables({"certified": certified, "scaling": scaling})

@@ -32,6 +32,8 @@ SHOWN = {
     "image_classifier": lambda run: run.doubt[len(run.x_test) :].mean() > 2 * run.doubt[: len(run.x_test)].mean(),
     "bayesian_optimisation": lambda run: abs(run.x[run.y.argmin()] - 0.75) < 0.15,
     "side_by_side": lambda run: all(row["distance"] < 0.02 for row in run.scores.values()),
+    "peaks": lambda run: run.ranking.best == "2 peaks" and run.probabilities["2 peaks"] > 0.8,
+    "physics_informed": lambda run: run.damping["lower"] < run.DAMPING < run.damping["upper"] < 1.3 * run.DAMPING,
     "topics": lambda run: any("exception" in topic for topic in run.words),
 }
 

@@ -113,7 +113,7 @@ class Laplace(Method):
                 history = [Round.of("mode", mode.quadratic)]
                 tuned = True
             else:
-                moments.check_targets_vary()
+                moments.check_targets_vary(problem.model.likelihood)
                 evidence_fit = EvidenceFit(objective, optimizer, self.tune, moments, bar.update)
                 mode, tuned = evidence_fit.run()
                 history = evidence_fit.history

@@ -164,7 +164,8 @@ def _check_outliers(residuals: Tensor) -> None:
 def _check_repeats(batch: Batch) -> None:
     """Warn if most rows are exact copies. Real replicates would have the same inputs and other targets."""
     rows = len(batch.y)
-    distinct = len((1e6 * content_hash(batch)).round().unique())
+    hashes = content_hash(batch)  # those of a sample from many rows are all small
+    distinct = len((1e6 * hashes / hashes.max()).round().unique())
     distinct_inputs = len((1e6 * content_hash(batch._replace(y=0 * values_of(batch.y)))).round().unique())
     if 10 <= distinct < 0.6 * rows and distinct < 1.1 * distinct_inputs:
         warn(

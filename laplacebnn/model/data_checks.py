@@ -107,8 +107,8 @@ class DataMoments:
             if moments is not None:
                 moments.check_scale(name)
 
-    def check_targets_vary(self) -> None:
-        if self.targets is not None and not self.targets.variance.all():
+    def check_targets_vary(self, likelihood: Likelihood) -> None:
+        if likelihood.has_beta and self.targets is not None and not self.targets.variance.all():
             warn("The target is constant, so there is no noise level to estimate and its error bars mean little.")
 
 

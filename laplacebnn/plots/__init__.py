@@ -1,10 +1,11 @@
-"""Plots of posteriors, estimators and comparisons. Each draws on `ax`, or a new figure, and returns the axes."""
+"""Plots of posteriors, estimators and comparisons. Each draws on a new figure or on yours, and returns the axes."""
 
 try:
     import matplotlib  # noqa: F401
 except ImportError as error:
     raise ImportError('The plots need matplotlib. Install it with: pip install "laplacebnn[plots]"') from error
 
+from laplacebnn.plots.curves import corner, residuals
 from laplacebnn.plots.evidence import evidence_history, relevance, spectrum
 from laplacebnn.plots.predictions import class_contours, predictive_band
 from laplacebnn.plots.scores import calibration, comparison
@@ -13,8 +14,10 @@ __all__ = [
     "calibration",
     "class_contours",
     "comparison",
+    "corner",
     "evidence_history",
     "predictive_band",
     "relevance",
+    "residuals",
     "spectrum",
 ]

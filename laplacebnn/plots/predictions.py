@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from numpy import ndarray
@@ -16,21 +15,16 @@ from laplacebnn.core.errors import check_count
 from laplacebnn.data.inputs import class_indices, column_names
 from laplacebnn.data.targets import (
     Targets,
-    Y,
     as_targets,
-    entrywise,
-    is_measured,
-    mapped,
     row_weights,
     values_of,
     variable_names,
-    weight_of,
 )
-from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.plots import canvas
 from laplacebnn.plots.arguments import as_matrix, to_numpy, unpack_xy
 from laplacebnn.plots.canvas import BLUE
 from laplacebnn.plots.fitted import FittedView
+from laplacebnn.plots.points import choose_output, draw_points, output_targets
 
 #: The class probabilities at which the shading deepens, and the opacity above each.
 CONTOUR_LEVELS = (0.5, 0.7, 0.9)
@@ -54,51 +48,6 @@ def _interval_half_width(fitted: Any, level: float) -> float:
     if dof == math.inf:
         return float(special.ndtri(upper))
     return float(special.stdtrit(dof, upper) * math.sqrt(1 - 2 / dof))
-
-
-def _choose_output(output: int | None, n_outputs: int) -> int:
-    """Return the index of the output to draw. It may be left out only if there is one output."""
-    if output is None and n_outputs == 1:
-        return 0
-    if output is not None:
-        check_count("output", output, minimum=0)
-    if output is None or output >= n_outputs:
-        raise ValueError(f"The model has {n_outputs} output(s). Choose one with output=, from 0 to {n_outputs - 1}.")
-    return output
-
-
-def _data_points(data: Any, output: int, n_outputs: int) -> tuple[Tensor, Y, str | None]:
-    """Return the x [N] and y [N] of the points to draw beside a band, and the name of y if it has one."""
-    x, y = unpack_xy(data)
-    inputs = _one_column(x, "data's x")[:, 0]
-    targets = as_targets(y) if isinstance(y, Targets | np.ma.MaskedArray) else as_matrix(y, "data's y")
-    targets = mapped(lambda tensor: tensor.cpu().reshape(len(tensor), -1), entrywise(targets))
-    if targets.shape != (len(inputs), n_outputs):
-        raise ValueError(f"data's y must have shape {(len(inputs), n_outputs)}, not {tuple(targets.shape)}.")
-    names = variable_names(y)
-    return inputs, mapped(lambda tensor: tensor[:, output], targets), names[output] if names else None
-
-
-def _draw_points(ax: Axes, x: Tensor, y: Y, likelihood: Likelihood) -> None:
-    """Draw each value as a dot, with a bar of one sigma either way, and each limit as an arrowhead."""
-    values = values_of(y).double()
-    measured = is_measured(y)
-    ax.plot(to_numpy(x[measured]), to_numpy(values[measured]), ".", color="black", markersize=4, label="data")
-    if not isinstance(y, Targets):
-        return
-    if y.sigma is not None:
-        ends = likelihood.on_target_scale(likelihood.on_output_scale(values) + torch.stack([-y.sigma, y.sigma]))
-        ax.vlines(to_numpy(x[measured]), *to_numpy(ends[:, measured]), color="black", linewidth=0.7)
-    for limits, marker, label in ((y.left_censored, "v", "at most"), (y.right_censored, "^", "at least")):
-        shown = None if limits is None else limits & (weight_of(y) > 0)
-        if shown is not None and shown.any():
-            style: dict[str, Any] = {
-                "color": "black",
-                "markerfacecolor": "none",
-                "markersize": 5,
-                "markeredgewidth": 0.8,
-            }
-            ax.plot(to_numpy(x[shown]), to_numpy(values[shown]), marker, label=label, **style)
 
 
 def predictive_band(
@@ -125,7 +74,7 @@ def predictive_band(
     inputs = _one_column(x, "x").sort(0).values
     predictive = view.predictive(inputs, column_names(x))
     n_outputs = predictive.mean[0].numel()
-    column = _choose_output(output, n_outputs)
+    column = choose_output(output, n_outputs)
 
     def chosen_output(values: Tensor) -> ndarray:
         return to_numpy(values).reshape(len(inputs), -1)[:, column]
@@ -138,7 +87,9 @@ def predictive_band(
     xlabel = (view.columns or variable_names(x) or ("x",))[0]
     ylabel = "y" if n_outputs == 1 else f"output {column}"
     if data is not None:
-        data_x, data_y, y_name = _data_points(data, column, n_outputs)
+        data_x, data_y = unpack_xy(data)
+        data_x = _one_column(data_x, "data's x")[:, 0]
+        data_y, y_name = output_targets(data_y, len(data_x), column, n_outputs)
         ylabel = y_name or ylabel
 
     ax = canvas.labelled_axes(ax, xlabel, ylabel)
@@ -148,7 +99,7 @@ def predictive_band(
     ax.fill_between(grid, inner_lower, inner_upper, color=BLUE, alpha=0.3, linewidth=0, label=f"{percent}, epistemic")
     ax.fill_between(grid, lower, upper, color=BLUE, alpha=0.15, linewidth=0, label=f"{percent}, with noise")
     if data is not None:
-        _draw_points(ax, data_x, data_y, view.model.likelihood)
+        draw_points(ax, data_x, data_y, view.model.likelihood)
     canvas.legend(ax)
     return ax
 

@@ -126,6 +126,23 @@ RESULTS = {
     "lda": (lambda: lb.variational.LDA(2, doc_topic_prior="auto", random_state=0).fit(COUNTS), {}),
 }
 SIGMA = 0.2 + X[:, 1].abs()
+
+
+def saturating(x, top, slopes, floor):
+    return top * torch.sigmoid(x @ slopes) + floor
+
+
+CURVE = lb.curve(
+    saturating,
+    {
+        "top": lb.Parameter(1.0, bounds=(0, 50)),
+        "slopes": lb.Parameter([1.0, 1.0], prior=torch.distributions.Normal(0.0, 2.0), bounds=(-3, None)),
+        "floor": lb.Parameter(0.1, fixed=True),
+    },
+)
+NAMED = lb.Prior(
+    parameters={"2.bias": torch.distributions.Uniform(-9.0, 9.0), "0.bias": torch.distributions.StudentT(4.0)}
+)
 #: The kinds whose layout is new in format 2.
 RESULTS_2 = {
     "known_noise": (lambda: lb.fit(model(likelihood=lb.Gaussian(math.inf)), (X, lb.Targets(Y, sigma=SIGMA))), {}),
@@ -136,6 +153,9 @@ RESULTS_2 = {
     "regressor_positive": (lambda: committee(lb.BayesianMLPRegressor(target="positive"), np.exp), {}),
     "regressor_count": (lambda: committee(lb.BayesianMLPRegressor(target="count"), lambda y: np.exp(y).round()), {}),
     "classifier_deep": (lambda: committee(lb.BayesianMLPClassifier(class_weight={True: 2}), lambda y: y > 1), {}),
+    "curve": (lambda: lb.fit(CURVE, (FRAME, Y)), {"function": saturating}),
+    "curve_hmc": (lambda: lb.fit(CURVE, (FRAME, Y), lb.HMC(warmup=20, samples=10)), {"function": saturating}),
+    "named_priors": (lambda: lb.fit(lb.Model(model().network, prior=NAMED), (X, Y)), {}),
     "own_parameter": (lambda: lb.fit(model(likelihood=Skewed(1.0)), (X, Y)), {"likelihood": Skewed(1.0)}),
 }
 EVERY_RESULT = RESULTS | RESULTS_2

@@ -1,0 +1,172 @@
+"""Plots of a fit's residuals, and of its named parameters."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from numpy import ndarray
+from scipy import ndimage
+
+from laplacebnn.data.inputs import as_inputs, column_names, row_size, tensors_of
+from laplacebnn.data.targets import variable_names
+from laplacebnn.plots import canvas
+from laplacebnn.plots.arguments import to_numpy, unpack_xy
+from laplacebnn.plots.canvas import BLUE, GREY, LITERAL_TEXT
+from laplacebnn.plots.fitted import FittedView
+from laplacebnn.plots.points import choose_output, draw_points, output_targets
+from laplacebnn.prediction.parameters import PosteriorWithParameters, flattened
+
+MAX_CORNER_PARAMETERS = 12
+#: The probabilities inside the two contours of a pair of parameters.
+CONTOUR_MASSES = (0.95, 0.68)
+#: The side of one panel, in inches.
+PANEL = 1.6
+
+
+def residuals(
+    fitted: Any, data: Any, *, level: float = 0.95, output: int | None = None, ax: Axes | None = None
+) -> Axes:
+    """Plot each target less its predicted mean, along x if that is one column, and otherwise along that mean.
+
+    A pattern in the residuals shows what the model misses.
+
+    Parameters
+    ----------
+    fitted : a posterior of any method, or a fitted `BayesianMLPRegressor`
+    data : (x, y)
+        `Targets` show their sigma as bars, and their limits as arrowheads.
+    level : float
+        The probability of the band, which is `Predictive.interval`.
+    output : int, optional
+        Which output to draw, if there are several.
+    """
+    view = FittedView(fitted)
+    if view.is_classifier:
+        raise ValueError("Residuals are for numbers, and this model predicts classes. Use calibration.")
+    x, y = unpack_xy(data)
+    predictive = fitted.predictive(x)
+    n_outputs = predictive.mean[0].numel()
+    column = choose_output(output, n_outputs)
+    mean, lower, upper = (
+        values.detach().cpu().double().reshape(len(predictive), -1)[:, column]
+        for values in (predictive.mean, *predictive.interval(level))
+    )
+    targets, y_name = output_targets(y, len(mean), column, n_outputs)
+    along = mean
+    xlabel = "predicted mean"
+    if not view.is_estimator and row_size(inputs := as_inputs(x)) == 1:
+        along = tensors_of(inputs)[0].detach().cpu().double().flatten()
+        xlabel = (column_names(x) or variable_names(x) or ("x",))[0]
+
+    ax = canvas.labelled_axes(ax, xlabel, f"{y_name or 'y'} - mean")
+    order = along.argsort()
+    band = (to_numpy(values[order]) for values in (along, lower - mean, upper - mean))
+    ax.fill_between(*band, color=BLUE, alpha=0.15, linewidth=0, label=f"{100 * level:g}% predicted")
+    ax.axhline(0, color=BLUE, linewidth=1)
+    draw_points(ax, along, targets, view.model.likelihood, baseline=mean)
+    canvas.legend(ax)
+    return ax
+
+
+def corner(posterior: Any, names: Sequence[str] | None = None, *, figure: Figure | None = None) -> ndarray:
+    """Plot each named parameter's posterior, and below those each pair's, with contours around 68% and 95%.
+
+    Parameters
+    ----------
+    posterior : of any method, for a curve, a model with `Prior(parameters=)`, or a `Density`
+    names : sequence of str, optional
+        The rows of `parameters()` to draw, at most 12. A vector's name stands for all its entries. By default they
+        are all that are not fixed.
+    figure : matplotlib Figure, optional
+        An empty figure to draw on.
+
+    Returns
+    -------
+    array of Axes [n, n]
+        Those above the diagonal are hidden.
+    """
+    if not isinstance(posterior, PosteriorWithParameters):
+        raise TypeError(f"Pass the posterior that lb.fit gave, not a {type(posterior).__name__}.")
+    every_name, draws = flattened(posterior._parameter_draws())
+    chosen = _chosen_entries(every_name, (draws != draws[0]).any(0).tolist(), names)
+    columns = to_numpy(draws[:, chosen]).T
+    table = posterior.parameters()
+    ranges = [_range(column) for column in columns]
+
+    if figure is None:
+        from matplotlib import pyplot
+
+        figure = pyplot.figure(figsize=(1 + PANEL * len(chosen),) * 2, layout="constrained")
+    axes = figure.subplots(len(chosen), len(chosen), sharex="col", squeeze=False)
+    for (row, column), ax in np.ndenumerate(axes):
+        if column > row:
+            ax.set_visible(False)
+            continue
+        if row == column:
+            _draw_marginal(ax, columns[row], ranges[row], table[every_name[chosen[row]]])
+        else:
+            _draw_pair(ax, columns[[column, row]], (ranges[column], ranges[row]))
+            ax.yaxis.set_major_locator(MaxNLocator(4))
+            ax.tick_params(labelleft=column == 0)
+            ax.yaxis.get_offset_text().set_visible(column == 0)
+            ax.set_ylabel(every_name[chosen[row]] if column == 0 else "", **LITERAL_TEXT)
+        ax.xaxis.set_major_locator(MaxNLocator(3))
+        ax.ticklabel_format(useOffset=False)
+        ax.tick_params(labelsize="small")
+        ax.tick_params(axis="x", labelrotation=45)
+        ax.set_xlabel(every_name[chosen[column]] if row == len(chosen) - 1 else "", **LITERAL_TEXT)
+    return axes
+
+
+def _chosen_entries(every_name: list[str], varies: list[bool], names: Sequence[str] | None) -> list[int]:
+    free = [index for index in range(len(every_name)) if varies[index]]
+    chosen = free if names is None else []
+    for name in [names] if isinstance(names, str) else names or ():
+        matches = [index for index in free if name in (every_name[index], every_name[index].partition("[")[0])]
+        if not matches:
+            raise ValueError(f"There is no free parameter {name!r}. They are {[every_name[index] for index in free]}.")
+        chosen += matches
+    if not 0 < len(chosen) <= MAX_CORNER_PARAMETERS:
+        raise ValueError(f"A corner plot shows 1 to {MAX_CORNER_PARAMETERS} parameters, not {len(chosen)}. Pass names.")
+    return chosen
+
+
+def _range(draws: ndarray) -> tuple[float, float]:
+    """Return a range that holds all but the far tails, and ends at the last draw where a bound cuts them off."""
+    low, high = np.quantile(draws, [0.01, 0.99])
+    return max(draws.min(), low - (high - low) / 5), min(draws.max(), high + (high - low) / 5)
+
+
+def _draw_marginal(ax: Axes, draws: ndarray, limits: tuple[float, float], row: dict[str, float]) -> None:
+    ax.hist(draws, bins=min(40, max(5, int(len(draws) ** 0.5))), range=limits, color=BLUE, alpha=0.4)
+    ax.axvline(row["estimate"], color=BLUE)
+    for end in ("lower", "upper"):
+        ax.axvline(row[end], color=GREY, linestyle=":", linewidth=1)
+    ax.set(xlim=limits, yticks=[])
+
+
+def _draw_pair(ax: Axes, draws: ndarray, limits: tuple[tuple[float, float], ...]) -> None:
+    """Draw the contours of a smoothed histogram of draws [2, S], or the draws themselves if they are few."""
+    if draws.shape[1] < 500:
+        ax.plot(*draws, ".", color=BLUE, markersize=3)
+    else:
+        # Smoothing across a narrow ridge would widen it, so the histogram is taken where the draws are uncorrelated.
+        center = np.median(draws, 1, keepdims=True)
+        widths = np.diff(limits)
+        scaled = (draws - center) / widths
+        variances, directions = np.linalg.eigh(np.cov(scaled.clip(-1, 1)))
+        root = directions * np.sqrt(variances.clip(min=1e-12))
+        edges = np.linspace(-5, 5, 81)
+        counts = np.histogram2d(*np.linalg.solve(root, scaled), bins=edges)[0]
+        density = ndimage.gaussian_filter(counts, 8 * draws.shape[1] ** (-1 / 6))
+        ordered = np.sort(density.ravel())[::-1]
+        inside = np.searchsorted(ordered.cumsum(), np.array(CONTOUR_MASSES) * ordered.sum())
+        middles = (edges[1:] + edges[:-1]) / 2
+        grid = np.tensordot(root * widths, np.meshgrid(middles, middles, indexing="ij"), 1) + center[..., None]
+        levels = np.unique([*ordered[inside], 2 * ordered[0]])
+        ax.contourf(*grid, density, levels=levels, colors=[to_rgba(BLUE, 0.25), to_rgba(BLUE, 0.6)])
+    ax.set(xlim=limits[0], ylim=limits[1])
