@@ -42,7 +42,7 @@ bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks --device $(DEVICE) $(BENCH)
 
 .venv-demo/ready: EXTRAS = demo
-.venv/ready: EXTRAS = plots,topics,dev
+.venv/ready: EXTRAS = plots,topics,botorch,arviz,dev
 .venv-demo/ready .venv/ready: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --editable ".[$(EXTRAS)]"
@@ -50,7 +50,7 @@ bench: .venv-bench/ready
 
 .venv-bench/ready: setup.cfg constraints.txt benchmarks/peers.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP) --editable ".[plots,topics,dev,bench]"
+	$(@D)/bin/python $(PIP) --editable ".[plots,topics,botorch,arviz,dev,bench]"
 	$(@D)/bin/python $(PIP) --no-deps --requirement benchmarks/peers.txt
 	touch $@
 

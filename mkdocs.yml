@@ -31,6 +31,7 @@ nav:
   - The evidence framework: evidence.md
   - Weights, error bars and limits: measurements.md
   - Curves and physical models: curves.md
+  - The next measurement: selection.md
   - Trained networks: trained-networks.md
   - Diagnostics: diagnostics.md
   - Other inference methods: methods.md

@@ -21,6 +21,8 @@ BENCHMARKS = (
     "uci",
     "estimators",
     "raw_tables",
+    "optimisation",
+    "selection",
     "steps",
     "methods",
     "vae",

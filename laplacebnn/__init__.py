@@ -32,10 +32,12 @@ from laplacebnn.model.density import Density
 from laplacebnn.model.mlp import mlp
 from laplacebnn.model.model import Model
 from laplacebnn.model.prior import Prior
+from laplacebnn.model.wide import wide
 from laplacebnn.optimize.adam import Adam
 from laplacebnn.optimize.gauss_newton import CG
 from laplacebnn.optimize.lbfgs import LBFGS
 from laplacebnn.prediction.predictive import Predictive
+from laplacebnn.selection import select
 from laplacebnn.storage import load, save
 from laplacebnn.variational.method import VI
 from laplacebnn.variational.svgd import SVGD
@@ -78,17 +80,21 @@ __all__ = [
     "mlp",
     "rank_models",
     "save",
+    "select",
     "tune",
     "variational",
+    "wide",
 ]
 
 legacy.install_old_paths(globals() | {"Calibration": Calibration, "Health": ChainDiagnostics, "Round": Round})
 
 
 def __getattr__(name: str) -> Any:
-    """Import the estimators and the plots on first use, since scikit-learn and matplotlib are slow to load."""
+    """Import the estimators, the plots and the surrogate on first use, since their libraries are slow to load."""
     if name in ("BayesianMLPClassifier", "BayesianMLPRegressor"):
         return getattr(importlib.import_module("laplacebnn.estimators.supervised"), name)
+    if name == "Surrogate":
+        return importlib.import_module("laplacebnn.integrations.botorch").Surrogate
     if name == "plots":
         return importlib.import_module("laplacebnn.plots")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

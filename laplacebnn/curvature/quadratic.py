@@ -51,6 +51,12 @@ class LocalQuadratic:
         vars(other).update({name: value for name, value in vars(self).items() if name in _SAME_AT_ALL_VALUES})
         return other
 
+    def with_weights(self, weights: Tensor, statistics: LossStatistics) -> "LocalQuadratic":
+        """Return the expansion about other weights, for a model whose curvature does not depend on them."""
+        other = replace(self, model=self.model.replace(weights=weights), statistics=statistics)
+        vars(other)["precision"] = self.precision
+        return other
+
     def with_likelihood(self, likelihood: Likelihood, stale_scale: Tensor) -> "LocalQuadratic":
         """Return the expansion with other parameters of the likelihood, for which it has to be computed again."""
         return replace(self, model=self.model.with_likelihood(likelihood), stale_scale=stale_scale)

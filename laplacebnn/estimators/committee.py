@@ -31,6 +31,7 @@ from laplacebnn.estimators.stacking import Stack, Stacker
 from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.likelihoods.calibration import Calibration
 from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.prediction.measurements import Measurements
 from laplacebnn.prediction.predictive import Predictive
 from laplacebnn.prediction.stacked import StackedPredictive
 
@@ -47,7 +48,7 @@ class Committee(StatefulEstimator, BaseEstimator):
         "ranges": "_ranges",
         "deep_weight": "_deep_weight",
     }
-    separately_saved = ("posteriors_", "_deep", "_encoder", "_scale", "_effects")
+    separately_saved = ("posteriors_", "_deep", "_wide", "_wide_weight", "_encoder", "_scale", "_effects")
 
     def __init__(
         self,
@@ -107,12 +108,15 @@ class Committee(StatefulEstimator, BaseEstimator):
         self.calibration_: Calibration = stack.evidence.calibration
         self._deep = stack.deep
         self._deep_weight = stack.deep_weight
+        self._wide = stack.wide
+        self._wide_weight = stack.wide_weight
         self._ranges = None if stack.deep is None else (x.amin(0), x.amax(0))
         self._effects = self._measure_effects(rows.x[stacker.order[:SHUFFLED_ROWS]])
 
     @property
     def _stack(self) -> Stack:
-        return Stack(EvidenceMembers(self.posteriors_, self.calibration_), self._deep, self._deep_weight)
+        evidence = EvidenceMembers(self.posteriors_, self.calibration_)
+        return Stack(evidence, self._deep, self._deep_weight, self._wide, self._wide_weight)
 
     @torch.no_grad()
     def _measure_effects(self, x: Any) -> Effects:
@@ -151,6 +155,12 @@ class Committee(StatefulEstimator, BaseEstimator):
         """Return the whole distribution of the targets, in the units of `fit`. Classes are indices into `classes_`."""
         return self._predictive(self._features(X))
 
+    @on_cpu()
+    def _measurements(self, X: Any) -> list[tuple[float, Measurements]]:
+        """Return what `select` needs: the possible measurements at X, of each member with its weight."""
+        x = self._features(X).x
+        return [(weight * share, own) for kind, weight in self._stack.kinds for share, own in kind.measurements(x)]
+
     def _predictive_of_table(self, table: Any) -> Predictive:
         """Return `predictive` of a table whose column names the caller has checked and dropped."""
         columns = read_columns(table)
@@ -184,9 +194,12 @@ class Committee(StatefulEstimator, BaseEstimator):
         if not hasattr(self, "posteriors_"):
             return repr(self)
         members = f"{len(self.posteriors_)} tuned by the evidence"
+        if self._deep is not None or self._wide is not None:
+            members += f" (weight {1 - self._deep_weight - self._wide_weight:.2f})"
         if self._deep is not None:
-            members += f" (weight {1 - self._deep_weight:.2f}), "
-            members += f"{len(self._deep.roots)} deep (weight {self._deep_weight:.2f})"
+            members += f", {len(self._deep.roots)} deep (weight {self._deep_weight:.2f})"
+        if self._wide is not None:
+            members += f", 1 wide (weight {self._wide_weight:.2f})"
         lines = [repr(self), f"  target    {self._scale}", f"  networks  {members}", "  columns, with their relevance"]
         names = [repr(column.name) for column in self._encoder.columns]
         width = max(map(len, names))
@@ -205,6 +218,7 @@ class Committee(StatefulEstimator, BaseEstimator):
         return super().to_state() | {
             "members": [posterior.to_state() for posterior in self.posteriors_],
             "deep": self._deep and self._deep.to_state(),
+            "wide": self._wide and (self._wide.posteriors[0].to_state(), self._wide.calibration, self._wide_weight),
             "encoder": self._encoder.to_state(),
             "scale": (self._scale.name, scale),
             "effects": tuple(self._effects),
@@ -218,6 +232,11 @@ class Committee(StatefulEstimator, BaseEstimator):
         targets = fitted.pop("targets", None)
         estimator = super().from_state(state | {"fitted": fitted}, user_code)
         estimator.posteriors_ = [restore(member, user_code) for member in state["members"]]
+        estimator._wide = None
+        estimator._wide_weight = 0.0
+        if state.get("wide"):
+            posterior, calibration, estimator._wide_weight = state["wide"]
+            estimator._wide = EvidenceMembers([restore(posterior, {})], calibration)
         if inputs is not None:
             estimator._complete_format_1(Standardizer(*inputs), targets)
             return estimator

@@ -18,6 +18,7 @@ from laplacebnn.estimators.scales import Scale, noise_std
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss, minimize_on_log_scale
 from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.prediction.measurements import Measurements, expected_directions
 from laplacebnn.prediction.predictive import Chunk, Predictive
 
 #: The rows that go through the networks at a time.
@@ -157,6 +158,24 @@ class DeepMembers:
             values.append(output)
         output = torch.cat(values, 1)
         return output[..., :outputs], self.calibration.variance_factor * noise_std(output[..., -outputs:]).square()
+
+    def measurements(self, x: Tensor) -> list[tuple[float, Measurements]]:
+        """Return the measurements of one linear model that has the covariance of the members' mixture."""
+        members, outputs = self.roots.shape[:2]
+        batches = []
+        for batch in x.split(BATCH):
+            hidden = self.networks.hidden(self.networks.scaled(batch))
+            output = self.networks.last_layer(hidden)
+            mean = output[..., :outputs]
+            within = torch.einsum("kni,kcij->nckj", _with_ones(hidden), self.roots).flatten(2)
+            # Each output has its own last layer, but they share the members' disagreement.
+            within = within.mT.diag_embed().permute(0, 2, 3, 1).flatten(2)
+            features = torch.cat([(mean - mean.mean(0)).permute(1, 2, 0), within], 2) / math.sqrt(members)
+            if output.shape[-1] > outputs:
+                batches.append(features / noise_std(output[..., outputs:]).mean(0)[..., None])
+            else:
+                batches.append(expected_directions(self.likelihood, mean.mean(0), None) @ features)
+        return [(1.0, Measurements.of_features(batches))]
 
     def effects(self, x: Tensor, owners: Tensor, columns: int, scale: Scale) -> Effects:
         networks = self.networks.to(torch.float32)

@@ -31,8 +31,10 @@ from laplacebnn.likelihoods.mixture import OutputMixture
 from laplacebnn.model.mlp import mlp
 from laplacebnn.model.model import Model
 from laplacebnn.model.prior import Prior
+from laplacebnn.model.wide import Wide, wide
 from laplacebnn.optimize.gauss_newton import CG
 from laplacebnn.prediction.linearised import covariance_numel, linearised_mixture, linearised_predictive
+from laplacebnn.prediction.measurements import Measurements
 from laplacebnn.prediction.predictive import Predictive
 
 #: The members take these prior groups in turn.
@@ -68,6 +70,9 @@ class EvidenceMembers:
                 noise[own] = factor / post.model.likelihood.betas(x.device)
         return outputs, noise
 
+    def measurements(self, x: Tensor) -> list[tuple[float, Measurements]]:
+        return [(1 / len(self.posteriors), post._measurements(x)[0][1]) for post in self.posteriors]
+
     def effects(self, x: Tensor | None, owners: Tensor, columns: int, scale: Scale) -> Effects:
         """Return the effects on the best network with ARD. One without has fitted a little chance in every column.
 
@@ -75,6 +80,10 @@ class EvidenceMembers:
         """
         best = max(self.posteriors, key=lambda post: (post.model.grouping.n_inputs, post.log_evidence))
         network: Any = best.model.to_module()
+        if isinstance(network, Wide):
+            assert x is not None
+            weights = network.frequencies / network.scales[:, None]
+            return shuffle_effects(x, network.phases(x), weights, network.of_phases, owners, columns, scale)
         first = network[0]
         if x is None:
             kept: Any = best._info.replay_rows
@@ -207,3 +216,19 @@ class EvidenceFit:
             return 1.0
         gamma = sum(float(member.posterior.gamma.sum()) for member in self.members) / len(self.members)
         return (1 - min(gamma / float(weight_of(self.rows.y).sum()), 0.4)) ** -1.5
+
+
+class WideFit(EvidenceFit):
+    """One wide network with learned length scales, which is scored and calibrated as the evidence members are."""
+
+    def __init__(self, rows: Rows, scale: Scale, options: Any) -> None:
+        self.rows = rows
+        self.scale = scale
+        self.options = options
+        self.members = []
+        self.method = Laplace()
+        self.models = [Model(wide(rows.x.shape[1], scale.outputs), scale.likelihood)]
+
+    def _widening(self) -> float:
+        """Return the factor for the length scales, which the row that is left out has helped to choose."""
+        return (1 - min(self.rows.x.shape[1] / float(weight_of(self.rows.y).sum()), 0.4)) ** -1.5

@@ -14,12 +14,13 @@ from laplacebnn.core.settings import torch_threads
 from laplacebnn.data.targets import is_measured, row_weights
 from laplacebnn.estimators.deep import DeepMembers
 from laplacebnn.estimators.deep_training import full_steps
-from laplacebnn.estimators.evidence import EvidenceFit, EvidenceMembers
+from laplacebnn.estimators.evidence import EvidenceFit, EvidenceMembers, WideFit
 from laplacebnn.estimators.rows import Rows
 from laplacebnn.estimators.scales import Scale
 
 HIDDEN = 50
-#: Deep members need this many rows, and at most this many features.
+#: Deep members need this many rows, and at most this many features. A shorter table of one real target gets a wide
+#: network instead.
 DEEP_ROWS = 64
 DEEP_FEATURES = 2000
 #: Up to this many rows, every evidence member is fitted, at the full width.
@@ -43,16 +44,19 @@ TRIAL_STEPS = 400
 
 
 class Stack(NamedTuple):
-    """The members of both kinds, and the weight of the `deep` ones."""
+    """The members of each kind, and the weights of the `deep` ones and of the `wide` one."""
 
     evidence: EvidenceMembers
     deep: DeepMembers | None = None
     deep_weight: float = 0.0
+    wide: EvidenceMembers | None = None
+    wide_weight: float = 0.0
 
     @property
     def kinds(self) -> list[tuple[EvidenceMembers | DeepMembers, float]]:
         """Each kind that has any weight, with that weight."""
-        pairs = ((self.evidence, 1 - self.deep_weight), (self.deep, self.deep_weight))
+        rest = 1 - self.deep_weight - self.wide_weight
+        pairs = ((self.evidence, rest), (self.deep, self.deep_weight), (self.wide, self.wide_weight))
         return [(kind, weight) for kind, weight in pairs if kind is not None and weight > 0]
 
 
@@ -78,7 +82,9 @@ class Stacker:
         is_automatic = isinstance(options.hidden, str) and options.hidden == "auto"
         self.hidden = HIDDEN if is_automatic else options.hidden
         count, features = rows.x.shape
-        self.has_deep = is_automatic and options.n_members is None and count >= DEEP_ROWS and features <= DEEP_FEATURES
+        is_automatic = is_automatic and options.n_members is None
+        self.has_deep = is_automatic and count >= DEEP_ROWS and features <= DEEP_FEATURES
+        self.has_wide = is_automatic and count < DEEP_ROWS and features < count
         with seeded(0, CPU):
             self.order = permutation(count, CPU)
 
@@ -126,7 +132,13 @@ class Stacker:
         if not self.has_deep:
             fit = self._evidence(rows, scale).fit()
             fit.warn()
-            return Stack(fit.scored(rows)[0])
+            evidence, densities = fit.scored(rows)
+            if not (self.has_wide and scale.has_noise and scale.outputs == 1):
+                return Stack(evidence)
+            wide, wide_densities = WideFit(rows, scale, self.options).fit().scored(rows)
+            return Stack(
+                evidence, wide=wide, wide_weight=stacking_weight(wide_densities, densities, row_weights(rows.y))
+            )
 
         is_long = count > LONG_ROWS
         scored = self.order[TRIAL_ROWS * is_long :][:SCORED_ROWS]

@@ -32,7 +32,7 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
     ----------
     hidden : "auto", or sequence of int
         The width of each hidden layer of the evidence networks. If this or `n_members` is given, the committee has
-        only those networks, and no deep ones.
+        only those networks, and no deep or wide ones.
     target : "auto", "real", "positive" or "count"
         "auto" takes the plain or the log scale, whichever predicts held-out rows better.
     activation : str
@@ -159,9 +159,10 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         novelty = self._novelty(features)
         random = check_random_state(random_state)
         with seeded(random.randint(2**31 - 1), CPU):
-            is_deep = uniform(x, n_samples) < self._deep_weight
-            for kind, _ in self._stack.kinds:
-                own = is_deep if kind is self._deep else ~is_deep
+            kinds, weights = zip(*self._stack.kinds)
+            chosen = torch.bucketize(uniform(x, n_samples), x.new_tensor(weights[:-1]).cumsum(0))
+            for index, kind in enumerate(kinds):
+                own = chosen == index
                 if count := int(own.sum()):
                     outputs, noise = kind.sample_functions(x, count)
                     slopes = self._effects.on_outputs.sqrt() * normal(x, count, *self._effects.on_outputs.shape)

@@ -1,15 +1,16 @@
 """MacKay's evidence framework (PRML section 5.7.2): its options, its history and its loop."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
 from laplacebnn.core.errors import check_choice, check_count
-from laplacebnn.core.serialize import loadable_option
+from laplacebnn.core.serialize import SAVED_IF_SET, loadable_option
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.likelihoods.base import TUNABLE_NAMES
+from laplacebnn.model.prior import as_patterns
 
 
 @loadable_option
@@ -30,15 +31,22 @@ class Evidence:
         Rounds of weight updates before the first re-estimation.
     max_rounds : int
         The most rounds after the warm-up.
+    learn : str or tuple of str, optional
+        `fnmatch` patterns of the network's parameters that are hyperparameters, such as input scales. They are not
+        inferred as weights, but climb the evidence's gradient. One with a prior in `Prior(parameters=)` has that as
+        its hyperprior. By default there are none, except in a `wide` network.
     """
 
     keep: str = "best"
     fixed: tuple[str, ...] = ()
     warmup: int = 0
     max_rounds: int = 300
+    learn: tuple[str, ...] | None = field(default=None, metadata=SAVED_IF_SET)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fixed", (self.fixed,) if isinstance(self.fixed, str) else tuple(self.fixed))
+        if self.learn is not None:
+            object.__setattr__(self, "learn", as_patterns(self.learn))
         check_choice("keep", self.keep, ("best", "last"))
         for name in self.fixed:
             check_choice("fixed", name, ("alpha", "beta", *TUNABLE_NAMES))
@@ -47,7 +55,10 @@ class Evidence:
 
 
 class Round(NamedTuple):
-    """One entry of a Laplace posterior's history. `stage` is round, retry, climb, prune, mode, tune or update."""
+    """One entry of a Laplace posterior's history.
+
+    `stage` is round, retry, climb, prune, learn, mode, tune or update.
+    """
 
     stage: str
     alpha: Tensor

@@ -33,6 +33,8 @@ class FitInfo:
     calibration : Calibration
     noise_dof : float
         N - gamma, if the evidence chose beta and the model has named parameters, whose intervals allow for that.
+    typical_sigma : float or None
+        The root mean square of the targets' known errors, if they had any. A planned measurement is taken to have it.
     """
 
     history: tuple[Round, ...]
@@ -43,6 +45,7 @@ class FitInfo:
     replay_rows: Batch | None = None
     calibration: Calibration = UNCALIBRATED
     noise_dof: float = math.inf
+    typical_sigma: float | None = None
 
     def after_search(self, optimizer: Optimizer, result: OptimizeResult) -> "FitInfo":
         """Return this record with the outcome of a search for w_MAP."""
@@ -67,6 +70,8 @@ class FitInfo:
 
     def to_state(self) -> State:
         noise = {"noise_dof": self.noise_dof} if self.noise_dof < math.inf else {}
+        if self.typical_sigma is not None:
+            noise["typical_sigma"] = self.typical_sigma
         return noise | {
             "report": {key: getattr(self, name) for name, key in _REPORT_KEYS.items()},
             "history": [list(entry) for entry in self.history],
@@ -81,6 +86,7 @@ class FitInfo:
             history=tuple(Round(*entry) for entry in state["history"]),
             replay_rows=None if state["recalled"] is None else _rows_from_state(*state["recalled"]),
             noise_dof=float(state.get("noise_dof", math.inf)),
+            typical_sigma=state.get("typical_sigma"),
             **{name: state["report"][key] for name, key in _REPORT_KEYS.items()},
         )
 

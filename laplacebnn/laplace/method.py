@@ -16,6 +16,8 @@ from laplacebnn.laplace.density import fit_density
 from laplacebnn.laplace.diagnostics import check_hyperparameters, check_mode, check_structure
 from laplacebnn.laplace.evidence import Evidence, Round, Step
 from laplacebnn.laplace.fit_info import FitInfo
+from laplacebnn.laplace.hyperparameters import Hyperparameters, learned_names
+from laplacebnn.laplace.learning import LearningFit
 from laplacebnn.laplace.named_checks import check_enough_points, check_named_parameters
 from laplacebnn.laplace.parameters import names_without_formula
 from laplacebnn.laplace.posterior import LaplacePosterior
@@ -23,7 +25,7 @@ from laplacebnn.laplace.residuals import check_chi_square, check_residuals, gamm
 from laplacebnn.laplace.stages import EvidenceFit, tune_at_fixed_weights
 from laplacebnn.laplace.updating import sample_replay_rows
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
-from laplacebnn.model.data_checks import DataMoments, check_likelihood_fits
+from laplacebnn.model.data_checks import DataMoments, check_likelihood_fits, typical_sigma
 from laplacebnn.model.density import Density
 from laplacebnn.model.density_log_joint import DensityLogJoint
 from laplacebnn.model.distributed import read_problem
@@ -72,6 +74,10 @@ class Laplace(Method):
             object.__setattr__(self, "tune", Evidence())
         if not isinstance(self.tune, Evidence):
             check_choice("tune", self.tune, ("evidence", None), "or lb.Evidence(...)")
+        elif self.tune.learn and (self.optimizer is None or as_curvature_type(self.curvature).is_exact):
+            raise ValueError(
+                'learn= needs w_MAP in each round, and its Jacobian. Give an optimizer, and curvature="ggn".'
+            )
 
     def _operator(self, problem: Problem) -> CurvatureOperator:
         return CurvatureOperator(problem, as_curvature_type(self.curvature), as_structure(self.structure))
@@ -81,12 +87,14 @@ class Laplace(Method):
             if not as_structure(self.structure).is_full:
                 raise ValueError('A Density has no layers or rows to give a structure. Use structure="full".')
             return fit_density(DensityLogJoint(model, data), search=self.optimizer is not None)
-        as_structure(self.structure).check_model(model)
-        problem = read_problem(model, data)
+        names = [] if self.tune is None or self.optimizer is None else learned_names(model, self.tune.learn)
+        hyperparameters = Hyperparameters(model, names) if names else None
+        problem = read_problem(hyperparameters.model if hyperparameters else model, data)
+        as_structure(self.structure).check_model(problem.model)
         self._check_noise(problem)
         if self.optimizer is None:
             return self._fit_at_given_weights(problem, progress)
-        return self._fit_weights(problem, as_optimizer(self.optimizer, problem), progress)
+        return self._fit_weights(problem, as_optimizer(self.optimizer, problem), hyperparameters, progress)
 
     def _check_noise(self, problem: Problem) -> None:
         """Check that a model with named parameters has a noise level, or enough points to estimate one."""
@@ -99,10 +107,15 @@ class Laplace(Method):
         if model.likelihood.beta_is_default and not chooses_beta and not model.groups:
             warn("beta is held at its default, which knows nothing of the targets' units. Give it, as Gaussian(beta).")
 
-    def _fit_weights(self, problem: Problem, optimizer: Optimizer, progress: bool) -> LaplacePosterior:
+    def _fit_weights(
+        self, problem: Problem, optimizer: Optimizer, hyperparameters: Hyperparameters | None, progress: bool
+    ) -> LaplacePosterior:
         problem.data.require_second_pass("the search for w_MAP")
         self._operator(problem)  # refuses what is too large, before the rows are read
-        objective = Objective(self._operator(problem.cached()))
+        # A last layer's inputs cannot be cached while hyperparameters change them.
+        objective = Objective(
+            self._operator(problem.with_data(problem.data.cached()) if hyperparameters else problem.cached())
+        )
         moments = DataMoments.of(objective.problem)
         if objective.problem.has_hidden_units:
             moments.check_scale()
@@ -114,10 +127,12 @@ class Laplace(Method):
                 tuned = True
             else:
                 moments.check_targets_vary(problem.model.likelihood)
-                evidence_fit = EvidenceFit(objective, optimizer, self.tune, moments, bar.update)
+                arguments = (objective, optimizer, self.tune, moments, bar.update)
+                evidence_fit = LearningFit(hyperparameters, *arguments) if hyperparameters else EvidenceFit(*arguments)
                 mode, tuned = evidence_fit.run()
                 history = evidence_fit.history
-                check_hyperparameters(mode.quadratic, tuned, self.tune.fixed)
+                guarded = ("alpha", "beta") if hyperparameters and hyperparameters.guards_few_rows else ()
+                check_hyperparameters(mode.quadratic, tuned, self.tune.fixed + guarded)
         check_mode(mode)
         check_named_parameters(mode.quadratic, objective if mode.converged else None)
         info = FitInfo(tuple(history), tuned).after_search(optimizer, mode)
@@ -181,7 +196,7 @@ class Laplace(Method):
     def _posterior(self, quadratic: LocalQuadratic, info: FitInfo, problem: Problem) -> LaplacePosterior:
         """Check the result of a fit, and return its posterior."""
         check_structure(quadratic)
-        info = replace(info, replay_rows=sample_replay_rows(problem))
+        info = replace(info, replay_rows=sample_replay_rows(problem), typical_sigma=typical_sigma(problem))
         if self.tune is not None or self.optimizer is not None:
             check_chi_square(quadratic)
             check_likelihood_fits(problem, quadratic.model, lambda: gamma_share(quadratic))

@@ -36,6 +36,7 @@ from laplacebnn.model.problem import Problem
 from laplacebnn.optimize import check_optimizer
 from laplacebnn.prediction.joint import JointOutputs
 from laplacebnn.prediction.linearised import linearised_predictive
+from laplacebnn.prediction.measurements import Measurements
 from laplacebnn.prediction.parameters import DRAWS, DerivedFunction, NamedValues, PosteriorWithParameters
 from laplacebnn.prediction.predictive import Predictive
 from laplacebnn.prediction.sampled import sampled_predictive, training_log_joint
@@ -246,6 +247,10 @@ class LaplacePosterior(PosteriorWithParameters):
         """Draw whole functions: the linearised outputs [n, N, ...], joint over the rows of `x`, without noise."""
         with seeded(seed, self.model.device):  # reading a loader draws numbers too
             return JointOutputs(self._quadratic, x).sample(n, seed)
+
+    def _measurements(self, x: Any) -> list[tuple[float, Measurements]]:
+        """Return what `select` needs: the possible measurements at `x`, of each model with its weight."""
+        return [(1.0, Measurements.of_network(self._quadratic, x, self._info.typical_sigma))]
 
     @differentiable()
     def update(

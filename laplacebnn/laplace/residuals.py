@@ -13,6 +13,7 @@ from laplacebnn.data.targets import is_measured, values_of
 from laplacebnn.likelihoods.terms import terms_of
 from laplacebnn.model.data_checks import FAR_FROM_UNIT, RESIDUAL_ROWS
 from laplacebnn.model.problem import Problem
+from laplacebnn.model.wide import Wide
 
 #: A sign counts only if it lies this many standard errors from what chance would give.
 SIGNIFICANT = 3.5
@@ -42,7 +43,8 @@ def check_residuals(problem: Problem, quadratic: LocalQuadratic, fixed: tuple[st
     if sample is None:
         return
     batch, output = sample
-    if chose_prior_and_weights and problem.linear and isinstance(batch.x, Tensor) and batch.x.ndim == 2:
+    has_weight_per_column = problem.linear and not isinstance(problem.network.module, Wide)
+    if chose_prior_and_weights and has_weight_per_column and isinstance(batch.x, Tensor) and batch.x.ndim == 2:
         _check_small_columns(batch.x.double(), terms_of(model.likelihood, batch.y).score(output).double())
     if not model.likelihood.has_beta:
         return

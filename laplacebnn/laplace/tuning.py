@@ -45,6 +45,8 @@ def tune(
         raise ValueError("Pass validation or leave_one_out, not both: each sets the whole calibration.")
     if evidence is not None and not isinstance(evidence, Evidence):
         raise TypeError("evidence must be lb.Evidence(...). Pass data by keyword: validation= or leave_one_out=.")
+    if evidence is not None and evidence.learn:
+        raise ValueError("tune keeps the curvature, which learn= would change. Pass it to fit, in Laplace(tune=).")
     fixed = (evidence or posterior._method.tune or Evidence()).fixed
     quadratic = posterior._quadratic
     device = posterior.model.device

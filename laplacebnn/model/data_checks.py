@@ -32,8 +32,9 @@ def _power_sums(values: Tensor, weight: Tensor | None) -> Tensor:
 
 
 class ColumnMoments(NamedTuple):
-    """For each column: the mean square, the variance, and whether most of its entries are nonzero."""
+    """For each column: the mean, the mean square, the variance, and whether most of its entries are nonzero."""
 
+    mean: Tensor
     mean_square: Tensor
     variance: Tensor
     dense: Tensor
@@ -48,7 +49,7 @@ class ColumnMoments(NamedTuple):
         count = count.where(count > 0, 1)
         mean_square = squares / count
         variance = mean_square - (total / count).square()
-        return cls(mean_square, variance.where(variance > 1e-13 * mean_square, 0), nonzero > count / 2)
+        return cls(total / count, mean_square, variance.where(variance > 1e-13 * mean_square, 0), nonzero > count / 2)
 
     def check_scale(self, name: str) -> None:
         """Warn if a column is far too large or too small. Among larger ones, a rare flag's small spread is harmless."""
@@ -110,6 +111,15 @@ class DataMoments:
     def check_targets_vary(self, likelihood: Likelihood) -> None:
         if likelihood.has_beta and self.targets is not None and not self.targets.variance.all():
             warn("The target is constant, so there is no noise level to estimate and its error bars mean little.")
+
+
+def typical_sigma(problem: Problem) -> float | None:
+    """Return the root mean square of the known errors of some training targets, or None if they have none."""
+    if getattr(problem.example_batch.y, "sigma", None) is None:
+        return None
+    y: Any = (problem.data.sample_rows(RESIDUAL_ROWS) or problem.data.example_rows(RESIDUAL_ROWS)).y
+    weight = weight_of(y).double()
+    return float(((weight * y.sigma.double().square()).sum() / weight.sum()).sqrt().nan_to_num(0))
 
 
 def check_likelihood_fits(problem: Problem, model: Model, gamma_share: Callable[[], float] = lambda: 0.0) -> bool:

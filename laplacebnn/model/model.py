@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import glob
 import math
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -27,7 +28,7 @@ from laplacebnn.model.named_priors import NamedPriors, priors_from_state, priors
 from laplacebnn.model.network import Network, copy_module
 from laplacebnn.model.network_state import network_state, restore_network
 from laplacebnn.model.prior import Groups, Prior, find_groups, find_mean, find_named, matching_parameters
-from laplacebnn.model.subsets import FreeEntries, free_entries, kept_indices
+from laplacebnn.model.subsets import FreeEntries, as_free, free_entries, kept_indices
 
 
 class _LastLayerGuess(NamedTuple):
@@ -210,12 +211,18 @@ class Model(BaseModel):
             model._guess = self._guess._replace(can_correct=False)
         return model
 
+    def with_own_module(self, frozen: Collection[str]) -> "Model":
+        """Return this model on a copy of its module that nothing else holds, without these parameters as weights."""
+        free = as_free([parameter for parameter in self._function.slices if parameter.name not in frozen])
+        return self._restricted(free, shares_module=False)
+
     def _has_new_weights(self) -> bool:
         """Return whether `replace` has set weights that differ from those in the module."""
         return "_weights" in vars(self) and not torch.equal(self._weights, self._function.starting_weights())
 
-    def _restricted(self, free: FreeEntries) -> "Model":
-        network = as_network(self.to_module(), free) if self._has_new_weights() else self._function.with_free(free)
+    def _restricted(self, free: FreeEntries, shares_module: bool = True) -> "Model":
+        shares_module = shares_module and not self._has_new_weights()
+        network = self._function.with_free(free) if shares_module else as_network(self.to_module(), free)
         model = self._with(
             _function=network.with_classes_last(self._function.class_dim),
             _weights=network.starting_weights(),

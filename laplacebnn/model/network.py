@@ -335,8 +335,10 @@ class Network:
 
 
 def has_user_classes(module: nn.Module) -> bool:
-    """Return whether the module is, or contains, a module of a class that is not torch's."""
-    return not all(type(submodule).__module__.startswith("torch.nn.") for submodule in module.modules())
+    """Return whether the module is, or contains, a module of a class that is neither torch's nor the library's."""
+    return not all(
+        type(submodule).__module__.startswith(("torch.nn.", "laplacebnn.")) for submodule in module.modules()
+    )
 
 
 def without_zero_parameters(network: Network, weights: Tensor) -> Tensor:

@@ -12,10 +12,12 @@ from laplacebnn.core.serialize import (
     matches_saved,
     user_object,
 )
+from laplacebnn.core.torch_compat import has_hooks
 from laplacebnn.data.inputs import Inputs, map_inputs, row_size
 from laplacebnn.model.formula import Formula, FormulaNetwork, as_network, check_argument_names
 from laplacebnn.model.mlp import build_layers, describe_layers
 from laplacebnn.model.network import Network, copy_module
+from laplacebnn.model.wide import Wide
 
 #: The most inputs in a row on which a rebuilt perceptron's outputs are checked.
 LARGEST_CHECKED_ROW = 10_000
@@ -30,19 +32,24 @@ def network_state(network: Network, weights: Tensor, example: Inputs | None) -> 
     module = network.to_module(weights)
     layers = describe_layers(module)
     formula = {"formula": _formula_state(network)} if isinstance(network, FormulaNetwork) else {}
-    return formula | {
-        "name": network.name,
-        "layers": layers,
-        "net": PickleOnly(module if layers is None and not formula else None),
-        # With the module's own tensors, a pickle stores each only once.
-        "state": module.state_dict(keep_vars=True),
-        "double": network.dtype == torch.float64,
-        "trainable": list(network.trainable),
-        "free": {parameter.name: parameter.index for parameter in network.slices},
-        "class_dim": network.class_dim,
-        "example": example,
-        "fingerprint": _fingerprint(network, weights, example),
-    }
+    is_wide = type(module) is Wide and not has_hooks(module)
+    return (
+        formula
+        | ({"wide": True} if is_wide else {})
+        | {
+            "name": network.name,
+            "layers": layers,
+            "net": PickleOnly(module if layers is None and not formula and not is_wide else None),
+            # With the module's own tensors, a pickle stores each only once.
+            "state": module.state_dict(keep_vars=True),
+            "double": network.dtype == torch.float64,
+            "trainable": list(network.trainable),
+            "free": {parameter.name: parameter.index for parameter in network.slices},
+            "class_dim": network.class_dim,
+            "example": example,
+            "fingerprint": _fingerprint(network, weights, example),
+        }
+    )
 
 
 def _formula_state(network: FormulaNetwork) -> State:
@@ -79,6 +86,11 @@ def _empty_module(state: State, user_code: UserCode) -> nn.Module:
     """Return a module for the saved weights: a rebuilt multilayer perceptron, or a copy of the user's own."""
     if "formula" in state:
         return _empty_formula(state, user_code)
+    if user_code.get("net") is None and "wide" in state:
+        frequencies = state["state"]["frequencies"]
+        outputs = len(state["state"]["output.bias"])
+        check_claimed_size(outputs * frequencies.shape[1], state["state"])
+        return Wide(frequencies.clone(), outputs)
     if user_code.get("net") is None and state["layers"]:
         shapes = [layer[:2] for layer in state["layers"] if not isinstance(layer, str)]
         check_claimed_size(sum(max(inputs, 1) * max(outputs, 0) for inputs, outputs in shapes), state["state"])

@@ -28,6 +28,8 @@ class Objective:
     Attributes
     ----------
     problem : Problem
+    operator : CurvatureOperator
+        That of the curvature that the user asked for.
     linear : bool
         Whether the network is linear in its free weights.
     """
@@ -35,12 +37,12 @@ class Objective:
     def __init__(self, operator: CurvatureOperator) -> None:
         self.problem = operator.problem
         self.linear = operator.problem.linear
-        self._operator = operator
+        self.operator = operator
         self._ggn_operator = operator if operator.curvature_type.estimates_ggn else operator.with_type(GGN())
 
     def expand(self, model: Model, weights: Tensor | None = None) -> LocalQuadratic:
         """Expand E about `weights`, by default the model's, with the curvature that the user asked for."""
-        return self._expand(self._operator, model if weights is None else model.replace(weights=weights))
+        return self._expand(self.operator, model if weights is None else model.replace(weights=weights))
 
     def expand_ggn(self, model: Model, weights: Tensor | None = None) -> LocalQuadratic:
         """Expand E about `weights`, by default the model's, with the Gauss-Newton curvature."""
@@ -58,7 +60,7 @@ class Objective:
 
     def as_requested(self, quadratic: LocalQuadratic) -> LocalQuadratic:
         """Return `quadratic` if it has the curvature that the user asked for, or else expand again."""
-        if quadratic.curvature_type is self._operator.curvature_type:
+        if quadratic.curvature_type is self.operator.curvature_type:
             return quadratic
         return self.expand(quadratic.model)
 

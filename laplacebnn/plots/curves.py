@@ -64,8 +64,8 @@ def residuals(
 
     ax = canvas.labelled_axes(ax, xlabel, f"{y_name or 'y'} - mean")
     order = along.argsort()
-    band = (to_numpy(values[order]) for values in (along, lower - mean, upper - mean))
-    ax.fill_between(*band, color=BLUE, alpha=0.15, linewidth=0, label=f"{100 * level:g}% predicted")
+    grid, below, above = (to_numpy(values[order]) for values in (along, lower - mean, upper - mean))
+    ax.fill_between(grid, below, above, color=BLUE, alpha=0.15, linewidth=0, label=f"{100 * level:g}% predicted")
     ax.axhline(0, color=BLUE, linewidth=1)
     draw_points(ax, along, targets, view.model.likelihood, baseline=mean)
     canvas.legend(ax)
@@ -161,7 +161,7 @@ def _draw_pair(ax: Axes, draws: ndarray, limits: tuple[tuple[float, float], ...]
         variances, directions = np.linalg.eigh(np.cov(scaled.clip(-1, 1)))
         root = directions * np.sqrt(variances.clip(min=1e-12))
         edges = np.linspace(-5, 5, 81)
-        counts = np.histogram2d(*np.linalg.solve(root, scaled), bins=edges)[0]
+        counts = np.histogramdd(np.linalg.solve(root, scaled).T, bins=[edges, edges])[0]
         density = ndimage.gaussian_filter(counts, 8 * draws.shape[1] ** (-1 / 6))
         ordered = np.sort(density.ravel())[::-1]
         inside = np.searchsorted(ordered.cumsum(), np.array(CONTOUR_MASSES) * ordered.sum())

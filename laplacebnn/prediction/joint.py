@@ -11,6 +11,7 @@ from laplacebnn.core.memory import batch_rows, check_memory
 from laplacebnn.core.random import redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.curvature.jacobians.blocks import Jacobian
+from laplacebnn.curvature.products import check_input_derivatives
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.likelihoods.hessian_sqrt import IdentitySqrt
 from laplacebnn.prediction.linearised import covariance_numel, linearised_inputs
@@ -82,3 +83,50 @@ class JointOutputs:
                 weights = self._quadratic.precision.sample(min(self._chunk_size, count - start))
                 offsets.append(self._jvp(weights).to(self._output))
         return self._in_network_shape(torch.cat(offsets) + self._output.flatten())
+
+
+class GroupedOutputs:
+    """The joint Gaussian of the linearised outputs within each of many small groups of inputs.
+
+    It is called again and again by a search over the inputs, so it checks the network only once.
+    """
+
+    @differentiable()
+    def __init__(self, quadratic: LocalQuadratic) -> None:
+        example = quadratic.model.example
+        if not isinstance(example, Tensor) or example.ndim > 2 or quadratic.model.function.rows_interact:
+            raise ValueError("This needs a model whose inputs are one table, with rows that do not affect each other.")
+        self._quadratic = quadratic
+        self._row_shape = example.shape[1:]
+        self.n_inputs = self._row_shape.numel()
+        inputs = linearised_inputs(
+            quadratic, torch.ones(3, *self._row_shape, dtype=torch.float64, device=example.device), False
+        )
+        self.n_outputs = inputs.example_output[0].numel()
+        self._row_numel = inputs.row_numel + covariance_numel(quadratic, inputs.example_inputs, self.n_outputs)
+        self._example_inputs = inputs.example_inputs
+        self._checked_gradient = False
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean [B, q, C] and the covariance [B, q, C, q, C] at x [B, q, d], with a gradient if x has."""
+        model = self._quadratic.model
+        needs_graph = torch.is_grad_enabled() and x.requires_grad
+        size = x.shape[1]
+        row_numel = self._row_numel + (size > 1) * self.n_outputs * (2 * model.dim + size * self.n_outputs)
+        means = []
+        covariances = []
+        with differentiable():
+            if needs_graph and not self._checked_gradient:
+                check_input_derivatives(model, self._example_inputs)
+                self._checked_gradient = True
+            with torch.set_grad_enabled(needs_graph):
+                for groups in x.to(model.device, model.dtype).split(batch_rows(size * row_numel, model.device)):
+                    rows = groups.reshape(-1, *self._row_shape)
+                    output, jacobian = self._quadratic.curvature.jacobians(
+                        model.weights, rows, IdentitySqrt, needs_graph
+                    )
+                    jacobian = jacobian.to(torch.float64).grouped(jacobian.rows // len(groups))
+                    covariances.append(self._quadratic.precision.output_covariance(jacobian, jacobian.count)[:, 0])
+                    means.append(output.double().reshape(len(groups), size, -1))
+                covariance = torch.cat(covariances)
+                return torch.cat(means), ((covariance + covariance.mT) / 2).view(len(x), size, -1, size, self.n_outputs)

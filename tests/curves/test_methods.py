@@ -61,7 +61,7 @@ def test_holding_a_poorly_estimated_noise_level_warns():
         fit(decay, PARAMETERS, decay_data(8), lb.VI("full_rank"), likelihood=lb.StudentT())
 
 
-@pytest.mark.filterwarnings("ignore:.*ended on a bound")
+@pytest.mark.slow
 def test_hmc_on_a_numpy_function_whose_mode_is_on_a_bound():
     y = np.array([-0.5, 0.1, -0.2, -0.2])
     level = {"level": lb.Parameter(1.0, bounds=(0, None))}
@@ -114,7 +114,7 @@ def test_the_evidence_tunes_the_rest_of_a_linear_model_at_its_maximum(groups):
     assert len(posterior.gamma) == len(posterior.groups) + 2
 
 
-@pytest.mark.parametrize("optimizer", ["cg", "lbfgs", "adam"])
+@pytest.mark.parametrize("optimizer", ["cg", "lbfgs", pytest.param("adam", marks=pytest.mark.slow)])
 def test_named_parameters_beside_hidden_units_have_the_dense_error_bars(optimizer):
     model, (x, y) = hybrid((4,), d.LogNormal(0.0, 1.0), groups="layer")
     posterior = lb.fit(model, (x, y), lb.Laplace(optimizer=optimizer))

@@ -429,6 +429,16 @@ class Jacobian:
     def to(self, dtype: torch.dtype) -> "Jacobian":
         return Jacobian([block.to(dtype) for block in self.blocks], self.rows, self.count, dtype, self.row_weights)
 
+    def grouped(self, size: int) -> "Jacobian":
+        """Return the Jacobian in which each `size` consecutive rows are the directions of one row."""
+        if size == 1:
+            return self
+        rows = self.rows // size
+        blocks: list[Block] = [
+            DenseBlock(b.indices, b.dense().reshape(rows, -1, *b.indices.shape)) for b in self.blocks
+        ]
+        return Jacobian(blocks, rows, size * self.count, self.dtype)
+
     def matrix(self) -> Tensor:
         """Return every entry, [n, K, P] in float64. The columns are in the blocks' order, which `order` gives."""
         matrix = self.blocks[0].indices.new_empty(self.rows, self.count, self.size, dtype=torch.float64)

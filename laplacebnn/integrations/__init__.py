@@ -1,0 +1,1 @@
+"""Bridges to other libraries. Each module needs an extra, and is imported on first use."""

@@ -1,0 +1,172 @@
+"""A Laplace posterior as a BoTorch model."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.errors import ConvergenceWarning, collect_warnings, warn
+from laplacebnn.data.inputs import as_tensor, check_finite
+from laplacebnn.data.targets import Targets
+from laplacebnn.fitting import fit
+from laplacebnn.laplace.posterior import LaplacePosterior
+from laplacebnn.likelihoods.gaussian import Gaussian
+from laplacebnn.model.model import Model
+from laplacebnn.model.wide import wide
+from laplacebnn.prediction.joint import GroupedOutputs
+
+try:
+    from botorch.models.model import Model as BoTorchModel
+    from botorch.posteriors import GPyTorchPosterior
+    from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+    from linear_operator import to_linear_operator
+except ImportError as error:
+    raise ImportError('Surrogate needs BoTorch. Install it with: pip install "laplacebnn[botorch]"') from error
+
+#: A known noise is at least this share of the targets' standard deviation, so that repeated points can be fitted.
+LEAST_SIGMA = 3e-4
+
+
+class _Part(NamedTuple):
+    """A posterior whose outputs, times `scale` plus `shift`, are some of the surrogate's."""
+
+    posterior: LaplacePosterior
+    outputs: GroupedOutputs
+    shift: float
+    scale: float
+
+
+class Surrogate(BoTorchModel):
+    """A fitted BoTorch model: a `wide` network for each output, with its length scales learned by the evidence.
+
+    It needs no transforms, and no `fit_gpytorch_mll`. It has no fantasies, and so no knowledge gradient.
+
+    Parameters
+    ----------
+    train_X : [n, d]
+        In any units.
+    train_Y : [n, m] or [n]
+    train_Yvar : like train_Y, optional
+        The known variance of each target's noise. By default the evidence chooses one level for each output.
+
+    Attributes
+    ----------
+    posteriors : list
+        The Laplace posteriors. Those that it fitted itself predict standardised targets.
+    """
+
+    def __init__(self, train_X: Any, train_Y: Any, train_Yvar: Any = None) -> None:
+        super().__init__()
+        x = _as_table(train_X, "train_X")
+        y = _as_table(train_Y, "train_Y").to(x.device)
+        variances = None if train_Yvar is None else _as_table(train_Yvar, "train_Yvar").to(x.device)
+        if len(x) != len(y) or (variances is not None and (variances.shape != y.shape or (variances < 0).any())):
+            raise ValueError(
+                f"train_X has {len(x)} rows and train_Y has shape {tuple(y.shape)}. They need the same rows, and "
+                "train_Yvar needs a variance of 0 or more for each entry of train_Y."
+            )
+        self._parts = [_fitted(x, y[:, i], None if variances is None else variances[:, i]) for i in range(y.shape[1])]
+
+    @classmethod
+    def from_posterior(cls, posterior: LaplacePosterior) -> Self:
+        """Wrap any Laplace posterior whose inputs are one table. The model's outputs are the linearised network's."""
+        if not isinstance(posterior, LaplacePosterior):
+            raise TypeError(f"from_posterior needs the result of a Laplace fit, not a {type(posterior).__name__}.")
+        surrogate = cls.__new__(cls)
+        BoTorchModel.__init__(surrogate)
+        surrogate._parts = [_Part(posterior, GroupedOutputs(posterior._quadratic), 0.0, 1.0)]
+        return surrogate
+
+    @property
+    def posteriors(self) -> list[LaplacePosterior]:
+        return [part.posterior for part in self._parts]
+
+    @property
+    def num_outputs(self) -> int:
+        return sum(part.outputs.n_outputs for part in self._parts)
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return torch.Size()
+
+    def posterior(
+        self,
+        X: Tensor,
+        output_indices: Sequence[int] | None = None,
+        observation_noise: bool | Tensor = False,
+        posterior_transform: Any = None,
+    ) -> Any:
+        """Return the Gaussian over the outputs [..., q, m] at X [..., q, d], joint over each batch's q points."""
+        columns = self._parts[0].outputs.n_inputs
+        if X.ndim < 2 or X.shape[-1] != columns:
+            raise ValueError(
+                f"X must have shape (..., q, {columns}), with the columns of the fit, not {tuple(X.shape)}."
+            )
+        mean, covariance = self._moments(X.reshape(-1, *X.shape[-2:]))
+        noise = self._noise() if observation_noise is True else observation_noise
+        if output_indices is not None:
+            chosen = list(output_indices)
+            mean = mean[..., chosen]
+            covariance = covariance[:, :, chosen][..., chosen]
+            if isinstance(noise, Tensor) and noise.shape[-1:] == (self.num_outputs,):
+                noise = noise[..., chosen]
+        mean = mean.reshape(*X.shape[:-1], -1)
+        size = mean.shape[-2:].numel()
+        covariance = covariance.reshape(*X.shape[:-2], size, size)
+        if isinstance(noise, Tensor):
+            covariance = covariance + noise.to(mean).expand_as(mean).flatten(-2).diag_embed()
+        mean, covariance = mean.to(X), to_linear_operator(covariance.to(X))
+        if mean.shape[-1] == 1:
+            result = GPyTorchPosterior(MultivariateNormal(mean[..., 0], covariance))
+        else:
+            result = GPyTorchPosterior(MultitaskMultivariateNormal(mean, covariance))
+        return result if posterior_transform is None else posterior_transform(result)
+
+    def _moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean [B, q, m] and the covariance [B, q, m, q, m] at x [B, q, d]."""
+        results = [part.outputs(x) for part in self._parts]
+        mean = torch.cat([part.shift + part.scale * own for part, (own, _) in zip(self._parts, results)], 2)
+        covariances = [part.scale**2 * own for part, (_, own) in zip(self._parts, results)]
+        if len(covariances) == 1:
+            return mean, covariances[0]
+        # Each part then has one output, and they are independent.
+        by_output = torch.stack([own[:, :, 0, :, 0] for own in covariances], -1)
+        return mean, by_output.diag_embed(dim1=2, dim2=4)
+
+    def _noise(self) -> Tensor:
+        """Return the variance [m] of a new observation's noise."""
+        variances = []
+        for part in self._parts:
+            model = part.posterior.model
+            if not isinstance(model.likelihood, Gaussian):
+                raise ValueError(f"observation_noise needs Gaussian noise, not {type(model.likelihood).__name__}.")
+            scatter = model.likelihood.has_beta / model.betas
+            variance = scatter + (part.posterior._info.typical_sigma or 0) ** 2
+            variances.append(part.scale**2 * variance.expand(part.outputs.n_outputs))
+        return torch.cat(variances)
+
+
+def _as_table(values: Any, name: str) -> Tensor:
+    table = as_tensor(values, name).detach().double()
+    if table.ndim > 2:
+        raise ValueError(f"{name} has shape {tuple(table.shape)}. A Surrogate takes one table, not a batch of them.")
+    check_finite(table, name)
+    return table.reshape(len(table), -1)
+
+
+def _fitted(x: Tensor, y: Tensor, variances: Tensor | None) -> _Part:
+    shift = float(y.mean())
+    scale = float(y.std(correction=0)) if (y != y[0]).any() else abs(shift) or 1.0
+    targets: Any = (y - shift) / scale
+    if variances is not None:
+        targets = Targets(targets, sigma=(variances.sqrt() / scale).clamp(min=LEAST_SIGMA))
+    model = Model(wide(x.shape[1], 1).to(x.device), Gaussian() if variances is None else Gaussian(math.inf))
+    # Repeats, a constant target and no noise at all are usual in a search, so only a failure to converge is passed on.
+    with collect_warnings() as collected:
+        posterior = fit(model, (x, targets), progress=False)
+    for message, category in collected:
+        if category is ConvergenceWarning:
+            warn(message, category)
+    return _Part(posterior, GroupedOutputs(posterior._quadratic), shift, scale)

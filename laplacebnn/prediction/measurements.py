@@ -1,0 +1,97 @@
+"""What measuring the targets at some inputs would tell, under a Gaussian posterior over linear weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.memory import check_memory
+from laplacebnn.core.random import redirected, seeded
+from laplacebnn.curvature.jacobians.blocks import DenseBlock, Jacobian, grouped_product
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.data.targets import assemble
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
+from laplacebnn.likelihoods.terms import terms_of
+from laplacebnn.prediction.input_batches import InputBatches
+from laplacebnn.prediction.linearised import covariance_numel
+
+
+def expected_directions(likelihood: Likelihood, output: Tensor, sigma: float | None) -> Tensor:
+    """Return the directions [n, K, C] of each row's expected curvature, with beta and any known error."""
+    # It needs no targets, only some of the right shape and kind.
+    with seeded(0, output.device), redirected():
+        values = likelihood.distribution(output).sample()
+    y = assemble(values, {"sigma": torch.full_like(output, sigma)}) if sigma else values
+    return terms_of(likelihood, y).directions(output)
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """N possible measurements. Each observes K numbers G w, with noise of unit variance.
+
+    Attributes
+    ----------
+    jacobians : list of Jacobian
+        G, batch by batch. For Gaussian noise it is the Jacobian of the outputs times the root of beta.
+    covariances : Tensor [N, K, K]
+        Each row's G A^-1 G'.
+    solve : callable
+        Multiplies vectors [S, P] by A^-1.
+    """
+
+    jacobians: list[Jacobian]
+    covariances: Tensor
+    solve: Callable[[Tensor], Tensor]
+
+    @classmethod
+    def of_network(cls, quadratic: LocalQuadratic, x: Any, sigma: float | None) -> "Measurements":
+        """Return the measurements at `x`. `sigma` is their known error, if the training targets had one."""
+        model = quadratic.model
+        likelihood = model.likelihood
+        provider = quadratic.curvature.jacobians
+
+        def directions(output: Tensor) -> HessianSqrt:
+            return HessianSqrt(expected_directions(likelihood, output, sigma))
+
+        inputs = InputBatches(model, x, grad_enabled=False)
+        n_outputs = inputs.example_output[0].numel()
+        numel = provider.numel(model.weights, inputs.example_inputs, separable=False)
+        row_bytes = 8 * (numel.inputs + n_outputs * (numel.per_direction + 4 * n_outputs))
+        jacobians = []
+        covariances: list[Tensor] = []
+        for batch in inputs.batches(inputs.row_numel + covariance_numel(quadratic, inputs.example_inputs, n_outputs)):
+            rows = inputs.rows or sum(map(len, covariances))
+            check_memory(rows * row_bytes, model.device, f"The Jacobian of {rows:,} rows", "Pass fewer.")
+            with torch.no_grad():
+                jacobian = provider(model.weights, batch, directions)[1].to(torch.float64)
+                covariances.append(quadratic.precision.output_covariance(jacobian, jacobian.count)[:, 0])
+            jacobians.append(jacobian)
+        return cls(jacobians, torch.cat(covariances), quadratic.precision.solve)
+
+    @classmethod
+    def of_features(cls, batches: list[Tensor]) -> "Measurements":
+        """Return the measurements of standard normal weights through these batches of G [n, K, P]."""
+        indices = torch.arange(batches[0].shape[2], device=batches[0].device)[None]
+        jacobians = [Jacobian([DenseBlock(indices, rows[:, :, None])], *rows.shape[:2]) for rows in batches]
+        covariances = torch.cat([grouped_product(rows, rows, rows.shape[1])[:, 0] for rows in batches])
+        return cls(jacobians, covariances, lambda vectors: vectors)
+
+    def __len__(self) -> int:
+        return len(self.covariances)
+
+    def jvp(self, vectors: Tensor) -> Tensor:
+        """Return G v [N, K, S] for vectors [S, P]."""
+        return torch.cat([jacobian.jvp(vectors).permute(1, 2, 0) for jacobian in self.jacobians])
+
+    def row(self, index: int) -> Tensor:
+        """Return one measurement's G [K, P]."""
+        for jacobian in self.jacobians:
+            if index < jacobian.rows:
+                break
+            index -= jacobian.rows
+        units = self.covariances.new_zeros(jacobian.count, jacobian.rows, jacobian.count)
+        units[:, index].diagonal().fill_(1)
+        return jacobian.vjp(units)

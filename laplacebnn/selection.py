@@ -1,0 +1,164 @@
+"""Choosing where to measure next, by the information that it would bring (MacKay 1992)."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.errors import check_count
+from laplacebnn.core.memory import batch_rows, cache_rows, check_memory
+from laplacebnn.core.random import permutation, seeded
+from laplacebnn.core.runtime import differentiable, progress_bar
+from laplacebnn.prediction.measurements import Measurements
+
+#: Beyond this many covariances between candidates and targets, a fixed random sample of the targets stands for all.
+MOST_COVARIANCES = 2**24
+FEWEST_TARGETS = 64
+#: A target's direction with less than this share of its largest variance, as the sum of logits has, is known already.
+KNOWN_SHARE = 1e-10
+
+
+def _half_log_det(matrices: Tensor) -> Tensor:
+    """Return ln det / 2 of positive matrices [..., K, K]."""
+    determinants = matrices[..., 0, 0] if matrices.shape[-1] == 1 else torch.linalg.det(matrices)
+    return determinants.clamp(min=1e-16).log() / 2
+
+
+def _identity_plus(matrices: Tensor) -> Tensor:
+    return matrices + torch.ones_like(matrices[..., 0]).diag_embed()
+
+
+def _inverse_root(matrices: Tensor) -> Tensor:
+    """Return W [..., K, K] with W'W the pseudo-inverse of these covariances."""
+    if matrices.shape[-1] == 1:
+        return matrices.rsqrt().where(matrices > 0, 0)
+    variances, directions = torch.linalg.eigh(matrices)
+    return variances.rsqrt().where(variances > KNOWN_SHARE * variances[..., -1:], 0)[..., None] * directions.mT
+
+
+class _Design:
+    """The posterior of one model as measurements are planned. It needs none of their results.
+
+    Each plan lowers A^-1 by U'U, for a U [K, P]. That is a pivoted Cholesky factorisation, kept in weight space.
+    """
+
+    def __init__(self, candidates: Measurements, picks: int) -> None:
+        self._candidates = candidates
+        self._covariances = candidates.covariances.clone()
+        rows = picks * candidates.covariances.shape[1]
+        size = candidates.jacobians[0].size
+        check_memory(8 * rows * size, self._covariances.device, f"A batch of {picks:,} picks", "Pick fewer at a time.")
+        self._downdates = self._covariances.new_empty(rows, size)
+        self._count = 0
+
+    def gains(self) -> Tensor:
+        """Return what each candidate would tell about the weights, in nats: half the rise in ln det A."""
+        covariances = _identity_plus(self._covariances)
+        return _half_log_det(covariances) if covariances.shape[1] == 1 else covariances.slogdet()[1] / 2
+
+    def plan(self, index: int) -> tuple[Tensor, Tensor]:
+        """Allow for a measurement of this candidate. Return its U, and G U' [N, K, K] of every candidate."""
+        row = self._candidates.row(index)
+        earlier = self._downdates[: self._count]
+        solved = self._candidates.solve(row) - row @ earlier.T @ earlier
+        downdate = _inverse_root(_identity_plus(solved @ row.T)) @ solved
+        self._downdates[self._count : self._count + len(row)] = downdate
+        self._count += len(row)
+        shared = self._candidates.jvp(downdate)
+        self._covariances -= shared * shared if len(row) == 1 else shared @ shared.mT
+        return downdate, shared
+
+
+class _TargetedDesign(_Design):
+    """A design whose gain is the mean information about the outputs at each of T target inputs."""
+
+    def __init__(self, candidates: Measurements, targets: Measurements, picks: int) -> None:
+        super().__init__(candidates, picks)
+        device = self._covariances.device
+        width = self._covariances.shape[1]
+        most = max(FEWEST_TARGETS // width, MOST_COVARIANCES // (len(candidates) * width**2), 1)
+        with seeded(0, device):
+            chosen = permutation(len(targets), device)[:most].sort().values
+        what = f"The covariances of {len(candidates):,} candidates with the targets"
+        check_memory(16 * len(candidates) * len(chosen) * width**2, device, what, "Pass fewer candidates.")
+        self._targets = torch.cat([targets.row(index) for index in chosen.tolist()])
+        self._target_covariances = targets.covariances[chosen]
+        step = batch_rows(max(self._targets.shape[1], 64 * candidates.jacobians[0].rows), device)
+        #: The covariance [N, K, T K] of each candidate with each target.
+        self._cross = torch.cat([candidates.jvp(candidates.solve(rows)) for rows in self._targets.split(step)], 2)
+
+    def gains(self) -> Tensor:
+        width = self._cross.shape[1]
+        of_targets = _inverse_root(self._target_covariances)
+        step = cache_rows(self._cross[0].numel(), self._cross.device)
+        gains = []
+        for cross, own in zip(self._cross.split(step), _inverse_root(_identity_plus(self._covariances)).split(step)):
+            if width == 1:  # the squared correlation of the measurement with a target is all that counts
+                unexplained = (1 - (cross[:, 0] * own[:, 0] * of_targets.flatten()).square_())[..., None, None]
+            else:
+                correlations = torch.einsum("nktc,tdc->ntkd", (own @ cross).unflatten(2, (-1, width)), of_targets)
+                unexplained = _identity_plus(-correlations.mT @ correlations)
+            gains.append(-_half_log_det(unexplained).mean(1))
+        return torch.cat(gains)
+
+    def plan(self, index: int) -> tuple[Tensor, Tensor]:
+        downdate, shared = super().plan(index)
+        of_targets = self._targets @ downdate.T
+        self._cross.view(-1, len(of_targets)).addmm_(shared.flatten(0, 1), of_targets.T, alpha=-1)
+        by_target = of_targets.unflatten(0, (-1, len(downdate)))
+        self._target_covariances -= by_target @ by_target.mT
+        return downdate, shared
+
+
+def greedy_picks(designs: Sequence[tuple[float, _Design]], count: int) -> Iterator[tuple[int, float]]:
+    """Yield the index and the gain of each best remaining candidate, under a weighted committee of designs."""
+    picked: list[int] = []
+    for _ in range(count):
+        gains = torch.stack([weight * design.gains() for weight, design in designs]).sum(0).nan_to_num(0)
+        gains[picked] = -torch.inf
+        picked.append(int(gains.argmax()))
+        yield picked[-1], float(gains[picked[-1]])
+        for _, design in designs:
+            design.plan(picked[-1])
+
+
+def designs_of(fitted: Any, candidates: Any, count: int, targets: Any) -> list[tuple[float, _Design]]:
+    """Return a design for each model that `fitted` holds, with its weight."""
+    if not hasattr(fitted, "_measurements"):
+        raise TypeError(f"select needs a Laplace posterior or a fitted estimator, not a {type(fitted).__name__}.")
+    weighted = fitted._measurements(candidates)
+    available = len(weighted[0][1])
+    if count > available:
+        raise ValueError(f"n is {count:,}, but there are only {available:,} candidates. Pick at most that many.")
+    if targets is None:
+        return [(weight, _Design(own, count)) for weight, own in weighted]
+    at_targets = weighted if targets is candidates else fitted._measurements(targets)
+    return [(weight, _TargetedDesign(own, wanted, count)) for (weight, own), (_, wanted) in zip(weighted, at_targets)]
+
+
+@differentiable()
+def select(fitted: Any, candidates: Any, n: int, targets: Any = None, *, progress: bool = True) -> Any:
+    """Choose the n candidates whose measurement would tell the most. Each pick allows for those before it.
+
+    Parameters
+    ----------
+    fitted : a Laplace posterior, or a fitted estimator
+        A committee's gain is the weighted mean of its members'.
+    candidates : inputs, as for `predictive`
+        Time and memory grow in proportion to them.
+    n : int
+    targets : inputs, optional
+        Choose what best informs the outputs at these inputs. To predict a pool well, pass the pool itself. By default
+        the picks inform the weights as a whole, which draws them to the edges of the inputs. Where candidates times
+        targets pass 16 million, a sample of the targets stands for all.
+
+    Returns
+    -------
+    Tensor if `candidates` is one, and otherwise an array
+        n distinct indices into `candidates`, best first.
+    """
+    check_count("n", n)
+    picks = greedy_picks(designs_of(fitted, candidates, n, targets), n)
+    rows = torch.tensor([index for index, _ in progress_bar("Selecting", progress, picks, total=n)], device="cpu")
+    return rows.to(candidates.device) if isinstance(candidates, Tensor) else rows.numpy()
