@@ -25,6 +25,7 @@ BENCHMARKS = (
     "selection",
     "steps",
     "methods",
+    "sampling",
     "vae",
     "topics",
 )

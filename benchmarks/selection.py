@@ -80,11 +80,11 @@ def scaling():
 
 def committee():
     """The regressor's test log-likelihood on few rows, less that of the same fit without its wide network."""
-    measuring.print_header("table", "15 rows", "30 rows", "60 rows")
+    measuring.print_header("table", "15 rows", "30 rows")
     every_gain = []
     for name in SMALL_TABLES:
         cells = []
-        for rows in (15, 30, 60):
+        for rows in (15, 30):
             gains = []
             for seed in range(2, 5):
                 x, y, x_test, y_test = small_table(name, seed)

@@ -20,6 +20,8 @@ from benchmarks.measuring import (
 from benchmarks.pyro_steps import leapfrog, mean_field, svgd
 
 # The rows divide into whole batches, so that both libraries read as many in a step.
+from laplacebnn.model import collapsed_log_joint
+
 ROWS, BATCH, PARTICLES, HMC_ROWS, PATH, BETA, REPEATS = 1024, 128, 20, 300, 16, 10.0, 3
 
 
@@ -52,6 +54,9 @@ def milliseconds(sides, short, long):
 
 def hmc(draws):
     """One chain, whose paths average at most `PATH` steps. With one seed, its warm-up is the same in every run."""
+    collapsed_log_joint.MOST_FEATURES = (
+        0  # so that a step is on the same density as Pyro's, with the output layer in it
+    )
     return lb.HMC(chains=1, warmup=20, samples=draws, max_leapfrog=2 * PATH - 1)
 
 

@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from laplacebnn import variational
+from laplacebnn.checking import check
 from laplacebnn.comparison import compare, rank_models
 from laplacebnn.core import legacy
 from laplacebnn.core.errors import ConvergenceWarning, FitWarning
@@ -12,6 +13,7 @@ from laplacebnn.curvature.types import SampledFisher
 from laplacebnn.data.distributed import Shard
 from laplacebnn.data.targets import Targets
 from laplacebnn.fitting import fit
+from laplacebnn.integrations.arviz import to_arviz
 from laplacebnn.laplace.evidence import Evidence, Round
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.tuning import tune
@@ -73,6 +75,7 @@ __all__ = [
     "Shard",
     "StudentT",
     "Targets",
+    "check",
     "compare",
     "curve",
     "fit",
@@ -81,6 +84,7 @@ __all__ = [
     "rank_models",
     "save",
     "select",
+    "to_arviz",
     "tune",
     "variational",
     "wide",

@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from laplacebnn.checking import verdict_label
 from laplacebnn.core.devices import CPU
-from laplacebnn.core.errors import collect_warnings, warn
+from laplacebnn.core.errors import ConvergenceWarning, collect_warnings, warn
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.posterior import Posterior
 from laplacebnn.core.runtime import differentiable, progress_bar
@@ -167,6 +168,7 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
         - `rmse` and the `coverage` of the 95% interval, or for classes `accuracy` and `calibration_error`.
         - `ln_z`, and its `kind`: Laplace's evidence, or an ELBO.
         - `seconds` that the fit took, and whether it `converged`.
+        - `verdict` of `check` on its training rows: "ok", "FAILS" or "unjudged". An estimator has none.
         - `distance`, given a reference: the mean KL divergence from its prediction of a target to this one's.
           Numbers are compared by their means and variances.
     """
@@ -195,9 +197,14 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
     for name, posterior in posteriors.items():
         table[name] = _scores(predictions[name]) | _log_normaliser(posterior)
         table[name] |= {"seconds": posterior._seconds, "converged": posterior.converged}
+        table[name]["verdict"] = verdict_label(posterior) if isinstance(posterior, Posterior) else None
         if reference is not None:
             table[name]["distance"] = _divergence(predictions[reference], predictions[name])
-    return Table("method", table)
+    note = ""
+    if reference is not None and not posteriors[reference].converged:
+        note = f"The reference {reference!r} has not converged, so each distance is only a rough guide."
+        warn(note, ConvergenceWarning)
+    return Table("method", table, note)
 
 
 class Ranking(Table):

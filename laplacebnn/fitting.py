@@ -4,14 +4,16 @@ import math
 import time
 from typing import Any
 
-from laplacebnn.core.errors import collect_warnings
-from laplacebnn.core.posterior import Method
+from laplacebnn.checking import check
+from laplacebnn.core.errors import collect_warnings, warn
+from laplacebnn.core.posterior import Method, Posterior
 from laplacebnn.core.random import redirected_if_foreign
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.data.distributed import check_agreement, synchronized
 from laplacebnn.laplace.evidence import Evidence
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.model.base import BaseModel
+from laplacebnn.model.density import Density
 from laplacebnn.model.model import Model
 
 
@@ -56,8 +58,22 @@ def fit(
         posterior = method.run(model, data, progress)
         if data is not None:
             check_agreement(data, posterior.model.weights)
+        if _is_checked(posterior, method):
+            report = check(posterior)
+            if report.judged and not report.ok:
+                warn(f"The approximation fails its check. {report.verdict}")
     posterior._seconds = time.perf_counter() - started
     return posterior
+
+
+def _is_checked(posterior: Posterior, method: Method) -> bool:
+    """Return whether a fit ends in `check`. One that did not converge has warned already.
+
+    Laplace has a quicker test of its own for a curve, which examines each parameter's profile.
+    """
+    model = posterior.model
+    is_curve = isinstance(model, Model) and not model.groups
+    return posterior.converged and (isinstance(model, Density) or (is_curve and not isinstance(method, Laplace)))
 
 
 def _at_mode(model: Model, data: Any, progress: bool) -> Model:

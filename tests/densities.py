@@ -96,3 +96,25 @@ def posteriordb(folder, name):
 def poisson_modes(z):
     rates = torch.tensor([[2.0, 12.0], [12.0, 2.0]], dtype=torch.float64)
     return torch.distributions.Poisson(rates).log_prob(z[:, None]).sum(2).logsumexp(1) - math.log(2)
+
+
+def funnel(z):
+    """Neal's funnel. The first coordinate has a standard deviation of 3, and the others one of exp(9 / 4)."""
+    return _bump(z[:, 0], 3) + (_bump(z[:, 1:], (z[:, :1] / 2).exp()) - z[:, :1] / 2).sum(1)
+
+
+def banana(z):
+    """The standard deviations are 1 and sqrt(2 + 0.1^2), and the second mean is 1."""
+    return _bump(z[:, 0], 1) + _bump(z[:, 1] - z[:, 0].square(), 0.1)
+
+
+def hard_cases(folder):
+    """Return, by name, what `posteriordb` does."""
+    names = ("eight_schools_noncentered", "kidiq_momiq", "arK")
+    cases = {name: posteriordb(folder, name) for name in names}
+    for dim in (2, 10):
+        std = torch.tensor([3.0] + [math.exp(9 / 4)] * (dim - 1))
+        cases[f"funnel {dim}"] = (lb.Density(funnel, dim), torch.clone, 0 * std, std)
+    cases["banana"] = (lb.Density(banana, 2), torch.clone, torch.tensor([0.0, 1.0]), torch.tensor([1.0, 2.01**0.5]))
+    cases["gaussian"] = (lb.Density(correlated(2, 0.999).log_prob, 2), torch.clone, torch.zeros(2), torch.ones(2))
+    return cases

@@ -56,6 +56,8 @@ class Posterior(Immutable, Stateful):
     gaussian = False
     #: The training rows, which `elbo` needs. They are not saved, copied or moved.
     _problem: Any = None
+    #: The result of `check` on those rows, once it is known.
+    _report: Any = None
     #: How long the fit took.
     _seconds: float | None = None
 
@@ -84,6 +86,10 @@ class Posterior(Immutable, Stateful):
     @abstractmethod
     def predictive(self, x: Any, *, samples: int | None = None, seed: int = 0, progress: bool = True) -> Any:
         """Return the distribution of the targets at `x`."""
+
+    def _points_and_log_q(self, count: int) -> tuple[Tensor, Tensor | None]:
+        """Return about `count` unconstrained points [S, P], and their log density [S] if there is one."""
+        return self.model.unconstrain(self.sample(count))[0], None
 
     @abstractmethod
     def _summary(self) -> tuple[str, dict[str, str]]:

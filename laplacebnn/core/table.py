@@ -8,9 +8,12 @@ from typing import Any
 class Table(Mapping[str, dict[str, Any]]):
     """Named rows of named values. It prints as text, shows in a notebook, and `table[row][column]` is a value."""
 
-    def __init__(self, label: str, rows: Mapping[str, dict[str, Any]]) -> None:
+    _note = ""  # for pickles that were made without it
+
+    def __init__(self, label: str, rows: Mapping[str, dict[str, Any]], note: str = "") -> None:
         self._label = label
         self._rows = dict(rows)
+        self._note = note
 
     def __getitem__(self, name: str) -> dict[str, Any]:
         return dict(self._rows[name])
@@ -43,14 +46,15 @@ class Table(Mapping[str, dict[str, Any]]):
         for name, *values in rows:
             aligned = [value.rjust(width) for value, width in zip(values, value_widths)]
             lines.append("  ".join([name.ljust(name_width), *aligned]))
-        return "\n".join(lines)
+        return "\n".join([*lines, self._note] if self._note else lines)
 
     def _repr_html_(self) -> str:
         header, *rows = self._cells()
         body = "".join(_html_row(cells, "td") for cells in rows)
+        note = f'<p class="tex2jax_ignore mathjax_ignore">{html.escape(self._note)}</p>' if self._note else ""
         # The classes stop a notebook from typesetting a name that holds dollar signs.
         opening = '<table class="tex2jax_ignore mathjax_ignore">'
-        return f"{opening}<thead>{_html_row(header, 'th')}</thead><tbody>{body}</tbody></table>"
+        return f"{opening}<thead>{_html_row(header, 'th')}</thead><tbody>{body}</tbody></table>{note}"
 
 
 def _html_row(cells: list[str], tag: str) -> str:

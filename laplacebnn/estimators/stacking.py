@@ -19,10 +19,11 @@ from laplacebnn.estimators.rows import Rows
 from laplacebnn.estimators.scales import Scale
 
 HIDDEN = 50
-#: Deep members need this many rows, and at most this many features. A shorter table of one real target gets a wide
-#: network instead.
+#: Deep members need this many rows, and at most this many features.
 DEEP_ROWS = 64
 DEEP_FEATURES = 2000
+#: Up to this many rows, one real target gets a wide network too. By 60 rows it gains nothing.
+WIDE_ROWS = 40
 #: Up to this many rows, every evidence member is fitted, at the full width.
 SMALL_ROWS = 600
 #: Beyond that, an evidence member's first layer has about this many weights at most, or without a noise level a
@@ -84,7 +85,7 @@ class Stacker:
         count, features = rows.x.shape
         is_automatic = is_automatic and options.n_members is None
         self.has_deep = is_automatic and count >= DEEP_ROWS and features <= DEEP_FEATURES
-        self.has_wide = is_automatic and count < DEEP_ROWS and features < count
+        self.has_wide = is_automatic and features < count <= WIDE_ROWS
         with seeded(0, CPU):
             self.order = permutation(count, CPU)
 

@@ -66,12 +66,11 @@ class DensityLaplace(SampledPosterior):
 
     def elbo(self, *, samples: int = 1000, seed: int | None = 0) -> float:
         """Return a Monte Carlo estimate of this Gaussian's lower bound on ln Z."""
+        return DensityLogJoint(self.model).elbo(self._points_and_log_q, samples, seed)
 
-        def draw(count: int) -> tuple[Tensor, Tensor]:
-            noise = self._whitening.noise(count)
-            return self._whitening(noise), self._whitening.log_normal(noise)
-
-        return DensityLogJoint(self.model).elbo(draw, samples, seed)
+    def _points_and_log_q(self, count: int) -> tuple[Tensor, Tensor]:
+        noise = self._whitening.noise(count)
+        return self._whitening(noise), self._whitening.log_normal(noise)
 
     def _draw(self, count: int) -> Tensor:
         return self._whitening(self._whitening.noise(count))

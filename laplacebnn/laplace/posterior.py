@@ -170,13 +170,12 @@ class LaplacePosterior(PosteriorWithParameters):
 
         It runs sampled weights through the network itself, so with hidden units it can lie far below `log_evidence`.
         """
+        return training_log_joint(self.model, self._problem, data).elbo(self._points_and_log_q, samples, seed)
 
-        def draw(count: int) -> tuple[Tensor, Tensor]:
-            weights = self.sample(count)
-            points, _ = self.model.unconstrain(weights)
-            return points, self.log_prob(weights) + self.model.constrain(points)[1]
-
-        return training_log_joint(self.model, self._problem, data).elbo(draw, samples, seed)
+    def _points_and_log_q(self, count: int) -> tuple[Tensor, Tensor]:
+        weights = self.sample(count)
+        points, _ = self.model.unconstrain(weights)
+        return points, self.log_prob(weights) + self.model.constrain(points)[1]
 
     @full_precision()
     def covariance(self, name: str | None = None) -> Tensor:

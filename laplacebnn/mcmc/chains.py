@@ -1,7 +1,8 @@
-"""A batch of Hamiltonian chains, and the adaptation of their step sizes and mass matrix."""
+"""A batch of Hamiltonian chains, and the adaptation of their step sizes, mass matrix and path length."""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from laplacebnn.optimize.whitening import Whitening
 #: An error in the energy beyond this marks a divergence.
 MAX_ENERGY_ERROR = 1000.0
 #: The most coordinates for which the warm-up adapts a full mass matrix.
-MAX_DENSE_MASS = 100
+MAX_DENSE_MASS = 300
 #: Each stage of the warm-up: its share of the iterations, and whether the mass matrix is adapted at its end.
 WARMUP_STAGES = ((0.15, False), (0.1, True), (0.2, True), (0.4, True), (0.15, False))
 MIN_DRAWS_FOR_MASS = 10
@@ -49,10 +50,22 @@ class DualAveraging:
         return self._mean_log_step_size.exp()
 
 
+class Transition(NamedTuple):
+    """What one transition did in each chain, [chains], by ArviZ's names."""
+
+    acceptance_rate: Tensor
+    diverging: Tensor
+    lp: Tensor
+    energy: Tensor
+    step_size: Tensor
+    n_steps: Tensor
+
+
 class Chains:
     """Hamiltonian chains that move together, each with its own step size.
 
     The inverse mass matrix is R R', where R is the whitening's scale. Momenta are kept in whitened coordinates.
+    With a `path_length`, that is the longest path, and neither it nor the mass matrix is adapted.
 
     Attributes
     ----------
@@ -64,7 +77,14 @@ class Chains:
         The leapfrog steps taken so far.
     """
 
-    def __init__(self, log_joint: LogJoint, whitening: Whitening, points: Tensor, max_leapfrog: int) -> None:
+    def __init__(
+        self,
+        log_joint: LogJoint,
+        whitening: Whitening,
+        points: Tensor,
+        max_leapfrog: int,
+        path_length: float | None = None,
+    ) -> None:
         self.log_joint = log_joint
         self.whitening = whitening
         self.points = points
@@ -73,10 +93,11 @@ class Chains:
         self.leapfrogs = 0
         self._max_leapfrog = max_leapfrog
         # Path lengths are uniform up to half a period of the widest direction, which leaves no correlation along it.
-        self._max_path_length = math.pi
+        self._max_path_length = path_length or math.pi
+        self._adapts_mass = path_length is None
 
-    def advance(self) -> tuple[Tensor, Tensor]:
-        """Make one transition. Return each chain's probability of acceptance, and whether its path diverged."""
+    def advance(self) -> Transition:
+        """Make one transition."""
         momentum = self.whitening.noise(len(self.points))
         steps = self._draw_path_steps()
         step_size = self.step_size * uniform_like(self.step_size, 0.8, 1.2)
@@ -90,7 +111,10 @@ class Chains:
         self.points = points.where(accepted[:, None], self.points)
         self.log_prob = log_prob.where(accepted, self.log_prob)
         self._gradient = gradient.where(accepted[:, None], self._gradient)
-        return probability, energy_error > MAX_ENERGY_ERROR
+        energy = initial_energy + energy_error.where(accepted, 0)
+        diverged = energy_error > MAX_ENERGY_ERROR
+        n_steps = torch.full_like(diverged, steps, dtype=torch.int64)
+        return Transition(probability, diverged, self.log_prob, energy, step_size[:, 0], n_steps)
 
     def _draw_path_steps(self) -> int:
         max_steps = min(self._max_leapfrog, self._max_path_length / float(self.step_size.median()) + 1)
@@ -109,7 +133,7 @@ class Chains:
         return points, momentum, log_prob, gradient
 
     def warm_up(self, iterations: int, target_acceptance: float, callback: Callable[[], object]) -> None:
-        """Adapt the step sizes and the mass matrix, and call `callback` after each iteration.
+        """Adapt the step sizes, the mass matrix and the path length, and call `callback` after each iteration.
 
         Every stage adapts the step sizes afresh. The middle three double in length, and each ends with a new mass.
         """
@@ -117,12 +141,12 @@ class Chains:
             adaptation = DualAveraging(self.step_size, target_acceptance)
             draws = []
             for _ in range(round(share * iterations)):
-                acceptance, _diverged = self.advance()
+                acceptance = self.advance().acceptance_rate
                 self.step_size = adaptation.update(acceptance[:, None])
                 draws.append(self.points)
                 callback()
             self.step_size = adaptation.final_step_size
-            if adapts_mass and len(draws) >= MIN_DRAWS_FOR_MASS:
+            if adapts_mass and self._adapts_mass and len(draws) >= MIN_DRAWS_FOR_MASS:
                 self._adapt_mass(torch.stack(draws))
 
     def _adapt_mass(self, draws: Tensor) -> None:

@@ -11,48 +11,63 @@ from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Method
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.core.serialize import loadable_option
-from laplacebnn.mcmc.chains import Chains
+from laplacebnn.mcmc.chains import Chains, Transition
 from laplacebnn.mcmc.diagnostics import effective_size, folded_effective_size, r_hat
 from laplacebnn.mcmc.posterior import ChainDiagnostics, HMCPosterior
+from laplacebnn.model.collapsed_log_joint import CollapsedLogJoint
 from laplacebnn.model.joints import make_log_joint
 from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.optimize.underfitting import check_fit
-from laplacebnn.optimize.whitening import Whitening, find_whitening
+from laplacebnn.optimize.whitening import Whitening, find_whitening, nearest_bulk
 
-#: With no `samples` given, the chains grow by this many draws at a time, until they meet their goal.
-BLOCK = 250
+FEWEST_CHAINS = 4
+WARMUP = 400
+#: The warm-up where this many chains share what they learn, or where a network's output layer is integrated out.
+SHORT_WARMUP = 160
+MANY_CHAINS = 16
+#: The longest path there, in standard deviations of the prior. The outputs decorrelate sooner than the weights.
+COLLAPSED_PATH = 2.0
+#: More chains are given fewer draws each, but no fewer than this.
+LEAST_MAX_DRAWS = 1000
 #: A run has converged if it stays within these limits.
 MAX_R_HAT = 1.05
 MIN_ESS = 100
 MAX_DIVERGENT_SHARE = 0.005
-#: The most chains on a density that each search for a mode of their own before they start.
-MAX_SEARCHING_CHAINS = 16
+#: The most starts on a density from which a mode is sought before the chains begin.
+MAX_SEARCHES = 16
 
 
 class _Goal(NamedTuple):
-    """When chains of no given length stop: at this effective sample size and R-hat, or after `max_draws`."""
+    """When chains of no given length stop: at this effective sample size and R-hat, or after `max_draws`.
+
+    They grow by `block` draws at a time.
+    """
 
     ess: int
     r_hat: float
     max_draws: int
+    block: int
 
 
-_DEFAULT_GOAL = _Goal(ess=2000, r_hat=1.01, max_draws=4000)
+_DEFAULT_GOAL = _Goal(ess=2000, r_hat=1.01, max_draws=4000, block=250)
 #: A network's draws cost far more, and its predictions average over many directions at once.
-_NONLINEAR_GOAL = _Goal(ess=200, r_hat=MAX_R_HAT, max_draws=1000)
+_NONLINEAR_GOAL = _Goal(ess=200, r_hat=MAX_R_HAT, max_draws=1000, block=100)
 
 
 @loadable_option
 @dataclass(frozen=True, kw_only=True)
 class HMC(Method):
-    """Hamiltonian Monte Carlo on the whole data, with paths of random length and an adapted step size and mass matrix.
+    """Hamiltonian Monte Carlo on the whole data, with an adapted step size, mass matrix and path length.
+
+    Under Gaussian noise a perceptron's output layer is integrated out, and then drawn exactly for each sample.
 
     Parameters
     ----------
-    chains : int
-        The number of chains. They run together, as one batch.
-    warmup : int
-        The first iterations, which adapt the step size and the mass matrix, and are then dropped.
+    chains : int, optional
+        The number of chains. They run together, as one batch. By default there are as many as that makes nearly free,
+        from 4 to 64. With `samples` given, or on a network with hidden units, there are 4.
+    warmup : int, optional
+        The first iterations, which adapt, and are then dropped. By default there are 160 to 400.
     samples : int, optional
         The draws of each chain. By default the chains run until the effective sample size is large enough, or until
         a limit.
@@ -62,61 +77,72 @@ class HMC(Method):
         The most leapfrog steps in one path.
     """
 
-    chains: int = 4
-    warmup: int = 400
+    chains: int | None = None
+    warmup: int | None = None
     samples: int | None = None
     acceptance: float = 0.85
     max_leapfrog: int = 128
 
     def __post_init__(self) -> None:
-        check_count("chains", self.chains)
-        check_count("warmup", self.warmup, minimum=0)
         check_count("max_leapfrog", self.max_leapfrog)
-        if self.samples is not None:
-            check_count("samples", self.samples, minimum=8)
+        for name, minimum in (("chains", 1), ("warmup", 0), ("samples", 8)):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), minimum)
         if not 0 < self.acceptance < 1:
             raise ValueError(f"acceptance must lie strictly between 0 and 1, but it is {self.acceptance!r}.")
 
     def run(self, model: Any, data: Any, progress: bool) -> HMCPosterior:
         log_joint = make_log_joint(model, data)
         log_joint.require_gradient("HMC")
+        collapsed = CollapsedLogJoint.of(log_joint)
+        count = self.chains or (FEWEST_CHAINS if self.samples or log_joint.nonlinear else log_joint.free_chains)
         goal = _NONLINEAR_GOAL if log_joint.nonlinear else _DEFAULT_GOAL
-        max_draws = self.samples or goal.max_draws
-        self._check_memory(log_joint.start, max_draws)
+        max_draws = self.samples or max(goal.max_draws * FEWEST_CHAINS // max(count, FEWEST_CHAINS), LEAST_MAX_DRAWS)
+        warmup = self.warmup
+        if warmup is None:
+            warmup = SHORT_WARMUP if collapsed or count >= MANY_CHAINS else WARMUP
+        self._check_memory(log_joint.start, count, max(max_draws, warmup))
         whitening = find_whitening(log_joint, dense=True)
-        chains = Chains(log_joint, whitening, self._initial_points(log_joint, whitening), self.max_leapfrog)
+        points = self._initial_points(log_joint, whitening, count)
+        if collapsed is None:
+            chains = Chains(log_joint, whitening, points, self.max_leapfrog)
+        else:
+            hidden = slice(len(collapsed.start))
+            # What is left is about as wide as its prior, which a short warm-up would take long to find out.
+            prior = Whitening(whitening.loc[hidden], log_joint.model.prior_precision[hidden].rsqrt())
+            chains = Chains(collapsed, prior, points[:, hidden], self.max_leapfrog, COLLAPSED_PATH)
 
-        points: list[Tensor] = []
-        statistics: list[Tensor] = []
-        with progress_bar("HMC", progress, total=self.warmup + max_draws, unit=" iterations") as bar:
-            chains.warm_up(self.warmup, self.acceptance, bar.update)
-            while len(points) < max_draws:
-                for _ in range(self.samples or BLOCK):
-                    acceptance, diverged = chains.advance()
-                    statistics.append(torch.stack([acceptance, diverged, chains.log_prob]))
-                    points.append(chains.points)
+        kept: list[Tensor] = []
+        transitions: list[Transition] = []
+        with progress_bar("HMC", progress, total=warmup + max_draws, unit=" iterations") as bar:
+            chains.warm_up(warmup, self.acceptance, bar.update)
+            while len(kept) < max_draws:
+                for _ in range(self.samples or min(goal.block, max_draws - len(kept))):
+                    transitions.append(chains.advance())
+                    kept.append(chains.log_joint.complete(chains.points))
                     bar.update()
-                draws = torch.stack(points, 1)
-                acceptance, diverged, log_prob = torch.stack(statistics, 2)
-                health = _diagnose(chains, draws, acceptance, diverged)
+                draws = torch.stack(kept, 1)
+                statistics = Transition(*(torch.stack(column, 1) for column in zip(*transitions)))
+                health = _diagnose(log_joint, chains, draws, statistics)
                 if health.least_ess >= goal.ess and health.worst_r_hat < goal.r_hat:
                     break
-        converged = _check_convergence(health, diverged)
-        posterior = HMCPosterior(log_joint.model, draws, health, converged, log_prob.mean(0).tolist())
+        converged = _check_convergence(health, statistics.diverging)
+        history = statistics.lp.mean(0).tolist()
+        posterior = HMCPosterior(log_joint.model, draws, health, converged, history, statistics._asdict())
         if converged:
             check_fit("HMC", log_joint, posterior._draw, whitening.loc, "Raise warmup, or use Laplace.")
         return posterior
 
-    def _check_memory(self, point: Tensor, max_draws: int) -> None:
-        needed = 3 * self.chains * max(max_draws, self.warmup) * point.nbytes
-        what = f"{self.chains} chains of {max_draws:,} draws of {len(point):,} weights"
+    def _check_memory(self, point: Tensor, count: int, max_draws: int) -> None:
+        needed = 3 * count * max_draws * point.nbytes
+        what = f"{count} chains of {max_draws:,} draws of {len(point):,} weights"
         check_memory(needed, point.device, what, "Lower samples, or restrict the model.")
 
-    def _initial_points(self, log_joint: LogJoint, whitening: Whitening) -> Tensor:
+    def _initial_points(self, log_joint: LogJoint, whitening: Whitening, count: int) -> Tensor:
         """Return a point for each chain, [chains, P]. They lie apart, so that R-hat can show a second mode."""
-        means = self._initial_means(log_joint, whitening)
+        means = self._initial_means(log_joint, whitening, count)
         spread = whitening.reach if log_joint.nonlinear else 2
-        offsets = whitening.jvp(whitening.noise(self.chains)) * spread
+        offsets = whitening.jvp(whitening.noise(count)) * spread
         for halvings in range(30):
             points = means + offsets / 2**halvings
             log_prob, gradient = log_joint.value_and_grad(points)
@@ -124,34 +150,35 @@ class HMC(Method):
                 return points
         raise ValueError("The log density or its gradient is NaN or infinite at the start. Pass init= or support=.")
 
-    def _initial_means(self, log_joint: LogJoint, whitening: Whitening) -> Tensor:
-        """Return the point around which each chain starts: the bulk nearest to its own start, where it has one."""
-        means = whitening.loc.repeat(self.chains, 1)
+    def _initial_means(self, log_joint: LogJoint, whitening: Whitening, count: int) -> Tensor:
+        """Return the point around which each chain starts. The chains take the bulks near a few starts in turn."""
         given = log_joint.starts
         if given is None:
-            return means
-        starts = given[torch.arange(self.chains, device=given.device) % len(given)]
+            return whitening.loc.repeat(count, 1)
+        searches = min(count, MAX_SEARCHES, max(FEWEST_CHAINS, len(given), self.chains or 0))
+        means = whitening.loc.repeat(searches, 1)
+        starts = given[torch.arange(searches, device=given.device) % len(given)]
         jitter = 2.0 if len(given) == 1 else 0.0
-        starts = starts + jitter * whitening.noise(self.chains, paired=True)
+        starts = starts + jitter * whitening.noise(searches, paired=True)
         usable = log_joint.log_prob(starts).isfinite().nonzero()[:, 0]
-        for chain in usable[:MAX_SEARCHING_CHAINS].tolist():
-            means[chain] = find_whitening(log_joint, dense=False, start=starts[chain]).loc
-        return means
+        for chain in usable.tolist():
+            means[chain] = nearest_bulk(log_joint, starts[chain])
+        return means[torch.arange(count, device=means.device) % searches]
 
 
-def _diagnose(chains: Chains, draws: Tensor, acceptance: Tensor, diverged: Tensor) -> ChainDiagnostics:
-    """Summarise draws [chains, n, P], with the acceptance probability and divergence [chains, n] of each."""
-    monitored = chains.log_joint.monitored(draws.flatten(0, 1)).unflatten(0, draws.shape[:2])
+def _diagnose(log_joint: LogJoint, chains: Chains, draws: Tensor, statistics: Transition) -> ChainDiagnostics:
+    """Summarise draws [chains, n, P], with the statistics [chains, n] of each."""
+    monitored = log_joint.monitored(draws.flatten(0, 1)).unflatten(0, draws.shape[:2])
     # A constant has no R-hat.
     varies = (monitored != monitored[0, 0]).flatten(0, 1).any(0)
     if varies.any():
         monitored = monitored[..., varies]
     return ChainDiagnostics(
-        judged="outputs" if chains.log_joint.nonlinear else "coordinates",
+        judged="outputs" if log_joint.nonlinear else "coordinates",
         worst_r_hat=float(r_hat(monitored).max()),
         least_ess=float(effective_size(monitored).minimum(folded_effective_size(monitored)).min()),
-        divergences=int(diverged.sum()),
-        acceptance=float(acceptance.mean()),
+        divergences=int(statistics.diverging.sum()),
+        acceptance=float(statistics.acceptance_rate.mean()),
         step_size=float(chains.step_size.median()),
         leapfrogs=chains.leapfrogs,
     )

@@ -53,12 +53,20 @@ class HMCPosterior(EmpiricalPosterior):
     kind = "hmc"
 
     def __init__(
-        self, model: Any, draws: Tensor, health: ChainDiagnostics, converged: bool, history: Sequence[float]
+        self,
+        model: Any,
+        draws: Tensor,
+        health: ChainDiagnostics,
+        converged: bool,
+        history: Sequence[float],
+        statistics: dict[str, Tensor] | None = None,
     ) -> None:
         super().__init__(model, draws.flatten(0, 1), converged, history)
         self.health = health
         self.divergences = health.divergences
         self._chains = len(draws)
+        #: What each transition did, [chains, draws], by ArviZ's names.
+        self._statistics = statistics
 
     @property
     def draws(self) -> Tensor:
@@ -87,12 +95,14 @@ class HMCPosterior(EmpiricalPosterior):
 
     def to_state(self) -> State:
         draws = self._points.unflatten(0, (self._chains, -1))
-        return super().to_state() | {"draws": draws, "health": self.health._asdict()}
+        return super().to_state() | {"draws": draws, "health": self.health._asdict(), "statistics": self._statistics}
 
     @classmethod
     def from_state(cls, state: State, user_code: UserCode) -> Self:
         model = restore(state["model"], user_code)
         health = ChainDiagnostics(**state["health"])
-        posterior = cls(model, state["draws"], health, state["converged"], state["history"].tolist())
+        posterior = cls(
+            model, state["draws"], health, state["converged"], state["history"].tolist(), state.get("statistics")
+        )
         posterior._seconds = state["seconds"]
         return posterior

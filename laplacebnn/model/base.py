@@ -70,6 +70,16 @@ class BaseModel(Immutable, Stateful):
         """Split vectors [..., P] by the names of the unknowns. Where they have no names, return the vectors."""
         return vector
 
+    @property
+    @abstractmethod
+    def entry_names(self) -> list[str]:
+        """The name of each entry of a vector of values."""
+
+    @property
+    def point_names(self) -> list[str]:
+        """The name of the value that each entry of a point stands for."""
+        return self.entry_names
+
     @abstractmethod
     def named_values(self, values: Tensor) -> dict[str, Tensor]:
         """Return the named parameters [S, ...] among values [S, dim]."""

@@ -38,6 +38,11 @@ class BatchedNetwork:
         self._perceptron = Perceptron.of(network, weights, example_x)
         self._vmap_works = self._perceptron is None and self._vmap_agrees_with_loop(weights, example_x)
 
+    @property
+    def is_batched(self) -> bool:
+        """Whether many weight vectors run as one call, and not in a loop."""
+        return self._perceptron is not None or self._vmap_works
+
     def __call__(self, weights: Tensor, x: Inputs) -> Tensor:
         """Return the outputs [S, n, ...] at `weights` [S, P], for n rows of inputs."""
         if self._computes_features:

@@ -122,6 +122,14 @@ class Density(BaseModel):
         return self._names or tuple(f"z[{index}]" for index in range(self.dim))
 
     @property
+    def entry_names(self) -> list[str]:
+        return list(self.names)
+
+    @property
+    def point_names(self) -> list[str]:
+        return [self.names[coordinate] for coordinate in self.space.order[: self.space.size]]
+
+    @property
     def has_named_parameters(self) -> bool:  # type: ignore[override]
         return self._names is not None
 

@@ -8,7 +8,10 @@ from torch import Tensor
 
 from laplacebnn.core.random import normal, redirected, seeded
 from laplacebnn.model.density import Density
-from laplacebnn.model.log_joint import LogJoint
+from laplacebnn.model.log_joint import LogJoint, chains_within
+
+#: The overhead of the operations around one saved tensor takes about as long as arithmetic on this many numbers.
+OPERATION_NUMEL = 10_000
 
 
 class DensityLogJoint(LogJoint):
@@ -59,6 +62,30 @@ class DensityLogJoint(LogJoint):
         local = torch.zeros_like(points).index_add_(1, point_index, terms[:, term_index])
         local[:, : self.model.space.n_continuous] += log_det[:, None]
         return terms.sum(1) + log_det, local
+
+    @cached_property
+    def free_chains(self) -> int:  # type: ignore[override]
+        """It is read from what autograd keeps of one point and of two. A timing would make fits differ between runs."""
+        if not self.has_gradient:
+            return chains_within(0)
+        try:
+            one, two = (self._saved_sizes(count) for count in (1, 2))
+        except RuntimeError:  # torch.func refuses such hooks
+            return chains_within(0)
+        loops_over_rows = len(two) > len(one)
+        return chains_within(0 if loops_over_rows else OPERATION_NUMEL * len(one) / max(1, sum(two) - sum(one)))
+
+    @torch.enable_grad()
+    def _saved_sizes(self, count: int) -> list[int]:
+        sizes = []
+
+        def record(tensor: Tensor) -> Tensor:
+            sizes.append(tensor.numel())
+            return tensor
+
+        with seeded(0, self.start.device), torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+            self.model.unconstrained_log_prob(self.start.repeat(count, 1).requires_grad_())
+        return sizes
 
     @cached_property
     def _dependencies(self) -> Tensor:

@@ -1,5 +1,6 @@
 """A log density over a flat vector: all that VI, SVGD and HMC see of a `Model` or a `Density`."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,11 @@ from laplacebnn.model.problem import Problem
 
 #: The most draws that an estimate of the ELBO holds at once.
 MAX_ELBO_DRAWS = 4096
+
+
+def chains_within(points: float) -> int:
+    """Return `free_chains`, given how many points cost as much as the overhead of one call."""
+    return int(min(64, 2 ** max(2, math.floor(math.log2(max(points, 1))))))
 
 
 class LogJoint(ABC):
@@ -45,6 +51,8 @@ class LogJoint(ABC):
         The number of minibatches in one pass over the data.
     cheap_points : int
         How many points one step can evaluate at little more than the cost of one.
+    free_chains : int
+        How many chains of HMC take little more time than the usual few: a power of 2 from 4 to 64.
     activation_numel : int
         The numbers that a minibatch's gradient holds for each point, where that is known.
     """
@@ -60,6 +68,7 @@ class LogJoint(ABC):
     has_factors = False
     n_batches = 1.0
     cheap_points = 128
+    free_chains = 4
     activation_numel = 0
 
     @abstractmethod
@@ -89,6 +98,10 @@ class LogJoint(ABC):
     def fit_beta(self, points: Tensor) -> None:
         """Give `model` the beta that maximises the ELBO, from draws of q. For Student-t noise, take one EM step."""
         raise NotImplementedError
+
+    def complete(self, points: Tensor) -> Tensor:
+        """Return the model's own points. They are these, unless some of its weights have been integrated out."""
+        return points
 
     def monitored(self, points: Tensor) -> Tensor:
         """Return the quantities [S, n] by which to judge whether chains agree. By default they are the points."""

@@ -24,7 +24,7 @@ from laplacebnn.likelihoods.noise import DEFAULT_BETA
 from laplacebnn.model.base import BaseModel
 from laplacebnn.model.formula import FormulaNetwork, as_network
 from laplacebnn.model.last_layer import last_registered_layer, last_run_layers
-from laplacebnn.model.named_priors import NamedPriors, priors_from_state, priors_to_state
+from laplacebnn.model.named_priors import NamedPriors, entry_names, priors_from_state, priors_to_state
 from laplacebnn.model.network import Network, copy_module
 from laplacebnn.model.network_state import network_state, restore_network
 from laplacebnn.model.prior import Groups, Prior, find_groups, find_mean, find_named, matching_parameters
@@ -391,6 +391,19 @@ class Model(BaseModel):
     @property
     def uses_numpy(self) -> bool:  # type: ignore[override]
         return isinstance(self._function, FormulaNetwork) and self._function.module.uses_numpy
+
+    @property
+    def entry_names(self) -> list[str]:
+        shapes = {name: piece.shape for name, piece in self.by_name(self._weights).items()}
+        return [entry for name, shape in shapes.items() for entry in entry_names(name, shape)]
+
+    @property
+    def point_names(self) -> list[str]:
+        names = self.entry_names
+        if self._named is None or self.is_unconstrained:
+            return names
+        order = torch.cat([self._named.others, self._named.indices[self._named.sampling.positions]])
+        return [names[index] for index in order.tolist()]
 
     def named_values(self, values: Tensor) -> dict[str, Tensor]:
         if self._named is None:

@@ -16,7 +16,7 @@ from laplacebnn.likelihoods.reestimation import StencilStep, beta_ceiling, sigma
 from laplacebnn.likelihoods.statistics import LossStatistics
 from laplacebnn.likelihoods.terms import terms_of
 from laplacebnn.model.batched import BatchedNetwork
-from laplacebnn.model.log_joint import LogJoint
+from laplacebnn.model.log_joint import LogJoint, chains_within
 from laplacebnn.model.model import Model
 from laplacebnn.model.perceptron import ForwardPass
 from laplacebnn.model.problem import Problem
@@ -24,6 +24,8 @@ from laplacebnn.model.problem import Problem
 #: The numbers in the activations of a default minibatch, below which a step costs little more than its overhead.
 STEP_NUMEL = 2**14
 MIN_BATCH_ROWS = 128
+#: The numbers in the activations of all chains, below which a leapfrog step costs little more than its overhead.
+FREE_NUMEL = 2**17
 #: The most weight vectors that `log_prob` sends through the network at once.
 MAX_STACKED_POINTS = 64
 #: The training rows whose outputs are monitored, and about how many of those outputs are kept.
@@ -56,6 +58,8 @@ class NetworkLogJoint(LogJoint):
         self.n_batches = problem.data.rows / rows
         self.activation_numel = rows * problem.row_numel
         self.cheap_points = 2 * STEP_NUMEL // self.activation_numel
+        if self._network.is_batched:
+            self.free_chains = chains_within(FREE_NUMEL / (problem.data.rows * problem.row_numel))
         self._alpha = model.prior_precision.to(self.start)
         self._minibatches = problem.data.minibatches(rows)
 

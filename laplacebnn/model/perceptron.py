@@ -63,6 +63,10 @@ class _Nonlinear(NamedTuple):
     activation: Activation
 
 
+#: Each layer that has run, with its input and its output.
+_Tape: TypeAlias = list[tuple[_Linear | _Nonlinear, Tensor, Tensor]]
+
+
 def _product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return rows [..., n, I] times a matrix [..., I, O], plus a bias [..., O]."""
     if rows.ndim == 2:
@@ -154,8 +158,7 @@ class ForwardPass:
             x = self._apply(layer, pieces, x)
         if weights.ndim == 2:
             x = x.expand(len(weights), -1, -1)
-        # Each layer with its input and its output.
-        self._tape: list[tuple[_Linear | _Nonlinear, Tensor, Tensor]] = []
+        self._tape: _Tape = []
         for layer in perceptron.layers:
             output = self._apply(layer, pieces, x)
             self._tape.append((layer, x, output))
@@ -170,17 +173,26 @@ class ForwardPass:
 
     def vjp(self, cotangent: Tensor) -> Tensor:
         """Return J'u [..., P] for u [..., n, C], by back-propagation."""
+        return self._gradient(cotangent, self._tape)
+
+    def vjp_below_last_layer(self, cotangent: Tensor) -> Tensor:
+        """Return the same product for the last layer's input, by the weights of the layers below it."""
+        return self._gradient(cotangent, self._tape[:-1])
+
+    def _gradient(self, cotangent: Tensor, tape: _Tape) -> Tensor:
         pieces = {}
-        for layer, x, gradient in self._backward(cotangent):
+        for layer, x, gradient in self._backward(cotangent, tape):
             if layer.matrix.free:
                 pieces[layer.matrix.free] = layer.matrix.select(gradient.mT.matmul(x).flatten(-2))
             if layer.bias and layer.bias.free:
                 pieces[layer.bias.free] = layer.bias.select(gradient.sum(-2))
-        return torch.cat([pieces[parameter] for parameter in self._perceptron.network.slices], -1)
+        return torch.cat(
+            [pieces[parameter] for parameter in self._perceptron.network.slices if parameter in pieces], -1
+        )
 
-    def _backward(self, gradient: Tensor) -> Iterator[tuple[_Linear, Tensor, Tensor]]:
+    def _backward(self, gradient: Tensor, tape: _Tape) -> Iterator[tuple[_Linear, Tensor, Tensor]]:
         """Yield each linear layer from the last, with its input and the gradient at its output."""
-        for layer, x, output in reversed(self._tape):
+        for layer, x, output in reversed(tape):
             if isinstance(layer, _Nonlinear):
                 gradient = layer.activation.backward(layer.module, gradient, x, output)
                 continue

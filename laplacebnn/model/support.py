@@ -56,9 +56,10 @@ class Support:
         self.n_continuous = sum(block.size for block in self._blocks)
         self.size = self.n_continuous + len(self.ranges)
         self.is_unconstrained = list(groups) == [constraints.real]
-        order = [coordinate for block in self._blocks for coordinate in block.coordinates] + self._discrete
+        #: The density's coordinates, listed block by block as a point has them.
+        self.order = [coordinate for block in self._blocks for coordinate in block.coordinates] + self._discrete
         # Where each of the density's coordinates stands, when they are listed block by block.
-        self._positions = sorted(range(dim), key=order.__getitem__)
+        self._positions = sorted(range(dim), key=self.order.__getitem__)
 
     def point_indices(self, coordinate: int) -> Sequence[int]:
         """Return the entries of a point on which this coordinate of the value depends."""

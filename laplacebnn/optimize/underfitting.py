@@ -80,17 +80,23 @@ def check_fit(name: str, log_joint: LogJoint, draw: Callable[[int], Tensor], sta
         )
         return
 
-    n_targets = float(of_mean.count.sum())
-    allowed = max(MAX_LOSS * n_targets, CHANCE_NATS)
-    if error - likelihood.error(of_start) <= allowed:
-        return
-    held_out = _held_out(model, problem, of_start)
-    if held_out is not None and error - likelihood.error(held_out) > allowed:
-        loss = (error - likelihood.error(held_out)) / n_targets
+    if (loss := loss_beyond_chance(model, problem, float(error), of_start)) is not None:
         warn(
             f"{name} underfits: it predicts its own training rows worse than the mode predicts new ones, by "
             f"{loss:.2f} nats a target. {remedy}"
         )
+
+
+def loss_beyond_chance(model: Model, problem: Problem, error: float, of_mode: LossStatistics) -> float | None:
+    """Return the nats a target by which a training `error` trails the mode's held-out one, if they count."""
+    n_targets = float(of_mode.count.sum())
+    allowed = max(MAX_LOSS * n_targets, CHANCE_NATS)
+    if error - model.likelihood.error(of_mode) <= allowed:
+        return None
+    held_out = _held_out(model, problem, of_mode)
+    if held_out is None or error - model.likelihood.error(held_out) <= allowed:
+        return None
+    return float(error - model.likelihood.error(held_out)) / n_targets
 
 
 def beta_of_missed_signal(start: Model, problem: Problem, learned: Tensor) -> Tensor | None:
@@ -109,7 +115,7 @@ def beta_of_missed_signal(start: Model, problem: Problem, learned: Tensor) -> Te
     trial = TRIAL_BETA_FACTOR * learned
     for _ in range(MAX_TRIALS):
         model = start.replace(beta=trial)
-        fitted = problem.statistics(likelihood, _mode(model, problem))
+        fitted = problem.statistics(likelihood, mode_weights(model, problem))
         if not (_best_betas(likelihood, fitted) > clearly_larger).any():
             break
         held_out = _held_out(model, problem, fitted)
@@ -140,7 +146,7 @@ def _best_betas(likelihood: Likelihood, statistics: LossStatistics) -> Tensor:
     return betas
 
 
-def _mode(model: Model, problem: Problem) -> Tensor:
+def mode_weights(model: Model, problem: Problem) -> Tensor:
     """Return the weights at the mode, or on the way to it, as a method finds them for its start."""
     with seeded(0, model.device):
         return model.at_point(find_whitening(make_log_joint(model, problem), dense=False).loc).weights
@@ -161,7 +167,7 @@ def _held_out(model: Model, problem: Problem, fitted: LossStatistics) -> LossSta
     ):
         return None
     splits = (_split(problem, fold) for fold in range(FOLDS))
-    first, *rest = (test.statistics(model.likelihood, _mode(model, train)) for test, train in splits)
+    first, *rest = (test.statistics(model.likelihood, mode_weights(model, train)) for test, train in splits)
     return sum(rest, first)
 
 

@@ -116,19 +116,17 @@ class Whitening(nn.Module):
         return -0.5 * u.square().sum(-1) - (self.log_det + u.shape[-1] * math.log(2 * math.pi) / 2)
 
 
-def find_whitening(log_joint: LogJoint, dense: bool, start: Tensor | None = None) -> Whitening:
+def find_whitening(log_joint: LogJoint, dense: bool) -> Whitening:
     """Return a rough Gaussian fit to the posterior, as a whitening.
 
     Parameters
     ----------
     dense : bool
         Undo correlations too, where that is affordable and safe.
-    start : Tensor [P], optional
-        Where the search on a density starts, in place of `log_joint.start`.
     """
     if log_joint.problem is not None:
         return _from_curvature(log_joint, log_joint.problem, dense)
-    return _from_elbo(log_joint, dense, log_joint.start if start is None else start)
+    return _from_elbo(log_joint, dense, log_joint.start)
 
 
 def _from_curvature(log_joint: LogJoint, problem: Problem, dense: bool) -> Whitening:
@@ -257,9 +255,14 @@ def _from_elbo(log_joint: LogJoint, dense: bool, start: Tensor) -> Whitening:
     return whitening
 
 
-def _best_diagonal_gaussian(log_joint: LogJoint, start: Tensor) -> Whitening:
+def nearest_bulk(log_joint: LogJoint, start: Tensor) -> Tensor:
+    """Return a point in the bulk of a density that a rough search from `start` reaches."""
+    return _best_diagonal_gaussian(log_joint, start, pairs=4, tolerance=0.01).loc
+
+
+def _best_diagonal_gaussian(log_joint: LogJoint, start: Tensor, pairs: int = 32, tolerance: float = 1e-8) -> Whitening:
     """Maximise the ELBO on a few fixed draws, by rounds of L-BFGS over the mean and the log standard deviations."""
-    negative_elbo = partial(_negative_elbo, log_joint, _balanced_noise(start, pairs=32))
+    negative_elbo = partial(_negative_elbo, log_joint, _balanced_noise(start, pairs))
     parameters = _finite_start(negative_elbo, start)
     loss, gradient = negative_elbo(parameters)
     mean, log_std = parameters.chunk(2)
@@ -267,9 +270,14 @@ def _best_diagonal_gaussian(log_joint: LogJoint, start: Tensor) -> Whitening:
     for steps in (10, 10, 20, 40, 80, 160, 320):
         # The inverse Fisher information of the Gaussian, shrunk where the gradient is steep.
         preconditioner = torch.cat([(2 * log_std).exp(), torch.full_like(start, 0.5)])
-        preconditioner /= (gradient * preconditioner.sqrt()).abs().max().clamp(min=1)
+        shrinkage = float((gradient * preconditioner.sqrt()).abs().max().clamp(min=1))
+        preconditioner /= shrinkage
         previous_loss = loss
-        parameters, loss, gradient = lbfgs(negative_elbo, parameters, preconditioner.mul, steps)
+
+        def converged(gradient: Tensor, preconditioned: Tensor, shrinkage: float = shrinkage) -> bool:
+            return shrinkage * float(gradient @ preconditioned) < tolerance
+
+        parameters, loss, gradient = lbfgs(negative_elbo, parameters, preconditioner.mul, steps, converged)
         mean, log_std = parameters.chunk(2)
         total_steps += steps
         if log_std.max() > 40 or mean.abs().max() > 1e20:

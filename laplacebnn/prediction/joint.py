@@ -72,6 +72,12 @@ class JointOutputs:
         covariance = torch.cat(rows)[order][:, order]
         return (covariance + covariance.T) / 2
 
+    def at(self, weights: Tensor) -> Tensor:
+        """Return y(x, w_MAP) + J (w - w_MAP) [S, N, ...] at weights [S, P], with any classes last."""
+        steps = (weights - self._quadratic.model.weights).double()
+        offsets = torch.cat([self._jvp(chunk) for chunk in steps.split(self._chunk_size)])
+        return offsets.view(-1, *self._output.shape).to(self._output) + self._output
+
     def sample(self, count: int, seed: int | None) -> Tensor:
         """Draw y(x, w_MAP) + J (w - w_MAP), [count, N, ...]."""
         check_count("n", count)

@@ -138,6 +138,9 @@ class EmpiricalPosterior(SampledPosterior):
     def _draw(self, count: int) -> Tensor:
         return self._points[integers(len(self._points), count, device=self._points.device)]
 
+    def _points_and_log_q(self, count: int) -> tuple[Tensor, None]:
+        return self._points, None
+
     def _most_draws(self, count: int) -> int:
         return min(count, len(self._points))
 

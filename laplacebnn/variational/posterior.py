@@ -21,6 +21,7 @@ from laplacebnn.data.inputs import as_tensor
 from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.prediction.parameters import DRAWN_NUMEL, DRAWS
 from laplacebnn.prediction.sampled import SampledPosterior, log_prob_of_values, training_log_joint
+from laplacebnn.variational.auxiliary import AuxiliaryApproximation
 from laplacebnn.variational.family import Approximation, Family
 from laplacebnn.variational.flows import Flow, FlowApproximation
 from laplacebnn.variational.gaussian import GaussianApproximation
@@ -108,6 +109,10 @@ class VariationalPosterior(SampledPosterior):
     def _draw(self, count: int, paired: bool = False) -> Tensor:
         chunk = max(2, min(CHUNK_DRAWS, CHUNK_NUMEL // len(self._central_point)))
         return torch.cat([self._q.draw(min(chunk, count - done), paired).points for done in range(0, count, chunk)])
+
+    def _points_and_log_q(self, count: int) -> tuple[Tensor, Tensor | None]:
+        points, log_q = self._q.draw(count)
+        return points, None if isinstance(self._q, AuxiliaryApproximation) else log_q
 
     def _low_variance_sample(self, n: int, *, seed: int | None) -> Tensor:
         return self._sample_with(partial(self._draw, paired=True), n, seed)

@@ -111,6 +111,7 @@ class SVGD(Method):
 
         run = train("SVGD", [([u], 1.0)], objective, self._schedule(log_joint), progress)
         posterior = SVGDPosterior(log_joint.model, whitening(u), run.converged, run.history)
+        posterior._problem = log_joint.problem
         if run.converged:
             check_fit("SVGD", log_joint, posterior._draw, whitening.loc, "Lower learning_rate, or use Laplace or HMC.")
         return posterior

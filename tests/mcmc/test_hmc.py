@@ -1,10 +1,14 @@
+import math
+
 import pytest
 import torch
-from torch.distributions import Normal
+from torch.distributions import MultivariateNormal, Normal
 
 import laplacebnn as lb
 from laplacebnn.mcmc.diagnostics import effective_size, r_hat
-from tests.densities import posteriordb
+from laplacebnn.model.collapsed_log_joint import CollapsedLogJoint
+from laplacebnn.model.joints import make_log_joint
+from tests.densities import correlated, posteriordb
 from tests.problems import close, randn, small_model, wave
 
 
@@ -61,3 +65,45 @@ def test_a_one_unit_network_matches_importance_sampling():
     close(pred.mean[:, 0], mean, 0.06)
     close(pred.output_variance[:, 0], weights @ (outputs - mean).square(), 0.15)
     assert post.converged and post.health.judged == "outputs"
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_the_collapsed_log_joint_is_the_gaussian_marginal_of_the_output_layer(outputs):
+    x, y = randn(9, 2), randn(9, outputs, seed=1)
+    prior = lb.Prior([0.5, 1.0, 2.0, 3.0], groups="tensor")
+    whole = make_log_joint(lb.Model(lb.mlp(2, 3, outputs, seed=0), lb.Gaussian(7.0), prior), (x, y))
+    collapsed = CollapsedLogJoint.of(whole)
+    points = randn(2, 9, seed=2).requires_grad_()
+
+    def marginal(point):
+        hidden = (x @ point[:6].view(3, 2).T + point[6:]).tanh()
+        covariance = hidden @ hidden.T / 2 + 1 / 3 + torch.eye(9, dtype=torch.float64) / 7
+        log_prior = (
+            -(0.5 * point[:6].square().sum() + point[6:].square().sum() + 9 * math.log(math.tau) + 6 * math.log(2)) / 2
+        )
+        return MultivariateNormal(0 * y[:, 0], covariance).log_prob(y.T).sum() + log_prior
+
+    expected = torch.stack([marginal(point) for point in points])
+    value, gradient = collapsed.value_and_grad(points.detach())
+    torch.testing.assert_close(value, expected.detach())
+    torch.testing.assert_close(gradient, torch.autograd.grad(expected.sum(), points)[0])
+
+    # Under the conditional that `complete` draws from, Stein's identity holds for the output layer.
+    draws = collapsed.complete(points.detach()[:1].expand(20_000, -1))
+    head = draws[:, 9:] - draws[:, 9:].mean(0)
+    slopes = whole.grad(draws)[:, 9:]
+    assert (slopes.mean(0) / slopes.std(0)).abs().max() < 0.03
+    torch.testing.assert_close((-slopes * head).mean(0), torch.ones_like(head[0]), atol=0.08, rtol=0)
+
+
+def test_there_are_as_many_chains_as_are_nearly_free():
+    def count(log_prob):
+        return make_log_joint(lb.Density(log_prob, 2), None).free_chains
+
+    rows = randn(100_000, 1)
+    assert count(lambda z: -z.square().sum(1)) == 64
+    assert count(lambda z: -(rows * z[:, None]).square().mean((1, 2))) == 4
+    assert count(lambda z: torch.stack([-row.square().sum() for row in z])) == 4
+    posterior = lb.fit(lb.Density(correlated(3, 0.99).log_prob, 3), method=lb.HMC())
+    assert len(posterior.draws) == 64 and posterior.ess.min() > 5000
+    close(posterior.draws.flatten(0, 1).T.cov(), correlated(3, 0.99).covariance_matrix, 0.05)

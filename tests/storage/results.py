@@ -157,7 +157,7 @@ RESULTS_2 = {
     "curve_hmc": (lambda: lb.fit(CURVE, (FRAME, Y), lb.HMC(warmup=20, samples=10)), {"function": saturating}),
     "named_priors": (lambda: lb.fit(lb.Model(model().network, prior=NAMED), (X, Y)), {}),
     "wide": (lambda: lb.fit(lb.Model(lb.wide(2, 1, features=16)), (FRAME, Y)), {}),
-    "regressor_wide": (lambda: lb.BayesianMLPRegressor(random_state=0).fit(FRAME[:12], Y[:12, 0]), {}),
+    "regressor_wide": (lambda: lb.BayesianMLPRegressor(random_state=0).fit(FRAME[:12], Y[:12]), {}),
     "own_parameter": (lambda: lb.fit(model(likelihood=Skewed(1.0)), (X, Y)), {"likelihood": Skewed(1.0)}),
 }
 EVERY_RESULT = RESULTS | RESULTS_2

@@ -55,7 +55,12 @@ class Collapsed:
     """
 
     def __init__(
-        self, counts: sparse.csr_array, n_topics: int, random: np.random.RandomState, parallel_map: Callable
+        self,
+        counts: sparse.csr_array,
+        n_topics: int,
+        random: np.random.RandomState,
+        parallel_map: Callable,
+        proportions: ndarray | None = None,
     ) -> None:
         # q and the tables of counts grow with the number of topics, and the index arrays do not.
         needed_bytes = 4 * n_topics * (counts.nnz + 6 * sum(counts.shape)) + 40 * counts.nnz
@@ -67,7 +72,13 @@ class Collapsed:
         self.counts = counts.data[order]
         # Each pair starts in one random topic. A start near the uniform q would stall for several sweeps.
         self.q = np.zeros((counts.nnz, n_topics), np.float32)
-        self.q[np.arange(counts.nnz), random.randint(n_topics, size=counts.nnz)] = 1
+        if proportions is None:
+            topics = random.randint(n_topics, size=counts.nnz)
+        else:  # drawn from its document's proportions [D, K], whose running sums are laid end to end
+            ends = (proportions.cumsum(1).clip(max=1) + np.arange(len(proportions))[:, None]).ravel()
+            found = ends.searchsorted(self.pairs[:, 0] + random.uniform(size=counts.nnz))
+            topics = (found - n_topics * self.pairs[:, 0].astype(np.int64)).clip(0, n_topics - 1)
+        self.q[np.arange(counts.nnz), topics] = 1
         self._doc_lengths = counts.sum(1, dtype=np.float64)
         self._shape = counts.shape
         self._parallel_map = parallel_map
@@ -97,16 +108,23 @@ class Collapsed:
         return log_prob, new_totals - totals
 
     def sweep(self, alpha: ndarray, beta: ndarray, second_order: bool) -> float:
-        """Update every pair once, by CVB or CVB0. Return the sum over the tokens of ln p(token | all the others)."""
+        """Update every pair once, by CVB or CVB0. Return the sum over the tokens of ln p(token | all the others).
+
+        `beta` is [V, 1] or [V, K]. The kernels take one prior for each word, so what a topic has beyond the least
+        enters as counts that never move.
+        """
+        least = beta.min(1)
         n_moments = 2 if second_order else 1
         if self._sweeps % RECOUNT_INTERVAL == 0 or len(self._moments) != n_moments:
-            self._moments = [self.expected_counts(dtype=np.float32)]
+            by_doc, by_word = self.expected_counts(dtype=np.float32)
+            by_word += beta - least[:, None]
+            self._moments = [(by_doc, by_word)]
             if second_order:
                 self._moments.append(self.expected_counts(variance=True, dtype=np.float32))
         self._sweeps += 1
         totals = np.stack([by_doc.sum(0, dtype=np.float64) for by_doc, _ in self._moments])
-        totals[0] += beta.sum()
-        priors = (alpha.astype(np.float32), beta.astype(np.float32))
+        totals[0] += beta.sum(0)
+        priors = (alpha.astype(np.float32), least.astype(np.float32))
         log_prob = 0.0
         for blocks in self._block_groups:
             log_probs, changes = zip(*self._parallel_map(partial(self._update_block, totals, *priors), blocks))

@@ -80,13 +80,13 @@ def fold_in(
 def _log_dirichlet_ratio(counts: ndarray, prior: ndarray) -> float:
     """Return the sum over the rows of ln B(prior + counts) - ln B(prior), where B is the multivariate beta function."""
     entry_terms = (gammaln(counts + prior) - gammaln(prior)).sum()
-    row_terms = (gammaln(counts.sum(1) + prior.sum()) - gammaln(prior.sum())).sum()
+    row_terms = (gammaln(counts.sum(1) + prior.sum(-1)) - gammaln(prior.sum(-1))).sum()
     return float(entry_terms - row_terms)
 
 
 def standard_bound(result: FoldInResult, alpha: ndarray, beta: ndarray) -> float:
     """Return standard VB's ELBO, with q(theta) and q(topics) at their optimum for this q(z)."""
-    return _log_dirichlet_ratio(result.by_doc, alpha) + _log_dirichlet_ratio(result.by_word.T, beta) + result.entropy
+    return _log_dirichlet_ratio(result.by_doc, alpha) + _log_dirichlet_ratio(result.by_word.T, beta.T) + result.entropy
 
 
 def reestimate_prior(prior: ndarray, counts: ndarray, symmetric: bool) -> ndarray:

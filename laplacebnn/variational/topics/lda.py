@@ -14,7 +14,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from laplacebnn.core.errors import ConvergenceWarning, check_choice, check_count, check_positive, positive_values, warn
+from laplacebnn.core.errors import ConvergenceWarning, check_choice, check_count, check_positive, warn
 from laplacebnn.core.estimator_state import StatefulEstimator
 from laplacebnn.core.runtime import progress_bar, unchanged_on_failure
 from laplacebnn.core.serialize import State, UserCode
@@ -24,6 +24,7 @@ from laplacebnn.variational.topics.coherence import mean_npmi
 from laplacebnn.variational.topics.collapsed import Collapsed
 from laplacebnn.variational.topics.corpus import check_structure, clean_counts, csr_arrays
 from laplacebnn.variational.topics.folding import FoldInResult, fold_in, reestimate_prior, standard_bound
+from laplacebnn.variational.topics.priors import first_proportions, grown, read_prior, seed_counts
 
 DEFAULT_SWEEPS = 500
 DEFAULT_ONLINE_PASSES = 10
@@ -53,7 +54,10 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StatefulEstimator, 
         The zeroth- or the second-order collapsed update, or standard mean field.
     doc_topic_prior, topic_word_prior : float, vector or "auto", default 1 / n_components
         The Dirichlet priors on a document's topics and on a topic's words. "auto" learns the first with a value for
-        each topic, and the second with one value for all the words.
+        each topic, and the second with one value for all the words. The second may also be a matrix
+        [n_components, words], which steers each topic towards its own words.
+    seed_words : dict, optional
+        The short form of that matrix: for some topics' numbers, a list of columns or of a data frame's column names.
     max_iter : int, optional
         The most sweeps: by default 500, or for ``learning_method="online"`` 10 passes.
     tol : float
@@ -83,6 +87,7 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StatefulEstimator, 
     """
 
     kind = "LDA"
+    seed_words = None  # for pickles that were made without it
     saved_attributes: ClassVar[Mapping[str, str]] = {
         "components": "components_",
         "doc_topic_prior": "doc_topic_prior_",
@@ -106,6 +111,7 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StatefulEstimator, 
         method: str = "cvb0",
         doc_topic_prior: Any = None,
         topic_word_prior: Any = None,
+        seed_words: Any = None,
         max_iter: int | None = None,
         tol: float = 1e-4,
         learning_method: str = "batch",
@@ -123,6 +129,7 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StatefulEstimator, 
         self.method = method
         self.doc_topic_prior = doc_topic_prior
         self.topic_word_prior = topic_word_prior
+        self.seed_words = seed_words
         self.max_iter = max_iter
         self.tol = tol
         self.learning_method = learning_method
@@ -176,28 +183,13 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StatefulEstimator, 
         check_structure(X)
         return clean_counts(validate_data(self, X, reset=reset, accept_sparse=("csr", "coo")))
 
-    def _initial_prior(self, name: str, size: int) -> float | ndarray:
-        """Return the checked value of the prior option `name`: one number, or `size` of them."""
-        given = getattr(self, name)
-        if given is None or (isinstance(given, str) and given == "auto"):
-            return 1 / self.n_components
-        if np.asarray(given, dtype=object).ndim > 1:
-            raise ValueError(
-                f"{name} is a matrix of shape {np.shape(given)}, but it must be one number or a vector of {size}. "
-                "All topics share one prior on words, and all documents one on topics, so it cannot seed topics."
-            )
-        prior = np.array(positive_values(name, given))
-        if prior.shape not in ((), (size,)) or not 1e-8 <= prior.min() <= prior.max() <= 1e8:
-            raise ValueError(
-                f'{name} must be "auto", a number from 1e-8 to 1e8, or {size} of them, but it is {given!r}.'
-            )
-        return prior if prior.ndim else float(prior)
-
     def _alpha(self) -> ndarray:
         return np.full(self._topics, self.doc_topic_prior_)
 
     def _beta(self) -> ndarray:
-        return np.full(self.n_features_in_, self.topic_word_prior_)
+        """Return the prior on the topics' words: [V, K], or [V, 1] where all topics share it."""
+        prior = np.atleast_2d(self.topic_word_prior_)
+        return np.broadcast_to(prior, (len(prior), self.n_features_in_)).T
 
     @contextmanager
     def _thread_pool(self) -> Iterator[Callable]:
@@ -212,15 +204,19 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StatefulEstimator, 
 
     def _set_components(self, by_word: ndarray) -> None:
         """Set `components_` from the expected counts [V, K]."""
-        self.components_ = np.ascontiguousarray(by_word.T + self._beta())
+        self.components_ = np.ascontiguousarray((by_word + self._beta()).T)
 
     def _fit_batch(self, counts: sparse.csr_array, max_sweeps: int, parallel_map: Callable) -> None:
         if not counts.nnz:
             raise ValueError("X has no words: every count is 0.")
         self._topics = int(self.n_components)
         self._collapsed = self.method != "vb"
-        self.doc_topic_prior_: Any = self._initial_prior("doc_topic_prior", self._topics)
-        self.topic_word_prior_: Any = self._initial_prior("topic_word_prior", counts.shape[1])
+        default = 1 / self._topics
+        self.doc_topic_prior_: Any = read_prior("doc_topic_prior", self.doc_topic_prior, default, [(self._topics,)])
+        shapes = [(counts.shape[1],), (self._topics, counts.shape[1])]
+        prior = read_prior("topic_word_prior", self.topic_word_prior, default, shapes)
+        seeds = seed_counts(self.seed_words, self._topics, counts, getattr(self, "feature_names_in_", None))
+        self.topic_word_prior_: Any = prior if seeds is None else prior + seeds
         self.converged_ = False
         fit_method = self._fit_collapsed if self._collapsed else self._fit_standard
         history = fit_method(counts, max_sweeps, parallel_map)
@@ -235,7 +231,8 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StatefulEstimator, 
 
     def _fit_collapsed(self, counts: sparse.csr_array, max_sweeps: int, parallel_map: Callable) -> list[float]:
         """Fit by CVB0 or CVB, and return the perplexity at each sweep."""
-        state = Collapsed(counts, self._topics, check_random_state(self.random_state), parallel_map)
+        proportions = first_proportions(counts, self._beta())
+        state = Collapsed(counts, self._topics, check_random_state(self.random_state), parallel_map, proportions)
         n_tokens = counts.data.sum(dtype=np.float64)
         warm_up = min(WARM_UP_SWEEPS, max_sweeps // 2)
         # In total, the extra alpha is worth at most half of an average document.
@@ -259,6 +256,8 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StatefulEstimator, 
     def _fit_standard(self, counts: sparse.csr_array, max_sweeps: int, parallel_map: Callable) -> list[float]:
         """Fit by standard mean-field VB, and return the perplexity of the ELBO at each sweep."""
         self.components_ = check_random_state(self.random_state).gamma(100, 0.01, (self._topics, counts.shape[1]))
+        if (proportions := first_proportions(counts, self._beta())) is not None:
+            self.components_ += (counts.T @ proportions).T
         n_tokens = counts.data.sum(dtype=np.float64)
         history = []
         for sweep in self._sweep_numbers(max_sweeps):
@@ -281,7 +280,10 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StatefulEstimator, 
         if isinstance(self.doc_topic_prior, str):
             self.doc_topic_prior_ = reestimate_prior(self._alpha(), by_doc, symmetric=False)
         if isinstance(self.topic_word_prior, str):
-            self.topic_word_prior_ = float(reestimate_prior(self._beta(), by_word.T, symmetric=True)[0])
+            # What seed words add stays as it is, and the level that all the words share is learned.
+            level = float(np.min(self.topic_word_prior_))
+            learned = float(reestimate_prior(np.full(len(by_word), level), by_word.T, symmetric=True)[0])
+            self.topic_word_prior_ = self.topic_word_prior_ - level + learned
 
     @unchanged_on_failure
     def fit(self, X: Any, y: Any = None) -> Self:
@@ -316,7 +318,7 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StatefulEstimator, 
     def _online_pass(self, counts: sparse.csr_array, parallel_map: Callable) -> None:
         """Pass over the documents once in minibatches, by stochastic CVB0 (Foulds et al. 2013) or stochastic VB."""
         corpus_size = self.total_samples or self._seen
-        by_word = np.maximum(self.components_ - self._beta(), 0).T * (corpus_size / self._weight)
+        by_word = np.maximum(self.components_.T - self._beta(), 0) * (corpus_size / self._weight)
         self._weight = corpus_size
         for rows in np.array_split(np.arange(counts.shape[0]), math.ceil(counts.shape[0] / self.batch_size)):
             self._set_components(by_word)
@@ -329,16 +331,46 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StatefulEstimator, 
 
     @unchanged_on_failure
     def partial_fit(self, X: Any, y: Any = None) -> Self:
-        """Learn from more documents, which are not kept. Only the first call learns "auto" priors."""
+        """Learn from more documents, which are not kept. Only the first call learns "auto" priors.
+
+        The vocabulary may have grown. New words are further columns at the end, or in a data frame new names anywhere.
+        """
         self._check_options()
         is_first_call = not hasattr(self, "components_")
-        counts = self._validate_counts(X, reset=is_first_call)
+        counts = self._validate_counts(X, reset=True) if is_first_call else self._with_grown_vocabulary(X)
         with self._thread_pool() as parallel_map:
             if is_first_call:
                 self._start_online(counts, parallel_map)
             self._seen += counts.shape[0]
             self._online_pass(counts, parallel_map)
         return self
+
+    def _with_grown_vocabulary(self, X: Any) -> sparse.csr_array:
+        """Return the counts in X, after giving the topics any new words that it has."""
+        old_size = self.n_features_in_
+        old_names = getattr(self, "feature_names_in_", None)
+        counts = self._validate_counts(X, reset=True)
+        names = getattr(self, "feature_names_in_", None)
+        size = counts.shape[1]
+        places = np.arange(old_size)
+        if old_names is not None and names is not None:
+            column_of = {name: column for column, name in enumerate(names)}
+            if missing := [name for name in old_names if name not in column_of]:
+                raise ValueError(f"The vocabulary shrank: X lacks {missing[:5]}. Give every earlier word a column.")
+            places = np.array([column_of[name] for name in old_names])
+        elif size < old_size:
+            raise ValueError(
+                f"X has {size} features, but LDA is expecting {old_size} features as input, or more. The vocabulary "
+                f"shrank, to a shape of {counts.shape}. Give every earlier word a column."
+            )
+        elif old_names is not None and size == old_size:
+            self.feature_names_in_ = old_names
+        if size > old_size or (places != np.arange(size)).any():
+            components = self.components_
+            self.topic_word_prior_ = grown(self.topic_word_prior_, places, size)
+            self._set_components(np.zeros((size, self._topics)))
+            self.components_[:, places] = components
+        return counts
 
     def _doc_topic_counts(self, counts: sparse.csr_array) -> ndarray:
         """Return each document's expected topic counts plus alpha, [D, K]."""

@@ -1,0 +1,112 @@
+"""A posterior's draws as ArviZ's data."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.memory import batch_rows, check_memory
+from laplacebnn.core.posterior import Posterior
+from laplacebnn.core.random import redirected, seeded
+from laplacebnn.core.runtime import differentiable
+from laplacebnn.data.batch import Batch
+from laplacebnn.data.targets import join, repeated, row_weights, values_of, weight_of
+from laplacebnn.laplace.posterior import LaplacePosterior
+from laplacebnn.likelihoods.terms import terms_of
+from laplacebnn.mcmc.posterior import HMCPosterior
+from laplacebnn.model.batched import BatchedNetwork
+from laplacebnn.model.problem import Problem
+from laplacebnn.prediction.joint import JointOutputs
+from laplacebnn.variational.svgd import SVGDPosterior
+
+#: An approximation's independent draws are laid out as this many chains, each this long.
+CHAINS = 4
+DRAWS = 1000
+
+
+@differentiable()
+def to_arviz(posterior: Any, data: Any = None) -> Any:
+    """Return the posterior's draws by chain and by name, for `az.summary`, `az.plot_trace` and `az.loo`.
+
+    HMC gives its chains and its `sample_stats`, and SVGD its particles as one chain. The other methods give
+    independent draws, whose R-hat and effective sample size say nothing about the approximation: use `check` for that.
+
+    Parameters
+    ----------
+    posterior : a result of `fit`
+    data : optional
+        Rows whose pointwise `log_likelihood` and `observed_data` to include, as "y", in their own order. For `az.loo`
+        they are the training rows.
+
+    Returns
+    -------
+    arviz.InferenceData, or from ArviZ 1.0 on its DataTree
+    """
+    try:
+        import arviz
+    except ImportError as error:
+        raise ImportError('to_arviz needs ArviZ. Install it with: pip install "laplacebnn[arviz]"') from error
+    if not isinstance(posterior, Posterior):
+        raise TypeError(f"to_arviz needs a result of lb.fit, not a {type(posterior).__name__}.")
+    model = posterior.model
+    if data is not None and not model.has_predictive:
+        raise ValueError("A Density has no rows, and so no pointwise log-likelihood. Leave data out.")
+    draws = _draws(posterior)
+    flat = draws.flatten(0, 1)
+    by_name = model.by_name(flat) if model.has_predictive else model.named_values(flat)
+    groups = {"posterior": {name: values.unflatten(0, draws.shape[:2]) for name, values in by_name.items()}}
+    if isinstance(posterior, HMCPosterior) and posterior._statistics:
+        groups["sample_stats"] = posterior._statistics
+    if data is not None:
+        with seeded(0, model.device):
+            log_likelihood, observed = _pointwise(posterior, flat, Problem(model, data))
+        groups["log_likelihood"] = {"y": log_likelihood.unflatten(0, draws.shape[:2])}
+        groups["observed_data"] = {"y": observed}
+    arrays: Any = {
+        group: {name: own.cpu().numpy().copy() for name, own in named.items()} for group, named in groups.items()
+    }
+    return arviz.from_dict(**arrays) if arviz.__version__.startswith("0.") else arviz.from_dict(arrays)
+
+
+def _draws(posterior: Posterior) -> Tensor:
+    """Return draws [chains, draws, P] on the model's own scale."""
+    if isinstance(posterior, HMCPosterior):
+        return posterior.draws
+    if isinstance(posterior, SVGDPosterior):
+        return posterior.particles[None]
+    return posterior.sample(CHAINS * DRAWS, seed=0).unflatten(0, (CHAINS, DRAWS))
+
+
+@torch.no_grad()
+def _pointwise(posterior: Posterior, weights: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+    """Return ln p(y | w) [S, N] of each row under each draw, and the targets. A row of weight 0 is left out."""
+    model = problem.model
+    rows = problem.data.expected_rows or 0
+    check_memory(24 * len(weights) * rows, model.device, f"The log-likelihood of {rows:,} rows", "Pass fewer.")
+    network = BatchedNetwork(model.function, model.weights, problem.example_batch.x, problem.row_numel)
+
+    def log_probs(batch: Batch) -> Tensor:
+        if isinstance(posterior, LaplacePosterior) and problem.has_hidden_units:  # as its predictive does
+            outputs = JointOutputs(posterior._quadratic, batch.x).at(weights)
+        else:
+            outputs = network(weights, batch.x)
+        terms = terms_of(model.likelihood, repeated(batch.y, len(weights)))
+        return terms.log_prob(outputs.flatten(0, 1)).view(len(weights), -1).double()
+
+    step = batch_rows(len(weights) * problem.example_output[0].numel(), model.device)
+    batches = list(problem.data.batches(step))
+    y = join([batch.y for batch in batches])
+    kept = row_weights(y) > 0
+    log_likelihood = torch.cat(list(map(log_probs, batches)), 1)[:, kept]
+    if posterior.model.noise_dof < torch.inf:
+        at_no_error = terms_of(model.likelihood, y).log_prob(model.likelihood.on_output_scale(values_of(y)))
+        log_likelihood = _with_drawn_beta(log_likelihood, at_no_error[kept], weight_of(y)[kept].flatten(1).sum(1))
+    return log_likelihood, values_of(y)[kept].squeeze(-1)
+
+
+def _with_drawn_beta(log_likelihood: Tensor, at_no_error: Tensor, counts: Tensor) -> Tensor:
+    """Give each draw of a fit that integrated beta out a beta of its own, from its Gamma conditional (PRML 2.150)."""
+    squares = at_no_error - log_likelihood
+    with redirected():
+        ratios = torch.distributions.Gamma(counts.sum() / 2, squares.sum(1, keepdim=True)).sample()
+    return at_no_error + counts / 2 * ratios.log() - ratios * squares
