@@ -110,9 +110,10 @@ class Collapsed:
     def sweep(self, alpha: ndarray, beta: ndarray, second_order: bool) -> float:
         """Update every pair once, by CVB or CVB0. Return the sum over the tokens of ln p(token | all the others).
 
-        `beta` is [V, 1] or [V, K]. The kernels take one prior for each word, so what a topic has beyond the least
+        `beta` is [V] or [V, K]. The kernels take one prior for each word, so what a topic has beyond the least
         enters as counts that never move.
         """
+        beta = beta.reshape(len(beta), -1)
         least = beta.min(1)
         n_moments = 2 if second_order else 1
         if self._sweeps % RECOUNT_INTERVAL == 0 or len(self._moments) != n_moments:
