@@ -18,6 +18,7 @@ BENCHMARKS = (
     "digits",
     "confidence",
     "pretrained",
+    "large",
     "uci",
     "estimators",
     "raw_tables",

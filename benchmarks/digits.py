@@ -1,6 +1,6 @@
 """Calibration and the detection of foreign images, for a LeNet trained on 3,000 MNIST digits.
 
-`python -m benchmarks.digits 0 2` runs only those seeds.
+`python -m benchmarks.digits 0 2 kron ekfac` runs only those seeds and methods.
 """
 
 import copy
@@ -64,9 +64,10 @@ def peer(net, train, validation):
     return lambda x: torch.cat([posterior(rows) for rows in x.split(PEER_BATCH)])
 
 
-def ours(net, train, validation):
-    method = lb.Laplace(structure="kron", optimizer=None, calibrate=False)
-    posterior = lb.fit(lb.Model(net, lb.Categorical()), train, method, progress=False)
+def ours(net, train, validation, structure, subset=None):
+    method = lb.Laplace(structure=structure, optimizer=None, tune=None)
+    model = lb.Model(net, lb.Categorical(), lb.Prior(alpha=10.0))
+    posterior = lb.fit(model if subset is None else model.restrict(subset), train, method, progress=False)
     posterior = lb.tune(posterior, validation=validation, progress=False)
     return lambda x: posterior.predictive(x, progress=False).probs
 
@@ -90,7 +91,11 @@ def made_ready(method, case):
 
 
 def main():
-    [seeds] = chosen(range(SEEDS))
+    methods = {"plain": plain, "temperature": temperature, "laplace-torch": peer}
+    methods |= {name: partial(ours, structure=name) for name in ("kron", "ekfac", "diag", "matrix_free")}
+    methods["Nystrom"] = partial(ours, structure=lb.Nystrom())
+    methods["MostUncertain"] = partial(ours, structure="full", subset=lb.MostUncertain(1000))
+    seeds, names = chosen(range(SEEDS), methods)
     warnings.filterwarnings("ignore", module="laplace|asdl|torch")
     cases = []
     tests = []
@@ -100,13 +105,11 @@ def main():
         cases.append((train_classifier(lenet(), *train), train, validation))
         tests.append((test, foreign))
 
-    methods = {"plain network": plain, "temperature scaling": temperature, "laplace-torch": peer, "laplacebnn": ours}
-    sides = {name: partial(made_ready, method) for name, method in methods.items()}
     net, train, validation = cases[0]
     small = net, tuple(part[:50] for part in train), tuple(part[:6] for part in validation)
-    timings = time_in_turn(sides, cases, repeats=1, warm_up=small)
     print_header("", "NLL", "calibration error", "AUROC", "seconds to fit and tune")
-    for name, side in timings.items():
+    for name in names:  # each row is printed once it is known, since some take minutes
+        [side] = time_in_turn({name: partial(made_ready, methods[name])}, cases, repeats=1, warm_up=small).values()
         values = np.mean([scores(timing.result, *test) for timing, test in zip(side, tests)], 0)
         print_row(name, *(f"{value:.4f}" for value in values), f"{mean_seconds(side):.1f}")
 

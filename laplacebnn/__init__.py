@@ -9,6 +9,7 @@ from laplacebnn.comparison import compare, rank_models
 from laplacebnn.core import legacy
 from laplacebnn.core.errors import ConvergenceWarning, FitWarning
 from laplacebnn.curvature.structures.low_rank import LowRank
+from laplacebnn.curvature.structures.nystrom import Nystrom
 from laplacebnn.curvature.types import SampledFisher
 from laplacebnn.data.distributed import Shard
 from laplacebnn.data.targets import Targets
@@ -34,6 +35,7 @@ from laplacebnn.model.density import Density
 from laplacebnn.model.mlp import mlp
 from laplacebnn.model.model import Model
 from laplacebnn.model.prior import Prior
+from laplacebnn.model.subsets import MostUncertain
 from laplacebnn.model.wide import wide
 from laplacebnn.optimize.adam import Adam
 from laplacebnn.optimize.gauss_newton import CG
@@ -66,7 +68,9 @@ __all__ = [
     "LogNormal",
     "LowRank",
     "Model",
+    "MostUncertain",
     "NegativeBinomial",
+    "Nystrom",
     "Parameter",
     "Poisson",
     "Predictive",

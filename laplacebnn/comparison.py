@@ -131,7 +131,7 @@ def _scores(predictions: Predictions) -> dict[str, Any]:
 def _log_normaliser(posterior: Any) -> dict[str, Any]:
     """Return the columns for a posterior's estimate of ln Z, if it has one."""
     for attribute, kind in (("log_evidence", "evidence"), ("final_elbo", "ELBO")):
-        if isinstance(posterior, Posterior) and not posterior.model.why_no_evidence and hasattr(posterior, attribute):
+        if isinstance(posterior, Posterior) and posterior._has_evidence and hasattr(posterior, attribute):
             return {"ln_z": getattr(posterior, attribute), "kind": kind}
     return {"ln_z": None, "kind": None}
 

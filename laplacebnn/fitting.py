@@ -12,6 +12,7 @@ from laplacebnn.core.runtime import differentiable
 from laplacebnn.data.distributed import check_agreement, synchronized
 from laplacebnn.laplace.evidence import Evidence
 from laplacebnn.laplace.method import Laplace
+from laplacebnn.laplace.subnetwork import with_subnetwork_chosen
 from laplacebnn.model.base import BaseModel
 from laplacebnn.model.density import Density
 from laplacebnn.model.model import Model
@@ -53,6 +54,8 @@ def fit(
         )
     started = time.perf_counter()
     with differentiable(), synchronized(data, seed, model.device, method), redirected_if_foreign(method):
+        if isinstance(model, Model):
+            model = with_subnetwork_chosen(model, data, progress)
         if isinstance(model, Model) and not model.groups and not isinstance(method, Laplace):
             model = _at_mode(model, data, progress)
         posterior = method.run(model, data, progress)

@@ -36,6 +36,11 @@ SHOWN = {
     "side_by_side": lambda run: all(row["distance"] < 0.02 for row in run.scores.values()),
     "peaks": lambda run: run.ranking.best == "2 peaks" and run.probabilities["2 peaks"] > 0.8,
     "physics_informed": lambda run: run.damping["lower"] < run.DAMPING < run.damping["upper"] < 1.3 * run.DAMPING,
+    "graph_network": lambda run: run.accuracy > 0.7 and run.scores["whole graphs"]["coverage"] > 0.88,
+    "unet": lambda run: 0.92 < run.coverage < 0.98,
+    "lora_classifier": lambda run: run.scores["laplace"]["log_likelihood"] > -0.5,
+    "lora_next_token": lambda run: run.tokenizer.decode(run.likeliest.indices[0]) in (" running", " shut"),
+    "timm_resnet": lambda run: run.accuracy > 0.7 and run.unknown.entropy().mean() > 1.5 * run.known.entropy().mean(),
     "topics": lambda run: any("exception" in topic for topic in run.words),
 }
 
@@ -43,8 +48,11 @@ SHOWN = {
 @pytest.mark.parametrize("name", SHOWN)
 @pytest.mark.slow
 def test_an_example_shows_what_it_says(name, tmp_path, monkeypatch):
+    if name == "timm_resnet":  # it needs a torchvision that was built for the installed torch
+        pytest.importorskip("timm", exc_type=ImportError)
     monkeypatch.chdir(tmp_path)
-    assert SHOWN[name](SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / f"{name}.py"))))
+    variables = runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    assert SHOWN[name](SimpleNamespace(**variables))
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

@@ -15,7 +15,7 @@ MEMBERS = {locate(path): re.findall(r"\w+", members) for path, members in ENTRY.
 
 
 def exported():
-    names = {f"lb.{name}": getattr(lb, name) for name in lb.__all__ if name != "variational"}
+    names = {f"lb.{name}": getattr(lb, name) for name in (*lb.__all__, "Surrogate") if name != "variational"}
     names |= {f"lb.variational.{name}": getattr(lb.variational, name) for name in (*lb.variational.__all__, "LDA")}
     return names | {f"lb.plots.{name}": getattr(lb.plots, name) for name in lb.plots.__all__}
 

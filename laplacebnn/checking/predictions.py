@@ -10,8 +10,9 @@ from laplacebnn.likelihoods.terms import terms_of
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize.underfitting import CHANCE_NATS, MAX_LOSS, loss_beyond_chance, mode_weights
 
-#: About this many training rows are predicted.
+#: About this many training rows are predicted, or fewer if they would have more outputs than this.
 ROWS = 1000
+OUTPUTS = 2**14
 _SCOPE = (
     "That does not test its error bars away from the data. For those, run a short HMC from its own weights, as "
     "lb.fit(posterior.model, data, lb.HMC(warmup=100, samples=100)), and pass both to lb.compare."
@@ -23,7 +24,7 @@ def check_predictions(posterior: Any, problem: Problem) -> Report:
     if not posterior.converged:
         return Report(ok=False, verdict="Its fit did not converge. See the warning that it gave.")
     model = posterior.model
-    batches = problem.sample(ROWS)
+    batches = problem.sample(max(4, min(ROWS, OUTPUTS // problem.example_output[0].numel())))
     if not batches:
         return Report.unjudged("no training row could be sampled.")
     is_laplace = isinstance(posterior, LaplacePosterior)

@@ -71,6 +71,11 @@ class Posterior(Immutable, Stateful):
         """The noise precision: a number, one per output, or None where the likelihood has none."""
         return self.model.beta
 
+    @property
+    def _has_evidence(self) -> bool:
+        """Whether an estimate of ln Z that it gives means anything."""
+        return not self.model.why_no_evidence
+
     @differentiable()
     def to(self, device: torch.device | str | int) -> Self:
         """Return this posterior on another device. Its training rows stay behind, so `elbo` then needs `data=`."""

@@ -7,11 +7,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from laplacebnn.core.errors import TooLargeError
-from laplacebnn.core.memory import batch_rows, check_memory, reuse_freed_memory
+from laplacebnn.core.memory import check_memory, reuse_freed_memory
 from laplacebnn.core.random import integers, seeded
 from laplacebnn.curvature.jacobians.blocks import Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianNumel, JacobianProvider
@@ -116,7 +115,21 @@ class CurvatureOperator:
     @cached_property
     def expected_rows(self) -> int | None:
         """The number of training rows, or None where counting would use them up."""
+        if self.problem.network.rows_interact and not self.problem.data.one_shot:
+            return int(self.problem.sum(lambda batch: [(row_weights(batch.y) > 0).sum()])[0])  # the others are skipped
         return self.problem.data.expected_rows
+
+    @property
+    def jvp_numel(self) -> int:
+        """The numbers that the product of one row's Jacobian with one vector takes."""
+        return self.jacobian_numel.per_direction * (not self.jacobians.other_parameters) + self.n_directions
+
+    def prefers_jacobians(self, vectors: int) -> bool:
+        """Return whether to multiply so many vectors by H through Jacobians, and not each through the network."""
+        if self.curvature_type.is_random:  # the same directions must serve every vector
+            return True
+        is_few = self.n_directions <= DIRECTIONS_PER_VECTOR * vectors
+        return is_few and not (self.curvature_type.is_exact or self.problem.network.rows_interact)
 
     def check_jacobian_size(self, dense_blocks: bool = True) -> None:
         """Refuse a row whose Jacobian is too large. `dense_blocks` says that a layer's block will be multiplied out."""
@@ -125,11 +138,16 @@ class CurvatureOperator:
         what = f"The Jacobian of one row, {self.n_directions:,} output directions by {network.size:,} weights,"
         remedy = "Restrict the model to fewer weights."
         if self.n_directions > SampledFisher.samples:
-            remedy = 'Use curvature="sampled_fisher" with one beta, and structure="full", "kron" or "diag".'
+            remedy = 'Use curvature="sampled_fisher" with one beta, or structure="auto" or "matrix_free".'
         if numel.per_direction and self.n_directions > MAX_BACKWARD_PASSES:
             raise TooLargeError(f"{what} needs more than {MAX_BACKWARD_PASSES:,} backward passes. {remedy}")
         per_direction = numel.per_direction + (numel.diagonal_workspace if dense_blocks else 0)
-        check_memory(16 * (numel.inputs + self.n_directions * per_direction), network.device, what, remedy)
+        needed = 16 * (numel.inputs + self.n_directions * per_direction)
+        if network.rows_interact:
+            needed *= int((row_weights(self.problem.example_batch.y) > 0).sum())
+            what = f"The Jacobian of a batch whose rows affect each other, by {network.size:,} weights,"
+            remedy = "Pass smaller batches, or restrict the model to fewer weights."
+        check_memory(needed, network.device, what, remedy)
 
     # Passes over the data
 
@@ -152,6 +170,12 @@ class CurvatureOperator:
                 likelihood.check_shapes(output, values_of(batch.y))
                 return self.curvature_type.hessian_sqrt(terms, output)
 
+            if self.problem.network.rows_interact:  # each row takes passes of its own, so the masked ones are skipped
+                counted = row_weights(batch.y).nonzero()[:, 0]
+                output, jacobian = self.jacobians(
+                    weights, batch.x, hessian_sqrt, rows=counted if len(counted) else None
+                )
+                return [terms.statistics(output), *term(jacobian)]
             output, jacobian = self.jacobians(weights, batch.x, hessian_sqrt)
             if isinstance(batch.y, Targets) and batch.y.weight is not None:
                 weight = row_weights(batch.y).repeat_interleave(jacobian.rows // len(output))
@@ -159,7 +183,7 @@ class CurvatureOperator:
             return [terms.statistics(output), *term(jacobian)]
 
         reuse_freed_memory()
-        return self.problem.data.sum(batch_term, batch_rows(row_numel, weights.device))
+        return self.problem.data.sum(batch_term, self.problem.network.batch_rows(row_numel))
 
     @contextmanager
     def matvec(self, model: Model, block_size: int) -> Iterator[Callable[[Tensor], Tensor]]:
@@ -171,9 +195,9 @@ class CurvatureOperator:
             row_numel = len(vectors) * per_vector + self.n_directions * self.n_outputs
             return self.sum(model, lambda jacobian: [jacobian.vjp(jacobian.jvp(vectors))], row_numel)[1].double()
 
-        if not self.curvature_type.is_exact and self.n_directions <= DIRECTIONS_PER_VECTOR * block_size:
+        if self.prefers_jacobians(block_size):
             yield by_jacobians
             return
         scale = self.curvature_type.scale(model)
         with curvature_product(self.problem, model, self.curvature_type, self.jacobians) as product:
-            yield lambda vectors: torch.stack([product(vector) for vector in vectors]) / scale
+            yield lambda vectors: product(vectors) / scale

@@ -5,6 +5,7 @@ Forward mode is silently wrong on padded embeddings, and `torch.func.hessian` on
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeAlias
 
 import torch
@@ -84,7 +85,10 @@ def _product_by_jacobian(
 def curvature_product(
     problem: Problem, model: Model, curvature_type: CurvatureType, jacobians: JacobianProvider
 ) -> Iterator[Matvec]:
-    """Yield v -> beta H v over all rows, in float64. The network keeps the model's weights until the context ends."""
+    """Yield v -> beta H v over all rows, in float64, for one vector [P] or several [S, P].
+
+    The network keeps the model's weights until the context ends.
+    """
     weights = model.weights.requires_grad_()
 
     def batch_product(batch: Batch) -> Matvec:
@@ -94,14 +98,17 @@ def curvature_product(
             return _product_by_jacobian(jacobians, model, curvature_type, batch)
         return _gauss_newton_product(problem, model, curvature_type, weights, batch)
 
-    def product_by_batches(vector: Tensor) -> Tensor:
-        return problem.sum(lambda batch: [batch_product(batch)(vector)], copies=3)[0]
+    def for_each(product: Matvec, vectors: Tensor) -> Tensor:
+        return product(vectors) if vectors.ndim == 1 else torch.stack([product(vector) for vector in vectors])
+
+    def product_by_batches(vectors: Tensor) -> Tensor:
+        return problem.sum(lambda batch: [for_each(batch_product(batch), vectors)], copies=3)[0]
 
     with problem.network.use_weights(weights, plain_kernels=True):
         product: Matvec = product_by_batches
         table = problem.data.full_batch
         if table is not None and len(table.y) <= 4 * batch_rows(problem.row_numel, weights.device):
-            product = batch_product(table)  # one graph serves every vector
+            product = partial(for_each, batch_product(table))  # one graph serves every vector
         yield lambda vector: product(vector.to(weights.dtype)).double()
 
 

@@ -61,6 +61,15 @@ class LocalQuadratic:
         """Return the expansion with other parameters of the likelihood, for which it has to be computed again."""
         return replace(self, model=self.model.with_likelihood(likelihood), stale_scale=stale_scale)
 
+    def kept(self) -> "LocalQuadratic":
+        """Return the expansion as a posterior keeps it."""
+        curvature = (
+            self.curvature.kept_at(self.model.prior_precision, self.curvature_scale)
+            if self.curvature.is_costly
+            else self.curvature
+        )
+        return self if curvature is self.curvature else replace(self, curvature=curvature)
+
     @property
     def is_stale(self) -> bool:
         return self.stale_scale is not None
@@ -68,6 +77,7 @@ class LocalQuadratic:
     def for_many_values(self) -> "LocalQuadratic":
         """Return the same expansion, set up to be evaluated at many hyperparameters."""
         use_eigenvalues = len(self.model.groups) == len(self.curvature_scale) == 1 and not self.model.named_priors
+        use_eigenvalues = use_eigenvalues and "eigenvalues" not in self.curvature.lacks
         return self if use_eigenvalues == self.use_eigenvalues else replace(self, use_eigenvalues=use_eigenvalues)
 
     @cached_property
@@ -118,6 +128,8 @@ class LocalQuadratic:
     @property
     def checksum(self) -> str:
         """A checksum of the error and the curvature, to compare across ranks."""
+        if self.curvature.is_costly:
+            return f"error {self.error:.9g}, gamma {float(self.gamma.sum()):.9g}"
         ones = self.model.prior_precision.new_ones(self.model.dim)
         return f"error {self.error:.9g}, curvature {float(self.matvec(ones).sum()):.9g}"
 

@@ -90,13 +90,17 @@ class SampledFisher(CurvatureType):
         check_count("samples", self.samples)
 
     def hessian_sqrt(self, terms: Terms, output: Tensor) -> HessianSqrt:
-        exact = terms.hessian_sqrt(output)
-        if exact.count <= self.samples:
-            return exact
-        # Random signs have the same mean as sampled labels, and far less variance where one class is nearly sure.
-        signs = output.new_empty(len(output), self.samples, exact.count)
-        signs.bernoulli_(generator=generator_on(output.device)).mul_(2).sub_(1)
-        return HessianSqrt(exact.mix(signs / self.samples**0.5))
+        return mixed_at_random(terms.hessian_sqrt(output), self.samples, output)
+
+
+def mixed_at_random(exact: HessianSqrt, samples: int, like: Tensor) -> HessianSqrt:
+    """Return a B of at most `samples` directions, whose BB' is on average that of `exact`."""
+    if exact.count <= samples:
+        return exact
+    # Random signs have the same mean as sampled labels, and far less variance where one class is nearly sure.
+    signs = like.new_empty(len(like), samples, exact.count)
+    signs.bernoulli_(generator=generator_on(like.device)).mul_(2).sub_(1)
+    return HessianSqrt(exact.mix(signs / samples**0.5))
 
 
 class EmpiricalFisher(CurvatureType):

@@ -14,6 +14,7 @@ from laplacebnn.core.random import permutation
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.data.base import BaseData
 from laplacebnn.data.batch import Batch, concatenate, content_hash, row_shapes
+from laplacebnn.data.graphs import Graph, is_geometric, own_targets
 from laplacebnn.data.inputs import byte_size, column_names, is_array, map_inputs, row_size
 from laplacebnn.data.loaders import as_batch, is_empty, is_xy_pair, split_batch
 from laplacebnn.data.sampling import as_loader, one_pass
@@ -52,6 +53,8 @@ class Data(BaseData):
 
     def __init__(self, source: Any) -> None:
         source = as_loader(source)
+        if is_geometric(source):
+            source = (source, own_targets(source))
         if not isinstance(source, Iterable) or is_array(source):
             raise TypeError(f"data must be (x, y) or a loader of batches, not {type(source).__name__}.")
         self.in_memory = is_xy_pair(source)
@@ -68,7 +71,7 @@ class Data(BaseData):
         self._cache: list[Batch] | None = None
         self._rows: int | None = None
         self.checks_weights = True
-        self.keeps_batches = False
+        self.keeps_batches = isinstance(self.first.x, Graph)
         if self.in_memory:
             self._source = [self.first]
             self._started_pass = None

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from laplacebnn.data.graphs import GRAPH_REMEDY, Graph, is_graph
+
 #: What a network is called with: one tensor, positional arguments or keyword arguments.
 Inputs: TypeAlias = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
 #: How to pass examples that differ in size.
-RAGGED_REMEDY = (
-    "Pad examples that differ in size: make each graph one row, with a dense adjacency matrix in place of edge_index."
-)
+RAGGED_REMEDY = f"{GRAPH_REMEDY} Or pad, and make each graph one row, with a dense adjacency matrix."
 
 
 def column_names(value: Any) -> tuple[str, ...] | None:
@@ -125,6 +125,8 @@ def check_finite(
 def as_inputs(x: Any) -> Inputs:
     """Convert `x` to a network's inputs. A tuple of arrays or a mapping is several inputs; anything else is one."""
     inputs: Inputs
+    if is_graph(x):
+        return Graph.of(x, as_tensor)
     if isinstance(x, Mapping):
         inputs = {key: as_tensor(value, f"x[{key!r}]") for key, value in x.items()}
     elif isinstance(x, tuple) and x and all(map(is_array, x)):
@@ -151,23 +153,26 @@ def map_inputs(function: Callable[..., Tensor], x: Inputs, *others: Any) -> Inpu
     if isinstance(x, Tensor):
         return function(x, *others)
     if isinstance(x, dict):
-        return {key: function(value, *(other[key] for other in others)) for key, value in x.items()}
+        mapped = {key: function(value, *(other[key] for other in others)) for key, value in x.items()}
+        return x.with_tensors(mapped) if isinstance(x, Graph) else mapped
     return tuple(map(function, x, *others))
 
 
 def count_rows(x: Inputs) -> int:
     """Return the number of examples in `x`."""
-    return tensors_of(x)[0].shape[0]
+    return x.rows if isinstance(x, Graph) else tensors_of(x)[0].shape[0]
 
 
 def row_size(x: Inputs) -> int:
     """Return the number of elements in one example, over all the inputs, and at least 1."""
+    if isinstance(x, Graph):
+        return max(1, sum(tensor.numel() for tensor in x.values()) // max(1, x.rows))
     return max(1, sum(tensor.shape[1:].numel() for tensor in tensors_of(x)))
 
 
 def take_rows(x: Inputs, rows: slice | Tensor | list[int]) -> Inputs:
     """Return the selected rows of every input."""
-    return map_inputs(lambda tensor: tensor[rows], x)
+    return x.take(rows) if isinstance(x, Graph) else map_inputs(lambda tensor: tensor[rows], x)
 
 
 def byte_size(*tensors: Tensor | None) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from laplacebnn.data.batch import Batch
+from laplacebnn.data.graphs import Graph, is_geometric, own_targets
 from laplacebnn.data.inputs import as_inputs, count_rows, is_array, map_inputs
 from laplacebnn.data.targets import as_targets, check_same_order
 
@@ -18,7 +19,7 @@ def is_xy_pair(source: Any) -> bool:
     if not isinstance(source, tuple | list) or len(source) != 2:
         return False
     second = source[1]
-    if isinstance(second, Mapping):
+    if isinstance(second, Mapping) or is_geometric(second):
         return False
     second_is_batch = isinstance(second, tuple | list) and len(second) == 2 and is_array(second[1])
     return not second_is_batch
@@ -35,6 +36,8 @@ def is_empty(value: Any) -> bool:
 
 def split_batch(batch: Any) -> tuple[Any, Any]:
     """Return the inputs and the targets of a loader's batch. The targets are None if it has none."""
+    if isinstance(batch, Graph):
+        return batch, None
     if isinstance(batch, Mapping):
         label_key = next((key for key in LABEL_KEYS if key in batch), None)
         inputs = {key: value for key, value in batch.items() if key != label_key}
@@ -53,13 +56,15 @@ def split_batch(batch: Any) -> tuple[Any, Any]:
 
 def as_batch(loaded: Any) -> Batch:
     """Convert what a loader yielded to a `Batch` of detached tensors."""
-    x, y = split_batch(loaded)
+    x, y = (loaded, own_targets(loaded)) if is_geometric(loaded) else split_batch(loaded)
     if y is None:
         raise ValueError(
             'The data has no targets. Pass (x, y), or a loader whose batches are (x, y) or dicts with a "labels" entry.'
         )
     check_same_order(x, y)
     batch = Batch(map_inputs(Tensor.detach, as_inputs(x)), as_targets(y))
+    if isinstance(batch.x, Graph):
+        return batch._replace(x=batch.x.with_tensors(batch.x, rows=len(batch.y)))
     if count_rows(batch.x) != len(batch.y):
         raise ValueError(
             f"x has {count_rows(batch.x)} rows but y has {len(batch.y)}. Give them the same length, "

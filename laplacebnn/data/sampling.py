@@ -27,6 +27,7 @@ from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import warn
 from laplacebnn.core.random import redirected, redirected_items, seeded
 from laplacebnn.core.serialize import crc32
+from laplacebnn.data.graphs import collate
 from laplacebnn.data.inputs import Inputs, as_inputs, count_rows, tensors_of
 from laplacebnn.data.loaders import is_empty, split_batch
 
@@ -44,7 +45,7 @@ def as_loader(source: Any, *, ordered: bool = False, is_shard: bool = False) -> 
     needs. `is_shard` says that other processes read the rows which a `DistributedSampler` leaves out.
     """
     if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
-        return DataLoader(source, batch_size=DATASET_BATCH_SIZE)
+        return DataLoader(source, batch_size=DATASET_BATCH_SIZE, collate_fn=collate)
     if not isinstance(source, DataLoader):
         return source
     if isinstance(source.dataset, IterableDataset):

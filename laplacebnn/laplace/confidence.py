@@ -8,19 +8,21 @@ from scipy import optimize
 from torch import Tensor
 
 from laplacebnn.core.errors import TooLargeError
-from laplacebnn.core.memory import batch_rows
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.targets import weight_of
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration, HeldOut, calibrated
+from laplacebnn.likelihoods.categorical import MOST_PAIRED_CLASSES, rivals
 from laplacebnn.model.problem import Problem
-from laplacebnn.prediction.linearised import covariance_numel, linearised_mixture
+from laplacebnn.prediction.linearised import covariance_numel, linearised_mixture, predicts_by_products
 
 #: About this many training rows set the temperature. With fewer labels than the least, none is set.
 CONFIDENCE_ROWS = 256
 LEAST_LABELS = 16
-#: Limits on the work: the pairs of logits in those rows, and the backward passes for their Jacobians.
+#: Limits on the work: the pairs of logits in those rows, the backward passes for their Jacobians, and the rows
+#: times the weights that those go through.
 MOST_PAIRS = 2**25
 MOST_BACKWARD_PASSES = 2**13
+MOST_WEIGHTS_PASSED = 2**32
 #: The most that `_target_confidence` allows for errors that the training rows do not show.
 LARGEST_ALLOWANCE = 0.05
 HIGHEST_TEMPERATURE = 1000.0
@@ -69,9 +71,12 @@ def _target_confidence(probs: Tensor, labels: Tensor, shares: Tensor) -> float:
 
 def _affordable_rows(quadratic: LocalQuadratic, problem: Problem) -> int:
     output = problem.example_output[0]
-    rows = min(CONFIDENCE_ROWS, MOST_PAIRS // (output.numel() * output.shape[-1]))
+    rows = min(CONFIDENCE_ROWS, MOST_PAIRS // (output.numel() * rivals(output.shape[-1])))
+    if predicts_by_products(quadratic, problem.example_batch.x, output.numel()):
+        return max(rows, 1) if output.shape[-1] > MOST_PAIRED_CLASSES else rows  # one sequence has many labels
     if quadratic.curvature.jacobians.numel(quadratic.model.weights, problem.example_batch.x).per_direction:
-        rows = min(rows, MOST_BACKWARD_PASSES // output.numel())
+        by_weights = max(2 * LEAST_LABELS, MOST_WEIGHTS_PASSED // problem.network.module_size)
+        rows = min(rows, MOST_BACKWARD_PASSES // output.numel(), by_weights)
     return rows
 
 
@@ -81,7 +86,7 @@ def _predict(quadratic: LocalQuadratic, problem: Problem, rows: int) -> list[Hel
         row_numel = covariance_numel(quadratic, problem.example_batch.x, problem.example_output[0].numel())
     except TooLargeError:  # such a posterior has no linearised predictive to calibrate
         return []
-    step = batch_rows(problem.row_numel + row_numel, quadratic.model.device)
+    step = problem.network.batch_rows(problem.row_numel + row_numel)
     batches = []
     for batch in problem.sample(rows):
         for start in range(0, len(batch.y), step):

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from laplacebnn.core.errors import ConvergenceWarning, warn
 from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.curvature.types import SampledFisher
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.inputs import Inputs, take_rows
 from laplacebnn.data.targets import row_weights
@@ -20,6 +21,8 @@ CHECKED_ROWS = 32
 CHECKED_SAMPLES = 32
 #: The squared error of the linearisation that it lets pass, as a share of the predictive variance.
 NONLINEAR_SHARE = 0.5
+#: A sampled curvature has too low a rank once gamma is this share of it.
+SATURATED_SHARE = 0.9
 
 
 def explains_little(problem: Problem, quadratic: LocalQuadratic) -> bool:
@@ -78,6 +81,21 @@ def check_hyperparameters(quadratic: LocalQuadratic, converged: bool, fixed: tup
         warn(
             f"gamma = {gamma.sum():.1f} is close to the number of targets, {count.sum():.0f}, or above it, so beta "
             'is poorly determined. Use more rows or fewer weights, or give beta with Evidence(fixed=("beta",)).'
+        )
+
+
+def check_sampled_rank(quadratic: LocalQuadratic, problem: Problem) -> None:
+    """Warn if the data determine nearly every sampled direction, since they then determine others that were missed."""
+    curvature_type = quadratic.curvature_type
+    if not (isinstance(curvature_type, SampledFisher) and quadratic.curvature.is_full):
+        return
+    rows = problem.data.expected_rows
+    is_sampled = curvature_type.samples < problem.example_output[0].numel()
+    if rows and is_sampled and quadratic.gamma.sum() > SATURATED_SHARE * rows * curvature_type.samples:
+        warn(
+            f"The sampled curvature has only {rows * curvature_type.samples:,} directions, and the data determine "
+            "nearly all of them. So gamma is too small and the error bars too wide. Use more samples, or "
+            'structure="kron" or "matrix_free".'
         )
 
 

@@ -43,6 +43,10 @@ class Evidence:
     max_rounds: int = 300
     learn: tuple[str, ...] | None = field(default=None, metadata=SAVED_IF_SET)
 
+    def __repr__(self) -> str:
+        options = (f"{name}={value!r}" for name, value in vars(self).items() if value is not None)
+        return f"Evidence({', '.join(options)})"
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "fixed", (self.fixed,) if isinstance(self.fixed, str) else tuple(self.fixed))
         if self.learn is not None:

@@ -35,6 +35,8 @@ class FitInfo:
         N - gamma, if the evidence chose beta and the model has named parameters, whose intervals allow for that.
     typical_sigma : float or None
         The root mean square of the targets' known errors, if they had any. A planned measurement is taken to have it.
+    reason : str or None
+        Why `structure="auto"` chose what it did.
     """
 
     history: tuple[Round, ...]
@@ -46,6 +48,7 @@ class FitInfo:
     calibration: Calibration = UNCALIBRATED
     noise_dof: float = math.inf
     typical_sigma: float | None = None
+    reason: str | None = None
 
     def after_search(self, optimizer: Optimizer, result: OptimizeResult) -> "FitInfo":
         """Return this record with the outcome of a search for w_MAP."""
@@ -69,10 +72,8 @@ class FitInfo:
         return replace(self, noise_dof=dof, calibration=Calibration(dof=dof) if has_tails else self.calibration)
 
     def to_state(self) -> State:
-        noise = {"noise_dof": self.noise_dof} if self.noise_dof < math.inf else {}
-        if self.typical_sigma is not None:
-            noise["typical_sigma"] = self.typical_sigma
-        return noise | {
+        given = {name: value for name, default in _OPTIONAL.items() if (value := getattr(self, name)) != default}
+        return given | {
             "report": {key: getattr(self, name) for name, key in _REPORT_KEYS.items()},
             "history": [list(entry) for entry in self.history],
             "recalled": None if self.replay_rows is None else _rows_to_state(self.replay_rows),
@@ -85,8 +86,7 @@ class FitInfo:
         return cls(
             history=tuple(Round(*entry) for entry in state["history"]),
             replay_rows=None if state["recalled"] is None else _rows_from_state(*state["recalled"]),
-            noise_dof=float(state.get("noise_dof", math.inf)),
-            typical_sigma=state.get("typical_sigma"),
+            **{name: state.get(name, default) for name, default in _OPTIONAL.items()},
             **{name: state["report"][key] for name, key in _REPORT_KEYS.items()},
         )
 
@@ -100,6 +100,8 @@ def _rows_from_state(x: Any, values: Any, fields: Any = None) -> Batch:
     return Batch(x, assemble(values, fields) if fields else values)
 
 
+#: The fields that a state holds only where they differ from these values.
+_OPTIONAL: dict[str, Any] = {"noise_dof": math.inf, "typical_sigma": None, "reason": None}
 #: The key of each field in a saved state.
 _REPORT_KEYS = {
     "optimizer": "search",

@@ -13,7 +13,7 @@ from laplacebnn.curvature.structures import as_structure
 from laplacebnn.curvature.types import as_curvature_type
 from laplacebnn.laplace.confidence import match_confidence
 from laplacebnn.laplace.density import fit_density
-from laplacebnn.laplace.diagnostics import check_hyperparameters, check_mode, check_structure
+from laplacebnn.laplace.diagnostics import check_hyperparameters, check_mode, check_sampled_rank, check_structure
 from laplacebnn.laplace.evidence import Evidence, Round, Step
 from laplacebnn.laplace.fit_info import FitInfo
 from laplacebnn.laplace.hyperparameters import Hyperparameters, learned_names
@@ -48,8 +48,10 @@ class Laplace(Method):
         What stands for H. "ggn" is the generalised Gauss-Newton matrix, and "sampled_fisher" a cheap estimate of it
         for many outputs. "exact" is the Hessian with its negative eigenvalues clipped. "empirical_fisher" is the sum
         of the outer products of the rows' gradients.
-    structure : "full", "kron", "diag" or LowRank, default "full"
-        What is kept of H: all of it, two Kronecker factors for each layer, its diagonal, or its top eigenpairs.
+    structure : "full", "kron", "ekfac", "diag", "matrix_free", "auto", LowRank or Nystrom, default "full"
+        What is kept of H: all of it, two Kronecker factors for each layer, those with corrected eigenvalues, its
+        diagonal, or only draws from the posterior. "auto" takes the best of "full", "kron" and "diag" that fits the
+        memory and a few minutes, and samples the curvature of very many outputs.
     optimizer : "auto", "cg", "lbfgs", "adam", CG, LBFGS, Adam or None, default "auto"
         "auto" is "cg", or "adam" for a non-smooth network, such as one with ReLU. None keeps the weights as given.
         A curve takes only "auto", a Levenberg-Marquardt search, or None.
@@ -90,11 +92,42 @@ class Laplace(Method):
         names = [] if self.tune is None or self.optimizer is None else learned_names(model, self.tune.learn)
         hyperparameters = Hyperparameters(model, names) if names else None
         problem = read_problem(hyperparameters.model if hyperparameters else model, data)
-        as_structure(self.structure).check_model(problem.model)
+        given = as_structure(self.structure)
+        choice = given.choose(problem, as_curvature_type(self.curvature), searches=self.optimizer is not None)
+        if choice.structure is given:
+            return self._fit(problem, hyperparameters, progress)
+        curvature = (
+            self.curvature if choice.curvature_type is as_curvature_type(self.curvature) else choice.curvature_type
+        )
+        method = replace(self, structure=choice.structure.name, curvature=curvature)
+        posterior = method._fit(problem, hyperparameters, progress)
+        posterior._info = replace(posterior._info, reason=choice.reason)
+        return posterior
+
+    def _fit(self, problem: Problem, hyperparameters: Hyperparameters | None, progress: bool) -> LaplacePosterior:
+        structure = as_structure(self.structure)
+        structure.check_model(problem.model)
         self._check_noise(problem)
         if self.optimizer is None:
             return self._fit_at_given_weights(problem, progress)
+        if not structure.guides_a_search:
+            return self._fit_after_search(problem, hyperparameters, progress)
         return self._fit_weights(problem, as_optimizer(self.optimizer, problem), hyperparameters, progress)
+
+    def _fit_after_search(
+        self, problem: Problem, hyperparameters: Hyperparameters | None, progress: bool
+    ) -> LaplacePosterior:
+        """Find the weights, alpha and beta with the structure that "auto" takes, and then compute this one there."""
+        self._operator(problem)  # refuses what is too large, before the search
+        choice = as_structure("auto").choose(problem, as_curvature_type(self.curvature), searches=True)
+        guide = replace(self, structure=choice.structure, curvature=choice.curvature_type, calibrate=False)
+        found = guide._fit(problem, hyperparameters, progress)
+        problem = found._problem
+        assert problem is not None
+        quadratic = self._operator(problem).expand(found.model)
+        check_structure(quadratic)
+        calibration = UNCALIBRATED if self.tune is None else self._calibration(quadratic, problem)
+        return LaplacePosterior(quadratic, self, replace(found._info, calibration=calibration), problem)
 
     def _check_noise(self, problem: Problem) -> None:
         """Check that a model with named parameters has a noise level, or enough points to estimate one."""
@@ -155,7 +188,7 @@ class Laplace(Method):
         if self.tune is not None:
             quadratic, tuned, history = self._tune(quadratic, self.tune.fixed, problem)
             check_hyperparameters(quadratic, tuned, self.tune.fixed)
-        elif not quadratic.curvature.is_full:
+        elif not (quadratic.curvature.is_full or quadratic.curvature.is_costly):
             quadratic = quadratic.for_many_values()  # such a structure has its eigenvalues at hand
             history = (Round.of("mode", quadratic),)
         check_named_parameters(quadratic, None)
@@ -196,6 +229,7 @@ class Laplace(Method):
     def _posterior(self, quadratic: LocalQuadratic, info: FitInfo, problem: Problem) -> LaplacePosterior:
         """Check the result of a fit, and return its posterior."""
         check_structure(quadratic)
+        check_sampled_rank(quadratic, problem)
         info = replace(info, replay_rows=sample_replay_rows(problem), typical_sigma=typical_sigma(problem))
         if self.tune is not None or self.optimizer is not None:
             check_chi_square(quadratic)

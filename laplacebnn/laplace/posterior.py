@@ -62,7 +62,7 @@ class LaplacePosterior(PosteriorWithParameters):
     gaussian = True
 
     def __init__(self, quadratic: LocalQuadratic, method: Any, info: FitInfo, problem: Problem | None = None) -> None:
-        self._quadratic = quadratic
+        self._quadratic = quadratic.kept()
         self._method = method
         self._info = info
         self._problem = problem
@@ -80,6 +80,15 @@ class LaplacePosterior(PosteriorWithParameters):
     @property
     def _info_with_history(self) -> FitInfo:
         return replace(self._info, history=self.history)
+
+    def _require(self, name: str) -> None:
+        if name in self._quadratic.curvature.lacks:
+            structure = as_structure(self._method.structure).name
+            raise ValueError(f'A "{structure}" posterior has no {name}. Use structure="kron" or "full".')
+
+    @property
+    def _has_evidence(self) -> bool:
+        return "log_evidence" not in self._quadratic.curvature.lacks and not self.model.why_no_evidence
 
     # The evidence
 
@@ -99,6 +108,7 @@ class LaplacePosterior(PosteriorWithParameters):
 
         A flat prior without two bounds leaves it undefined, up to a constant that depends on the units. It then warns.
         """
+        self._require("log_evidence")
         if reason := self.model.why_no_evidence:
             warn(f"{reason} This number compares only noise levels and network priors, not one formula with another.")
         return self._quadratic.log_evidence
@@ -106,6 +116,7 @@ class LaplacePosterior(PosteriorWithParameters):
     @full_precision()
     def log_evidence_at(self, *, alpha: Any = None, beta: Any = None) -> float:
         """Return the log evidence at other hyperparameters, with the same weights and curvature."""
+        self._require("log_evidence")
         if beta is not None and not self._quadratic.statistics.hold_at_any_beta:
             expand = self._method._expansion_from_rows(self._problem, ["beta"])
             with differentiable(), seeded(0, self.model.device):
@@ -153,6 +164,7 @@ class LaplacePosterior(PosteriorWithParameters):
     @full_precision()
     def log_prob(self, weights: Any) -> Tensor:
         """Return the log density at weights of shape [..., P]."""
+        self._require("log_prob")
         quadratic = self._quadratic
         prior_precision = self.model.prior_precision
         weights = as_tensor(weights, "weights").to(prior_precision)
@@ -170,11 +182,14 @@ class LaplacePosterior(PosteriorWithParameters):
 
         It runs sampled weights through the network itself, so with hidden units it can lie far below `log_evidence`.
         """
+        self._require("log_prob")
         return training_log_joint(self.model, self._problem, data).elbo(self._points_and_log_q, samples, seed)
 
-    def _points_and_log_q(self, count: int) -> tuple[Tensor, Tensor]:
+    def _points_and_log_q(self, count: int) -> tuple[Tensor, Any]:
         weights = self.sample(count)
         points, _ = self.model.unconstrain(weights)
+        if "log_prob" in self._quadratic.curvature.lacks:
+            return points, None
         return points, self.log_prob(weights) + self.model.constrain(points)[1]
 
     @full_precision()
@@ -286,6 +301,8 @@ class LaplacePosterior(PosteriorWithParameters):
         lines = {"curvature": f"{quadratic.curvature_type.description}, {quadratic.curvature.description}"}
         if quadratic.curvature_type.is_exact:
             lines["curvature"] += f", {self.clipped} negative eigenvalues clipped"
+        if info.reason is not None:
+            lines["structure"] = f'"{as_structure(self._method.structure).name}" was chosen: {info.reason}'
         lines["weights"] = "as given"
         if info.optimizer is not None:
             lines["weights"] = f"by {info.optimizer}, {outcome(info.weights_converged)}"
@@ -295,7 +312,7 @@ class LaplacePosterior(PosteriorWithParameters):
         if not info.hyperparameters_converged:
             lines["alpha" if self.groups else list(lines)[-1]] += " (NOT converged)"
         lines["gamma"] = f"{self.gamma.sum():,.1f} of {self.model.dim:,} weights are well determined"
-        lines["log evidence"] = f"{quadratic.log_evidence:,.2f}"
+        lines["log evidence"] = f"{quadratic.log_evidence:,.2f}" if self._has_evidence else "not available"
         if named := self.model.named_priors:
             if named.improper:
                 lines["log evidence"] = f"undefined, with a flat prior on {', '.join(named.improper)}"

@@ -56,7 +56,7 @@ def check_residuals(problem: Problem, quadratic: LocalQuadratic, fixed: tuple[st
         check_signal(output, y)
     if "beta" not in fixed and quadratic.statistics.hold_at_any_beta:
         residuals = (y - output).double()
-        if isinstance(batch.y, Tensor):
+        if isinstance(batch.y, Tensor) and not problem.network.rows_interact:
             _check_repeats(batch)
         if len(model.betas) == 1:
             _check_noise_by_output(residuals, gamma_share(quadratic))

@@ -16,6 +16,8 @@ from laplacebnn.optimize.objective import Objective
 
 #: The most rounds of re-estimation at fixed weights.
 MAX_TUNING_ROUNDS = 100
+#: Where each round takes passes over the data, and gamma is an estimate, this change of a logarithm ends the rounds.
+ROUGH_CHANGE = 0.03
 
 
 class EvidenceResult(NamedTuple):
@@ -140,7 +142,8 @@ def tune_at_fixed_weights(
         start.curvature_type.check_beta_can_change(start.model.likelihood)
     start = start.for_many_values()
     update = MacKayUpdate(fixed, problem=problem)
-    stop = FixedPointTest(update, 1e-10 if start.use_eigenvalues else 1e-7)
+    tolerance = 1e-10 if start.use_eigenvalues else 1e-7
+    stop = FixedPointTest(update, ROUGH_CHANGE if start.curvature.is_costly else tolerance)
     history = []
     result, _ = evidence_loop(
         start,

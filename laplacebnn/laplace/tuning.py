@@ -10,7 +10,7 @@ from laplacebnn.core.runtime import differentiable, progress_bar
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.distributed import synchronized
 from laplacebnn.laplace.calibration import calibrate_by_leave_one_out
-from laplacebnn.laplace.diagnostics import check_hyperparameters
+from laplacebnn.laplace.diagnostics import check_hyperparameters, check_structure
 from laplacebnn.laplace.evidence import Evidence, Round, Step
 from laplacebnn.laplace.parameters import names_without_formula
 from laplacebnn.laplace.posterior import LaplacePosterior
@@ -63,6 +63,8 @@ def tune(
             quadratic, calibration, _ = tune_on_validation(
                 quadratic, posterior.calibration, fixed, validation, bar.update, _expansion_for_beta(posterior, fixed)
             )
+        if quadratic.curvature.is_costly:
+            check_structure(quadratic)
         converged = True
         rounds = (Round.of("tune", quadratic),)
     else:

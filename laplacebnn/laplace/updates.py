@@ -140,7 +140,7 @@ class FixedPointTest:
 
     @property
     def converged(self) -> bool:
-        return self._change < CONVERGED_CHANGE
+        return self._change < max(CONVERGED_CHANGE, self._tolerance)
 
     def __call__(self, quadratic: LocalQuadratic) -> bool:
         previous = self._change

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from laplacebnn.core.memory import batch_rows, check_memory, memory_limit
+from laplacebnn.core.memory import check_memory, memory_limit
 from laplacebnn.curvature.jacobians.blocks import Jacobian
+from laplacebnn.curvature.jacobians.products import ProductJacobian
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.targets import Y, values_of
 from laplacebnn.laplace.evidence import Step
 from laplacebnn.likelihoods.calibration import Calibration, HeldOut, held_out_loss, minimize_on_log_scale
-from laplacebnn.likelihoods.hessian_sqrt import IdentitySqrt
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.optimize.base import Callback
-from laplacebnn.prediction.linearised import covariance_numel, mixture_from_jacobian
+from laplacebnn.prediction.linearised import covariance_numel, linearise, mixture_from_jacobian, predicts_by_products
 
 VALIDATION_TEMPERATURES = (0.1, 10.0)
 #: The loss often flattens as alpha grows and the error bars vanish. Losses this close, in nats over all the rows,
@@ -44,24 +44,26 @@ class ValidationSet:
         problem = read_problem(model, data)
         self._model = model
         self._problem = problem
-        self._provider = quadratic.curvature.jacobians
+        self._quadratic = quadratic
         self._callback = callback
         self._expand = expand
         example = problem.example_output[0]
         rows = problem.data.expected_rows or 0
-        needed = 8 * rows * example.numel() * model.likelihood.covariance_block(example)
+        self._by_products = predicts_by_products(quadratic, problem.example_batch.x, example.numel())
+        is_variances = self._by_products and not model.likelihood.is_classification
+        needed = 8 * rows * example.numel() * (1 if is_variances else model.likelihood.covariance_block(example))
         check_memory(needed, model.device, "The covariances of the validation rows", "Pass fewer rows.")
         row_numel = problem.row_numel + covariance_numel(quadratic, problem.example_batch.x, example.numel())
-        self._batch_rows = batch_rows(row_numel, model.device)
-        numel = self._provider.numel(model.weights, problem.example_batch.x)
+        self._batch_rows = problem.network.batch_rows(row_numel)
+        numel = quadratic.curvature.jacobians.numel(model.weights, problem.example_batch.x)
         row_bytes = (numel.inputs + example.numel() * (numel.per_direction + 1)) * example.element_size()
-        has_room = rows * row_bytes < min(memory_limit(model.device) / 4, 2e9)
+        has_room = self._by_products or rows * row_bytes < min(memory_limit(model.device) / 4, 2e9)
         self._kept = list(self._jacobians()) if has_room else None
 
-    def _jacobians(self) -> Iterable[tuple[Tensor, Jacobian, Y]]:
+    def _jacobians(self) -> Iterable[tuple[Tensor, Jacobian | ProductJacobian, Y]]:
         """Yield each batch's output, Jacobian and targets."""
         for batch in self._problem.data.batches(self._batch_rows):
-            output, jacobian = self._provider(self._model.weights, batch.x, IdentitySqrt)
+            output, jacobian = linearise(self._quadratic, batch.x, self._by_products)
             self._model.likelihood.check_shapes(output, values_of(batch.y))
             yield output, jacobian, batch.y
 
@@ -91,6 +93,15 @@ class ValidationSet:
                 trials[factor] = self.trial(quadratic.at(**{name: value * factor}))
             return trials[factor].loss
 
+        if self._by_products or quadratic.curvature.is_costly:
+            # Each trial takes many passes, so go up or else down, by powers of ten, only while that gains.
+            decade = 0
+            for step in (1, -1):
+                while decade + step in decades and loss_at(10.0 ** (decade + step)) < loss_at(10.0**decade) - TIE:
+                    decade += step
+                if decade:
+                    break
+            return [trials[factor] for factor in sorted(trials)]
         best = min((10.0**decade for decade in decades), key=loss_at)
         minimize_on_log_scale(loss_at, best / 10, best * 10)
         return [trials[factor] for factor in sorted(trials)]

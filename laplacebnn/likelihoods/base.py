@@ -314,6 +314,10 @@ class Likelihood(ABC):
         """Return how many neighbouring outputs a prediction needs the joint covariance of."""
         return output.shape[-1] if output.shape[-1] <= LARGEST_COVARIANCE_BLOCK else 1
 
+    def without_idle_shift(self, change: Tensor, output: Tensor) -> Tensor:
+        """Return a change in the outputs less any part of it that leaves the distribution as it is."""
+        return change
+
     def cdf(self, output: Tensor, y: Tensor) -> Tensor:
         """Return P(target <= y), elementwise. Where the distribution has none, quantiles are read from samples."""
         return self.distribution(output).cdf(y)

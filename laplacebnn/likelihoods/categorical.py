@@ -14,6 +14,9 @@ from laplacebnn.likelihoods.classification import ClassLikelihood, ClassMixture,
 from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
 from laplacebnn.likelihoods.mixture import OutputMixture
 
+#: Beyond this many classes, as in a vocabulary, each is compared only with this many of the likeliest.
+MOST_PAIRED_CLASSES = 4096
+LIKELIEST_CLASSES = 16
 _LN_2 = math.log(2)
 
 
@@ -97,6 +100,9 @@ class Categorical(ClassLikelihood):
         probs = output.softmax(-1).reshape(len(y), -1, output.shape[-1])
         return SoftmaxSqrt(probs, self.counted(y).reshape(len(y), -1))
 
+    def without_idle_shift(self, change: Tensor, output: Tensor) -> Tensor:
+        return change - (output.softmax(-1) * change).sum(-1, keepdim=True)
+
     def class_table(self, probs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         probs = probs.flatten(0, -2)
         labels = labels.flatten()
@@ -171,6 +177,8 @@ def pairwise_log_probs(logits: Tensor, covariance: Tensor) -> Tensor:
     joint = covariance.ndim > logits.ndim
     variances = covariance.diagonal(dim1=-2, dim2=-1) if joint else covariance
     half = _LN_2**2 * (0.5 + math.pi / 8 * variances)
+    if logits.shape[-1] > MOST_PAIRED_CLASSES:
+        return _against_likeliest(logits, half)
     moderation = half[..., None] + half[..., None, :]
     if joint:
         moderation.sub_(covariance, alpha=_LN_2**2 * math.pi / 4)
@@ -183,6 +191,20 @@ def pairwise_log_probs(logits: Tensor, covariance: Tensor) -> Tensor:
     return (-log_sums).log_softmax(-1)
 
 
+def rivals(classes: int) -> int:
+    """Return the number of classes that `pairwise_log_probs` compares each one with."""
+    return LIKELIEST_CLASSES if classes > MOST_PAIRED_CLASSES else classes
+
+
+def _against_likeliest(logits: Tensor, half: Tensor) -> Tensor:
+    """Return `pairwise_log_probs` with its sum over the likeliest classes alone, which is exact at no variance."""
+    top_logits, top = logits.topk(LIKELIEST_CLASSES)
+    log_sums = torch.full_like(logits, -torch.inf)
+    for logit, own_half in zip(top_logits.split(1, -1), half.gather(-1, top).split(1, -1)):
+        log_sums = log_sums.logaddexp((logit - logits) * (_LN_2 * (half + own_half).rsqrt()))
+    return (-log_sums).log_softmax(-1)
+
+
 class CategoricalMixture(ClassMixture):
     """The softmax, moderated by the variance of each difference of two logits."""
 
@@ -190,7 +212,7 @@ class CategoricalMixture(ClassMixture):
 
     def row_numel(self, method: str) -> int:
         # The pairwise differences are counted 16 times over, so that a batch of them stays in the cache.
-        pairs = 1 if self.covariances is None else 16 * self.means.shape[-1]
+        pairs = 1 if self.covariances is None else 16 * rivals(self.means.shape[-1])
         return max(super().row_numel(method), pairs * self.means[:, 0].numel())
 
     def _log_probs(self) -> Tensor:

@@ -44,7 +44,7 @@ def check_rows_independent(network: Network, weights: Tensor, x: Inputs) -> None
         raise ValueError(
             "A row's output changes from call to call, or with the rest of its batch, even in eval mode. "
             "Remove the randomness or the batch statistics, and put rows first (batch_first=True). "
-            f"Points that exchange messages belong in one row. {RAGGED_REMEDY}"
+            f"Points that exchange messages are a graph. {RAGGED_REMEDY}"
         )
 
 

@@ -74,7 +74,7 @@ def features(network: Network, weights: Tensor, x: Inputs) -> Inputs | None:
     Return None unless the head runs once, on one tensor with a row for each row of `x`, and its output is the
     network's output unchanged.
     """
-    if network.is_formula:
+    if network.is_formula or network.rows_interact:
         return None
     if count_rows(x) == 1:  # `Network.run` doubles a single row too
         doubled = features(network, weights, take_rows(x, [0, 0]))

@@ -17,6 +17,7 @@ from laplacebnn.core.devices import copy_to_device
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.serialize import PickleOnly, State, UserCode
 from laplacebnn.core.torch_compat import own_parameters
+from laplacebnn.data.graphs import Graph
 from laplacebnn.data.inputs import Inputs, as_tensor, check_finite, map_inputs, tensors_of
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.gaussian import Gaussian
@@ -28,7 +29,7 @@ from laplacebnn.model.named_priors import NamedPriors, entry_names, priors_from_
 from laplacebnn.model.network import Network, copy_module
 from laplacebnn.model.network_state import network_state, restore_network
 from laplacebnn.model.prior import Groups, Prior, find_groups, find_mean, find_named, matching_parameters
-from laplacebnn.model.subsets import FreeEntries, as_free, free_entries, kept_indices
+from laplacebnn.model.subsets import FreeEntries, MostUncertain, as_free, free_entries, kept_indices
 
 
 class _LastLayerGuess(NamedTuple):
@@ -58,6 +59,8 @@ class Model(BaseModel):
     prior: Prior
     #: The degrees of freedom of beta, if it is an estimate whose uncertainty VI, SVGD and HMC are to allow for.
     noise_dof = math.inf
+    #: A subset of the weights that only the data can choose.
+    pending_subset: MostUncertain | None = None
 
     @differentiable()
     def __init__(self, network: nn.Module, likelihood: Likelihood | None = None, prior: Prior | None = None):
@@ -196,10 +199,16 @@ class Model(BaseModel):
 
         Parameters
         ----------
-        subset : "last_layer", one or several `fnmatch` patterns, indices into `weights`, or a boolean mask over it
+        subset : "last_layer", one or several `fnmatch` patterns, indices into `weights`, a mask, or `MostUncertain`
             "last_layer" is the last layer with a weight matrix to act on each output. Until a fit has run the
             network, it is taken to be the one that was registered last.
         """
+        if self.pending_subset is not None:
+            raise ValueError("MostUncertain chooses among the weights at the fit, so restrict the model to it last.")
+        if isinstance(subset, MostUncertain):
+            if self._named is not None or subset.n > self.dim:
+                raise ValueError(f"{subset} needs that many weights, with no named prior. The model has {self.dim:,}.")
+            return self._with(pending_subset=subset)
         if isinstance(subset, str) and subset == "last_layer":
             if self._guess is not None:
                 return self
@@ -210,6 +219,9 @@ class Model(BaseModel):
         if self._guess is not None:
             model._guess = self._guess._replace(can_correct=False)
         return model
+
+    def without_pending_subset(self) -> "Model":
+        return self._with(pending_subset=None)
 
     def with_own_module(self, frozen: Collection[str]) -> "Model":
         """Return this model on a copy of its module that nothing else holds, without these parameters as weights."""
@@ -329,9 +341,10 @@ class Model(BaseModel):
         return self.replace(weights=self.constrain(point[None])[0][0])
 
     def for_inputs(self, x: Inputs, columns: tuple[str, ...] | None) -> "Model":
-        """Return this model with what a formula shows of itself on the training inputs."""
+        """Return this model with what the training inputs show: that they are a graph, or how a formula behaves."""
         if not self._function.is_formula:
-            return self
+            network = self._function.for_inputs(self._weights, x)
+            return self if network is self._function else self._with(_function=network)
         for tensor in tensors_of(x):
             check_finite(tensor, "x", 0, columns)
         return self._with(_function=self._function.for_inputs(self._weights, x))
@@ -342,7 +355,9 @@ class Model(BaseModel):
             likelihood=likelihood,
             _function=self._function.with_classes_last(likelihood.class_dim or -1),
             _columns=columns or self._columns,
-            _example=map_inputs(lambda tensor: tensor.new_empty(0, *tensor.shape[1:]), x),
+            _example=None
+            if isinstance(x, Graph)
+            else map_inputs(lambda tensor: tensor.new_empty(0, *tensor.shape[1:]), x),
         )
 
     def copies_on(self, device: torch.device) -> dict[int, Any]:
@@ -451,6 +466,10 @@ class Model(BaseModel):
         state = super().to_state() | network_state(self._function, self._weights, self._example)
         state |= self.likelihood.to_state()
         state |= {"prior": self.prior, "columns": self._columns, "replicated": PickleOnly(self.replicated)}
+        if self.pending_subset is not None:
+            state["pending_subset"] = self.pending_subset
+        if self._function.rows_interact:
+            state["rows_interact"] = True
         if self.prior.parameters:
             state["prior"] = dataclasses.replace(self.prior, parameters=None)
             state["named"] = {
@@ -473,6 +492,8 @@ class Model(BaseModel):
             prior = dataclasses.replace(prior, parameters=priors_from_state(named["priors"], user_code))
             likelihood = likelihood.with_beta(DEFAULT_BETA) if named["default_beta"] else likelihood
             vars(model)["noise_dof"] = float(named["noise_dof"])
+        vars(model)["pending_subset"] = state.get("pending_subset")
+        model._function.rows_interact = state.get("rows_interact", False)
         model.likelihood = likelihood
         model.prior = prior
         model.replicated = state.get("replicated", False)

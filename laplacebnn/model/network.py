@@ -17,9 +17,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from laplacebnn.core.checks import fixed_noise
 from laplacebnn.core.devices import check_device, copy_to_device
+from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.random import redirected_if_random
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.torch_compat import UnfusedWeightNorm, is_batch_norm, may_use_weight_norm, set_parameter
+from laplacebnn.data.graphs import Graph
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows
 
 # Running a network swaps weights into a module and switches global kernels, so only one thread may do so at a time.
@@ -148,8 +150,12 @@ class Network:
         if free is None:
             free = dict.fromkeys(self.trainable)
         if not free:
-            raise ValueError("No parameter of the network requires grad, so there is nothing to infer.")
-        dtypes = {value.dtype for value in parameters.values() if value.is_floating_point()}
+            raise ValueError(
+                f"No parameter of the network requires grad, so there is nothing to infer.{quantised_hint(module)}"
+            )
+        dtypes = {
+            value.dtype for value in parameters.values() if value.is_floating_point() and not _is_quantised(value)
+        }
         self.dtype = reduce(torch.promote_types, dtypes, torch.float32)
         self.module = module.eval()
         for value in parameters.values():  # a TorchScript module has no `requires_grad_` of its own
@@ -183,7 +189,20 @@ class Network:
 
     def for_inputs(self, weights: Tensor, x: Inputs) -> "Network":
         """Return a network that shares this module, and suits these training inputs."""
-        return self
+        if isinstance(x, Graph) == self.rows_interact:
+            return self
+        network = copy.copy(self)
+        network.rows_interact = isinstance(x, Graph)
+        return network
+
+    def batch_rows(self, row_numel: float) -> int:
+        """Return the rows for one pass. Each pass reads all the module's weights, so a batch may be half their size."""
+        return max(batch_rows(row_numel, self.device), int(self.module_size / 2 // row_numel))
+
+    @property
+    def module_size(self) -> int:
+        """The number of the module's weights, whether free or not."""
+        return sum(parameter.numel() for parameter in self.module.parameters())
 
     @property
     def name(self) -> str:
@@ -273,11 +292,15 @@ class Network:
     def run(self, x: Inputs) -> Tensor:
         """Return the output [rows, ...], with at least two axes, at the weights that `use_weights` has set."""
         rows = count_rows(x)
-        if rows == 1:
+        if rows == 1 and not isinstance(x, Graph):
             # Run the row twice, because a `.squeeze()` in the module would drop the axis of a single row.
             return self.run(take_rows(x, [0, 0]))[:1]
         output = self.run_raw(x)
-        if output.ndim == 0 or len(output) != rows:
+        if (
+            isinstance(x, Graph) and rows in (0, 1) and output.ndim < 2
+        ):  # its rows are not yet known, or it is one graph
+            return output.reshape(rows or -1, -1 if rows else 1)
+        if output.ndim == 0 or (len(output) != rows and rows):
             raise ValueError(f"The network must return one row per example, but gave {tuple(output.shape)}.")
         return output.unsqueeze(1) if output.ndim == 1 else output
 
@@ -313,6 +336,8 @@ class Network:
         return output
 
     def _forward(self, x: Inputs, keywords: dict[str, Tensor]) -> Any:
+        if isinstance(x, Graph):
+            return x.passed_to(self.module, **keywords)
         if isinstance(x, dict) and FEATURES in x:
             return self.head(x[FEATURES])
         if isinstance(x, dict) and self._forward_accepts(**x):
@@ -381,6 +406,18 @@ def _find_slices(module: nn.Module, free: Mapping[str, Tensor | None]) -> list[P
     return slices
 
 
+def _is_quantised(value: Tensor) -> bool:
+    """Return whether a parameter has 8 bits or fewer, as its dtype or its class shows."""
+    by_class = re.search("quant|int[48]|[48]bit|nf4", type(value).__name__, re.IGNORECASE)
+    return value.is_quantized or value.element_size() == 1 or by_class is not None
+
+
+def quantised_hint(module: nn.Module) -> str:
+    """Return a sentence about the module's quantised layers, through which torch passes no gradient, if it has any."""
+    names = [name for name, layer in module.named_modules() if ".quantized" in type(layer).__module__]
+    return f" The layer {names[0]!r} is quantised: infer only layers after it, or dequantise it." if names else ""
+
+
 def _check_module(module: nn.Module) -> None:
     """Refuse a module that normalises by batch statistics, or whose parameters are not finite real numbers."""
     for name, submodule in module.named_modules():
@@ -393,6 +430,13 @@ def _check_module(module: nn.Module) -> None:
         check_device(value.device)
         if isinstance(value, nn.UninitializedParameter):
             raise ValueError(f"The lazy parameter {name!r} has no shape yet. Run the network once first.")
+        if _is_quantised(value):
+            if value.requires_grad:
+                raise ValueError(
+                    f"The parameter {name!r} is quantised, so it has no gradient to infer it by. Freeze it with "
+                    "requires_grad_(False) and infer adapters or a head, or dequantise it."
+                )
+            continue
         # The sum is the quicker test, but it can overflow where every entry is finite.
         if value.is_complex() or not (value.detach().sum().isfinite() or value.isfinite().all()):
             raise ValueError(f"The parameter {name!r} holds NaN, infinity or complex numbers. Reinitialise it.")

@@ -1,16 +1,34 @@
 """The weights that a restricted model keeps free, chosen by name patterns, indices or a mask."""
 
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from laplacebnn.core.errors import check_count
+from laplacebnn.core.serialize import loadable_option
 from laplacebnn.data.inputs import as_tensor
 from laplacebnn.model.network import Network, ParameterSlice
 from laplacebnn.model.prior import as_patterns, matching_parameters
 
 #: For each free parameter's name, the flat indices of its free entries, or None for all of them.
 FreeEntries: TypeAlias = dict[str, Tensor | None]
+
+
+@loadable_option
+@dataclass(frozen=True)
+class MostUncertain:
+    """For `Model.restrict`: the `n` weights of a trained network with the largest marginal variance.
+
+    A fit finds them by a pass for the diagonal curvature, at the model's own weights, alpha and beta. Until then the
+    model still lists all its weights.
+    """
+
+    n: int
+
+    def __post_init__(self) -> None:
+        check_count("n", self.n)
 
 
 def as_free(parameters: list[ParameterSlice]) -> FreeEntries:

@@ -16,9 +16,10 @@ from laplacebnn.core.torch_compat import (
     has_sparse_gradient,
     leaves_in_graph,
 )
+from laplacebnn.data.graphs import GRAPH_REMEDY, Graph
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows, tensors_of
 from laplacebnn.model.derivatives import check_derivatives_keep_graph
-from laplacebnn.model.network import Network
+from laplacebnn.model.network import Network, quantised_hint
 
 EXAMPLE_ROWS = 3
 #: The most parameter names that an error message lists.
@@ -120,7 +121,10 @@ def _explain_failure(network: Network, x: Inputs, failure: Exception | None) -> 
                 f"network. It raised: {failure}"
             )
     shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors_of(x))
-    return f"The network failed on inputs of shape {shapes}. Check their shape and type. It raised: {failure}"
+    message = f"The network failed on inputs of shape {shapes}. Check their shape and type. It raised: {failure}"
+    if isinstance(x, Graph):
+        return message
+    return f"{message}\nIt was given a few of the rows. If it needs them all together, they are a graph. {GRAPH_REMEDY}"
 
 
 @dataclass(frozen=True)
@@ -267,6 +271,6 @@ def _check_gradients(network: Network, leaves: list[Tensor], example_x: Inputs, 
         raise ValueError(
             f"No gradient reaches {', '.join(names)}: they are unused, detached "
             "or under no_grad. Freeze them with requires_grad_(False), or let gradients through. "
-            "A derivative in the forward pass needs create_graph=True."
+            f"A derivative in the forward pass needs create_graph=True.{quantised_hint(network.module)}"
         )
     return has_gradient

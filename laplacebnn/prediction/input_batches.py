@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.core.memory import batch_rows, reuse_freed_memory
+from laplacebnn.core.memory import reuse_freed_memory
+from laplacebnn.data.graphs import Graph, is_graph
 from laplacebnn.data.inputs import (
     Inputs,
     as_inputs,
@@ -28,13 +29,15 @@ from laplacebnn.model.tracing import activation_numel, example_rows, find_input_
 
 def _is_loader(x: Any) -> bool:
     """Return whether `x` yields batches, as opposed to being the inputs themselves."""
+    if is_graph(x):
+        return False
     if not isinstance(x, list):
         is_table = hasattr(x, "shape") or hasattr(x, "__array__")
         return isinstance(x, Iterable) and not isinstance(x, tuple | Mapping | str | range) and not is_table
     first = x[0] if x else None
     if isinstance(first, tuple | list) and len(first) > 0:
-        return is_array(first[0]) or _holds_arrays(first[0])
-    return isinstance(first, Mapping) or len(getattr(first, "shape", ())) > 1
+        return is_array(first[0]) or is_graph(first[0]) or _holds_arrays(first[0])
+    return isinstance(first, Mapping) or is_graph(first) or len(getattr(first, "shape", ())) > 1
 
 
 def _holds_arrays(x: Any) -> bool:
@@ -70,16 +73,28 @@ class InputBatches:
         self._whole = model.function.rows_interact
         first = as_inputs(raw)
         check_columns(model, self._columns)
-        self._stream = itertools.chain([first], map(as_inputs, stream))
+        if not model.function.is_formula and isinstance(first, Graph) != self._whole:
+            raise ValueError(f"The model was fitted on {'a graph' if self._whole else 'rows'}, so x must be that too.")
         self.needs_graph = grad_enabled and any(tensor.requires_grad for tensor in tensors_of(first))
-        self.rows = None if is_loader else count_rows(first)
+        self._network = model.function
         self._cast, self.example_output = find_input_cast(model.function, model.weights, first)
+
+        def with_rows(inputs: Inputs) -> Inputs:
+            """Only the network can tell whether a graph's outputs are its nodes' or its own."""
+            if not isinstance(inputs, Graph):
+                return inputs
+            with torch.no_grad():
+                return inputs.with_tensors(inputs, rows=len(model.function(model.weights, self._cast(inputs))))
+
+        first = with_rows(first)
+        self._stream = itertools.chain([first], (with_rows(as_inputs(raw)) for raw in stream))
+        self.rows = None if is_loader else count_rows(first)
         self.example_inputs = self._cast(example_rows(first, self._whole))
         self.row_numel = activation_numel(model.function, model.weights, self.example_inputs) + row_size(first)
 
     def batches(self, row_numel: float) -> Iterator[Inputs]:
         """Yield checked batches, small enough for work that takes `row_numel` numbers for each row."""
-        rows = batch_rows(row_numel, self.example_output.device)
+        rows = self._network.batch_rows(row_numel)
         reuse_freed_memory()
         done = 0
         for given in self._stream:

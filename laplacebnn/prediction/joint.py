@@ -11,10 +11,11 @@ from laplacebnn.core.memory import batch_rows, check_memory
 from laplacebnn.core.random import redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.curvature.jacobians.blocks import Jacobian
+from laplacebnn.curvature.jacobians.products import ProductJacobian
 from laplacebnn.curvature.products import check_input_derivatives
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.likelihoods.hessian_sqrt import IdentitySqrt
-from laplacebnn.prediction.linearised import covariance_numel, linearised_inputs
+from laplacebnn.prediction.linearised import covariance_numel, linearise, linearised_inputs, predicts_by_products
 
 
 class JointOutputs:
@@ -24,7 +25,7 @@ class JointOutputs:
         model = quadratic.model
         provider = quadratic.curvature.jacobians
         self._quadratic = quadratic
-        self._jacobians: list[Jacobian] = []
+        self._jacobians: list[Jacobian | ProductJacobian] = []
         outputs: list[Tensor] = []
         grad_enabled = torch.is_grad_enabled()
         with differentiable():
@@ -32,17 +33,20 @@ class JointOutputs:
             n_outputs = inputs.example_output[0].numel()
             numel = provider.numel(model.weights, inputs.example_inputs)
             row_bytes = 8 * (numel.inputs + n_outputs * (numel.per_direction + n_outputs // numel.positions))
+            by_products = predicts_by_products(quadratic, inputs.example_inputs, n_outputs)
+            if by_products:
+                row_bytes = 8 * n_outputs
             row_numel = inputs.row_numel + covariance_numel(quadratic, inputs.example_inputs, n_outputs)
             for batch in inputs.batches(row_numel):
                 rows = inputs.rows or sum(map(len, outputs))
                 check_memory(rows * row_bytes, model.device, f"The Jacobian of {rows:,} rows", "Pass fewer.")
                 with torch.set_grad_enabled(inputs.needs_graph):
-                    output, jacobian = provider(model.weights, batch, IdentitySqrt, inputs.needs_graph)
+                    output, jacobian = linearise(quadratic, batch, by_products, inputs.needs_graph)
                     self._jacobians.append(jacobian.to(torch.float64))
                 outputs.append(output)
         self._output = torch.cat(outputs)
         # How many weight vectors to multiply by the Jacobians at once.
-        vector_numel = model.dim + len(outputs[0]) * (numel.per_direction + n_outputs)
+        vector_numel = model.dim + len(outputs[0]) * (numel.per_direction * (not by_products) + n_outputs)
         self._chunk_size = batch_rows(vector_numel, model.device)
 
     def _jvp(self, vectors: Tensor) -> Tensor:

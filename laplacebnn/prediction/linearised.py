@@ -7,18 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.core.memory import cache_rows, check_memory
+from laplacebnn.core.memory import cache_rows, check_memory, memory_limit
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.curvature.jacobians.blocks import FactoredCovariance, Jacobian
+from laplacebnn.curvature.jacobians.products import ProductJacobian
+from laplacebnn.curvature.operator import MAX_BACKWARD_PASSES
 from laplacebnn.curvature.products import check_input_derivatives
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.data.inputs import Inputs
+from laplacebnn.data.inputs import Inputs, count_rows
 from laplacebnn.likelihoods.base import LARGEST_COVARIANCE_BLOCK, Likelihood
 from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.hessian_sqrt import IdentitySqrt
 from laplacebnn.likelihoods.mixture import OutputMixture, check_finite_outputs
+from laplacebnn.model.tracing import example_rows
 from laplacebnn.prediction.input_batches import InputBatches
 from laplacebnn.prediction.predictive import CompactBatch, Predictive, predict_in_batches
+
+#: A product with a Jacobian holds about this many tensors of the outputs' size.
+PRODUCT_COPIES = 8
 
 
 def linearised_inputs(quadratic: LocalQuadratic, x: Any, grad_enabled: bool) -> InputBatches:
@@ -29,9 +35,41 @@ def linearised_inputs(quadratic: LocalQuadratic, x: Any, grad_enabled: bool) -> 
     return inputs
 
 
+def predicts_by_products(quadratic: LocalQuadratic, x: Inputs, n_outputs: int) -> bool:
+    """Return whether rows like those of `x` have too many outputs for a backward pass each.
+
+    Their covariance then comes from the Jacobian's products with the precision's `directions`.
+    """
+    network = quadratic.curvature.jacobians.network
+    if network.is_formula:
+        return False
+    passes = n_outputs
+    if network.rows_interact:
+        passes = min(count_rows(x) * n_outputs, 2 * network.size)
+        if 32 * count_rows(x) * n_outputs * network.size > memory_limit(network.device):
+            return True
+    elif not quadratic.curvature.jacobians.numel(quadratic.model.weights, x).per_direction:
+        return False  # a last layer takes no backward pass
+    held = quadratic.precision.n_directions
+    return passes > (MAX_BACKWARD_PASSES if held is None else 2 * held)
+
+
+def linearise(
+    quadratic: LocalQuadratic, x: Inputs, by_products: bool, needs_graph: bool = False
+) -> tuple[Tensor, Jacobian | ProductJacobian]:
+    """Return the output on a batch, and its Jacobian."""
+    jacobians = quadratic.curvature.jacobians
+    if not by_products:
+        return jacobians(quadratic.model.weights, x, IdentitySqrt, needs_graph)
+    products = ProductJacobian(jacobians.network, quadratic.model.weights, x, needs_graph)
+    return products.output, products
+
+
 def covariance_numel(quadratic: LocalQuadratic, example_inputs: Inputs, n_outputs: int) -> int:
     """Return the size of one row's Jacobian and covariance, in float64 numbers. Refuse a row too large for memory."""
     jacobians = quadratic.curvature.jacobians
+    if predicts_by_products(quadratic, example_inputs, n_outputs):
+        return PRODUCT_COPIES * n_outputs
     numel = jacobians.numel(quadratic.model.weights, example_inputs)
     block_size = n_outputs // numel.positions
     # A wide last layer under a block-diagonal structure gives its variances with no C x C matrix.
@@ -47,12 +85,32 @@ def covariance_numel(quadratic: LocalQuadratic, example_inputs: Inputs, n_output
 
 
 def mixture_from_jacobian(
-    quadratic: LocalQuadratic, output: Tensor, jacobian: Jacobian, calibration: Calibration = UNCALIBRATED
+    quadratic: LocalQuadratic,
+    output: Tensor,
+    jacobian: Jacobian | ProductJacobian,
+    calibration: Calibration = UNCALIBRATED,
 ) -> OutputMixture:
     """Return the predictive distribution of a batch, given its output and the Jacobian of that."""
     likelihood = quadratic.model.likelihood
+    if isinstance(jacobian, ProductJacobian):
+        return _mixture(likelihood, output, _covariance_by_products(quadratic, output, jacobian), calibration)
     block_size = likelihood.covariance_block(output)
     return _mixture(likelihood, output, quadratic.precision.output_covariance(jacobian, block_size), calibration)
+
+
+def _covariance_by_products(quadratic: LocalQuadratic, output: Tensor, jacobian: ProductJacobian) -> Tensor:
+    """Return the blocks [n, G, g, g] of J Z'Z J', without holding more than one product at a time."""
+    likelihood = quadratic.model.likelihood
+    block_size = likelihood.covariance_block(output)
+    if jacobian.count > LARGEST_COVARIANCE_BLOCK and not likelihood.is_classification:
+        block_size = 1  # so few directions say little about the covariances of so many pixels
+    total = output.new_zeros(())
+    for tangent in jacobian.tangents(quadratic.precision.directions):
+        if block_size == 1:
+            tangent = likelihood.without_idle_shift(tangent, output)
+        blocks = tangent.reshape(len(output), -1, block_size, 1)
+        total = torch.addcmul(total, blocks, blocks.mT)
+    return total
 
 
 def _mixture(likelihood: Likelihood, output: Tensor, blocks: Tensor, calibration: Calibration) -> OutputMixture:
@@ -83,11 +141,20 @@ def _compact_if_possible(
 
 
 def linearised_mixture(
-    quadratic: LocalQuadratic, x: Inputs, calibration: Calibration = UNCALIBRATED, needs_graph: bool = False
+    quadratic: LocalQuadratic,
+    x: Inputs,
+    calibration: Calibration = UNCALIBRATED,
+    needs_graph: bool = False,
+    by_products: bool | None = None,
 ) -> OutputMixture:
     """Return the predictive distribution of one batch of inputs."""
+    if by_products is None:
+        network = quadratic.curvature.jacobians.network
+        example = example_rows(x, network.rows_interact)
+        with torch.no_grad():
+            by_products = predicts_by_products(quadratic, example, network(quadratic.model.weights, example)[0].numel())
     with torch.set_grad_enabled(needs_graph):
-        output, jacobian = quadratic.curvature.jacobians(quadratic.model.weights, x, IdentitySqrt, needs_graph)
+        output, jacobian = linearise(quadratic, x, by_products, needs_graph)
         return mixture_from_jacobian(quadratic, output, jacobian, calibration)
 
 
@@ -102,13 +169,14 @@ def linearised_predictive(
     with differentiable():
         inputs = linearised_inputs(members[0], x, grad_enabled)
         needs_graph = inputs.needs_graph
+        n_outputs = inputs.example_output[0].numel()
+        by_products = predicts_by_products(members[0], inputs.example_inputs, n_outputs)
 
         def predict(batch: Inputs) -> OutputMixture | CompactBatch:
-            if len(members) == 1 and not needs_graph:
+            if len(members) == 1 and not (needs_graph or by_products):
                 return _compact_if_possible(members[0], batch, calibration)
-            mixtures = [linearised_mixture(member, batch, calibration, needs_graph) for member in members]
+            mixtures = [linearised_mixture(member, batch, calibration, needs_graph, by_products) for member in members]
             return OutputMixture.of_members(mixtures)
 
-        n_outputs = inputs.example_output[0].numel()
         row_numel = inputs.row_numel + covariance_numel(members[0], inputs.example_inputs, n_outputs)
         return predict_in_batches(members[0].model.likelihood, inputs, predict, row_numel, progress)

@@ -81,6 +81,10 @@ def given(structure="full", curvature="ggn"):
 EQUAL = {
     **{f"given, {name}": lambda s=s: lb.fit(small_model(), own(ROWS), given(s)) for name, s in STRUCTURES.items()},
     **{f"fit, {name}": lambda s=s: lb.fit(small_model(), own(ROWS), short(s)) for name, s in STRUCTURES.items()},
+    "ekfac": lambda: lb.fit(small_model(), own(ROWS), given("ekfac")),
+    "Nystrom": lambda: lb.fit(small_model(), own(ROWS), given(lb.Nystrom(25))),
+    "auto": lambda: lb.fit(small_model(), own(ROWS), given("auto")),
+    "most uncertain": lambda: lb.fit(small_model().restrict(lb.MostUncertain(9)), own(ROWS), given()),
     "fit, dual": lambda: lb.fit(small_model(hidden=(20,)), own(ROWS), short()),
     "fit, L-BFGS": lambda: lb.fit(small_model(), own(ROWS), short(optimizer=lb.LBFGS(steps=3, max_steps=1))),
     "fit, Adam": lambda: lb.fit(relu_model(), own(ROWS), short(optimizer=lb.Adam(steps=10, max_steps=2))),
@@ -110,6 +114,7 @@ MINIBATCH = {
     ),
     "HMC, no seed": lambda: lb.fit(small_model(), own(ROWS), lb.HMC(warmup=0, samples=8, max_leapfrog=2), seed=None),
     "update, far": lambda: lb.fit(lb.Model(lb.mlp(2, 10, 1, seed=0)), side(-1)).update(own(side(1))),
+    "matrix free": lambda: lb.fit(small_model(), own(ROWS), given("matrix_free")),
     "sampled Fisher": lambda: lb.fit(
         small_model(outputs=3, likelihood=lb.Categorical()), own(blobs(60)), given("diag", lb.SampledFisher(1))
     ),
@@ -119,7 +124,8 @@ MINIBATCH = {
 def answers(post):
     predictive = post.predictive(X_NEW)
     found = {"weights": post.model.weights, "mean": predictive.mean, "variance": predictive.variance}
-    found |= {name: getattr(post, name) for name in ("alpha", "beta", "gamma", "log_evidence") if hasattr(post, name)}
+    names = ("alpha", "beta", "gamma") if "matrix-free" in str(post) else ("alpha", "beta", "gamma", "log_evidence")
+    found |= {name: getattr(post, name) for name in names if hasattr(post, name)}
     if hasattr(post, "final_elbo"):
         found["elbo"] = post.elbo(samples=20)
     return {name: value for name, value in found.items() if value is not None}

@@ -84,9 +84,9 @@ def test_a_kernel_compiles_where_it_cannot_be_cached():
     assert compiled(eval("lambda value: value + 1"))(2) == 3
 
 
-def test_a_matrix_prior_for_topics_is_refused_by_name():
-    with pytest.raises(ValueError, match=r"topic_word_prior is a matrix of shape \(2, 3\)"):
-        lb.variational.LDA(2, topic_word_prior=np.ones((2, 3))).fit(np.ones((4, 3)))
+def test_a_matrix_prior_of_the_wrong_shape_is_refused_by_name():
+    with pytest.raises(ValueError, match=r"topic_word_prior.*\(3, 2\)"):
+        lb.variational.LDA(2, topic_word_prior=np.ones((3, 2))).fit(np.ones((4, 3)))
 
 
 @pytest.mark.parametrize("rows", [0, 200])

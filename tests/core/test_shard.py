@@ -76,6 +76,14 @@ def test_minibatches_weigh_each_shard_by_its_rows(results, size, case):
     assert abs(found["elbo"] - exact.log_evidence) < 1
 
 
+def test_draws_from_shards_give_the_dense_variance(results):
+    found = results(2)[0]["matrix free"]
+    model = small_model().replace(alpha=found["alpha"], beta=found["beta"])
+    exact = lb.fit(model, ranks.ROWS, AS_GIVEN)
+    assert abs(found["gamma"].sum() - exact.gamma.sum()) < 1
+    close(found["variance"], exact.predictive(ranks.X_NEW).variance, 0.15)
+
+
 def test_an_update_keeps_the_earlier_rows_fitted(results):
     x, y = ranks.side(-1)
     network = lb.Model(lb.mlp(2, 10, 1)).replace(weights=results(2)[0]["update, far"]["weights"]).to_module()

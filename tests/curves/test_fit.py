@@ -245,7 +245,7 @@ def blurred(t, height, rate):
     return np.convolve(numpy_decay(t, height, rate), np.ones(7) / 7, "same")
 
 
-@pytest.mark.parametrize("function", [solved, blurred])
+@pytest.mark.parametrize("function", [pytest.param(solved, marks=pytest.mark.slow), blurred])
 def test_a_function_whose_points_affect_each_other_sees_them_whole_and_in_order(function):
     t, _ = decay_data()
     y = function(t, 5.0, 0.7) + 0.1 * np.random.default_rng(0).normal(size=len(t))

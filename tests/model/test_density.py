@@ -26,7 +26,8 @@ def test_laplace_is_exact_on_a_gaussian_at_any_scale(dim, decades, seed):
 
 
 def test_bishops_skewed_density():
-    post = lb.fit(lb.Density(lambda z: (-z.square() / 2 + torch.nn.functional.logsigmoid(20 * z + 4))[:, 0], 1))
+    with pytest.warns(lb.FitWarning, match="fails its check"):
+        post = lb.fit(lb.Density(lambda z: (-z.square() / 2 + torch.nn.functional.logsigmoid(20 * z + 4))[:, 0], 1))
     mode = optimize.brentq(lambda z: 20 * special.expit(-20 * z - 4) - z, -1, 1)
     s = special.expit(20 * mode + 4)
     precision = 1 + 400 * s * (1 - s)
@@ -35,7 +36,7 @@ def test_bishops_skewed_density():
 
 
 def test_a_start_between_two_modes_is_left_for_a_peak_with_a_flat_top():
-    with pytest.warns(lb.FitWarning, match="far from Gaussian"):
+    with pytest.warns(lb.FitWarning, match="fails its check"), pytest.warns(lb.FitWarning, match="far from Gaussian"):
         assert lb.fit(lb.Density(u1, 2)).mode.abs().tolist() == pytest.approx([2, 0], abs=0.01)
 
 

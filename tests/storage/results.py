@@ -158,6 +158,13 @@ RESULTS_2 = {
     "named_priors": (lambda: lb.fit(lb.Model(model().network, prior=NAMED), (X, Y)), {}),
     "wide": (lambda: lb.fit(lb.Model(lb.wide(2, 1, features=16)), (FRAME, Y)), {}),
     "regressor_wide": (lambda: lb.BayesianMLPRegressor(random_state=0).fit(FRAME[:12], Y[:12]), {}),
+    "ekfac": (lambda: lb.fit(model(), (X, Y), lb.Laplace(structure="ekfac", optimizer=None)), {}),
+    "nystrom": (lambda: lb.fit(model(), (X, Y), lb.Laplace(structure=lb.Nystrom(4), optimizer=None)), {}),
+    "matrix_free": (lambda: lb.fit(model(), (X, Y), lb.Laplace(structure="matrix_free", optimizer=None)), {}),
+    "auto_subnetwork": (
+        lambda: lb.fit(model().restrict(lb.MostUncertain(5)), (X, Y), lb.Laplace(structure="auto")),
+        {},
+    ),
     "own_parameter": (lambda: lb.fit(model(likelihood=Skewed(1.0)), (X, Y)), {"likelihood": Skewed(1.0)}),
 }
 EVERY_RESULT = RESULTS | RESULTS_2
@@ -175,7 +182,8 @@ def answers(result):
     if hasattr(result, "predictive"):
         is_raw = "colour" in getattr(result, "feature_names_in_", ())
         predictive = result.predictive(raw_table(3).assign(colour=["red", "new", None]) if is_raw else FRAME[:3])
-        parts = [predictive.mean, predictive.variance, [getattr(result, "log_evidence", 0.0)]]
+        evidence = result.gamma.sum() if "matrix-free" in str(result) else getattr(result, "log_evidence", 0.0)
+        parts = [predictive.mean, predictive.variance, [evidence]]
     elif hasattr(result, "components_"):
         parts = [result.transform(COUNTS[:3]), result.history_[-1:]]
     elif hasattr(result, "encode"):

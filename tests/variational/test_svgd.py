@@ -31,5 +31,6 @@ def test_particles_from_afar_find_both_modes_at_their_weights(init):
 
 
 def test_the_collapse_in_many_dimensions_is_in_the_summary():
-    post = lb.fit(lb.Density(lambda z: -z.square().sum(1) / 2, 50), method=lb.SVGD())
+    with pytest.warns(lb.FitWarning, match="20 particles cannot describe 50 dimensions"):
+        post = lb.fit(lb.Density(lambda z: -z.square().sum(1) / 2, 50), method=lb.SVGD())
     assert post.particles.var(0).mean() < 0.15 and "understate the variance" in repr(post)

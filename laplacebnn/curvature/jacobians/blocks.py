@@ -296,7 +296,10 @@ class LayerBlock(Block):
         g = (left.T @ self.g.mT).mT if left_first else self.g
         values = LayerBlock(self.indices, a, g).dense()
         values = values if right_first else values @ right
-        return values if left_first else left.T @ values
+        if left_first:
+            return values
+        # For a thin layer, such as an adapter, one product for all the rows reads `left` only once.
+        return (values.mT.contiguous() @ left).mT if values.shape[-1] < n_outputs else left.T @ values
 
     def _output_squares(self, n_betas: int) -> Tensor:
         """Return the squares of g, summed over each beta's directions, [n_betas, n, T, O]."""

@@ -12,6 +12,7 @@ from laplacebnn.core.torch_compat import has_hooks
 from laplacebnn.curvature.jacobians.autograd import autograd_vjp, jacobian_by_rows, jacobian_by_vmap
 from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, HeadBlock, ImageHeadBlock, Jacobian, LayerBlock
 from laplacebnn.curvature.jacobians.layers import Layer, find_layers, weight_indices
+from laplacebnn.curvature.jacobians.products import jacobian_of_joined_rows
 from laplacebnn.curvature.jacobians.recording import (
     SHAPE_ERRORS,
     BlocksByLayer,
@@ -83,7 +84,7 @@ class JacobianProvider:
     def verified(cls, network: Network, weights: Tensor, example_x: Inputs) -> "JacobianProvider":
         """Return a provider that takes the fast path for each layer that agrees with autograd on the example."""
         layers = find_layers(network)
-        if not layers:
+        if not layers or network.rows_interact:  # a fast path reads each row's gradient from its own activations
             return cls(network, ())
         candidate = cls(network, [layer.name for layer in layers], layers)
         trial_weights = without_zero_parameters(network, weights)
@@ -125,7 +126,7 @@ class JacobianProvider:
         return self._numel_cache[key]
 
     def __call__(
-        self, weights: Tensor, x: Inputs, directions: Directions, create_graph: bool = False
+        self, weights: Tensor, x: Inputs, directions: Directions, create_graph: bool = False, rows: Tensor | None = None
     ) -> tuple[Tensor, Jacobian]:
         """Return the network's output on a batch, and its Jacobian along the chosen directions.
 
@@ -137,13 +138,22 @@ class JacobianProvider:
         x : Inputs
         directions : callable
             Maps the output to the `HessianSqrt` that holds the directions. `IdentitySqrt` gives the ordinary Jacobian.
-        graph : bool
+        create_graph : bool
             Whether both results can be differentiated by `x`.
+        rows : Tensor, optional
+            Where the rows affect each other, the indices of those whose Jacobian is wanted.
         """
         if isinstance(self.network, FormulaNetwork):
             output, values = self.network.jacobian(weights, x, create_graph)
-            values = _along(directions(output.detach()), values)
-            return output, Jacobian([DenseBlock(self.indices[0], values[:, :, None])], len(values), values.shape[1])
+            return output, self._as_one_block(_along(directions(output.detach()), values))
+        if self.network.rows_interact:
+            with torch.set_grad_enabled(create_graph):
+                output = self.network(weights, x)
+            rows = torch.arange(len(output), device=output.device) if rows is None else rows
+            along = directions(output.detach()).dense()
+            return output, self._as_one_block(
+                jacobian_of_joined_rows(self.network, weights, x, along, rows, create_graph)
+            )
         output, hessian_sqrt, fast_blocks = self._fast(weights, x, directions, create_graph, check="if needed")
         blocks = []
         for layer in self.layers:
@@ -157,6 +167,9 @@ class JacobianProvider:
         if isinstance(blocks[0], HeadBlock):
             return output, Jacobian(blocks, len(blocks[0].a), blocks[0].hessian_sqrt.count, weights.dtype)
         return output, Jacobian(blocks, len(output), hessian_sqrt.count, weights.dtype)
+
+    def _as_one_block(self, values: Tensor) -> Jacobian:
+        return Jacobian([DenseBlock(self.indices[0], values[:, :, None])], len(values), values.shape[1], values.dtype)
 
     def dense(self, weights: Tensor, x: Inputs) -> tuple[Tensor, Tensor]:
         """Return the output on a batch, and its Jacobian [n, C, P] in float64, with the weights in their own order."""

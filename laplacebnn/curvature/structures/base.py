@@ -5,11 +5,13 @@ term for each, so `betas` is always a tensor [n_betas].
 """
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from laplacebnn.core.random import redirected_if_foreign, seeded
 from laplacebnn.core.serialize import State
 from laplacebnn.curvature.jacobians.blocks import FactoredCovariance, Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
@@ -18,9 +20,11 @@ from laplacebnn.curvature.types import CurvatureType
 from laplacebnn.likelihoods.statistics import LossStatistics
 from laplacebnn.model.model import Model
 from laplacebnn.model.named_priors import PriorExpansion
+from laplacebnn.model.problem import Problem
 
 #: A factorisation holds the matrix, a scaled copy, its factor, the inverse and one product of them.
 WORKING_COPIES = 5
+PREDICTION_DRAWS = 32
 NAMED_PRIORS_NEED_FULL = (
     "A named parameter's error bar depends on its correlations with all the other weights, which this structure drops. "
     'Use structure="full", and restrict the model if it is too large.'
@@ -32,6 +36,14 @@ class PosteriorPrecision(ABC):
 
     #: The numbers that `output_covariance` holds for each output of each row, beyond the Jacobian.
     numel_per_output = 0
+    #: The number of `directions`, if they are all that it keeps.
+    n_directions: int | None = None
+
+    @cached_property
+    def directions(self) -> Tensor:
+        """Z [S, P] with Z'Z about A^-1, by which very many outputs are predicted. By default they are fixed draws."""
+        with seeded(0, self.variances().device), redirected_if_foreign(self):
+            return self.sample(PREDICTION_DRAWS) / PREDICTION_DRAWS**0.5
 
     @abstractmethod
     def log_det_ratio(self) -> Tensor:
@@ -80,11 +92,17 @@ class Curvature(ABC):
         For the posterior's summary.
     is_full : bool
         Whether nothing of H is dropped.
+    lacks : tuple of str
+        What its posterior cannot give, among "log_evidence", "eigenvalues" and "log_prob".
+    is_costly : bool
+        Whether each `factor` takes passes over the data, so that a search should try few values.
     """
 
     jacobians: JacobianProvider
     description: str
     is_full = False
+    lacks: tuple[str, ...] = ()
+    is_costly = False
 
     @abstractmethod
     def factor(self, prior_precision: Tensor, betas: Tensor) -> PosteriorPrecision:
@@ -108,6 +126,10 @@ class Curvature(ABC):
         """Factorise A together with the curvature of the model's named priors."""
         raise ValueError(NAMED_PRIORS_NEED_FULL)
 
+    def kept_at(self, prior_precision: Tensor, betas: Tensor) -> "Curvature":
+        """Return the curvature that a posterior at these values is to keep, and to save."""
+        return self
+
     def unclipped_eigenvalues(self, betas: Tensor) -> Tensor:
         """Return the eigenvalues of beta H, with any negative ones."""
         return self.eigenvalues(betas)
@@ -125,6 +147,14 @@ class Curvature(ABC):
         raise TypeError(f"{type(self).__name__} has no to_state, so this posterior cannot be saved.")
 
 
+class Choice(NamedTuple):
+    """The structure and the curvature type of a fit, with the reason if the user left them open."""
+
+    structure: "Structure"
+    curvature_type: CurvatureType
+    reason: str | None = None
+
+
 class Structure(ABC):
     """An option for `Laplace(structure=)`, which computes a `Curvature`."""
 
@@ -135,6 +165,23 @@ class Structure(ABC):
     takes_many_passes = False
     #: Whether its curvatures can be factorised together with named priors.
     takes_named_priors = False
+    #: Whether its factorisations can precondition a search for w_MAP. If not, another structure finds the weights.
+    guides_a_search = True
+
+    def choose(self, problem: Problem, curvature_type: CurvatureType, searches: bool) -> Choice:
+        """Return what to fit this problem with. `searches` says that the fit is to find the weights too."""
+        return Choice(self, curvature_type)
+
+    def refuse_several_betas(self, n_betas: int) -> None:
+        if n_betas > 1:
+            raise ValueError(
+                f'A beta per output cannot be told apart in the "{self.name}" structure. '
+                'Use one beta, or structure="full", "kron" or "diag".'
+            )
+
+    def refuse_update(self, operator: CurvatureOperator) -> None:
+        if operator.previous is not None:
+            raise ValueError(f'The "{self.name}" structure cannot be updated. Fit again on all rows, or use "kron".')
 
     def check_options(self, curvature_type: CurvatureType, n_betas: int) -> None:
         """Refuse options that this structure cannot serve. By default that is the exact Hessian, which is not J'J."""

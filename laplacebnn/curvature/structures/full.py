@@ -52,7 +52,7 @@ class Full(Structure):
         else:
             needed = 8 * (WORKING_COPIES + 2 * operator.n_betas - 2) * size**2
         what = f"The full Hessian of {size:,} weights ({size:,} x {size:,})"
-        remedy = 'Use structure="kron" or "diag" with curvature="ggn", or restrict the model to fewer weights.'
+        remedy = 'Use structure="auto", "kron" or "diag" with curvature="ggn", or restrict the model to fewer weights.'
         check_memory(needed, operator.problem.network.device, what, remedy)
         if not operator.curvature_type.is_exact:
             operator.check_jacobian_size()

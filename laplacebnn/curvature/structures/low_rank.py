@@ -49,11 +49,7 @@ class LowRank(Structure):
             raise ValueError(
                 'LowRank needs the same curvature on every pass, and not a sampled one. Use curvature="ggn".'
             )
-        if n_betas > 1:
-            raise ValueError(
-                f"A beta per output cannot be told apart in {self}. "
-                'Use one beta, or structure="full", "kron" or "diag".'
-            )
+        self.refuse_several_betas(n_betas)
 
     def check(self, operator: CurvatureOperator) -> None:
         network = operator.problem.network

@@ -1,0 +1,89 @@
+"""Choosing the best structure that fits the memory and a sensible time."""
+
+from laplacebnn.core.errors import TooLargeError
+from laplacebnn.curvature.operator import CurvatureOperator
+from laplacebnn.curvature.structures.base import Choice, Curvature, Structure
+from laplacebnn.curvature.structures.diag import Diagonal
+from laplacebnn.curvature.structures.full import Full
+from laplacebnn.curvature.structures.kron import Kronecker
+from laplacebnn.curvature.types import CurvatureType, SampledFisher
+from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.model.model import Model
+from laplacebnn.model.problem import Problem
+
+#: The most floating-point operations to spend on the curvature, which take one CPU core about two minutes.
+BUDGET = 4e12
+#: About how often a search for the weights forms the curvature, and what a factorisation costs in cubes of its side.
+SEARCH_ROUNDS = 100
+FACTORISATION = 10
+#: With more backward passes for each row than this, a few random directions stand for the outputs.
+MOST_DIRECTIONS = 100
+#: The rows that are assumed of data that cannot be counted.
+UNCOUNTED_ROWS = 50_000
+
+
+class _Measuring(Diagonal):
+    """Refuses nothing, so that its operator can tell the sizes of any job."""
+
+    def check_options(self, curvature_type: CurvatureType, n_betas: int) -> None:
+        pass
+
+    def check(self, operator: CurvatureOperator) -> None:
+        pass
+
+
+class Automatic(Structure):
+    """The full structure where it is affordable, or else Kronecker factors, or else the diagonal."""
+
+    name = "auto"
+    is_full = True
+
+    def check_options(self, curvature_type: CurvatureType, n_betas: int) -> None:
+        """Accept every option, as the full structure does."""
+
+    def choose(self, problem: Problem, curvature_type: CurvatureType, searches: bool) -> Choice:
+        if curvature_type.is_exact or problem.model.named_priors is not None:
+            return Choice(Full(), curvature_type, "only the full structure suits this model and curvature")
+        sizes = CurvatureOperator(problem, curvature_type, _Measuring())
+        reasons = []
+        takes_passes = sizes.jacobian_numel.per_direction > 0
+        if curvature_type.is_ggn and takes_passes and sizes.n_directions > MOST_DIRECTIONS and sizes.n_betas == 1:
+            reasons.append(f"{sizes.n_directions:,} backward passes a row would take too long, so a few are sampled")
+            curvature_type = SampledFisher()
+            sizes = sizes.with_type(curvature_type)
+        rounds = SEARCH_ROUNDS if searches else 1
+        candidates = [(Full(), _full_operations(sizes)), (Kronecker(), _kronecker_operations(sizes))]
+        directions = (sizes.expected_rows or UNCOUNTED_ROWS) * sizes.n_directions
+        if curvature_type.is_random and sizes.n_directions < sizes.n_outputs and directions < problem.network.size:
+            reasons.append('"full" would have too low a rank')
+            del candidates[0]
+        for structure, operations in candidates:
+            try:
+                CurvatureOperator(problem, curvature_type, structure)
+            except TooLargeError:
+                reasons.append(f'"{structure.name}" would not fit in memory')
+                continue
+            if rounds * operations <= BUDGET:
+                return Choice(structure, curvature_type, "; ".join(reasons) or "it fits the memory and the time")
+            reasons.append(f'"{structure.name}" would take too long')
+        return Choice(Diagonal(), curvature_type, "; ".join(reasons))
+
+    def compute(self, operator: CurvatureOperator, model: Model) -> tuple[LossStatistics, Curvature]:
+        raise TypeError("This structure only chooses another.")
+
+
+def _full_operations(sizes: CurvatureOperator) -> float:
+    weights = sizes.problem.network.size
+    targets = (sizes.expected_rows or UNCOUNTED_ROWS) * sizes.n_directions
+    if targets >= weights or sizes.expected_rows is None:
+        return targets * weights**2 + FACTORISATION * weights**3
+    # In the dual form, a linear layer's share of the matrix costs its width and not its number of weights.
+    numel = sizes.jacobian_numel
+    width = weights if numel.diagonal_workspace else numel.inputs + numel.per_direction
+    return 2 * targets**2 * width + FACTORISATION * targets**3
+
+
+def _kronecker_operations(sizes: CurvatureOperator) -> float:
+    """Return the cost of the factors' eigenvectors. Forming the factors costs about what any structure's pass does."""
+    factored = [layer for layer in sizes.jacobians.layers if layer.has_kronecker_factors]
+    return sum(side**3 for layer in factored for indices in layer.indices for side in indices.shape)

@@ -1,0 +1,106 @@
+"""Kronecker factors with corrected eigenvalues (George et al. 2018)."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.serialize import State
+from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, Jacobian, LayerBlock
+from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.operator import CurvatureOperator
+from laplacebnn.curvature.structures.base import Curvature
+from laplacebnn.curvature.structures.block_diagonal import BlockDiagonal, CurvatureBlock, Eigenbasis
+from laplacebnn.curvature.structures.diag import DiagonalBlock
+from laplacebnn.curvature.structures.kron import Kronecker
+from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.model.model import Model
+
+
+class EigenvalueCorrected(Kronecker):
+    """Keep the Kronecker factors' eigenvectors, and measure the diagonal of H in that basis in a second pass."""
+
+    name = "ekfac"
+    takes_many_passes = True
+
+    def check(self, operator: CurvatureOperator) -> None:
+        super().check(operator)
+        index = operator.problem.model.grouping.index
+        for layer in operator.jacobians.layers:
+            if layer.has_kronecker_factors and any(len(index[own[0]].unique()) > 1 for own in layer.indices):
+                raise ValueError(
+                    f'"ekfac" needs one alpha for all of a layer, but {layer.name!r} has several. '
+                    'Use groups="all" or "layer", or structure="kron".'
+                )
+
+    def compute(self, operator: CurvatureOperator, model: Model) -> tuple[LossStatistics, Curvature]:
+        # An update keeps the earlier rows' eigenvectors, so that the diagonals add.
+        factors = operator.previous or Kronecker().compute(operator, model)[1]
+        assert isinstance(factors, BlockDiagonal)
+        bases = [block.eigenbasis(model.prior_precision, model.betas) for block in factors.blocks]
+
+        def term(jacobian: Jacobian) -> list[Tensor]:
+            return [
+                _rotated(block, basis).gram_diagonal(operator.n_betas) for block, basis in zip(jacobian.blocks, bases)
+            ]
+
+        numel = operator.jacobian_numel
+        rotated_numel = numel.inputs + operator.n_directions * (
+            numel.per_direction or operator.n_outputs * numel.positions
+        )
+        statistics, *diagonals = operator.sum(model, term, rotated_numel)
+        blocks = [
+            [own] if basis.left is None else [own, basis.left, basis.right] for own, basis in zip(diagonals, bases)
+        ]
+        description = factors.description
+        if operator.previous is None:
+            description = description.replace("Kronecker factors", "Kronecker factors with corrected eigenvalues")
+        return statistics, self.restore({"blocks": blocks, "description": description}, operator.jacobians)
+
+    def restore(self, state: State, jacobians: JacobianProvider) -> Curvature:
+        blocks = [
+            DiagonalBlock(indices, *tensors) if len(tensors) == 1 else RotatedBlock(indices, *tensors)
+            for indices, tensors in zip(jacobians.indices, state["blocks"], strict=True)
+        ]
+        return BlockDiagonal(jacobians, blocks, state["description"])
+
+
+def _rotated(block: Block, basis: Eigenbasis) -> Block:
+    """Return the Jacobian by the entries of Z, where the weights are left Z right'."""
+    if basis.left is None or basis.right is None:
+        return block
+    if isinstance(block, LayerBlock):
+        return LayerBlock(block.indices, block.a @ basis.right, block.g @ basis.left, block.convolution)
+    return DenseBlock(block.indices, basis.left.T @ block.dense() @ basis.right)
+
+
+@dataclass(frozen=True, eq=False)
+class RotatedBlock(CurvatureBlock):
+    """One layer's block of H, which is `diagonal` [n_betas, O, I] in the basis of `left` [O, O] and `right` [I, I]."""
+
+    indices: Tensor
+    diagonal: Tensor
+    left: Tensor
+    right: Tensor
+
+    def tensors(self) -> list[Tensor]:
+        return [self.diagonal, self.left, self.right]
+
+    def eigenvalues(self, betas: Tensor) -> Tensor:
+        return torch.tensordot(betas, self.diagonal.double(), 1)
+
+    def eigenbasis(self, prior_precision: Tensor, betas: Tensor) -> Eigenbasis:
+        prior_variance = 1 / prior_precision[self.indices[0, 0]]
+        return Eigenbasis(self.indices, self.eigenvalues(betas) * prior_variance, prior_variance, self.left, self.right)
+
+    def gamma(self, basis: Eigenbasis, prior_precision: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
+        by_beta = (betas[:, None, None] * self.diagonal * basis.variances).sum((1, 2))
+        return (by_beta.sum() / self.indices.numel()).expand(self.indices.shape), by_beta
+
+    def matvec(self, matrices: Tensor, betas: Tensor) -> Tensor:
+        basis = Eigenbasis(self.indices, self.eigenvalues(betas), 1.0, self.left, self.right)
+        return basis.expand(basis.project(matrices) * basis.ratio)
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(self.indices, self.diagonal + other.diagonal, self.left, self.right)

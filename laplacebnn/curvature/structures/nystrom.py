@@ -1,0 +1,155 @@
+"""The Nyström approximation of the tangent kernel, which is ELLA (Deng, Zhou and Zhu 2022)."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.checks import fixed_noise
+from laplacebnn.core.errors import check_count
+from laplacebnn.core.memory import batch_rows, check_memory
+from laplacebnn.core.random import seeded
+from laplacebnn.core.serialize import State, loadable_option
+from laplacebnn.curvature.jacobians.blocks import Jacobian
+from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.operator import CurvatureOperator
+from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision, Structure, cholesky_of_identity_plus
+from laplacebnn.curvature.structures.directions import DirectionsPrecision
+from laplacebnn.curvature.types import CurvatureType, mixed_at_random
+from laplacebnn.data.batch import Batch
+from laplacebnn.data.targets import values_of, weight_of
+from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
+from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.model.model import Model
+
+#: About this many pairs of a row and an output make the kernel, or this many for each direction if that is more.
+PAIRS = 2000
+PAIRS_PER_DIRECTION = 4
+#: One row gives at most this many, unless those are all its outputs.
+MOST_PER_ROW = 16
+#: The subspace iteration carries this many spare vectors, through this many passes (Halko et al. 2011).
+SPARE_VECTORS = 8
+PASSES = 2
+
+
+@loadable_option
+@dataclass(frozen=True)
+class Nystrom(Structure):
+    """Keep the posterior only along the `rank` directions in which the weights move the training outputs most.
+
+    The prior's variance in every other direction is dropped, so its error bars are too narrow, where those of `LowRank`
+    are too wide. Tune it on validation rows.
+    """
+
+    rank: int = 20
+    name = "nystrom"
+    takes_many_passes = True
+    guides_a_search = False
+
+    def __post_init__(self) -> None:
+        check_count("rank", self.rank)
+
+    def check_options(self, curvature_type: CurvatureType, n_betas: int) -> None:
+        super().check_options(curvature_type, n_betas)
+        self.refuse_several_betas(n_betas)
+
+    def check(self, operator: CurvatureOperator) -> None:
+        network = operator.problem.network
+        self.refuse_update(operator)
+        needed = 40 * network.size * min(network.size, self.rank + SPARE_VECTORS)
+        what = f"{self.rank:,} directions among {network.size:,} weights"
+        check_memory(needed, network.device, what, 'Lower the rank, or use structure="auto".')
+
+    def compute(self, operator: CurvatureOperator, model: Model) -> tuple[LossStatistics, Curvature]:
+        basis = self._basis(operator, model)
+        if operator.prefers_jacobians(len(basis)):
+
+            def term(jacobian: Jacobian) -> list[Tensor]:
+                projected = jacobian.jvp(basis.to(jacobian.dtype)).flatten(1).double()
+                return [projected @ projected.T]
+
+            statistics, hessian = operator.sum(model, term, len(basis) * operator.jvp_numel)
+        else:
+            statistics = operator.problem.statistics(model.likelihood, model.weights)
+            with operator.matvec(model, len(basis)) as matvec:
+                hessian = matvec(basis) @ basis.T
+        return statistics, NystromCurvature(operator.jacobians, basis, (hessian + hessian.T) / 2)
+
+    def _basis(self, operator: CurvatureOperator, model: Model) -> Tensor:
+        """Return orthonormal rows [rank, P] that span the top eigenvectors of J'J on a sample of rows and outputs."""
+        problem = operator.problem
+        pairs = max(PAIRS, PAIRS_PER_DIRECTION * self.rank)
+        batches = problem.sample(pairs)
+        per_row = max(1, pairs // max(1, sum(len(batch.y) for batch in batches)))
+        n_outputs = problem.example_output[0].numel()
+        per_row = n_outputs if per_row >= n_outputs else min(per_row, MOST_PER_ROW)
+        width = min(model.dim, self.rank + SPARE_VECTORS)
+        numel = operator.jacobian_numel
+        step = batch_rows(
+            problem.row_numel
+            + numel.inputs
+            + per_row * (numel.per_direction + n_outputs)
+            + width * operator.jvp_numel // operator.n_directions,
+            model.device,
+        )
+
+        def directions(batch: Batch, output: Tensor) -> HessianSqrt:
+            # Outputs whose targets are missing or ignored take no part.
+            counted = getattr(model.likelihood, "counted", torch.ones_like)(values_of(batch.y))
+            scales = model.likelihood.by_output((weight_of(batch.y) * counted).sqrt(), output).to(output)
+            return mixed_at_random(DiagonalSqrt(scales.expand(output.shape)), per_row, output)
+
+        def kernel_times(vectors: Tensor) -> Tensor:
+            total = torch.zeros_like(vectors)
+            with seeded(0, model.device):
+                for batch in batches:
+                    size = len(batch.y) if problem.network.rows_interact else step
+                    for start in range(0, len(batch.y), size):
+                        part = batch.take(slice(start, start + size))
+                        _, jacobian = operator.jacobians(model.weights, part.x, partial(directions, part))
+                        total += jacobian.vjp(jacobian.jvp(vectors.to(jacobian.dtype)))
+            return total
+
+        basis = fixed_noise(model.prior_precision, width, model.dim)
+        for _ in range(PASSES):
+            basis = torch.linalg.svd(kernel_times(basis).T, full_matrices=False).U.T
+        return basis[: self.rank].contiguous()
+
+    def restore(self, state: State, jacobians: JacobianProvider) -> Curvature:
+        return NystromCurvature(jacobians, state["basis"], state["hessian"])
+
+
+class NystromCurvature(Curvature):
+    """H within the span of the orthonormal rows V of `basis` [K, P], as `hessian` = V H V'."""
+
+    def __init__(self, jacobians: JacobianProvider, basis: Tensor, hessian: Tensor) -> None:
+        self.jacobians = jacobians
+        self.basis = basis
+        self.hessian = hessian
+        self.description = f"Nyström, rank {len(basis)}"
+        if len(basis) < basis.shape[1]:
+            self.description += " (no variance outside those directions, so it errs narrow)"
+            self.lacks = ("log_prob",)
+
+    def factor(self, prior_precision: Tensor, betas: Tensor) -> PosteriorPrecision:
+        prior = torch.linalg.cholesky(self.basis * prior_precision @ self.basis.T)
+        whitening = torch.linalg.solve_triangular(prior, torch.ones_like(prior[0]).diag(), upper=False)
+        lower = cholesky_of_identity_plus(betas * whitening @ self.hessian @ whitening.T)
+        root = torch.linalg.solve_triangular(lower, whitening, upper=False)
+        directions = root @ self.basis
+        gamma = (directions * (betas * root @ self.hessian @ self.basis)).sum(0)
+        return DirectionsPrecision(directions, gamma, 2 * lower.diagonal().log().sum())
+
+    def eigenvalues(self, betas: Tensor) -> Tensor:
+        return betas * torch.linalg.eigvalsh(self.hessian).clamp(min=0)
+
+    def matvec(self, vectors: Tensor, betas: Tensor) -> Tensor:
+        return betas * vectors @ self.basis.T @ self.hessian @ self.basis
+
+    def __add__(self, other: Any) -> Curvature:
+        raise TypeError("Two Nyström curvatures have different directions, so they cannot be added.")
+
+    def to_state(self) -> State:
+        return {"form": "nystrom", "basis": self.basis, "hessian": self.hessian}
