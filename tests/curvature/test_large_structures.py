@@ -209,8 +209,8 @@ def test_a_vocabulary_is_predicted_with_the_confidence_of_the_network():
     net = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 5000))
     x = torch.randint(10, (8, 4))
     y = (7 * x + 100).masked_fill(x == 0, -100)
-    adam = torch.optim.Adam(net.parameters(), lr=0.1)
-    for _ in range(60):
+    adam = torch.optim.Adam(net.parameters(), lr=0.03)
+    for _ in range(150):
         adam.zero_grad()
         nn.functional.cross_entropy(net(x).flatten(0, 1), y.flatten()).backward()
         adam.step()
