@@ -8,6 +8,7 @@ from torch import Tensor
 from laplacebnn.core.checks import differ
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.data.inputs import RAGGED_REMEDY, Inputs, count_rows, map_inputs, take_rows, tensors_of
+from laplacebnn.model.module_checks import quantised_hint
 from laplacebnn.model.network import Network, has_user_classes, without_zero_parameters
 from laplacebnn.model.tracing import EXAMPLE_ROWS, example_rows
 
@@ -44,7 +45,7 @@ def check_rows_independent(network: Network, weights: Tensor, x: Inputs) -> None
         raise ValueError(
             "A row's output changes from call to call, or with the rest of its batch, even in eval mode. "
             "Remove the randomness or the batch statistics, and put rows first (batch_first=True). "
-            f"Points that exchange messages are a graph. {RAGGED_REMEDY}"
+            + (quantised_hint(network.module).strip() or f"Points that exchange messages are a graph. {RAGGED_REMEDY}")
         )
 
 

@@ -272,7 +272,7 @@ class Model(BaseModel):
         """Run the network to see which layer is last, and return this model with "last_layer" meaning that one."""
         if self._guess is None:
             return self
-        unrestricted = self._guess.unrestricted
+        unrestricted = self._guess.unrestricted.for_inputs(example_inputs, self.columns)
         guessed = last_registered_layer(unrestricted.function)
         found = last_run_layers(unrestricted.function, example_inputs)
         if set(found) == set(guessed):

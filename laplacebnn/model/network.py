@@ -16,13 +16,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
 from laplacebnn.core.checks import fixed_noise
-from laplacebnn.core.devices import check_device, copy_to_device
+from laplacebnn.core.devices import copy_to_device
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.random import redirected_if_random
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.core.torch_compat import UnfusedWeightNorm, is_batch_norm, may_use_weight_norm, set_parameter
+from laplacebnn.core.torch_compat import UnfusedWeightNorm, may_use_weight_norm, set_parameter
 from laplacebnn.data.graphs import Graph
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows
+from laplacebnn.model.module_checks import check_module, is_quantised, quantised_hint
 
 # Running a network swaps weights into a module and switches global kernels, so only one thread may do so at a time.
 _LOCK = threading.RLock()
@@ -144,7 +145,7 @@ class Network:
     rows_interact = False
 
     def __init__(self, module: nn.Module, free: Mapping[str, Tensor | None] | None = None) -> None:
-        _check_module(module)
+        check_module(module)
         parameters = dict(module.named_parameters())
         self.trainable = [name for name, value in parameters.items() if value.requires_grad]
         if free is None:
@@ -153,9 +154,7 @@ class Network:
             raise ValueError(
                 f"No parameter of the network requires grad, so there is nothing to infer.{quantised_hint(module)}"
             )
-        dtypes = {
-            value.dtype for value in parameters.values() if value.is_floating_point() and not _is_quantised(value)
-        }
+        dtypes = {value.dtype for value in parameters.values() if value.is_floating_point() and not is_quantised(value)}
         self.dtype = reduce(torch.promote_types, dtypes, torch.float32)
         self.module = module.eval()
         for value in parameters.values():  # a TorchScript module has no `requires_grad_` of its own
@@ -404,39 +403,3 @@ def _find_slices(module: nn.Module, free: Mapping[str, Tensor | None]) -> list[P
         slices.append(ParameterSlice(tuple(names), value, slice(start, stop), index, tuple(owners)))
         start = stop
     return slices
-
-
-def _is_quantised(value: Tensor) -> bool:
-    """Return whether a parameter has 8 bits or fewer, as its dtype or its class shows."""
-    by_class = re.search("quant|int[48]|[48]bit|nf4", type(value).__name__, re.IGNORECASE)
-    return value.is_quantized or value.element_size() == 1 or by_class is not None
-
-
-def quantised_hint(module: nn.Module) -> str:
-    """Return a sentence about the module's quantised layers, through which torch passes no gradient, if it has any."""
-    names = [name for name, layer in module.named_modules() if ".quantized" in type(layer).__module__]
-    return f" The layer {names[0]!r} is quantised: infer only layers after it, or dequantise it." if names else ""
-
-
-def _check_module(module: nn.Module) -> None:
-    """Refuse a module that normalises by batch statistics, or whose parameters are not finite real numbers."""
-    for name, submodule in module.named_modules():
-        if is_batch_norm(submodule) and not submodule.track_running_stats:
-            raise ValueError(
-                f"The BatchNorm layer {name!r} has no running statistics, so each row's output depends on "
-                "the rest of its batch. Use track_running_stats=True, or LayerNorm."
-            )
-    for name, value in module.named_parameters():
-        check_device(value.device)
-        if isinstance(value, nn.UninitializedParameter):
-            raise ValueError(f"The lazy parameter {name!r} has no shape yet. Run the network once first.")
-        if _is_quantised(value):
-            if value.requires_grad:
-                raise ValueError(
-                    f"The parameter {name!r} is quantised, so it has no gradient to infer it by. Freeze it with "
-                    "requires_grad_(False) and infer adapters or a head, or dequantise it."
-                )
-            continue
-        # The sum is the quicker test, but it can overflow where every entry is finite.
-        if value.is_complex() or not (value.detach().sum().isfinite() or value.isfinite().all()):
-            raise ValueError(f"The parameter {name!r} holds NaN, infinity or complex numbers. Reinitialise it.")

@@ -19,7 +19,8 @@ from laplacebnn.core.torch_compat import (
 from laplacebnn.data.graphs import GRAPH_REMEDY, Graph
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows, tensors_of
 from laplacebnn.model.derivatives import check_derivatives_keep_graph
-from laplacebnn.model.network import Network, quantised_hint
+from laplacebnn.model.module_checks import quantised_hint
+from laplacebnn.model.network import Network
 
 EXAMPLE_ROWS = 3
 #: The most parameter names that an error message lists.

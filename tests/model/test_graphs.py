@@ -107,6 +107,20 @@ def test_the_default_fit_trains_a_graph_network():
     assert (post.predictive(data).mean - y)[45:].square().mean() < 0.3
 
 
+def test_the_last_layer_of_a_graph_network():
+    data = masked_nodes()
+    post = lb.fit(node_model().restrict("last_layer"), (data, lb.Targets(data.y, weight=data.train_mask)), AS_GIVEN)
+    net = ByNode(3).requires_grad_(False)
+    for name in post.std():
+        assert name.startswith("second")
+        net.get_parameter(name).requires_grad_()
+
+    def error(output):
+        return nn.functional.cross_entropy(output[:8], data.y[:8], reduction="sum")
+
+    close(post.output_covariance(data), dense_output_covariance(net, (data.x, data.edge_index), error))
+
+
 def test_a_dataset_of_graphs_needs_no_loader():
     graphs = [graph(4, seed, y=randn(1, 1, seed=seed)) for seed in range(5)]
     model = lb.Model(ByGraph(1))
