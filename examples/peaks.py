@@ -29,6 +29,7 @@ wavelength = torch.linspace(586, 593, 140, dtype=torch.float64)
 signal = spectrum(wavelength, 12.0, torch.tensor([40.0, 20.0]), torch.tensor([589.0, 589.6]), 0.28)
 signal += 1.5 * torch.randn(140)
 
+# The data cannot pin down a third peak, so that fit warns that its posterior is far from Gaussian.
 starts = {"1 peak": [589.2], "2 peaks": [588.9, 589.7], "3 peaks": [588.8, 589.3, 589.8]}
 ranking = lb.rank_models({name: with_peaks(centres) for name, centres in starts.items()}, (wavelength, signal))
 print(ranking)

@@ -2,10 +2,13 @@
 
 import re
 import runpy
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+
+import laplacebnn as lb
 
 ROOT = Path(__file__).parent.parent
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
@@ -51,7 +54,8 @@ def test_an_example_shows_what_it_says(name, tmp_path, monkeypatch):
     if name == "timm_resnet":  # it needs a torchvision that was built for the installed torch
         pytest.importorskip("timm", exc_type=ImportError)
     monkeypatch.chdir(tmp_path)
-    variables = runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    with pytest.warns(lb.FitWarning, match="far from Gaussian.*3 peaks") if name == "peaks" else nullcontext():
+        variables = runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert SHOWN[name](SimpleNamespace(**variables))
 
 
