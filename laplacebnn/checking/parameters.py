@@ -34,6 +34,8 @@ TRANSITIONS = 24
 MOST_LEAPFROGS = 6
 #: They are run only on data of up to this many minibatches.
 MOST_BATCHES = 10
+#: Weights worth this share of their number are nearly equal. Their Pareto k then describes only their few levels.
+NEARLY_EQUAL = 0.99
 _UNSEEN = "No test can see a mode that it never visits."
 
 
@@ -73,12 +75,15 @@ def check_points(posterior: Any, log_joint: LogJoint) -> Report:
 
     report = Report(ok=True, verdict="")
     log_weights = None
+    has_weights = False
     if log_q is not None:
-        smoothed, k = pareto.smoothed((log_p.where(usable, -math.inf) - log_q).cpu().numpy())
+        log_ratios = log_p.where(usable, -math.inf) - log_q
+        smoothed, k = pareto.smoothed(log_ratios.cpu().numpy())
+        effective_share = 1 / float(log_ratios.softmax(0).square().sum()) / len(points)
+        has_weights = k < pareto.reliable_below(len(points)) or effective_share > NEARLY_EQUAL
         log_weights = log_p.new_tensor(smoothed)
         log_evidence = float(log_weights.logsumexp(0)) - math.log(len(points))
         report = replace(report, pareto_k=k, log_evidence=None if posterior.model.why_no_evidence else log_evidence)
-    has_weights = report.pareto_k is not None and report.pareto_k < pareto.reliable_below(len(points))
 
     faults: list[_Fault | None] = []
     has_chains = False
@@ -95,7 +100,7 @@ def check_points(posterior: Any, log_joint: LogJoint) -> Report:
         if report.pareto_k is None:
             return Report.unjudged("it is too large for these tests, and has no density to weigh its draws by.")
         verdict = f"Its importance weights have a Pareto k of {report.pareto_k:.2f}, so it misses part of its target."
-        return replace(report, ok=False, verdict=verdict + " Use HMC, or a richer family.")
+        return replace(report, ok=False, verdict=f"{verdict} Use {'HMC, or ' * log_joint.has_gradient}a richer family.")
     return _with_verdict(report, fault, has_weights, posterior.converged)
 
 

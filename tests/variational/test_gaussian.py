@@ -132,7 +132,9 @@ def test_the_best_bounds_on_ripleys_classes(data_folder, outputs, family, best):
 @pytest.mark.slow
 def test_full_rank_matches_posteriordb_where_mean_field_is_too_narrow(data_folder, name):
     density, _, mean, sd = posteriordb(data_folder, name)
-    full, narrow = (lb.fit(density, method=lb.VI(family)).sample(20_000) for family in ("full_rank", "mean_field"))
+    full = lb.fit(density, method=lb.VI("full_rank")).sample(20_000)
+    with pytest.warns(lb.FitWarning, match="fails its check"):
+        narrow = lb.fit(density, method=lb.VI("mean_field")).sample(20_000)
     assert ((full.mean(0) - mean) / sd).abs().max() < 0.15 and (full.std(0) / sd - 1).abs().max() < 0.1
     assert (narrow.std(0) / sd).min() < 0.3
 

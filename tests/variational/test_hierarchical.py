@@ -102,7 +102,8 @@ def test_both_poisson_modes(components):
 
 @slow
 def test_mean_field_finds_one_poisson_mode():
-    assert lb.fit(COUNTS, method=lb.VI()).elbo(samples=20_000) == pytest.approx(-0.688, abs=0.02)
+    with pytest.warns(lb.FitWarning, match="fails its check"):
+        assert lb.fit(COUNTS, method=lb.VI()).elbo(samples=20_000) == pytest.approx(-0.688, abs=0.02)
 
 
 @slow
@@ -110,7 +111,8 @@ def test_mean_field_finds_one_poisson_mode():
 def test_an_r_that_ignores_z_falls_back_to_mean_field(family, monkeypatch):
     forward = Reverse.forward
     monkeypatch.setattr(Reverse, "forward", lambda self, features, *rest: forward(self, 0 * features, *rest))
-    assert lb.fit(PAIR, method=lb.VI(family)).elbo(samples=50_000) == pytest.approx(MEAN_FIELD, abs=0.05)
+    with pytest.warns(lb.FitWarning, match="fails its check"):
+        assert lb.fit(PAIR, method=lb.VI(family)).elbo(samples=50_000) == pytest.approx(MEAN_FIELD, abs=0.05)
 
 
 @slow
@@ -119,4 +121,5 @@ def test_an_unconditioned_process_falls_back_to_mean_field(monkeypatch):
         return xi.new_zeros(len(xi), self.n_parameters), (2 * self.log_amplitude).exp().expand(len(xi), 1)
 
     monkeypatch.setattr(ProcessPrior, "perturbation", prior)
-    assert lb.fit(PAIR, method=lb.VI("gp")).elbo(samples=50_000) == pytest.approx(MEAN_FIELD, abs=0.05)
+    with pytest.warns(lb.FitWarning, match="fails its check"):
+        assert lb.fit(PAIR, method=lb.VI("gp")).elbo(samples=50_000) == pytest.approx(MEAN_FIELD, abs=0.05)
