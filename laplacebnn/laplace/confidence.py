@@ -89,8 +89,7 @@ def _predict(quadratic: LocalQuadratic, problem: Problem, rows: int) -> list[Hel
     step = problem.network.batch_rows(problem.row_numel + row_numel)
     batches = []
     for batch in problem.sample(rows):
-        for start in range(0, len(batch.y), step):
-            x, y = batch.take(slice(start, start + step))
+        for x, y in problem.split(batch, step):
             mixture = linearised_mixture(quadratic, x)
             mixture.means = mixture.means.double()
             batches.append(HeldOut(mixture, y))

@@ -216,16 +216,21 @@ class Problem:
 
         return self.sum(term)[0]
 
+    def split(self, batch: Batch, rows: int) -> list[Batch]:
+        """Return the batch in pieces of at most so many rows, or whole if its rows affect each other."""
+        if self.network.rows_interact:
+            return [batch]
+        return [batch.take(slice(start, start + rows)) for start in range(0, len(batch.y), rows)]
+
     def sample_outputs(self, weights: Tensor, count: int) -> tuple[Batch, Tensor] | None:
         """Return about `count` of the rows as one batch, and their outputs. It is None if the rows differ in shape."""
         batches = self.sample(min(count, batch_rows(row_size(self.example_batch.x), weights.device)))
         if not batches or any(row_shapes(batch) != row_shapes(batches[0]) for batch in batches):
             return None
         batch = concatenate(batches)
-        step = len(batch.y) if self.network.rows_interact else batch_rows(self.row_numel, weights.device)
-        pieces = torch.arange(len(batch.y), device=weights.device).split(step)
+        pieces = self.split(batch, batch_rows(self.row_numel, weights.device))
         with torch.no_grad():
-            return batch, torch.cat([self.network(weights, batch.take(rows).x) for rows in pieces])
+            return batch, torch.cat([self.network(weights, piece.x) for piece in pieces])
 
     def output(self, likelihood: Likelihood, batch: Batch) -> Tensor:
         """Run the network at the weights that it is using, and check the output's shape against the targets."""

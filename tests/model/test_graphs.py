@@ -9,6 +9,7 @@ from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GATConv, GCNConv, global_mean_pool
 
 import laplacebnn as lb
+from laplacebnn.core import memory
 from tests import reference
 from tests.problems import close, randn
 
@@ -105,6 +106,13 @@ def test_the_default_fit_trains_a_graph_network():
     y = (y - y.mean()) / y.std()
     post = lb.fit(lb.Model(ByNode(1)), (data, lb.Targets(y, weight=torch.arange(60) < 45)))
     assert (post.predictive(data).mean - y)[45:].square().mean() < 0.3
+
+
+def test_a_graph_larger_than_a_batch_gets_the_same_temperature(monkeypatch):
+    data = graph(40, y=torch.arange(40) % 3)
+    expected = lb.fit(node_model(), data, lb.Laplace(optimizer=None)).predictive(data).probs
+    monkeypatch.setitem(memory.BATCH_NUMEL, "cpu", 2000)
+    close(lb.fit(node_model(), data, lb.Laplace(optimizer=None)).predictive(data).probs, expected)
 
 
 def test_the_last_layer_of_a_graph_network():

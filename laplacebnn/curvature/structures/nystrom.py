@@ -94,6 +94,7 @@ class Nystrom(Structure):
             + width * operator.jvp_numel // operator.n_directions,
             model.device,
         )
+        parts = [part for batch in batches for part in problem.split(batch, step)]
 
         def directions(batch: Batch, output: Tensor) -> HessianSqrt:
             # Outputs whose targets are missing or ignored take no part.
@@ -104,12 +105,9 @@ class Nystrom(Structure):
         def kernel_times(vectors: Tensor) -> Tensor:
             total = torch.zeros_like(vectors)
             with seeded(0, model.device):
-                for batch in batches:
-                    size = len(batch.y) if problem.network.rows_interact else step
-                    for start in range(0, len(batch.y), size):
-                        part = batch.take(slice(start, start + size))
-                        _, jacobian = operator.jacobians(model.weights, part.x, partial(directions, part))
-                        total += jacobian.vjp(jacobian.jvp(vectors.to(jacobian.dtype)))
+                for part in parts:
+                    _, jacobian = operator.jacobians(model.weights, part.x, partial(directions, part))
+                    total += jacobian.vjp(jacobian.jvp(vectors.to(jacobian.dtype)))
             return total
 
         basis = fixed_noise(model.prior_precision, width, model.dim)
