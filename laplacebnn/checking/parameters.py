@@ -100,7 +100,8 @@ def check_points(posterior: Any, log_joint: LogJoint) -> Report:
         if report.pareto_k is None:
             return Report.unjudged("it is too large for these tests, and has no density to weigh its draws by.")
         verdict = f"Its importance weights have a Pareto k of {report.pareto_k:.2f}, so it misses part of its target."
-        return replace(report, ok=False, verdict=f"{verdict} Use {'HMC, or ' * log_joint.has_gradient}a richer family.")
+        remedy = "Use HMC, or a richer family." if log_joint.has_gradient else "Use a richer family."
+        return replace(report, ok=False, verdict=f"{verdict} {remedy}")
     return _with_verdict(report, fault, has_weights, posterior.converged)
 
 

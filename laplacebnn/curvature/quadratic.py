@@ -63,12 +63,9 @@ class LocalQuadratic:
 
     def kept(self) -> "LocalQuadratic":
         """Return the expansion as a posterior keeps it."""
-        curvature = (
-            self.curvature.kept_at(self.model.prior_precision, self.curvature_scale)
-            if self.curvature.is_costly
-            else self.curvature
-        )
-        return self if curvature is self.curvature else replace(self, curvature=curvature)
+        if not self.curvature.is_costly:
+            return self
+        return replace(self, curvature=self.curvature.kept_at(self.model.prior_precision, self.curvature_scale))
 
     @property
     def is_stale(self) -> bool:

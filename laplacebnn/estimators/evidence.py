@@ -215,7 +215,11 @@ class EvidenceFit:
         if not (has_hidden_layer and is_long(self.rows)):
             return 1.0
         gamma = sum(float(member.posterior.gamma.sum()) for member in self.members) / len(self.members)
-        return (1 - min(gamma / float(weight_of(self.rows.y).sum()), 0.4)) ** -1.5
+        return self._widening_for(gamma)
+
+    def _widening_for(self, fitted: float) -> float:
+        """Return that factor, where a row that is left out has helped to choose this many parameters."""
+        return (1 - min(fitted / float(weight_of(self.rows.y).sum()), 0.4)) ** -1.5
 
 
 class WideFit(EvidenceFit):
@@ -231,4 +235,4 @@ class WideFit(EvidenceFit):
 
     def _widening(self) -> float:
         """Return the factor for the length scales, which the row that is left out has helped to choose."""
-        return (1 - min(self.rows.x.shape[1] / float(weight_of(self.rows.y).sum()), 0.4)) ** -1.5
+        return self._widening_for(self.rows.x.shape[1])

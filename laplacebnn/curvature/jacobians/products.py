@@ -49,12 +49,8 @@ class ProductJacobian:
                     (tangent,) = torch.autograd.grad(
                         product, u, retain_graph=True, create_graph=self._create_graph, materialize_grads=True
                     )
-            typical_size = tangent.norm() + product.abs() / 100
-            if index == 0 and (inner_product(tangent, u) - product).abs() > TOLERANCE * typical_size:
-                raise ValueError(
-                    "The network has a custom backward pass with no derivative, which the error bars of so many "
-                    "outputs need. Predict by sampled weights, with samples=."
-                )
+            if index == 0:
+                _check_tangent(tangent, u, product)
             yield tangent
 
     def jvp(self, vectors: Tensor) -> Tensor:
@@ -66,6 +62,16 @@ class ProductJacobian:
         directions = vectors.transpose(0, 1).to(self.output)
         network = self._network
         return autograd_vjp(network, self._weights, network.slices, self._x, directions, self._create_graph).to(vectors)
+
+
+def _check_tangent(tangent: Tensor, u: Tensor, product: Tensor) -> None:
+    """Refuse a J v that does not give the u'J v of the backward pass."""
+    typical_size = tangent.norm() + product.abs() / 100
+    if (inner_product(tangent, u) - product).abs() > TOLERANCE * typical_size:
+        raise ValueError(
+            "The network has a custom backward pass with no derivative, which the error bars of so many "
+            "outputs need. Predict by sampled weights, with samples=."
+        )
 
 
 def jacobian_of_joined_rows(

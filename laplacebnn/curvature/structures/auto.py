@@ -53,8 +53,8 @@ class Automatic(Structure):
             sizes = sizes.with_type(curvature_type)
         rounds = SEARCH_ROUNDS if searches else 1
         candidates = [(Full(), _full_operations(sizes)), (Kronecker(), _kronecker_operations(sizes))]
-        directions = (sizes.expected_rows or UNCOUNTED_ROWS) * sizes.n_directions
-        if curvature_type.is_random and sizes.n_directions < sizes.n_outputs and directions < problem.network.size:
+        is_sampled = curvature_type.is_random and sizes.n_directions < sizes.n_outputs
+        if is_sampled and _jacobian_rows(sizes) < problem.network.size:
             reasons.append('"full" would have too low a rank')
             del candidates[0]
         for structure, operations in candidates:
@@ -72,9 +72,13 @@ class Automatic(Structure):
         raise TypeError("This structure only chooses another.")
 
 
+def _jacobian_rows(sizes: CurvatureOperator) -> int:
+    return (sizes.expected_rows or UNCOUNTED_ROWS) * sizes.n_directions
+
+
 def _full_operations(sizes: CurvatureOperator) -> float:
     weights = sizes.problem.network.size
-    targets = (sizes.expected_rows or UNCOUNTED_ROWS) * sizes.n_directions
+    targets = _jacobian_rows(sizes)
     if targets >= weights or sizes.expected_rows is None:
         return targets * weights**2 + FACTORISATION * weights**3
     # In the dual form, a linear layer's share of the matrix costs its width and not its number of weights.
