@@ -11,7 +11,7 @@ import torch
 
 import laplacebnn as lb
 from tests.storage import results
-from tests.storage.results import COUNTS, DENSITY, FRAME, LABELS, RESULTS, X, Y
+from tests.storage.results import COUNTS, CURVE, DENSITY, EVERY_RESULT, FRAME, LABELS, SIGMA, X, Y
 
 SMALL = {"hidden": 2, "n_members": 1, "random_state": 0, "verbose": False}
 AS_GIVEN = lb.Laplace(optimizer=None)
@@ -45,8 +45,24 @@ def prediction(outputs, likelihood, y):
     return lb.fit(results.model(outputs, likelihood), (X, y), AS_GIVEN).predictive(X[:3])
 
 
+def raw_prediction(name):
+    return results.made(name).predictive(results.raw_table(3))
+
+
+def every_option():
+    methods = [lb.Laplace(structure=lb.Nystrom(3), tune=lb.Evidence(learn="a")), lb.Adam(), lb.LBFGS(), lb.LowRank(2)]
+    likelihoods = [lb.Gaussian(2.0), lb.StudentT(), lb.LogNormal(), lb.NegativeBinomial(), lb.Categorical()]
+    return [*methods, *likelihoods, lb.MostUncertain(2), lb.SampledFisher(), lb.Parameter(1.0, bounds=(0, 2))]
+
+
+def reports():
+    posterior = results.made("curve")
+    scores = lb.compare({"curve": posterior}, (FRAME, Y))
+    return [posterior.parameters(), posterior.calibration, posterior.history[-1], lb.check(posterior), scores]
+
+
 #: By name, how to make it.
-PICKLED = {name: make for name, (make, _) in RESULTS.items()} | {
+PICKLED = {name: make for name, (make, _) in EVERY_RESULT.items()} | {
     "regressor_kron": lambda: regressor(structure="kron"),
     "regressor_diag": lambda: regressor(structure="diag"),
     "regressor_low_rank": lambda: regressor(structure=lb.LowRank(3)),
@@ -68,11 +84,22 @@ PICKLED = {name: make for name, (make, _) in RESULTS.items()} | {
     "prediction_of_labels": lambda: prediction(1, lb.Bernoulli(), X[:, 0] > 0),
     "prediction_of_noise": lambda: prediction(2, lb.HeteroscedasticGaussian(), Y),
     "prediction_of_your_own": lambda: prediction(1, results.Waiting(), Y.abs()),
+    "prediction_of_logs": lambda: prediction(1, lb.LogNormal(), Y),
+    "prediction_of_amounts": lambda: raw_prediction("regressor_positive"),
+    "prediction_of_counts": lambda: raw_prediction("regressor_count"),
+    "prediction_of_deep_classes": lambda: raw_prediction("classifier_deep"),
+    "model_of_a_curve": lambda: CURVE,
+    "network_of_a_curve": lambda: (CURVE.to_module(), lb.Gaussian(), CURVE.prior),
+    "wide_network": lambda: (lb.wide(2, 1, features=8),),
+    "all_named": lambda: results.values(lb.Laplace(), parameters={"*": results.PRIOR}),
+    "targets": lambda: lb.Targets(Y, weight=(Y > 0.5) * SIGMA, sigma=SIGMA, right_censored=Y > 2),
+    "every_option": every_option,
+    "reports": reports,
 }
 
 
 def made(name):
-    if name in RESULTS:
+    if name in EVERY_RESULT:
         return results.made(name)
     with warnings.catch_warnings(), torch.random.fork_rng():
         warnings.simplefilter("ignore", lb.FitWarning)
@@ -84,6 +111,10 @@ def answers(value):
     """Numbers, or for options their text, that depend on all that the object holds."""
     if isinstance(value, lb.Predictive):
         return torch.cat([value.mean, value.variance]).flatten().tolist()
+    if isinstance(value, lb.Targets):
+        return results.answers(lb.fit(results.model(), (X, value), AS_GIVEN))
+    if isinstance(value, tuple):
+        return answers(lb.Model(*value))
     if isinstance(value, lb.Model):
         return results.answers(lb.fit(value, (X, LABELS), lb.Laplace(optimizer=None, tune=None)))
     if isinstance(value, lb.Density):
