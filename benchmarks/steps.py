@@ -20,7 +20,7 @@ from benchmarks.measuring import (
 from benchmarks.pyro_steps import leapfrog, mean_field, svgd
 
 # The rows divide into whole batches, so that both libraries read as many in a step.
-from laplacebnn.model import collapsed_log_joint
+from laplacebnn.mcmc import collapsed_log_joint
 
 ROWS, BATCH, PARTICLES, HMC_ROWS, PATH, BETA, REPEATS = 1024, 128, 20, 300, 16, 10.0, 3
 

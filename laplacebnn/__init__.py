@@ -6,23 +6,23 @@ from typing import Any
 from laplacebnn import variational
 from laplacebnn.checking import check
 from laplacebnn.comparison import compare, rank_models
-from laplacebnn.core import legacy
 from laplacebnn.core.errors import ConvergenceWarning, FitWarning
+from laplacebnn.core.saving import legacy
 from laplacebnn.curvature.structures.low_rank import LowRank
 from laplacebnn.curvature.structures.nystrom import Nystrom
 from laplacebnn.curvature.types import SampledFisher
 from laplacebnn.data.distributed import Shard
 from laplacebnn.data.targets import Targets
+from laplacebnn.evidence.loop import Evidence, Round
 from laplacebnn.fitting import fit
 from laplacebnn.integrations.arviz import to_arviz
-from laplacebnn.laplace.evidence import Evidence, Round
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.tuning import tune
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.bernoulli import Bernoulli
-from laplacebnn.likelihoods.calibration import Calibration
 from laplacebnn.likelihoods.categorical import Categorical
 from laplacebnn.likelihoods.gaussian import Gaussian
+from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.heteroscedastic import HeteroscedasticGaussian
 from laplacebnn.likelihoods.log_normal import LogNormal
 from laplacebnn.likelihoods.negative_binomial import NegativeBinomial
@@ -32,15 +32,17 @@ from laplacebnn.mcmc.method import HMC
 from laplacebnn.mcmc.posterior import ChainDiagnostics
 from laplacebnn.model.curve import Parameter, curve
 from laplacebnn.model.density import Density
-from laplacebnn.model.mlp import mlp
 from laplacebnn.model.model import Model
-from laplacebnn.model.prior import Prior
-from laplacebnn.model.subsets import MostUncertain
-from laplacebnn.model.wide import wide
+from laplacebnn.networks.formula import Formula
+from laplacebnn.networks.mlp import mlp
+from laplacebnn.networks.subsets import MostUncertain
+from laplacebnn.networks.wide import Wide, wide
 from laplacebnn.optimize.adam import Adam
 from laplacebnn.optimize.gauss_newton import CG
 from laplacebnn.optimize.lbfgs import LBFGS
 from laplacebnn.prediction.predictive import Predictive
+from laplacebnn.priors.named import Bounded
+from laplacebnn.priors.prior import Prior
 from laplacebnn.selection import select
 from laplacebnn.storage import load, save
 from laplacebnn.variational.method import VI
@@ -94,7 +96,8 @@ __all__ = [
     "wide",
 ]
 
-legacy.install_old_paths(globals() | {"Calibration": Calibration, "Health": ChainDiagnostics, "Round": Round})
+_NAMED_BY_PICKLES = {kind.__name__: kind for kind in (Bounded, Calibration, Formula, Round, Wide)}
+legacy.install_old_paths(globals() | _NAMED_BY_PICKLES | {"Health": ChainDiagnostics})
 
 
 def __getattr__(name: str) -> Any:

@@ -10,7 +10,7 @@ from laplacebnn.core.posterior import Method, Posterior
 from laplacebnn.core.random import redirected_if_foreign
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.data.distributed import check_agreement, synchronized
-from laplacebnn.laplace.evidence import Evidence
+from laplacebnn.evidence.loop import Evidence
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.subnetwork import with_subnetwork_chosen
 from laplacebnn.model.base import BaseModel

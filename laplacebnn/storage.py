@@ -17,10 +17,10 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from laplacebnn.core.devices import CPU, check_device
-from laplacebnn.core.files import replacing
 from laplacebnn.core.random import seeded
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.core.serialize import (
+from laplacebnn.core.saving.files import replacing
+from laplacebnn.core.saving.serialize import (
     OPTION_CLASSES,
     VERSION,
     PickleOnly,

@@ -8,9 +8,9 @@ import torch
 
 import laplacebnn as lb
 from benchmarks.safeguards import scenarios as run
-from laplacebnn.laplace.safeguards import BestRound
+from laplacebnn.evidence.safeguards import BestRound
 
-SAFEGUARDS = "laplace.safeguards"
+SAFEGUARDS = "evidence.safeguards"
 
 
 class LastRound(BestRound):
@@ -33,11 +33,11 @@ SWITCHES = {
     "loose tolerance": (f"{SAFEGUARDS}.LOOSE_TOLERANCE", 0),
     "prune": (f"{SAFEGUARDS}.NEEDED_INPUT", -math.inf),
     "secant step": (f"{SAFEGUARDS}.shorten_by_secant", lambda update: update),
-    "EM form of beta": ("laplace.updates.em_beta", lambda old, count, gamma, squares: (count - gamma) / squares),
-    "fading groups": ("laplace.updates.FADING_GAMMA", 0),
-    "validation ties": ("laplace.validation.TIE", 0),
+    "EM form of beta": ("evidence.updates.em_beta", lambda old, count, gamma, squares: (count - gamma) / squares),
+    "fading groups": ("evidence.updates.FADING_GAMMA", 0),
+    "validation ties": ("calibration.validation.TIE", 0),
     "replay": ("laplace.updating.REPLAY_ROWS", 0),
-    "temperature from 1 to 3": ("laplace.calibration.TRAINING_TEMPERATURES", (0.1, 10.0)),
+    "temperature from 1 to 3": ("calibration.held_out.TRAINING_TEMPERATURES", (0.1, 10.0)),
     "first damping": ("optimize.gauss_newton.FIRST_DAMPING", 0.0),
     "L-BFGS after each step": ("optimize.gauss_newton.LBFGS_STEPS", 0),
     "momentum": ("optimize.gauss_newton.SLOW_PROGRESS", math.inf),

@@ -5,10 +5,10 @@ from typing import Any
 
 from laplacebnn.checking.report import Report
 from laplacebnn.data.targets import row_weights, weight_of
+from laplacebnn.diagnostics.underfitting import CHANCE_NATS, MAX_LOSS, loss_beyond_chance, mode_weights
 from laplacebnn.laplace.posterior import LaplacePosterior
-from laplacebnn.likelihoods.terms import terms_of
+from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.problem import Problem
-from laplacebnn.optimize.underfitting import CHANCE_NATS, MAX_LOSS, loss_beyond_chance, mode_weights
 
 #: About this many training rows are predicted, or fewer if they would have more outputs than this.
 ROWS = 1000

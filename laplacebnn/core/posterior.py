@@ -9,7 +9,7 @@ from torch import Tensor
 
 from laplacebnn.core.devices import as_device, copy_to_device
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.core.serialize import State, Stateful
+from laplacebnn.core.saving.serialize import State, Stateful
 
 
 def listed(values: Tensor) -> str:

@@ -19,8 +19,8 @@ from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.types import CurvatureType, SampledFisher
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.targets import Targets, row_weights, values_of
-from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
-from laplacebnn.likelihoods.terms import terms_of
+from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
+from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 

@@ -19,8 +19,8 @@ from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.types import CurvatureType
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.inputs import Inputs, map_inputs
-from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
-from laplacebnn.likelihoods.terms import terms_of
+from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
+from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from laplacebnn.curvature.types import CurvatureType
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
-from laplacebnn.model.named_priors import PriorExpansion
+from laplacebnn.priors.named import PriorExpansion
 
 if TYPE_CHECKING:
     from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision

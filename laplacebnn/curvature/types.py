@@ -7,10 +7,10 @@ from torch import Tensor
 
 from laplacebnn.core.errors import check_choice, check_count
 from laplacebnn.core.random import generator_on
-from laplacebnn.core.serialize import loadable_option
+from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
-from laplacebnn.likelihoods.terms import Terms
+from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
+from laplacebnn.likelihoods.general.terms import Terms
 from laplacebnn.model.model import Model
 
 

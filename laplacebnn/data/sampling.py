@@ -26,7 +26,7 @@ from torch.utils.data import (
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import warn
 from laplacebnn.core.random import redirected, redirected_items, seeded
-from laplacebnn.core.serialize import crc32
+from laplacebnn.core.saving.serialize import crc32
 from laplacebnn.data.graphs import collate
 from laplacebnn.data.inputs import Inputs, as_inputs, count_rows, tensors_of
 from laplacebnn.data.loaders import is_empty, split_batch

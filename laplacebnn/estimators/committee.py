@@ -12,9 +12,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from laplacebnn.core.devices import on_cpu
-from laplacebnn.core.estimator_state import StatefulEstimator
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.core.serialize import State, UserCode, restore
+from laplacebnn.core.saving.estimator_state import StatefulEstimator
+from laplacebnn.core.saving.serialize import State, UserCode, restore
 from laplacebnn.data.inputs import column_names
 from laplacebnn.data.targets import Y, row_weights
 from laplacebnn.data.weights import ALL_ZERO
@@ -29,8 +29,8 @@ from laplacebnn.estimators.rows import distinct_rows
 from laplacebnn.estimators.scales import SCALES, Classes, Labels, Real, Scale
 from laplacebnn.estimators.stacking import Stack, Stacker
 from laplacebnn.laplace.posterior import LaplacePosterior
-from laplacebnn.likelihoods.calibration import Calibration
-from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.likelihoods.general.calibration import Calibration
+from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.prediction.measurements import Measurements
 from laplacebnn.prediction.predictive import Predictive
 from laplacebnn.prediction.stacked import StackedPredictive

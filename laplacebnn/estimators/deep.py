@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.random import integers, normal
-from laplacebnn.core.serialize import State
+from laplacebnn.core.saving.serialize import State
 from laplacebnn.data.targets import is_measured, row_weights, values_of
 from laplacebnn.estimators.deep_network import MEMBERS, DeepNetworks
 from laplacebnn.estimators.deep_training import Folds, train
@@ -16,8 +16,14 @@ from laplacebnn.estimators.relevance import Effects, shuffle_effects
 from laplacebnn.estimators.rows import Rows
 from laplacebnn.estimators.scales import Scale, noise_std
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss, minimize_on_log_scale
-from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.likelihoods.general.calibration import (
+    UNCALIBRATED,
+    Calibration,
+    HeldOut,
+    held_out_loss,
+    minimize_on_log_scale,
+)
+from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.prediction.measurements import Measurements, expected_directions
 from laplacebnn.prediction.predictive import Chunk, Predictive
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.memory import check_memory
-from laplacebnn.core.serialize import State
+from laplacebnn.core.saving.serialize import State
 from laplacebnn.estimators.columns import COLUMNS, Column, choose_column
 from laplacebnn.estimators.frames import Values
 from laplacebnn.estimators.preprocessing import Standardizer

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from laplacebnn.calibration.held_out import TRAINING_TEMPERATURES, leave_one_out_mixture
 from laplacebnn.core.checks import fixed_noise
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import check_count, warn
@@ -17,25 +18,24 @@ from laplacebnn.core.random import integers
 from laplacebnn.curvature.structures import as_structure
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.targets import is_measured, weight_of
+from laplacebnn.diagnostics.residuals import NoSignalWarning
 from laplacebnn.estimators.members import Member, choose_method, fit_members
 from laplacebnn.estimators.relevance import SHUFFLED_ROWS, Effects, shuffle_effects
 from laplacebnn.estimators.rows import Rows
 from laplacebnn.estimators.scales import Scale
-from laplacebnn.laplace.calibration import TRAINING_TEMPERATURES, leave_one_out_mixture
-from laplacebnn.laplace.evidence import Evidence
+from laplacebnn.evidence.loop import Evidence
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.posterior import LaplacePosterior
-from laplacebnn.laplace.residuals import NoSignalWarning
-from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration, HeldOut, calibrated
-from laplacebnn.likelihoods.mixture import OutputMixture
-from laplacebnn.model.mlp import mlp
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration, HeldOut, calibrated
+from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.model.model import Model
-from laplacebnn.model.prior import Prior
-from laplacebnn.model.wide import Wide, wide
+from laplacebnn.networks.mlp import mlp
+from laplacebnn.networks.wide import Wide, wide
 from laplacebnn.optimize.gauss_newton import CG
 from laplacebnn.prediction.linearised import covariance_numel, linearised_mixture, linearised_predictive
 from laplacebnn.prediction.measurements import Measurements
 from laplacebnn.prediction.predictive import Predictive
+from laplacebnn.priors.prior import Prior
 
 #: The members take these prior groups in turn.
 GROUPS = ("ard", "all", "tensor")

@@ -9,8 +9,8 @@ from laplacebnn.core.errors import ConvergenceWarning, collect_warnings
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.core.settings import torch_threads
 from laplacebnn.curvature.structures import as_structure
+from laplacebnn.evidence.loop import Evidence
 from laplacebnn.fitting import fit
-from laplacebnn.laplace.evidence import Evidence
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.model.model import Model

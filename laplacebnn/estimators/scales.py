@@ -19,10 +19,10 @@ from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.bernoulli import Bernoulli
 from laplacebnn.likelihoods.categorical import Categorical
 from laplacebnn.likelihoods.gaussian import Gaussian, GaussianMixture, noise_scale
+from laplacebnn.likelihoods.general.mixture import OutputMixture
+from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.likelihoods.log_normal import LogScale, logarithms
-from laplacebnn.likelihoods.mixture import OutputMixture
 from laplacebnn.likelihoods.negative_binomial import NegativeBinomial
-from laplacebnn.likelihoods.terms import terms_of
 
 #: A logistic distribution's scale, for a standard deviation of 1.
 LOGISTIC_SCALE = math.sqrt(3) / math.pi

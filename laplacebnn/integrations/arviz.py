@@ -12,10 +12,10 @@ from laplacebnn.core.runtime import differentiable
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.targets import join, repeated, row_weights, values_of, weight_of
 from laplacebnn.laplace.posterior import LaplacePosterior
-from laplacebnn.likelihoods.terms import terms_of
+from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.mcmc.posterior import HMCPosterior
-from laplacebnn.model.batched import BatchedNetwork
 from laplacebnn.model.problem import Problem
+from laplacebnn.networks.batched import BatchedNetwork
 from laplacebnn.prediction.joint import JointOutputs
 from laplacebnn.variational.svgd import SVGDPosterior
 

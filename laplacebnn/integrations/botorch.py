@@ -14,7 +14,7 @@ from laplacebnn.fitting import fit
 from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.likelihoods.gaussian import Gaussian
 from laplacebnn.model.model import Model
-from laplacebnn.model.wide import wide
+from laplacebnn.networks.wide import wide
 from laplacebnn.prediction.joint import GroupedOutputs
 
 try:

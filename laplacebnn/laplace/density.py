@@ -12,7 +12,7 @@ from laplacebnn.core.errors import ConvergenceWarning, warn
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import listed, outcome
 from laplacebnn.core.random import normal_like
-from laplacebnn.core.serialize import State, UserCode, restore
+from laplacebnn.core.saving.serialize import State, UserCode, restore
 from laplacebnn.data.inputs import as_tensor
 from laplacebnn.model.density import Density
 from laplacebnn.model.density_log_joint import DensityLogJoint

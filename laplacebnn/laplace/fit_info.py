@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from laplacebnn.core.serialize import State
+from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.targets import Targets, assemble, given_fields
-from laplacebnn.laplace.evidence import Round
-from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
+from laplacebnn.evidence.loop import Round
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.optimize.base import Optimizer, OptimizeResult
 
 #: With priors on its parameters, a curve can be fitted to so few points that none is left for the noise.

@@ -3,28 +3,28 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from laplacebnn.calibration.confidence import match_confidence
 from laplacebnn.core.errors import check_choice, warn
 from laplacebnn.core.posterior import Method, Posterior
 from laplacebnn.core.runtime import progress_bar
-from laplacebnn.core.serialize import SAVED_IF_SET, loadable_option
+from laplacebnn.core.saving.serialize import SAVED_IF_SET, loadable_option
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures import as_structure
 from laplacebnn.curvature.types import as_curvature_type
-from laplacebnn.laplace.confidence import match_confidence
+from laplacebnn.diagnostics.fit import check_hyperparameters, check_mode, check_sampled_rank, check_structure
+from laplacebnn.diagnostics.named import check_enough_points, check_named_parameters
+from laplacebnn.diagnostics.residuals import check_chi_square, check_residuals, gamma_share
+from laplacebnn.evidence.hyperparameters import Hyperparameters, learned_names
+from laplacebnn.evidence.learning import LearningFit
+from laplacebnn.evidence.likelihood_step import names_without_formula
+from laplacebnn.evidence.loop import Evidence, Round, Step
+from laplacebnn.evidence.stages import EvidenceFit, tune_at_fixed_weights
 from laplacebnn.laplace.density import fit_density
-from laplacebnn.laplace.diagnostics import check_hyperparameters, check_mode, check_sampled_rank, check_structure
-from laplacebnn.laplace.evidence import Evidence, Round, Step
 from laplacebnn.laplace.fit_info import FitInfo
-from laplacebnn.laplace.hyperparameters import Hyperparameters, learned_names
-from laplacebnn.laplace.learning import LearningFit
-from laplacebnn.laplace.named_checks import check_enough_points, check_named_parameters
-from laplacebnn.laplace.parameters import names_without_formula
 from laplacebnn.laplace.posterior import LaplacePosterior
-from laplacebnn.laplace.residuals import check_chi_square, check_residuals, gamma_share
-from laplacebnn.laplace.stages import EvidenceFit, tune_at_fixed_weights
 from laplacebnn.laplace.updating import sample_replay_rows
-from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.model.data_checks import DataMoments, check_likelihood_fits, typical_sigma
 from laplacebnn.model.density import Density
 from laplacebnn.model.density_log_joint import DensityLogJoint

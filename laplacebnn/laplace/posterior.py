@@ -15,7 +15,7 @@ from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import listed, outcome
 from laplacebnn.core.random import redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable, progress_bar
-from laplacebnn.core.serialize import State, UserCode, restore
+from laplacebnn.core.saving.serialize import State, UserCode, restore
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures import as_structure
@@ -23,14 +23,14 @@ from laplacebnn.curvature.structures.named import NamedPrecision
 from laplacebnn.curvature.types import as_curvature_type
 from laplacebnn.data.distributed import synchronized
 from laplacebnn.data.inputs import as_tensor
-from laplacebnn.laplace.diagnostics import check_linearity
-from laplacebnn.laplace.evidence import Round
+from laplacebnn.diagnostics.fit import check_linearity
+from laplacebnn.diagnostics.residuals import reduced_chi_square
+from laplacebnn.evidence.loop import Round
 from laplacebnn.laplace.fit_info import FitInfo
-from laplacebnn.laplace.named import NamedMarginal
-from laplacebnn.laplace.residuals import reduced_chi_square
+from laplacebnn.laplace.marginal import NamedMarginal
 from laplacebnn.laplace.updating import add_rows
-from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
-from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize import check_optimizer

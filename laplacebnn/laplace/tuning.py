@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 
+from laplacebnn.calibration.held_out import calibrate_by_leave_one_out
+from laplacebnn.calibration.validation import tune_on_validation
 from laplacebnn.core.errors import warn
 from laplacebnn.core.runtime import differentiable, progress_bar
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.distributed import synchronized
-from laplacebnn.laplace.calibration import calibrate_by_leave_one_out
-from laplacebnn.laplace.diagnostics import check_hyperparameters, check_structure
-from laplacebnn.laplace.evidence import Evidence, Round, Step
-from laplacebnn.laplace.parameters import names_without_formula
+from laplacebnn.diagnostics.fit import check_hyperparameters, check_structure
+from laplacebnn.evidence.likelihood_step import names_without_formula
+from laplacebnn.evidence.loop import Evidence, Round, Step
 from laplacebnn.laplace.posterior import LaplacePosterior
-from laplacebnn.laplace.validation import tune_on_validation
-from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 
 
 @differentiable()

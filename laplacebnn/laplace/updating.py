@@ -16,15 +16,15 @@ from laplacebnn.curvature.structures.base import Structure
 from laplacebnn.data.batch import Batch, concatenate, row_shapes
 from laplacebnn.data.inputs import byte_size
 from laplacebnn.data.targets import weight_of
-from laplacebnn.laplace.diagnostics import check_mode, check_structure
-from laplacebnn.laplace.evidence import Round
+from laplacebnn.diagnostics.fit import check_mode, check_structure
+from laplacebnn.diagnostics.named import check_named_parameters
+from laplacebnn.diagnostics.residuals import check_chi_square
+from laplacebnn.evidence.loop import Round
 from laplacebnn.laplace.fit_info import FitInfo
-from laplacebnn.laplace.named_checks import check_named_parameters
-from laplacebnn.laplace.residuals import check_chi_square
-from laplacebnn.likelihoods.terms import terms_of
+from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
-from laplacebnn.model.tracing import example_rows
+from laplacebnn.networks.inspection.tracing import example_rows
 from laplacebnn.optimize import as_optimizer
 from laplacebnn.optimize.base import Callback, OptimizeResult
 from laplacebnn.optimize.objective import Objective

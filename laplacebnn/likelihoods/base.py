@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from laplacebnn.core.errors import check_positive
-from laplacebnn.core.serialize import PickleOnly, State, UserCode, is_option, user_object
-from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
-from laplacebnn.likelihoods.fisher import fisher_information, hessian_of_own_log_prob, matrix_sqrt, support_of
-from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
-from laplacebnn.likelihoods.mixture import OutputMixture
-from laplacebnn.likelihoods.statistics import LossStatistics
-from laplacebnn.likelihoods.tails import TINY
+from laplacebnn.core.saving.serialize import PickleOnly, State, UserCode, is_option, user_object
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.general.fisher import fisher_information, hessian_of_own_log_prob, matrix_sqrt, support_of
+from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
+from laplacebnn.likelihoods.general.mixture import OutputMixture
+from laplacebnn.likelihoods.general.statistics import LossStatistics
+from laplacebnn.likelihoods.general.tails import TINY
 
 #: With more classes or outputs than this, a prediction has their variances and not their covariance.
 LARGEST_COVARIANCE_BLOCK = 300

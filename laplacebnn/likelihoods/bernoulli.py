@@ -8,12 +8,12 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution
 from torch.nn import functional
 
-from laplacebnn.core.serialize import loadable_option
+from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.likelihoods.base import match_axes
-from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.classification import ClassLikelihood, ClassMixture, format_labels
-from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
-from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
+from laplacebnn.likelihoods.general.mixture import OutputMixture
 
 
 @loadable_option

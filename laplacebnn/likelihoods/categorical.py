@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
-from laplacebnn.core.serialize import loadable_option
+from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.classification import ClassLikelihood, ClassMixture, format_labels
-from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
-from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
+from laplacebnn.likelihoods.general.mixture import OutputMixture
 
 #: Beyond this many classes, as in a vocabulary, each is compared only with this many of the likeliest.
 MOST_PAIRED_CLASSES = 4096

@@ -10,9 +10,15 @@ from torch import Tensor, distributions
 from laplacebnn.core.random import redirected
 from laplacebnn.data.targets import Targets, Y, values_of, weight_of
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss, minimize_on_log_scale
-from laplacebnn.likelihoods.mixture import OutputMixture
-from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.likelihoods.general.calibration import (
+    UNCALIBRATED,
+    Calibration,
+    HeldOut,
+    held_out_loss,
+    minimize_on_log_scale,
+)
+from laplacebnn.likelihoods.general.mixture import OutputMixture
+from laplacebnn.likelihoods.general.statistics import LossStatistics
 
 
 class ClassLikelihood(Likelihood):

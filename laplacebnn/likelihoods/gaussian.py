@@ -12,15 +12,15 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution
 
 from laplacebnn.core.random import normal_like, redirected
-from laplacebnn.core.serialize import loadable_option
+from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.data.targets import Targets, censored, weight_of
-from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss
-from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt, IdentitySqrt
-from laplacebnn.likelihoods.mixture import DRAWS, OutputMixture
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss
+from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt, IdentitySqrt
+from laplacebnn.likelihoods.general.mixture import DRAWS, OutputMixture
+from laplacebnn.likelihoods.general.quadrature import invert_cdf, student_log_prob
+from laplacebnn.likelihoods.general.statistics import LossStatistics
+from laplacebnn.likelihoods.general.tails import by_scipy
 from laplacebnn.likelihoods.noise import NoiseLikelihood
-from laplacebnn.likelihoods.quadrature import invert_cdf, student_log_prob
-from laplacebnn.likelihoods.statistics import LossStatistics
-from laplacebnn.likelihoods.tails import by_scipy
 
 #: The range of a calibration's degrees of freedom. At the upper end the tails are taken as Gaussian.
 LEAST_DOF = 3.0

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
-from laplacebnn.core.serialize import loadable_option
+from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
-from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
-from laplacebnn.likelihoods.mixture import OutputMixture
-from laplacebnn.likelihoods.quadrature import covariance_sqrt, invert_cdf, sobol_normal, student_log_prob
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
+from laplacebnn.likelihoods.general.mixture import OutputMixture
+from laplacebnn.likelihoods.general.quadrature import covariance_sqrt, invert_cdf, sobol_normal, student_log_prob
 
 
 @loadable_option

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
-from laplacebnn.core.serialize import loadable_option
+from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.data.targets import Targets, Y, assemble, given_fields, is_measured, values_of, weight_of
-from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.gaussian import Gaussian, GaussianMixture
-from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt, IdentitySqrt
-from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt, IdentitySqrt
+from laplacebnn.likelihoods.general.mixture import OutputMixture
+from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.noise import NoiseLikelihood
-from laplacebnn.likelihoods.statistics import LossStatistics
 
 
 @loadable_option

@@ -9,11 +9,11 @@ from torch.distributions import Distribution
 from torch.nn.functional import logsigmoid
 
 from laplacebnn.core.errors import check_positive
-from laplacebnn.core.serialize import loadable_option
+from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
+from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
+from laplacebnn.likelihoods.general.tails import by_scipy, log_of_tail
 from laplacebnn.likelihoods.poisson import as_counts
-from laplacebnn.likelihoods.tails import by_scipy, log_of_tail
 
 
 @loadable_option

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from laplacebnn.core.errors import positive_values
 from laplacebnn.likelihoods.base import Likelihood, match_axes
-from laplacebnn.likelihoods.fisher import fisher_information
-from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
-from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.likelihoods.general.fisher import fisher_information
+from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
+from laplacebnn.likelihoods.general.statistics import LossStatistics
 
 #: A start that suits standardised targets. A beta that is this very object was not given by the user.
 DEFAULT_BETA = 10.0

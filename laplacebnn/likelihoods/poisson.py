@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
-from laplacebnn.core.serialize import loadable_option
+from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.likelihoods.base import Likelihood, match_axes
-from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
-from laplacebnn.likelihoods.tails import TINY
+from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
+from laplacebnn.likelihoods.general.tails import TINY
 
 #: Counts are overdispersed if their variance is this many standard errors above their mean, and this many times it.
 OVERDISPERSION_Z = 4.0

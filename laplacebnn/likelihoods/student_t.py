@@ -9,21 +9,21 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution
 
 from laplacebnn.core.errors import check_positive
-from laplacebnn.core.serialize import loadable_option
+from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.data.targets import Y
-from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
-from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
-from laplacebnn.likelihoods.mixture import OutputMixture
-from laplacebnn.likelihoods.noise import NoiseLikelihood
-from laplacebnn.likelihoods.quadrature import (
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
+from laplacebnn.likelihoods.general.mixture import OutputMixture
+from laplacebnn.likelihoods.general.quadrature import (
     NODES,
     covariance_sqrt,
     sobol_normal,
     standard_normal_log_prob,
     student_log_prob,
 )
-from laplacebnn.likelihoods.statistics import LossStatistics
-from laplacebnn.likelihoods.tails import by_scipy, log_of_tail
+from laplacebnn.likelihoods.general.statistics import LossStatistics
+from laplacebnn.likelihoods.general.tails import by_scipy, log_of_tail
+from laplacebnn.likelihoods.noise import NoiseLikelihood
 
 
 @loadable_option

@@ -10,14 +10,14 @@ from laplacebnn.core.errors import ConvergenceWarning, check_count, warn
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Method
 from laplacebnn.core.runtime import progress_bar
-from laplacebnn.core.serialize import loadable_option
+from laplacebnn.core.saving.serialize import loadable_option
+from laplacebnn.diagnostics.underfitting import check_fit
 from laplacebnn.mcmc.chains import Chains, Transition
+from laplacebnn.mcmc.collapsed_log_joint import CollapsedLogJoint
 from laplacebnn.mcmc.diagnostics import effective_size, folded_effective_size, r_hat
 from laplacebnn.mcmc.posterior import ChainDiagnostics, HMCPosterior
-from laplacebnn.model.collapsed_log_joint import CollapsedLogJoint
 from laplacebnn.model.joints import make_log_joint
 from laplacebnn.model.log_joint import LogJoint
-from laplacebnn.optimize.underfitting import check_fit
 from laplacebnn.optimize.whitening import Whitening, find_whitening, nearest_bulk
 
 FEWEST_CHAINS = 4

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor
 
 from laplacebnn.core.posterior import outcome
-from laplacebnn.core.serialize import State, UserCode, restore
+from laplacebnn.core.saving.serialize import State, UserCode, restore
 from laplacebnn.mcmc.diagnostics import effective_size, r_hat
 from laplacebnn.prediction.sampled import EmpiricalPosterior
 

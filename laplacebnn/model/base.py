@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.posterior import Immutable
-from laplacebnn.core.serialize import Stateful
-from laplacebnn.model.support import Range
+from laplacebnn.core.saving.serialize import Stateful
+from laplacebnn.priors.support import Range
 
 
 class BaseModel(Immutable, Stateful):

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from laplacebnn.core.errors import warn
 from laplacebnn.data.batch import Batch
-from laplacebnn.likelihoods.statistics import LossStatistics
-from laplacebnn.likelihoods.terms import terms_of
-from laplacebnn.model.formula import FormulaNetwork
+from laplacebnn.likelihoods.general.statistics import LossStatistics
+from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.model import Model
 from laplacebnn.model.network_log_joint import NetworkLogJoint
 from laplacebnn.model.problem import Problem
+from laplacebnn.networks.formula import FormulaNetwork
 
 #: With fewer degrees of freedom than this, holding an estimated beta narrows a 95% interval by more than an eighth.
 FEW_DOF = 10

@@ -13,11 +13,11 @@ from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import check_choice
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.model.distributions import typical_values
-from laplacebnn.model.formula import Formula, check_argument_names
 from laplacebnn.model.model import Model
-from laplacebnn.model.named_priors import Bounded, NamedPrior, check_prior_type
-from laplacebnn.model.prior import Prior
+from laplacebnn.networks.formula import Formula, check_argument_names
+from laplacebnn.priors.distributions import typical_values
+from laplacebnn.priors.named import Bounded, NamedPrior, check_prior_type
+from laplacebnn.priors.prior import Prior
 
 #: A start on an end of its prior's range moves inside by this share of the way to a typical value.
 NUDGE = 1e-3

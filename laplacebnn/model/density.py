@@ -9,10 +9,10 @@ from torch import Tensor
 from laplacebnn.core.devices import CPU, check_device
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.random import redirected_if_random, seeded
-from laplacebnn.core.serialize import PickleOnly, State, UserCode, user_object
+from laplacebnn.core.saving.serialize import PickleOnly, State, UserCode, user_object
 from laplacebnn.data.inputs import as_tensor, check_finite
 from laplacebnn.model.base import BaseModel
-from laplacebnn.model.support import Range, Support
+from laplacebnn.priors.support import Range, Support
 
 #: A file holds the log density at these offsets from the start, to recognise the density that is passed back.
 _CHECK_OFFSETS = (0.0, 0.15, 0.3)

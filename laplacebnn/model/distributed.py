@@ -10,12 +10,12 @@ import torch
 from laplacebnn.core.checks import differ
 from laplacebnn.core.errors import warn
 from laplacebnn.core.random import cpu_generator, seeded
-from laplacebnn.core.serialize import crc32
+from laplacebnn.core.saving.serialize import crc32
 from laplacebnn.data.communicator import Communicator, format_ranks
 from laplacebnn.data.dataset import Data, NoRowsError
 from laplacebnn.data.distributed import Shard, ShardedData
 from laplacebnn.data.sampling import as_loader
-from laplacebnn.likelihoods.terms import terms_of
+from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from laplacebnn.core.devices import copy_to_device
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.core.serialize import PickleOnly, State, UserCode
+from laplacebnn.core.saving.serialize import PickleOnly, State, UserCode
 from laplacebnn.core.torch_compat import own_parameters
 from laplacebnn.data.graphs import Graph
 from laplacebnn.data.inputs import Inputs, as_tensor, check_finite, map_inputs, tensors_of
@@ -23,13 +23,20 @@ from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.gaussian import Gaussian
 from laplacebnn.likelihoods.noise import DEFAULT_BETA
 from laplacebnn.model.base import BaseModel
-from laplacebnn.model.formula import FormulaNetwork, as_network
-from laplacebnn.model.last_layer import last_registered_layer, last_run_layers
-from laplacebnn.model.named_priors import NamedPriors, entry_names, priors_from_state, priors_to_state
-from laplacebnn.model.network import Network, copy_module
-from laplacebnn.model.network_state import network_state, restore_network
-from laplacebnn.model.prior import Groups, Prior, find_groups, find_mean, find_named, matching_parameters
-from laplacebnn.model.subsets import FreeEntries, MostUncertain, as_free, free_entries, kept_indices
+from laplacebnn.networks.formula import FormulaNetwork, as_network
+from laplacebnn.networks.last_layer import last_registered_layer, last_run_layers
+from laplacebnn.networks.network import Network, copy_module
+from laplacebnn.networks.state import network_state, restore_network
+from laplacebnn.networks.subsets import (
+    FreeEntries,
+    MostUncertain,
+    as_free,
+    free_entries,
+    kept_indices,
+    matching_parameters,
+)
+from laplacebnn.priors.named import NamedPriors, entry_names, priors_from_state, priors_to_state
+from laplacebnn.priors.prior import Groups, Prior, find_groups, find_mean, find_named
 
 
 class _LastLayerGuess(NamedTuple):

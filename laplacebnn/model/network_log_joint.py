@@ -12,14 +12,14 @@ from laplacebnn.core.checks import differ, nearby
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.targets import Y, repeated, row_weights, unweighted, values_of
-from laplacebnn.likelihoods.reestimation import StencilStep, beta_ceiling, sigma_sums
-from laplacebnn.likelihoods.statistics import LossStatistics
-from laplacebnn.likelihoods.terms import terms_of
-from laplacebnn.model.batched import BatchedNetwork
+from laplacebnn.likelihoods.general.reestimation import StencilStep, beta_ceiling, sigma_sums
+from laplacebnn.likelihoods.general.statistics import LossStatistics
+from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.log_joint import LogJoint, chains_within
 from laplacebnn.model.model import Model
-from laplacebnn.model.perceptron import ForwardPass
 from laplacebnn.model.problem import Problem
+from laplacebnn.networks.batched import BatchedNetwork
+from laplacebnn.networks.perceptron import ForwardPass
 
 #: The numbers in the activations of a default minibatch, below which a step costs little more than its overhead.
 STEP_NUMEL = 2**14

@@ -19,15 +19,15 @@ from laplacebnn.data.dataset import Data
 from laplacebnn.data.inputs import Inputs, check_finite, row_size, tensors_of
 from laplacebnn.data.targets import mapped, values_of
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.reading import check_has_noise, read_targets
-from laplacebnn.likelihoods.statistics import LossStatistics
-from laplacebnn.likelihoods.terms import terms_of
-from laplacebnn.model.independence import check_rows_independent, sample_size
-from laplacebnn.model.last_layer import example_features, features
+from laplacebnn.likelihoods.general.reading import check_has_noise, read_targets
+from laplacebnn.likelihoods.general.statistics import LossStatistics
+from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.model import Model
-from laplacebnn.model.next_token import check_labels_shifted
-from laplacebnn.model.perceptron import ForwardPass, Perceptron
-from laplacebnn.model.tracing import InputCast, example_rows, find_input_cast, trace_network
+from laplacebnn.networks.inspection.independence import check_rows_independent, sample_size
+from laplacebnn.networks.inspection.next_token import check_labels_shifted
+from laplacebnn.networks.inspection.tracing import InputCast, example_rows, find_input_cast, trace_network
+from laplacebnn.networks.last_layer import example_features, features
+from laplacebnn.networks.perceptron import ForwardPass, Perceptron
 
 FEW_ROWS = 4096
 
@@ -111,7 +111,7 @@ class Problem:
         if not (whole or model.function.is_formula):
             sample = data.example_rows(sample_size(model.function, self.row_numel))
             check_rows_independent(model.function, model.weights, sample.x)
-            check_labels_shifted(model, sample)
+            check_labels_shifted(model.function, model.weights, model.likelihood, sample)
         if self.network_info.outputs_probabilities and model.likelihood.is_classification:
             warn("The network ends in a softmax or sigmoid, but logits are expected. Remove that last step.")
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from laplacebnn.core.errors import check_count, check_positive
 from laplacebnn.core.memory import batch_rows
-from laplacebnn.core.serialize import loadable_option
+from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.core.torch_compat import FusedAdam
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.model.model import Model

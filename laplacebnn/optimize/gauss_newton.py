@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.errors import check_count
-from laplacebnn.core.serialize import loadable_option
+from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures.base import PosteriorPrecision
 from laplacebnn.model.model import Model

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from laplacebnn.core.errors import check_count
-from laplacebnn.core.serialize import loadable_option
+from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.optimize.base import TOLERANCE, Callback, Optimizer, OptimizerState
 from laplacebnn.optimize.gauss_newton import GaussNewtonState

@@ -15,7 +15,7 @@ from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures.square_root import triangular
 from laplacebnn.curvature.types import GGN
 from laplacebnn.data.batch import Batch
-from laplacebnn.likelihoods.terms import terms_of
+from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.model import Model
 
 

@@ -11,7 +11,7 @@ from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.products import Matvec
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures.square_root import SquareRootCurvature
-from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
 from laplacebnn.optimize.objective import Objective
 

@@ -24,7 +24,7 @@ from laplacebnn.data.loaders import split_batch
 from laplacebnn.data.sampling import as_loader, one_pass
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import check_columns, check_inputs
-from laplacebnn.model.tracing import activation_numel, example_rows, find_input_cast
+from laplacebnn.networks.inspection.tracing import activation_numel, example_rows, find_input_cast
 
 
 def _is_loader(x: Any) -> bool:

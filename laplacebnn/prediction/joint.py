@@ -14,7 +14,7 @@ from laplacebnn.curvature.jacobians.blocks import Jacobian
 from laplacebnn.curvature.jacobians.products import ProductJacobian
 from laplacebnn.curvature.products import check_input_derivatives
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.likelihoods.hessian_sqrt import IdentitySqrt
+from laplacebnn.likelihoods.general.hessian_sqrt import IdentitySqrt
 from laplacebnn.prediction.linearised import covariance_numel, linearise, linearised_inputs, predicts_by_products
 
 

@@ -16,10 +16,10 @@ from laplacebnn.curvature.products import check_input_derivatives
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.inputs import Inputs, count_rows
 from laplacebnn.likelihoods.base import LARGEST_COVARIANCE_BLOCK, Likelihood
-from laplacebnn.likelihoods.calibration import UNCALIBRATED, Calibration
-from laplacebnn.likelihoods.hessian_sqrt import IdentitySqrt
-from laplacebnn.likelihoods.mixture import OutputMixture, check_finite_outputs
-from laplacebnn.model.tracing import example_rows
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.general.hessian_sqrt import IdentitySqrt
+from laplacebnn.likelihoods.general.mixture import OutputMixture, check_finite_outputs
+from laplacebnn.networks.inspection.tracing import example_rows
 from laplacebnn.prediction.input_batches import InputBatches
 from laplacebnn.prediction.predictive import CompactBatch, Predictive, predict_in_batches
 

@@ -13,8 +13,8 @@ from laplacebnn.curvature.jacobians.blocks import DenseBlock, Jacobian, grouped_
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.targets import assemble
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt
-from laplacebnn.likelihoods.terms import terms_of
+from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
+from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.prediction.input_batches import InputBatches
 from laplacebnn.prediction.linearised import covariance_numel
 

@@ -14,7 +14,7 @@ from laplacebnn.core.errors import check_level, ignore_warning, warn
 from laplacebnn.core.posterior import Posterior
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.table import Table
-from laplacebnn.model.named_priors import entry_names
+from laplacebnn.priors.named import entry_names
 
 COLUMNS = ("estimate", "std", "lower", "upper")
 #: The draws behind a table of parameters, or fewer if they would hold more than `DRAWN_NUMEL` numbers.

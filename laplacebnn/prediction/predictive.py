@@ -15,12 +15,12 @@ from laplacebnn.core.memory import batch_rows, check_memory
 from laplacebnn.core.posterior import Immutable
 from laplacebnn.core.random import redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable, progress_bar
-from laplacebnn.core.serialize import State, Stateful, UserCode
+from laplacebnn.core.saving.serialize import State, Stateful, UserCode
 from laplacebnn.data.inputs import Inputs, byte_size, count_rows, map_inputs, tensors_of
 from laplacebnn.data.targets import Y, as_targets, values_of, weight_of
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.mixture import OutputMixture
-from laplacebnn.likelihoods.reading import check_has_noise, read_targets
+from laplacebnn.likelihoods.general.mixture import OutputMixture
+from laplacebnn.likelihoods.general.reading import check_has_noise, read_targets
 from laplacebnn.prediction.input_batches import InputBatches
 
 #: Beyond this many bytes, a batch whose mixture is far larger than its inputs is computed again when it is needed.

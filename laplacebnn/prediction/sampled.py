@@ -14,16 +14,16 @@ from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import listed
 from laplacebnn.core.random import integers, permutation, redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.core.serialize import State
+from laplacebnn.core.saving.serialize import State
 from laplacebnn.data.inputs import Inputs
-from laplacebnn.likelihoods.calibration import Calibration
-from laplacebnn.likelihoods.mixture import OutputMixture
+from laplacebnn.likelihoods.general.calibration import Calibration
+from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.model.base import BaseModel
-from laplacebnn.model.batched import BatchedNetwork
 from laplacebnn.model.joints import make_log_joint
 from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
+from laplacebnn.networks.batched import BatchedNetwork
 from laplacebnn.prediction.input_batches import InputBatches
 from laplacebnn.prediction.parameters import PosteriorWithParameters
 from laplacebnn.prediction.predictive import Predictive, predict_in_batches

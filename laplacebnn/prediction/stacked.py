@@ -8,10 +8,10 @@ from torch import Tensor
 
 from laplacebnn.core.random import uniform
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.core.serialize import State, Stateful, UserCode
+from laplacebnn.core.saving.serialize import State, Stateful, UserCode
 from laplacebnn.data.targets import Y, assemble
-from laplacebnn.likelihoods.fisher import support_of
-from laplacebnn.likelihoods.quadrature import invert_cdf
+from laplacebnn.likelihoods.general.fisher import support_of
+from laplacebnn.likelihoods.general.quadrature import invert_cdf
 from laplacebnn.prediction.predictive import Predictive
 
 #: The draws from each part behind what their disagreement adds to the entropy.

@@ -15,7 +15,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 from laplacebnn.core.random import normal, redirected
 from laplacebnn.likelihoods.bernoulli import Bernoulli
 from laplacebnn.likelihoods.gaussian import Gaussian
-from laplacebnn.model.mlp import mlp
+from laplacebnn.networks.mlp import mlp
 from laplacebnn.variational.family import log_softplus
 from laplacebnn.variational.flows import FlowFamily
 

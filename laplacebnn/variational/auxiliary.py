@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from laplacebnn.core.random import generator_on, normal, normal_like
 from laplacebnn.model.log_joint import LogJoint
-from laplacebnn.model.support import Range
 from laplacebnn.optimize.whitening import Whitening
+from laplacebnn.priors.support import Range
 from laplacebnn.variational.discrete import Factors
 from laplacebnn.variational.family import Approximation, Draw, scale_of
 from laplacebnn.variational.objectives import subtract_baseline

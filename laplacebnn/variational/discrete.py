@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.random import generator_on
-from laplacebnn.model.support import Range
+from laplacebnn.priors.support import Range
 
 MAX_CATEGORIES = 10_000
 #: A larger rate would overflow `torch.poisson`.

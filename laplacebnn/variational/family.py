@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from laplacebnn.model.support import Range
 from laplacebnn.optimize.whitening import Whitening
+from laplacebnn.priors.support import Range
 
 #: In whitened units, a scale is SOFTPLUS_SCALE * softplus(rho + UNIT_RHO). That is 1 at rho = 0, where the softplus is
 #: still exponential, and it grows only linearly beyond SOFTPLUS_SCALE.

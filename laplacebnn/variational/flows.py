@@ -11,9 +11,9 @@ from torch.nn.functional import softplus
 
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.random import normal
-from laplacebnn.core.serialize import loadable_option
-from laplacebnn.model.support import Range
+from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.optimize.whitening import Whitening
+from laplacebnn.priors.support import Range
 from laplacebnn.variational.family import Approximation, Draw, Family, scale_of
 
 #: The floor under a layer's positive parameters, so that its determinant never rounds to 0.

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from laplacebnn.core.serialize import loadable_option
-from laplacebnn.model.support import Range
+from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.optimize.whitening import Whitening
+from laplacebnn.priors.support import Range
 from laplacebnn.variational.discrete import Factors
 from laplacebnn.variational.family import Approximation, Draw, Family, scale_of
 from laplacebnn.variational.training import with_gradient

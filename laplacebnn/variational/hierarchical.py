@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from laplacebnn.core.errors import check_choice, check_count
 from laplacebnn.core.random import normal
-from laplacebnn.core.serialize import loadable_option
-from laplacebnn.model.support import Range
+from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.optimize.whitening import Whitening
+from laplacebnn.priors.support import Range
 from laplacebnn.variational.auxiliary import HIDDEN_UNITS, AuxiliaryApproximation
 from laplacebnn.variational.family import Approximation, Family
 from laplacebnn.variational.flows import FlowFamily, Planar, Radial

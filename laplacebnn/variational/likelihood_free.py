@@ -14,7 +14,7 @@ from laplacebnn.core.errors import check_count, check_positive, warn
 from laplacebnn.core.posterior import Immutable, listed, outcome, summary
 from laplacebnn.core.random import seeded
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.core.serialize import PickleOnly, State, Stateful, UserCode, check_claimed_size, user_object
+from laplacebnn.core.saving.serialize import PickleOnly, State, Stateful, UserCode, check_claimed_size, user_object
 from laplacebnn.data.inputs import as_tensor
 from laplacebnn.variational.ratios import HIDDEN_UNITS, LocalSampler, unit_whitening
 from laplacebnn.variational.rounds import CHUNK_ROWS, Rounds

@@ -12,12 +12,12 @@ from torch import Tensor
 from laplacebnn.core.errors import check_choice
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Method
-from laplacebnn.core.serialize import loadable_option
+from laplacebnn.core.saving.serialize import loadable_option
+from laplacebnn.diagnostics.underfitting import beta_of_missed_signal, check_fit
 from laplacebnn.model.base import BaseModel
 from laplacebnn.model.joints import make_log_joint
 from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.model.model import Model
-from laplacebnn.optimize.underfitting import beta_of_missed_signal, check_fit
 from laplacebnn.optimize.whitening import DESCENT_STEPS, Whitening, find_whitening
 from laplacebnn.variational.auxiliary import AuxiliaryApproximation, auxiliary_bound
 from laplacebnn.variational.family import Approximation, Family

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Posterior, listed, outcome
-from laplacebnn.core.serialize import (
+from laplacebnn.core.saving.serialize import (
     PickleOnly,
     State,
     UserCode,

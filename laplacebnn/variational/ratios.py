@@ -14,7 +14,7 @@ from torch.func import functional_call
 from torch.nn.functional import logsigmoid
 
 from laplacebnn.core.random import normal
-from laplacebnn.model.mlp import mlp
+from laplacebnn.networks.mlp import mlp
 from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.variational.simulation import Simulations, robust_whitening
 

@@ -13,8 +13,8 @@ from torch.distributions import Distribution, constraints
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.random import integers, redirected, seeded
 from laplacebnn.data.inputs import as_tensor, check_finite
-from laplacebnn.model.support import Support
 from laplacebnn.optimize.whitening import Whitening
+from laplacebnn.priors.support import Support
 
 #: The fit gives up when fewer than one in this many simulations succeeds.
 MAX_ATTEMPTS = 20

@@ -10,10 +10,10 @@ from torch import Tensor
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Method, outcome
-from laplacebnn.core.serialize import State, UserCode, loadable_option, restore
+from laplacebnn.core.saving.serialize import State, UserCode, loadable_option, restore
+from laplacebnn.diagnostics.underfitting import check_fit
 from laplacebnn.model.joints import make_log_joint
 from laplacebnn.model.log_joint import LogJoint
-from laplacebnn.optimize.underfitting import check_fit
 from laplacebnn.optimize.whitening import Whitening, find_whitening
 from laplacebnn.prediction.sampled import EmpiricalPosterior
 from laplacebnn.variational.training import Schedule, check_options, cooling_steps, train

@@ -16,7 +16,7 @@ from laplacebnn.core.errors import check_choice, check_count
 from laplacebnn.core.posterior import Immutable, outcome
 from laplacebnn.core.random import generator_on, normal, seeded
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.core.serialize import (
+from laplacebnn.core.saving.serialize import (
     PickleOnly,
     State,
     Stateful,
@@ -29,7 +29,7 @@ from laplacebnn.core.serialize import (
 from laplacebnn.data.inputs import as_tensor, check_finite
 from laplacebnn.likelihoods.bernoulli import Bernoulli
 from laplacebnn.likelihoods.gaussian import Gaussian
-from laplacebnn.model.network import copy_module
+from laplacebnn.networks.network import copy_module
 from laplacebnn.variational.autoencoder import BATCHES_PER_QUERY, Autoencoder
 from laplacebnn.variational.flows import FlowFamily, Planar, Radial
 from laplacebnn.variational.training import check_draws, check_options

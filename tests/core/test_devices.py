@@ -83,7 +83,7 @@ def everything(model, rows, method, path):
 @pytest.fixture
 def few_draws(monkeypatch):
     """Entropies loop over Monte Carlo draws. To compare two seeded runs, a few draws serve as well as many."""
-    monkeypatch.setattr("laplacebnn.likelihoods.mixture.DRAWS", 8)
+    monkeypatch.setattr("laplacebnn.likelihoods.general.mixture.DRAWS", 8)
     monkeypatch.setattr("laplacebnn.likelihoods.gaussian.DRAWS", 8)
 
 

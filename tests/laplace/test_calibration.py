@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import laplacebnn as lb
+from laplacebnn.calibration.held_out import leave_one_out_mixture
 from laplacebnn.data.batch import Batch
-from laplacebnn.laplace.calibration import leave_one_out_mixture
 from tests import reference
 from tests.problems import AS_GIVEN, blobs, close, plane, randn, small_model, wave
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import laplacebnn as lb
-from laplacebnn.laplace.updates import MacKayUpdate
+from laplacebnn.evidence.updates import MacKayUpdate
 from tests.problems import close
 
 CASES = json.loads(Path(__file__).with_name("netlab.json").read_text())

@@ -5,8 +5,8 @@ import torch
 from torch.distributions import MultivariateNormal, Normal
 
 import laplacebnn as lb
+from laplacebnn.mcmc.collapsed_log_joint import CollapsedLogJoint
 from laplacebnn.mcmc.diagnostics import effective_size, r_hat
-from laplacebnn.model.collapsed_log_joint import CollapsedLogJoint
 from laplacebnn.model.joints import make_log_joint
 from tests.densities import correlated, posteriordb
 from tests.problems import close, randn, small_model, wave

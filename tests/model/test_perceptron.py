@@ -12,11 +12,11 @@ from torch.func import jacrev
 import laplacebnn as lb
 from laplacebnn.curvature.products import curvature_product
 from laplacebnn.curvature.types import GGN
-from laplacebnn.model.activations import WRITTEN_OUT
 from laplacebnn.model.joints import make_log_joint
-from laplacebnn.model.network import Network
-from laplacebnn.model.perceptron import Perceptron
 from laplacebnn.model.problem import Problem
+from laplacebnn.networks.activations import WRITTEN_OUT
+from laplacebnn.networks.network import Network
+from laplacebnn.networks.perceptron import Perceptron
 from tests import reference
 from tests.extensions.gamma import Gamma
 from tests.problems import AS_GIVEN, close, randn, small_model, wave

@@ -5,8 +5,8 @@ import torch
 from scipy import stats
 
 import laplacebnn as lb
+from laplacebnn.diagnostics.underfitting import beta_of_missed_signal, check_fit
 from laplacebnn.model.joints import make_log_joint
-from laplacebnn.optimize.underfitting import beta_of_missed_signal, check_fit
 from tests.problems import blobs, close, plane, randn, small_model, wave
 
 

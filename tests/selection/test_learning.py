@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributions import LogNormal, MultivariateNormal
 
 import laplacebnn as lb
-from laplacebnn.laplace.hyperparameters import Hyperparameters
+from laplacebnn.evidence.hyperparameters import Hyperparameters
 from laplacebnn.model.data_checks import DataMoments
 from laplacebnn.model.problem import Problem
 

@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 
 import laplacebnn as lb
 from laplacebnn import storage
-from laplacebnn.core.files import replacing
+from laplacebnn.core.saving.files import replacing
 from laplacebnn.variational import FullRank, GaussianProcess, Hierarchical, Planar
 from laplacebnn.variational.ratios import unit_whitening
 from tests.storage.results import RESULTS, answers

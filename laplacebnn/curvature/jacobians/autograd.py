@@ -7,7 +7,7 @@ from torch import Tensor
 
 from laplacebnn.core.checks import ignore_vmap_warning
 from laplacebnn.data.inputs import Inputs, map_inputs, take_rows
-from laplacebnn.model.network import Network, ParameterSlice
+from laplacebnn.networks.network import Network, ParameterSlice
 
 
 def inner_product(output: Tensor, direction: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.memory import cache_rows
-from laplacebnn.likelihoods.hessian_sqrt import HessianSqrt, IdentitySqrt
+from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt, IdentitySqrt
 
 #: The width of the strips in which `symmetric_product` works is a multiple of this, which fills BLAS's registers.
 _STRIP_UNIT = 48

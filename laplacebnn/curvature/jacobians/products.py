@@ -8,7 +8,7 @@ from torch import Tensor
 from laplacebnn.core.checks import fixed_noise
 from laplacebnn.curvature.jacobians.autograd import autograd_vjp, inner_product
 from laplacebnn.data.inputs import Inputs
-from laplacebnn.model.network import Network
+from laplacebnn.networks.network import Network
 
 #: The two ways to compute u'J v must agree to this share of its typical size.
 TOLERANCE = 0.02

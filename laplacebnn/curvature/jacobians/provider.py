@@ -22,10 +22,10 @@ from laplacebnn.curvature.jacobians.recording import (
     record_blocks,
 )
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows, tensors_of
-from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt, IdentitySqrt
-from laplacebnn.model.formula import FormulaNetwork
-from laplacebnn.model.network import Network, ParameterSlice, has_user_classes, without_zero_parameters
-from laplacebnn.model.perceptron import Perceptron
+from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt, IdentitySqrt
+from laplacebnn.networks.formula import FormulaNetwork
+from laplacebnn.networks.network import Network, ParameterSlice, has_user_classes, without_zero_parameters
+from laplacebnn.networks.perceptron import Perceptron
 
 #: When to compare the fast path with autograd.
 _Check: TypeAlias = Literal["always", "never", "if needed"]

@@ -15,9 +15,9 @@ from laplacebnn.curvature.jacobians.autograd import inner_product
 from laplacebnn.curvature.jacobians.blocks import Block, HeadBlock, ImageHeadBlock, LayerBlock
 from laplacebnn.curvature.jacobians.layers import Convolution, Layer, Linear
 from laplacebnn.data.inputs import Inputs, map_inputs
-from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
-from laplacebnn.model.network import Network
-from laplacebnn.model.perceptron import Perceptron
+from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
+from laplacebnn.networks.network import Network
+from laplacebnn.networks.perceptron import Perceptron
 
 #: Chooses each row's directions, given the network's output.
 Directions: TypeAlias = Callable[[Tensor], HessianSqrt]

@@ -7,7 +7,7 @@ from laplacebnn.curvature.structures.diag import Diagonal
 from laplacebnn.curvature.structures.full import Full
 from laplacebnn.curvature.structures.kron import Kronecker
 from laplacebnn.curvature.types import CurvatureType, SampledFisher
-from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 

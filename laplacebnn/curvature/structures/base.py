@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.random import redirected_if_foreign, seeded
-from laplacebnn.core.serialize import State
+from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import FactoredCovariance, Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.types import CurvatureType
-from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
-from laplacebnn.model.named_priors import PriorExpansion
 from laplacebnn.model.problem import Problem
+from laplacebnn.priors.named import PriorExpansion
 
 #: A factorisation holds the matrix, a scaled copy, its factor, the inverse and one product of them.
 WORKING_COPIES = 5

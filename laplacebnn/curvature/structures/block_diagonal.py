@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.random import normal
-from laplacebnn.core.serialize import State
+from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import FactoredCovariance, HeadBlock, Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from laplacebnn.core.random import normal
-from laplacebnn.core.serialize import State
+from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, Jacobian, LayerBlock, grouped_product
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.operator import CurvatureOperator
@@ -21,7 +21,7 @@ from laplacebnn.curvature.structures.base import (
     PosteriorPrecision,
     cholesky_of_identity_plus,
 )
-from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
 #: The most entries of a Jacobian that is multiplied out into one matrix.

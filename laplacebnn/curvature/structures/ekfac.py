@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from laplacebnn.core.serialize import State
+from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, Jacobian, LayerBlock
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.operator import CurvatureOperator
@@ -14,7 +14,7 @@ from laplacebnn.curvature.structures.base import Curvature
 from laplacebnn.curvature.structures.block_diagonal import BlockDiagonal, CurvatureBlock, Eigenbasis
 from laplacebnn.curvature.structures.diag import DiagonalBlock
 from laplacebnn.curvature.structures.kron import Kronecker
-from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.random import normal
-from laplacebnn.core.serialize import State
+from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import Jacobian, grouped_product, split_by_beta, symmetric_product
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.operator import CurvatureOperator
@@ -28,7 +28,7 @@ from laplacebnn.curvature.structures.square_root import (
     triangular,
 )
 from laplacebnn.curvature.types import CurvatureType
-from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
 #: Beside named priors, this share of its own curvature is added to each weight's. It is about the rounding of J'J.

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from laplacebnn.core.errors import ConvergenceWarning, check_count, warn
 from laplacebnn.core.memory import check_memory
-from laplacebnn.core.serialize import State, loadable_option
+from laplacebnn.core.saving.serialize import State, loadable_option
 from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.structures.base import Curvature, Structure
 from laplacebnn.curvature.structures.dual import DualCurvature, concatenate_jacobians
 from laplacebnn.curvature.types import CurvatureType
-from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
 MAX_RESTARTS = 50

@@ -15,7 +15,7 @@ from laplacebnn.core.errors import TooLargeError
 from laplacebnn.core.memory import check_memory, memory_limit
 from laplacebnn.core.random import integers, normal, seeded
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.core.serialize import State, crc32
+from laplacebnn.core.saving.serialize import State, crc32
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision, Structure
@@ -24,8 +24,8 @@ from laplacebnn.curvature.structures.directions import DirectionsPrecision
 from laplacebnn.curvature.structures.kron import Kronecker
 from laplacebnn.curvature.types import CurvatureType, SampledFisher
 from laplacebnn.data.batch import Batch
-from laplacebnn.likelihoods.statistics import LossStatistics
-from laplacebnn.likelihoods.terms import terms_of
+from laplacebnn.likelihoods.general.statistics import LossStatistics
+from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.model import Model
 
 #: The draws: this many, fewer where each takes passes of its own through the network, and fewer yet to fit in memory.

@@ -14,7 +14,7 @@ from laplacebnn.curvature.jacobians.blocks import Jacobian, grouped_product
 from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision
 from laplacebnn.curvature.truncation import TruncatedGaussian
 from laplacebnn.model.model import Model
-from laplacebnn.model.named_priors import Coordinates, PriorExpansion
+from laplacebnn.priors.named import Coordinates, PriorExpansion
 
 #: Turns derivatives [..., P] by the weights into derivatives by the coordinates of a point.
 ToPoints: TypeAlias = Callable[[Tensor], Tensor]

@@ -11,7 +11,7 @@ from laplacebnn.core.checks import fixed_noise
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import batch_rows, check_memory
 from laplacebnn.core.random import seeded
-from laplacebnn.core.serialize import State, loadable_option
+from laplacebnn.core.saving.serialize import State, loadable_option
 from laplacebnn.curvature.jacobians.blocks import Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.operator import CurvatureOperator
@@ -20,8 +20,8 @@ from laplacebnn.curvature.structures.directions import DirectionsPrecision
 from laplacebnn.curvature.types import CurvatureType, mixed_at_random
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.targets import values_of, weight_of
-from laplacebnn.likelihoods.hessian_sqrt import DiagonalSqrt, HessianSqrt
-from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
+from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
 #: About this many pairs of a row and an output make the kernel, or this many for each direction if that is more.

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.core.serialize import State
+from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import Jacobian, split_by_beta
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision
 from laplacebnn.curvature.structures.named import DenseCurvature, ToPoints, with_ridge
-from laplacebnn.likelihoods.statistics import LossStatistics
+from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
 #: The share of its own curvature that is added to each coordinate's. It is about the error of a numerical Jacobian.

@@ -15,9 +15,9 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from laplacebnn.core.errors import ConvergenceWarning, check_choice, check_count, check_positive, warn
-from laplacebnn.core.estimator_state import StatefulEstimator
 from laplacebnn.core.runtime import progress_bar, unchanged_on_failure
-from laplacebnn.core.serialize import State, UserCode
+from laplacebnn.core.saving.estimator_state import StatefulEstimator
+from laplacebnn.core.saving.serialize import State, UserCode
 from laplacebnn.data.inputs import check_unmasked
 from laplacebnn.variational.topics import kernels
 from laplacebnn.variational.topics.coherence import mean_npmi

@@ -1,0 +1,1 @@
+"""Corrections to a predictive, from rows that it has not seen."""

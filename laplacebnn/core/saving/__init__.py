@@ -1,0 +1,1 @@
+"""Saved states, the files that hold them, and the pickles of earlier releases."""

@@ -1,0 +1,1 @@
+"""Signs that a fit may mislead, each with its warning."""

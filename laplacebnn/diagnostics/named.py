@@ -1,0 +1,141 @@
+"""Signs that the error bars of named parameters may mislead, each with a warning that names them."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from laplacebnn.core.errors import warn
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.curvature.structures.named import NamedPrecision
+from laplacebnn.curvature.structures.square_root import SquareRootCurvature
+from laplacebnn.curvature.truncation import TruncatedGaussian
+from laplacebnn.likelihoods.general.statistics import LossStatistics
+from laplacebnn.model.model import Model
+from laplacebnn.optimize.least_squares import PointObjective, search
+from laplacebnn.optimize.objective import Objective
+
+#: The data do not determine a direction whose singular value is below this, in a Jacobian with unit columns.
+SINGULAR = 1e-8
+#: A parameter takes part in such a direction if it has this much of it.
+INVOLVED = 0.01
+#: A parameter is on a bound within this many standard deviations, or this share of the distance between two bounds.
+ON_BOUND = 1e-4
+#: The profile of E is examined this many standard deviations either side of the mode.
+REACH = 2.0
+#: There it must say the same number of standard deviations, to within this factor.
+GAUSSIAN_FACTOR = 1.5
+PROFILE_STEPS = 20
+PROFILE_TOLERANCE = 0.05
+_MAX_NAMES_SHOWN = 8
+
+
+def _listed(names: Iterable[str]) -> str:
+    names = [repr(name) for name in names]
+    return ", ".join(names[:_MAX_NAMES_SHOWN] + ["..."] * (len(names) > _MAX_NAMES_SHOWN))
+
+
+def check_enough_points(model: Model, statistics: LossStatistics, chooses_beta: bool) -> None:
+    """Refuse fewer targets than flat parameters, or just as many if the noise is to be estimated from them too."""
+    named = model.named_priors
+    if named is None:
+        return
+    flat = [name for prior in named.priors if prior.distribution is None for name in prior.entry_names]
+    count = float(statistics.count.sum())
+    needs_spare = chooses_beta and statistics.hold_at_any_beta
+    if count < len(flat) or (needs_spare and count == len(flat)):
+        raise ValueError(
+            f"There are {count:g} points, which are too few for {len(flat)} parameters with flat priors "
+            f"({_listed(flat)}){' and the noise' if needs_spare else ''}. Add points, give priors, or fix some."
+        )
+
+
+def check_named_parameters(quadratic: LocalQuadratic, objective: Objective | None) -> None:
+    """Check the named parameters of a fit. `objective` is given if the weights are at its mode."""
+    named = quadratic.model.named_priors
+    if named is None:
+        return
+    precision = quadratic.precision
+    assert isinstance(precision, NamedPrecision)
+    gaussian = precision.named_gaussian
+    names = np.array(named.entry_names)[named.laplace.positions.tolist()]
+
+    undetermined = _undetermined(quadratic, precision)
+    if undetermined.any():
+        fault = f"cannot tell {_listed(names[undetermined].tolist())} apart"
+        if undetermined.sum() == 1:
+            fault = f"say nothing about {_listed(names[undetermined].tolist())}"
+        warn(f"The data {fault} where the search ended. Fix one, rewrite the function, or try another start.")
+    distance = (gaussian.center - gaussian.low).minimum(gaussian.high - gaussian.center)
+    on_bound = (distance <= ON_BOUND * gaussian.std.minimum(gaussian.high - gaussian.low)).cpu().numpy()
+    on_bound &= ~undetermined | (distance == 0).cpu().numpy()
+    if on_bound.any():
+        warn(
+            f"{_listed(names[on_bound].tolist())} ended on a bound, where the error bars and the evidence are only "
+            "rough. Widen the bound, fix the parameter there, or use lb.HMC()."
+        )
+    if objective is None or quadratic.model.groups or undetermined.any() or on_bound.any():
+        return
+    skewed = _far_from_gaussian(PointObjective(objective, quadratic.model), gaussian)
+    if skewed:
+        warn(
+            f"The posterior of {_listed(names[skewed].tolist())} is far from Gaussian, so its error bars and the "
+            "evidence are only rough. Use lb.HMC(), or reparameterise, as by a logarithm."
+        )
+
+
+def _undetermined(quadratic: LocalQuadratic, precision: NamedPrecision) -> np.ndarray:
+    """Return whether each named coordinate takes part in a direction along which no output changes."""
+    named = quadratic.model.named_priors
+    assert named is not None
+    if not isinstance(quadratic.curvature, SquareRootCurvature):
+        # Beside a network, only a flat prior can leave a parameter without an error bar.
+        is_flat = torch.cat(
+            [torch.full((p.shape.numel(),), p.distribution is None, device="cpu") for p in named.priors]
+        )
+        return (is_flat & (quadratic.named_gamma.cpu() < 0.9))[named.laplace.positions.cpu()].numpy()
+    rows = precision.to_points(quadratic.curvature.rows(quadratic.curvature_scale)).cpu().numpy()
+    norms = np.linalg.norm(rows, axis=0)
+    if quadratic.statistics.count.sum() < len(norms):  # then the priors are meant to decide
+        return norms == 0
+    _, singular_values, directions = np.linalg.svd(rows / np.where(norms > 0, norms, 1), full_matrices=False)
+    return np.linalg.norm(directions[singular_values < SINGULAR], axis=0) > INVOLVED
+
+
+def _far_from_gaussian(objective: PointObjective, gaussian: TruncatedGaussian) -> list[int]:
+    """Return the coordinates whose profile of E, with the others at their best, is far from a parabola.
+
+    A valley that bends leaves each parameter's own error bar right, so a straight line alone cannot condemn it.
+    """
+    center = objective.start
+    low, high = objective.bounds
+    root = gaussian.root.cpu().numpy()
+    at_mode = objective.value(center)
+    least = (REACH / GAUSSIAN_FACTOR) ** 2 / 2
+    most = (REACH * GAUSSIAN_FACTOR) ** 2 / 2
+    std = np.linalg.norm(root, axis=1)
+
+    def rise(index: int, sign: int) -> float:
+        point = center + sign * REACH * root @ root[index] / std[index]
+        # Beyond a bound there is nothing to check, and within rounding of the mode nothing can be seen.
+        if not low[index] < point[index] < high[index] or std[index] < 1e-12 * abs(center[index]):
+            return REACH**2 / 2
+        if (point != point.clip(low, high)).any():  # another parameter's bound makes it steeper, as is allowed for
+            return min(REACH**2 / 2, profile(point.clip(low, high), index))
+        return profile(point, index)
+
+    def profile(point: np.ndarray, index: int) -> float:
+        straight = objective.value(point) - at_mode
+        if straight <= most or len(center) == 1:
+            return straight
+        start = objective.linearise(point)
+        if start.value == math.inf:
+            return math.inf
+        is_held = np.arange(len(center)) == index
+        held = (np.where(is_held, point, low), np.where(is_held, point, high))
+        return (
+            search(objective.linearise, start, 10 * std, held, PROFILE_STEPS, PROFILE_TOLERANCE).system.value - at_mode
+        )
+
+    return [index for index in range(len(center)) if not all(least <= rise(index, sign) <= most for sign in (-1, 1))]

@@ -1,0 +1,156 @@
+"""The stages of a fit by the evidence: which loop runs, with which safeguards, and what follows it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.evidence import safeguards
+from laplacebnn.evidence.loop import Evidence, Round, Step, evidence_loop
+from laplacebnn.evidence.updates import CONVERGED_CHANGE, FixedPointTest, MacKayUpdate
+from laplacebnn.model.data_checks import DataMoments
+from laplacebnn.model.model import Model
+from laplacebnn.model.problem import Problem
+from laplacebnn.optimize.base import Callback, Optimizer, OptimizeResult, OptimizerState
+from laplacebnn.optimize.objective import Objective
+
+#: The most rounds of re-estimation at fixed weights.
+MAX_TUNING_ROUNDS = 100
+#: Where each round takes passes over the data, and gamma is an estimate, this change of a logarithm ends the rounds.
+ROUGH_CHANGE = 0.03
+
+
+class EvidenceResult(NamedTuple):
+    """The search for w_MAP at the chosen alpha and beta, and whether the search for those converged."""
+
+    mode: OptimizeResult
+    converged: bool
+
+
+class EvidenceFit:
+    """Fits the weights and the hyperparameters together, and keeps the `history` of its rounds."""
+
+    def __init__(
+        self, objective: Objective, optimizer: Optimizer, options: Evidence, moments: DataMoments, callback: Callback
+    ) -> None:
+        self._objective = objective
+        self._problem = objective.problem
+        self._optimizer = optimizer
+        self._options = options
+        self._moments = moments
+        self._callback = callback
+        self.history: list[Round] = []
+        # A linear model does not overfit past a peak of the evidence: its fixed point is the peak.
+        self._keep_best = options.keep == "best" and self._problem.has_hidden_units
+        self._update = MacKayUpdate(options.fixed, safeguards.beta_ceiling(self._problem.model, moments), self._problem)
+
+    def run(self) -> EvidenceResult:
+        model = self._problem.model
+        if "beta" not in self._options.fixed:
+            model = safeguards.first_beta(model, self._moments)
+        result = self._fit_from(model, "round", self._options.warmup)
+        assert result is not None
+        start = safeguards.retry_start(self._problem, result.mode, self._options.fixed, self._moments)
+        if start is not None:
+            to_beat = result.mode.quadratic.log_evidence
+            retry = self._fit_from(start, "retry", max(safeguards.RETRY_WARMUP, self._options.warmup), to_beat)
+            if retry is not None and retry.mode.quadratic.log_evidence > to_beat:
+                result = retry
+        self._record("mode", result.mode.quadratic)
+        return result
+
+    def _record(self, stage: str, quadratic: LocalQuadratic) -> None:
+        is_repeat = self.history and (self.history[-1].stage, self.history[-1].error) == (stage, quadratic.error)
+        if not is_repeat:
+            self.history.append(Round.of(stage, quadratic))
+        self._callback()
+
+    def _fit_from(self, model: Model, stage: str, warmup: int, to_beat: float | None = None) -> EvidenceResult | None:
+        """Fit from one start. Return None, and save the search for w_MAP, if no round beats the evidence `to_beat`."""
+        optimizer = self._optimizer.start(self._objective, self._callback)
+        quadratic = self._objective.expand_ggn(model)
+        for _ in range(warmup):
+            quadratic = self._objective.expand_ggn(quadratic.model, optimizer.step(quadratic))
+            self._record(stage, quadratic)
+        if not self._keep_best:
+            return self._to_fixed_point(optimizer, quadratic, stage)
+        # The given hyperparameters are only a start, and tied ones are not ARD, so those rounds cannot be the best.
+        stop = safeguards.BestRound(skip=safeguards.tied_rounds(self._problem) + 1)
+        _, peaked = self._single_steps(optimizer, quadratic, stage, stop, self._options.max_rounds)
+        if to_beat is not None and stop.best.log_evidence <= to_beat:
+            return None
+        return EvidenceResult(self._finish(optimizer, stop.best), peaked)
+
+    def _single_steps(
+        self,
+        optimizer: OptimizerState,
+        start: LocalQuadratic,
+        stage: str,
+        stop: Callable[[LocalQuadratic], bool],
+        max_rounds: int,
+    ) -> tuple[LocalQuadratic, bool]:
+        """Run the evidence loop with one step of the optimiser in each round."""
+        return evidence_loop(
+            start,
+            optimize=lambda quadratic: self._objective.expand(quadratic.model, optimizer.step(quadratic)),
+            update=safeguards.tie_input_alphas(self._update, safeguards.tied_rounds(self._problem)),
+            record=partial(self._record, stage),
+            stop=stop,
+            max_rounds=max_rounds,
+        )
+
+    def _finish(self, optimizer: OptimizerState, best: LocalQuadratic) -> OptimizeResult:
+        """Find w_MAP from the best round, and try a firmer prior and fewer inputs."""
+        minimize = partial(optimizer.minimize, tolerance=safeguards.loose_tolerance(best))
+        result = minimize(best)
+        if "alpha" not in self._options.fixed:
+            result = safeguards.climb(result, minimize, self._update, self._record)
+            if self._problem.model.grouping.n_inputs > 1 and best.curvature.is_full:
+                result = safeguards.prune(result, minimize, self._objective, self._record)
+        return result if result.converged else optimizer.minimize(result.quadratic)
+
+    def _to_fixed_point(self, optimizer: OptimizerState, start: LocalQuadratic, stage: str) -> EvidenceResult:
+        """Run the textbook loop, which finds w_MAP in every round, until alpha and beta stop changing."""
+        max_rounds = self._options.max_rounds
+        if self._problem.has_hidden_units:
+            rounds = min(safeguards.SINGLE_STEP_ROUNDS, max_rounds - 1)
+            start, _ = self._single_steps(optimizer, start, stage, lambda quadratic: False, rounds)
+            max_rounds -= rounds
+        mode = None
+
+        def optimize(quadratic: LocalQuadratic) -> LocalQuadratic:
+            nonlocal mode
+            mode = optimizer.minimize(quadratic)
+            return mode.quadratic
+
+        # Without hidden units the rounds are exact, so they go on to the limit of rounding.
+        stop = FixedPointTest(self._update, CONVERGED_CHANGE if self._problem.has_hidden_units else 1e-10)
+        record = partial(self._record, stage)
+        evidence_loop(start, optimize=optimize, update=self._update, record=record, stop=stop, max_rounds=max_rounds)
+        assert mode is not None
+        return EvidenceResult(mode, stop.converged)
+
+
+def tune_at_fixed_weights(
+    start: LocalQuadratic, fixed: tuple[str, ...], problem: Problem | None, expand: Step
+) -> tuple[LocalQuadratic, bool, tuple[Round, ...]]:
+    """Maximise the evidence over alpha and beta. Return the result, whether it converged, and the rounds.
+
+    `expand` brings the curvature up to date, where it depends on the hyperparameters. Only then is `problem` used.
+    """
+    if "beta" not in fixed and start.statistics.hold_at_any_beta:
+        start.curvature_type.check_beta_can_change(start.model.likelihood)
+    start = start.for_many_values()
+    update = MacKayUpdate(fixed, problem=problem)
+    tolerance = 1e-10 if start.use_eigenvalues else 1e-7
+    stop = FixedPointTest(update, ROUGH_CHANGE if start.curvature.is_costly else tolerance)
+    history = []
+    result, _ = evidence_loop(
+        start,
+        optimize=expand,
+        update=safeguards.shorten_by_secant(update),
+        record=lambda quadratic: history.append(Round.of("tune", quadratic)),
+        stop=stop,
+        max_rounds=MAX_TUNING_ROUNDS,
+    )
+    return result, stop.converged, tuple(history)

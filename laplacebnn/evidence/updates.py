@@ -1,0 +1,148 @@
+"""MacKay's re-estimation of alpha and beta (PRML 5.178 and 5.180), and the test that it has reached a fixed point."""
+
+import math
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.evidence.likelihood_step import names_without_formula, reestimate
+from laplacebnn.evidence.loop import Step
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.model.problem import Problem
+
+#: alpha and beta stay between the inverse of this and this.
+LARGEST = 1e30
+#: The same for the beta of a formula, whose targets are in any units.
+LARGEST_IN_ANY_UNITS = 1e200
+#: A group with a gamma below this, and an alpha that still rises, is on its way to being switched off.
+FADING_GAMMA = 1e-3
+#: alpha and beta have converged once one more update would change their logarithms by less than this.
+CONVERGED_CHANGE = 1e-3
+
+
+@dataclass(frozen=True)
+class MacKayUpdate:
+    """One re-estimation at fixed weights. Calling it returns the expansion with the new alpha and beta.
+
+    Attributes
+    ----------
+    fixed : tuple of str
+    beta_ceiling : float
+    problem : Problem, optional
+        The training rows. A parameter of the likelihood that has no formula needs them, and leaves the result stale.
+    """
+
+    fixed: tuple[str, ...] = ()
+    beta_ceiling: float = math.inf
+    problem: Problem | None = None
+    #: The last pass over the rows, since the test for a fixed point asks for the same update as the loop.
+    _passes: WeakKeyDictionary[LocalQuadratic, tuple[Likelihood, Tensor]] = field(default_factory=WeakKeyDictionary)
+
+    def __call__(self, quadratic: LocalQuadratic) -> LocalQuadratic:
+        alpha = self.alpha(quadratic.model.alpha, quadratic.gamma, quadratic.squared_weights)
+        return self.with_alpha(quadratic, alpha)
+
+    def with_alpha(self, quadratic: LocalQuadratic, alpha: Tensor) -> LocalQuadratic:
+        """Return the expansion with this alpha, and with the likelihood's parameters re-estimated."""
+        names = names_without_formula(quadratic, self.fixed)
+        if not names:
+            return quadratic.at(alpha, self.beta(quadratic))
+        if quadratic not in self._passes:
+            assert self.problem is not None
+            self._passes[quadratic] = reestimate(quadratic, self.problem, names)
+        likelihood, scale = self._passes[quadratic]
+        if "beta" in names:
+            likelihood = likelihood.with_beta(self._in_range(likelihood.betas(alpha.device), quadratic))
+        elif (beta := self.beta(quadratic)) is not None:
+            likelihood = likelihood.with_beta(beta)
+            scale = scale * (beta / quadratic.model.betas) ** quadratic.curvature_type.beta_power
+        return quadratic.at(alpha).with_likelihood(likelihood, scale)
+
+    def alpha(self, old: Tensor, gamma: Tensor, squared_weights: Tensor) -> Tensor:
+        """Return alpha = gamma / w'w for each group (PRML 5.178)."""
+        if "alpha" in self.fixed:
+            return old
+        # Weights that sit on the prior's mean, or that no output depends on, say nothing about alpha.
+        new = (gamma / squared_weights).where((squared_weights > 0) & (gamma > 0), old)
+        return new.clamp(1 / LARGEST, LARGEST)
+
+    def beta(self, quadratic: LocalQuadratic) -> Tensor | None:
+        """Return beta = (N - gamma) / sum (y - t)^2 (PRML 5.180), or None if there is no beta to change."""
+        likelihood = quadratic.model.likelihood
+        if "beta" in self.fixed or not likelihood.has_beta:
+            return None
+        old = quadratic.model.betas
+        count = quadratic.statistics.count
+        gamma = quadratic.curvature_type.beta_power * quadratic.gamma_by_beta
+        squares = likelihood.sum_of_squares(quadratic.statistics)
+        new = ((count - gamma) / squares).where(gamma < count, em_beta(old, count, gamma, squares))
+        # A network that fits exactly says nothing about the noise. A formula that does shows that there is none.
+        return self._in_range(new.where(squares > 0, old) if quadratic.model.groups else new, quadratic)
+
+    def _in_range(self, beta: Tensor, quadratic: LocalQuadratic) -> Tensor:
+        largest = LARGEST if quadratic.model.groups else LARGEST_IN_ANY_UNITS
+        return beta.clamp(1 / largest, min(largest, self.beta_ceiling))
+
+
+def em_beta(old: Tensor, count: Tensor, gamma: Tensor, squares: Tensor) -> Tensor:
+    """Return the EM form of the rule for beta, which has the same fixed point and stays positive when gamma >= N.
+
+    Only an approximate structure can give such a gamma.
+    """
+    return count / (squares + gamma / old)
+
+
+def hyperparameters(quadratic: LocalQuadratic) -> Tensor:
+    """Return the alphas, the betas and then the likelihood's other parameters, as one vector."""
+    model = quadratic.model
+    others = model.betas.new_tensor(list(model.likelihood.parameter_values().values()))
+    return torch.cat([model.alpha, model.betas, others])
+
+
+def with_hyperparameters(quadratic: LocalQuadratic, values: Tensor, fixed: tuple[str, ...]) -> LocalQuadratic:
+    """Return the expansion at a vector like that of `hyperparameters`."""
+    likelihood = quadratic.model.likelihood
+    alpha, beta, others = values.split(
+        [len(quadratic.gamma), len(quadratic.model.betas), len(likelihood.tuned_parameters)]
+    )
+    quadratic = quadratic.at(alpha, beta if likelihood.has_beta and "beta" not in fixed else None)
+    if set(likelihood.tuned_parameters) <= set(fixed):
+        return quadratic
+    likelihood = quadratic.model.likelihood.with_parameters(**dict(zip(likelihood.tuned_parameters, others.tolist())))
+    return quadratic.with_likelihood(likelihood, quadratic.curvature_scale)
+
+
+def log_change(old: LocalQuadratic, new: LocalQuadratic) -> Tensor:
+    return (hyperparameters(new) / hyperparameters(old)).log()
+
+
+def largest_change(old: LocalQuadratic, new: LocalQuadratic) -> float:
+    """Return the largest change of a log hyperparameter, apart from the alphas that are rising to infinity."""
+    change = log_change(old, new)
+    alpha_change = change[: len(old.gamma)]
+    alpha_change[(old.gamma < FADING_GAMMA) & (alpha_change > 0)] = 0
+    return float(change.abs().max())
+
+
+class FixedPointTest:
+    """A `stop` for the evidence loop, which is true once `update` hardly changes alpha and beta.
+
+    That is a change below `tolerance`, or one below `CONVERGED_CHANGE` that rounding keeps from falling further.
+    """
+
+    def __init__(self, update: Step, tolerance: float = CONVERGED_CHANGE) -> None:
+        self._update = update
+        self._tolerance = tolerance
+        self._change = math.inf
+
+    @property
+    def converged(self) -> bool:
+        return self._change < max(CONVERGED_CHANGE, self._tolerance)
+
+    def __call__(self, quadratic: LocalQuadratic) -> bool:
+        previous = self._change
+        self._change = largest_change(quadratic, self._update(quadratic))
+        return self._change < self._tolerance or (self.converged and self._change >= previous)

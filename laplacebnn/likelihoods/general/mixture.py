@@ -1,0 +1,311 @@
+"""The predictive distribution of a batch under any likelihood, by quadrature over the network's outputs."""
+
+import copy
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Self
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.random import integers, normal, redirected
+from laplacebnn.data.targets import Targets, Y, entrywise, mapped, needs_each_term, repeated, row_weights, unweighted
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss
+from laplacebnn.likelihoods.general.fisher import support_of
+from laplacebnn.likelihoods.general.quadrature import (
+    NODES,
+    MarginalLikelihood,
+    covariance_sqrt,
+    invert_cdf,
+    mean_and_variance,
+    sobol_normal,
+)
+from laplacebnn.likelihoods.general.terms import terms_of
+
+if TYPE_CHECKING:
+    from laplacebnn.likelihoods.base import Likelihood
+
+#: The number of draws behind a Monte Carlo estimate.
+DRAWS = 256
+#: The most outputs over which `log_prob` searches for the integrand's peak.
+LARGEST_INTEGRAL = 300
+
+
+def check_finite_outputs(means: Tensor, covariances: Tensor | None) -> None:
+    """Refuse a prediction that holds NaN or infinity."""
+    # The sum is the quicker test, but it can overflow where every entry is finite.
+    finite_means = math.isfinite(means.detach().sum()) or means.isfinite().all()
+    if not (finite_means and (covariances is None or math.isfinite(covariances.detach().sum()))):
+        raise ValueError("The network's output or its gradient is NaN or infinite on some rows. Check x.")
+
+
+class OutputMixture:
+    """An equal mixture of M Gaussians, or of M points, over the outputs of n rows, passed through a likelihood.
+
+    A linearised network gives one Gaussian, a committee one for each member, and sampled weights one point each.
+    The methods are those of `Predictive`, for one batch. A likelihood with closed forms overrides them in a subclass.
+
+    Parameters
+    ----------
+    likelihood : Likelihood
+    means : Tensor [M, n, ...]
+    covariances : Tensor [M, n, G, g, g], or None for points
+        A row's flattened outputs fall into G blocks of g, and the blocks are taken as independent.
+    calibration : Calibration
+    """
+
+    #: The methods that use quadrature, and so take far more memory for each row.
+    by_quadrature: tuple[str, ...] = (
+        "cdf",
+        "mean",
+        "variance_components",
+        "log_prob",
+        "quantile",
+        "entropy",
+        "mutual_information",
+    )
+    #: Each component's own beta, [M, 1 or C] or by row [M, n, C], where they differ from the likelihood's.
+    betas: Tensor | None = None
+
+    def __init__(
+        self, likelihood: "Likelihood", means: Tensor, covariances: Tensor | None, calibration: Calibration
+    ) -> None:
+        check_finite_outputs(means, covariances)
+        self.likelihood = likelihood
+        self.means = means
+        self.covariances = covariances
+        self.calibration = calibration
+
+    @staticmethod
+    def of_members(members: Sequence["OutputMixture"]) -> "OutputMixture":
+        """Return the equal mixture of several linearised networks' predictions. Their betas may differ."""
+        first = members[0]
+        if len(members) == 1:
+            return first
+        means = torch.cat([member.means for member in members])
+        covariances = torch.cat([member.covariances for member in members if member.covariances is not None])
+        mixture = first.likelihood.predictive(means, covariances, first.calibration)
+        mixture.betas = torch.stack([member.likelihood.betas(means.device) for member in members])
+        return mixture
+
+    @classmethod
+    def fit_calibration(
+        cls, batches: Sequence[HeldOut], temperature_bounds: tuple[float, float]
+    ) -> tuple[Calibration, float]:
+        """Return the calibration with the least loss on held-out batches, and that loss. By default there is none."""
+        return UNCALIBRATED, held_out_loss(batches, UNCALIBRATED)
+
+    @property
+    def rows(self) -> int:
+        return self.means.shape[1]
+
+    def take(self, rows: slice) -> Self:
+        """Return the mixture of these rows."""
+        part = copy.copy(self)
+        part.means = self.means[:, rows]
+        if self.covariances is not None:
+            part.covariances = self.covariances[:, rows]
+        if self.betas is not None and self.betas.ndim == 3:
+            part.betas = self.betas[:, rows]
+        return part
+
+    def widened(self, variances: Tensor) -> Self:
+        """Return a linearised mixture with these variances [n, C] added to those of its outputs."""
+        assert self.covariances is not None
+        result = copy.copy(self)
+        result.covariances = self.covariances + variances.view(self.covariances.shape[1:-1]).diag_embed()
+        return result
+
+    def row_numel(self, method: str) -> int:
+        """Return about how many numbers the named method holds for each row, which sets the size of a batch."""
+        nodes = NODES if self.covariances is not None and method in self.by_quadrature else 1
+        return self.means[:, 0].numel() * nodes
+
+    # Moments
+
+    def component_variances(self) -> Tensor:
+        """Return the variance of each output within each component, in the shape of `means`."""
+        if self.covariances is None:
+            return torch.zeros_like(self.means)
+        return self.covariances.diagonal(dim1=-2, dim2=-1).clamp(min=0).reshape(self.means.shape)
+
+    def output_mean(self) -> Tensor:
+        return self.means.mean(0)
+
+    def output_variance(self) -> Tensor:
+        return (self.component_variances() + (self.means - self.means.mean(0)).square()).mean(0)
+
+    def mean(self) -> Tensor:
+        return self._moments()[0]
+
+    def variance_components(self) -> Tensor:
+        """Return the epistemic and the aleatoric variance of each target, stacked on a last axis."""
+        return torch.stack(self._moments()[1:], -1)
+
+    def probs(self) -> Tensor:
+        raise AttributeError(f"probs is for classes, and the likelihood is {self.likelihood!r}. Use mean.")
+
+    def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return E[E[y | f]], Var[E[y | f]] and E[Var[y | f]], over the outputs f."""
+        outputs, weights = self._quadrature_rule()
+        means, variances = mean_and_variance(self.likelihood.distribution(outputs.flatten(0, 1)), outputs.device)
+        means = means.unflatten(0, (len(outputs), -1))
+        variances = variances.unflatten(0, (len(outputs), -1))
+        mean = torch.tensordot(weights, means, 1)
+        epistemic = torch.tensordot(weights, (means - mean).square(), 1)
+        aleatoric = torch.tensordot(weights, variances, 1)
+        return mean, epistemic, aleatoric
+
+    def _quadrature_rule(self, nodes: int = NODES) -> tuple[Tensor, Tensor]:
+        """Return outputs [S, n, ...] and weights [S] that give each target's marginal distribution."""
+        one_dimensional = self.means[0, 0].numel() == 1 or self.likelihood.elementwise
+        if self.covariances is None or not one_dimensional:
+            outputs = self._sobol_outputs(self.means)
+            return outputs, outputs.new_full((len(outputs),), 1 / len(outputs))
+        # The trapezoid rule converges geometrically under a Gaussian weight, and reaches far into the tails.
+        z = torch.linspace(-10, 10, nodes, dtype=torch.float64, device=self.means.device)
+        outputs = self.means + z.view(-1, *[1] * self.means.ndim) * self.component_variances().sqrt()
+        weights = (-z.square() / 2).repeat_interleave(len(self.means)).softmax(0)
+        return outputs.flatten(0, 1), weights
+
+    def _sobol_outputs(self, means: Tensor) -> Tensor:
+        """Return equally weighted, quasi-random outputs [S, n, ...] of the mixture, centred on `means`."""
+        if self.covariances is None:
+            return means.double()
+        blocks = self.covariances.shape[2:4]
+        noise = sobol_normal(blocks.numel(), means.device).view(NODES, 1, 1, *blocks)
+        offsets = torch.einsum("mngij,smngj->smngi", covariance_sqrt(self.covariances.double()), noise)
+        return (means + offsets.reshape(NODES, *means.shape)).flatten(0, 1)
+
+    # Densities
+
+    def log_prob_of(self, y: Y) -> Tensor:
+        """Return ln p of each row's targets, [n]. A target of weight 0 is left out, and other weights do nothing."""
+        if isinstance(y, Tensor):
+            return self.log_prob(y)
+        if needs_each_term(y):
+            return self.log_prob_of_targets(unweighted(y))
+        return self.log_prob(y.values).where(row_weights(y) > 0, 0)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return self._integrated_log_prob(y)
+
+    def log_prob_of_targets(self, y: Targets) -> Tensor:
+        """Return `log_prob_of` targets with gaps, a sigma or limits, whose weights are 0 or 1."""
+        return self._integrated_log_prob(entrywise(y))
+
+    def _integrated_log_prob(self, y: Y) -> Tensor:
+        y = mapped(lambda tensor: tensor if tensor.dtype == torch.bool else tensor.double(), y)
+        if self.covariances is None:
+            log_probs = self._log_likelihoods(self.means.double(), repeated(y, len(self.means)))
+        else:
+            log_probs = self._component_log_probs(self.covariances.double(), y)
+        return log_probs.logsumexp(0) - math.log(len(log_probs))
+
+    def _log_likelihoods(self, outputs: Tensor, y: Y) -> Tensor:
+        """Return ln p(y | output) [S, n] at outputs [S, n, ...], given targets [S n, ...]."""
+        return terms_of(self.likelihood, y).log_prob(outputs.flatten(0, 1)).view(len(outputs), -1)
+
+    def cdf(self, y: Targets) -> Tensor:
+        """Return each target's own probability of being at most its value, with its sigma."""
+        outputs, weights = self._quadrature_rule(NODES // 4)
+        y = repeated(y, len(outputs))
+        likelihood = self.likelihood if y.sigma is None else self.likelihood.with_sigma(y.sigma.double())
+        below = likelihood.cdf(outputs.flatten(0, 1), y.values.double())
+        return torch.tensordot(weights, below.unflatten(0, (len(outputs), -1)), 1)
+
+    def _factorises_over_blocks(self, block_size: int) -> bool:
+        """Return whether each target depends on the outputs of one covariance block alone."""
+        return self.likelihood.elementwise
+
+    def _component_log_probs(self, covariances: Tensor, y: Y) -> Tensor:
+        """Return ln p(y) [M, n] under each component, or at each quasi-random output if the integral is too large."""
+        blocks, block_size = covariances.shape[2:4]
+        dim = blocks * block_size
+        means = self.means.double()
+        sqrt = covariance_sqrt(covariances)
+        each_component = repeated(y, len(means))
+        if self._factorises_over_blocks(block_size):
+            sqrt = sqrt.flatten(0, 2)
+            means = means.reshape(len(sqrt), -1)
+            each_component = mapped(lambda tensor: tensor.reshape(len(sqrt), -1), each_component)
+        elif dim <= LARGEST_INTEGRAL:
+            eye = torch.eye(blocks, device=sqrt.device).to(sqrt)
+            sqrt = torch.einsum("mngij,gh->mngihj", sqrt, eye).reshape(-1, dim, dim)
+            means = means.flatten(0, 1)
+        else:
+            outputs = self._sobol_outputs(self.means)
+            return self._log_likelihoods(outputs, repeated(y, len(outputs)))
+        log_probs = MarginalLikelihood(partial(terms_of, self.likelihood), means, sqrt, each_component).log_integral()
+        return log_probs.view(*covariances.shape[:2], -1).sum(2)
+
+    # Samples, and what is estimated from them
+
+    def sample(self, count: int) -> Tensor:
+        """Draw targets, [n, count, ...]."""
+        return self._draw(count)[1].transpose(0, 1)
+
+    def _draw_components(self, count: int) -> Tensor:
+        """Draw the index of a component for each sample and row, [S, n]."""
+        return integers(len(self.means), count, self.rows, device=self.means.device)
+
+    def _of_components(self, values: Tensor, components: Tensor) -> Tensor:
+        """Return the entries [S, n, ...] of `values` [M, n, ...] that belong to `components` [S, n]."""
+        return values[components, torch.arange(self.rows, device=values.device)]
+
+    def _draw_noise(self, covariances: Tensor, components: Tensor) -> Tensor:
+        """Draw zero-mean Gaussians [S, n, ...] with the covariances of `components` [S, n]."""
+        sqrts = covariance_sqrt(covariances.double())
+        standard = normal(sqrts, len(components), *sqrts.shape[1:-1])
+        noise = torch.zeros_like(standard)
+        for index, sqrt in enumerate(sqrts):
+            noise = noise.where(components[..., None, None] != index, torch.einsum("ngij,sngj->sngi", sqrt, standard))
+        return noise.reshape(len(components), *self.means.shape[1:])
+
+    def _draw(self, count: int) -> tuple[Tensor, Tensor]:
+        """Draw outputs [S, n, ...], and a target for each."""
+        components = self._draw_components(count)
+        outputs = self._of_components(self.means, components).double()
+        if self.covariances is not None:
+            outputs = outputs + self._draw_noise(self.covariances, components)
+        with redirected():
+            targets = self.likelihood.distribution(outputs.flatten(0, 1)).sample()
+        return outputs, targets.unflatten(0, (count, -1))
+
+    def quantile(self, level: float) -> Tensor:
+        outputs, weights = self._quadrature_rule(NODES // 4)
+        flat = outputs.flatten(0, 1)
+        support = support_of(self.likelihood.distribution(flat[:1]))
+        discrete = support is not None and support.is_discrete
+
+        def cdf(y: Tensor) -> Tensor:
+            if discrete:
+                y = y.floor()
+            y = y.expand(len(outputs), *y.shape).flatten(0, 1)
+            return torch.tensordot(weights, self.likelihood.cdf(flat, y).unflatten(0, (len(outputs), -1)), 1)
+
+        draws = self._draw(DRAWS)[1].double()
+        try:
+            quantile = invert_cdf(cdf, level, draws.amin(0) - int(discrete), draws.amax(0), 36, discrete)
+        except (NotImplementedError, ValueError):  # no cdf, or one that refuses values off its support
+            return self._draw(16 * NODES)[1].kthvalue(math.ceil(level * 16 * NODES), 0).values
+        return quantile.floor() if discrete else quantile
+
+    def mutual_information(self) -> Tensor:
+        return self._entropy_terms()[0]
+
+    def entropy(self) -> Tensor:
+        return torch.add(*self._entropy_terms())
+
+    def _entropy_terms(self) -> tuple[Tensor, Tensor]:
+        """Return I(y; f) and H(y | f) for the outputs f, by Monte Carlo. They add up to the entropy of y."""
+        outputs, y = self._draw(DRAWS)
+        conditional = self._log_likelihoods(outputs, y.flatten(0, 1).to(outputs))
+        marginal = torch.stack([self.log_prob(targets) for targets in y])
+        information = (conditional - marginal).mean(0).clamp(min=0)
+        try:
+            entropies = self.likelihood.distribution(outputs.flatten(0, 1)).entropy()
+        except NotImplementedError:
+            return information, -conditional.mean(0)
+        return information, entropies.reshape(DRAWS, self.rows, -1).sum(2).mean(0)

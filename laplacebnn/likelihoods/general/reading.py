@@ -1,0 +1,135 @@
+"""Checking a batch's targets against a likelihood, and giving them the shape and dtype that it takes."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from laplacebnn.core.checks import differ, fixed_noise
+from laplacebnn.data.inputs import check_finite
+from laplacebnn.data.targets import (
+    MISSING_REMEDY,
+    Targets,
+    Y,
+    assemble,
+    censored,
+    given_fields,
+    is_by_row,
+    mapped,
+    needs_each_term,
+    weight_of,
+)
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.general.fisher import support_of
+
+
+def read_targets(likelihood: Likelihood, y: Y, output: Tensor, first_row: int = 0) -> Y:
+    """Return `y` as `Terms` takes it. `output` is an example of the network's, and may belong to other rows.
+
+    A missing value is replaced by one inside the likelihood's support, since a weight of 0 would not cancel a NaN.
+    """
+    y = mapped(lambda tensor: tensor.to(output.device), y)
+    if isinstance(y, Tensor):
+        check_finite(y, "y", first_row, remedy=MISSING_REMEDY)
+        return likelihood.targets(y, output)
+    filled = _filled(likelihood, y, output)
+    check_finite(filled, "y", first_row, remedy=MISSING_REMEDY)
+    values = likelihood.targets(filled, output)
+    fields = {name: _fitted(name, field, values, output.dtype) for name, field in given_fields(y).items()}
+    if y._may_have_gaps and "sigma" in fields:
+        fields["sigma"] = fields["sigma"].where(fields["weight"] > 0, 1)
+    targets = assemble(values, fields, y._may_have_gaps)
+    if targets.sigma is not None:
+        likelihood.with_sigma(output.new_ones(()))  # refuses a likelihood with no noise
+    if censored(targets) is not None:
+        _check_has_tails(likelihood, output)
+    if needs_each_term(targets):
+        _check_separable(likelihood, targets, output)
+    return targets
+
+
+def check_has_noise(likelihood: Likelihood, y: Y, first_row: int = 0) -> None:
+    """Refuse a target that has no sigma, if sigma is all the noise that the likelihood has."""
+    if not likelihood.needs_sigma:
+        return
+    lacks_noise = weight_of(y) > 0
+    if isinstance(y, Targets) and y.sigma is not None:
+        lacks_noise = lacks_noise & (y.sigma == 0)
+    if lacks_noise.any():
+        row = first_row + int(lacks_noise.nonzero()[0, 0])
+        raise ValueError(
+            f"beta={math.inf} says that sigma is all the noise, but row {row} has no sigma above 0. "
+            "Pass lb.Targets(y, sigma=...), or give a finite beta."
+        )
+
+
+def _filled(likelihood: Likelihood, y: Targets, output: Tensor) -> Tensor:
+    """Return the values, with those of a whole row, or else a constant, in the place of each missing one."""
+    if not y._may_have_gaps:
+        return y.values
+    observed = weight_of(y) > 0
+    whole_rows = observed.reshape(len(y), -1).all(1).nonzero()[:, 0]
+    if len(whole_rows):
+        return y.values.where(observed, y.values[whole_rows[0]])
+    support = support_of(likelihood.distribution(output[:1]))
+    for constant in (1, 0.5, 0, -1):
+        if support is None or support.check(output.new_full(likelihood.target_shape(output[:1]), constant)).all():
+            break
+    return y.values.where(observed, constant)
+
+
+def _fitted(name: str, field: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return an option with the axes that the likelihood gave the values."""
+    if field.is_floating_point():
+        field = field.to(dtype)
+    rows = field.reshape(len(field), -1)
+    if is_by_row(field) or (name == "weight" and (rows == rows[:, :1]).all()):
+        return rows[:, 0].view(-1, *[1] * (values.ndim - 1))
+    if field.numel() != values.numel():
+        raise ValueError(f"{name} differs within a one-hot row of y. Give one for each row.")
+    return field.reshape(values.shape)
+
+
+def _check_has_tails(likelihood: Likelihood, output: Tensor) -> None:
+    """Refuse censoring under a likelihood with no cdf that autograd can differentiate."""
+    name = type(likelihood).__name__
+    message = f"left_censored and right_censored need a cdf with a gradient, and {name} has none."
+    if likelihood.is_classification or likelihood.has_own_log_prob:
+        raise ValueError(f"{message} Leave them out, or use a likelihood such as Gaussian().")
+    with torch.enable_grad():
+        variable = output.detach().clone().requires_grad_()
+        ones = output.new_ones(likelihood.target_shape(output))
+        try:
+            torch.autograd.grad(likelihood.log_tail(variable, ones, ones > 0).sum(), variable)
+        except (NotImplementedError, RuntimeError) as error:
+            raise ValueError(f"{message} Give it a `cdf` in torch operations.") from error
+
+
+def _check_separable(likelihood: Likelihood, y: Targets, output: Tensor) -> None:
+    """Refuse to treat the targets of a row apart, unless each has a term and outputs of its own."""
+    if y.shape[1:].numel() == 1 and not likelihood.has_own_log_prob:
+        return
+    if likelihood.has_own_log_prob or not _has_separate_terms(likelihood, y.values, output):
+        raise ValueError(
+            f"Under {type(likelihood).__name__} a row's targets have no terms of their own, as it has its own log_prob "
+            "or joins its outputs. So it takes only one weight for each row, and no sigma or censoring."
+        )
+
+
+@torch.enable_grad()
+def _has_separate_terms(likelihood: Likelihood, values: Tensor, output: Tensor) -> bool:
+    """Return whether weighting each target's term has the effect of weighting the gradient of its own outputs."""
+    if type(likelihood).__module__.startswith("laplacebnn."):
+        return True
+    output = output[:1].detach().clone().requires_grad_()
+    if values.shape[1:] != likelihood.target_shape(output)[1:]:
+        return True  # `check_shapes` has the message for that
+    terms = likelihood.log_probs(output, values[:1])
+    weight = fixed_noise(output, *values[:1].shape)
+    if terms.shape != weight.shape:
+        return False
+    try:
+        expected = likelihood.score(output, values[:1]) * likelihood.by_output(weight, output)
+    except RuntimeError:
+        return False
+    return not differ(expected, torch.autograd.grad((weight * terms).sum(), output)[0])

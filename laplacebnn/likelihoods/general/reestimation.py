@@ -1,0 +1,98 @@
+"""A Newton step on a likelihood's parameter that has no formula, from differences that add up over batches."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from laplacebnn.data.targets import Targets, Y, mapped, weight_of
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.general.terms import Terms, terms_of
+
+#: The spacing of the five points in the parameter's logarithm. Their differences are then good to about 1e-7.
+SPACING = 0.04
+#: The longest step in that logarithm, and the step where the objective is not concave.
+LONGEST_STEP = 3.0
+BLIND_STEP = 1.5
+#: A parameter on its way to 0 or infinity stops once it has less than about this many nats to gain.
+NEGLIGIBLE_GAIN = 1e-4
+#: beta stops where the scatter beyond sigma has this share of its variance, and so can still find its way back.
+LEAST_SCATTER = 1e-6
+
+
+def in_float64(y: Y) -> Y:
+    return mapped(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, y)
+
+
+class StencilStep:
+    """Five values of one parameter, evenly spaced in its logarithm around the present one.
+
+    "beta" may have a value for each output. Each governs its own terms, so they move together.
+
+    Attributes
+    ----------
+    value : Tensor [k]
+    likelihoods : list of Likelihood
+        The likelihood at each of the five values.
+    """
+
+    def __init__(self, likelihood: Likelihood, name: str, device: torch.device) -> None:
+        self.name = name
+        if name == "beta":
+            self.value = likelihood.betas(device)
+        else:
+            self.value = torch.tensor([getattr(likelihood, name)], dtype=torch.float64, device=device)
+        self.likelihoods = [self.set(likelihood, self.value * math.exp(SPACING * k)) for k in range(-2, 3)]
+
+    def set(self, likelihood: Likelihood, value: Tensor) -> Likelihood:
+        """Return the likelihood with this value of the parameter."""
+        return (
+            likelihood.with_beta(value)
+            if self.name == "beta"
+            else likelihood.with_parameters(**{self.name: float(value)})
+        )
+
+    def terms(self, y: Y) -> list[Terms]:
+        """Return a batch's terms at each of the five values, in float64."""
+        y = in_float64(y)
+        return [terms_of(likelihood, y) for likelihood in self.likelihoods]
+
+    def by_value(self, by_beta: Tensor) -> Tensor:
+        """Turn sums [5, n_betas] into those [5, k] that each value of the parameter governs."""
+        return by_beta if self.name == "beta" else by_beta.sum(1, keepdim=True)
+
+    def log_likelihoods(self, output: Tensor, y: Y) -> Tensor:
+        """Return a batch's log-likelihood at the five values, [5, k]."""
+        return self.by_value(torch.stack([terms.log_prob_by_beta(output.double()) for terms in self.terms(y)]))
+
+    def step(self, log_likelihoods: Tensor, other_slope: Tensor | float = 0.0) -> Tensor:
+        """Return the step [k] in the logarithm u that maximises the log-likelihood plus `other_slope` times u.
+
+        It is Newton's step for a function a u - b exp(u). The log-likelihood of plain Gaussian noise is one, so for
+        that the step gives MacKay's rule exactly.
+        """
+        first = slope(log_likelihoods) + other_slope
+        second = log_likelihoods.new_tensor([-1, 16, -30, 16, -1]) @ log_likelihoods / (12 * SPACING**2)
+        newton = (1 - first / second).clamp(min=math.exp(-LONGEST_STEP), max=math.exp(LONGEST_STEP)).log()
+        is_fading = (first.abs() < NEGLIGIBLE_GAIN) & (newton.abs() > 0.1)
+        return newton.where(~is_fading, 0).where(second < 0, BLIND_STEP * first.sign()).nan_to_num(0)
+
+    def moved(self, step: Tensor) -> Tensor:
+        return self.value * step.exp()
+
+
+def slope(values: Tensor) -> Tensor:
+    """Return the derivative [k] by the parameter's logarithm, from values [5, k] on the stencil."""
+    return (values[0] - values[4] + 8 * (values[3] - values[1])) / (12 * SPACING)
+
+
+def sigma_sums(y: Y) -> Tensor:
+    """Return the sum of the weights, and that of the weights over sigma^2, which is infinite without a sigma."""
+    weight = weight_of(y).double()
+    sigma = y.sigma.double() if isinstance(y, Targets) and y.sigma is not None else weight.new_zeros(())
+    return torch.stack([weight.sum(), (weight / sigma.square()).where(weight > 0, 0).sum()])
+
+
+def beta_ceiling(sums: Tensor) -> float:
+    """Return the largest beta that makes a difference beside the sigmas, given the sum of their `sigma_sums`."""
+    return float(sums[1] / sums[0]) / LEAST_SCATTER

@@ -1,0 +1,204 @@
+"""The terms of the log-likelihood of one batch, and their derivatives in the network's outputs.
+
+A weight, a known error and a limit enter here and nowhere else, so no structure or method needs to know of them.
+"""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from laplacebnn.data.targets import Targets, Y, assemble, censored, needs_each_term, weight_of
+from laplacebnn.likelihoods.general.fisher import derivatives, matrix_sqrt
+from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
+from laplacebnn.likelihoods.general.statistics import LossStatistics
+
+if TYPE_CHECKING:
+    from laplacebnn.likelihoods.base import Likelihood
+
+
+def terms_of(likelihood: "Likelihood", y: Y) -> "Terms":
+    """Return the terms of targets that `read_targets` has prepared."""
+    if isinstance(y, Tensor):
+        return Terms(likelihood, y)
+    if y.sigma is None and censored(y) is None:
+        return WeightedTerms(likelihood, y)
+    return MeasuredTerms(likelihood, y)
+
+
+class Terms:
+    """The terms ln p(y | output) of plain targets. The methods are those of `Likelihood`, without `y`."""
+
+    def __init__(self, likelihood: "Likelihood", values: Tensor) -> None:
+        self.likelihood = likelihood
+        self.values = values
+
+    def log_prob(self, output: Tensor) -> Tensor:
+        """Return the sum of each row's terms, [n]."""
+        return self.likelihood.log_prob(output, self.values)
+
+    def log_prob_by_beta(self, output: Tensor) -> Tensor:
+        """Return the sum of the terms that each beta governs, [n_betas]."""
+        n_betas = len(self.likelihood.betas(output.device))
+        terms = self.log_prob(output) if n_betas == 1 else self._log_probs(output)
+        return terms.reshape(-1, n_betas).sum(0, dtype=torch.float64)
+
+    def _log_probs(self, output: Tensor) -> Tensor:
+        """Return each target's term."""
+        return self.likelihood.log_probs(output, self.values)
+
+    def score(self, output: Tensor) -> Tensor:
+        return self.likelihood.score(output, self.values)
+
+    def hessian_sqrt(self, output: Tensor) -> HessianSqrt:
+        return self.likelihood.hessian_sqrt(output, self.values)
+
+    def directions(self, output: Tensor) -> Tensor:
+        """Return the directions [n, K, C] of a B that has the factor beta."""
+        root_betas = self.likelihood.betas(output.device).to(output).sqrt().expand(output.shape[1:]).flatten()
+        return self.hessian_sqrt(output).dense() * root_betas
+
+    def statistics(self, output: Tensor) -> LossStatistics:
+        return self.likelihood.statistics(output, self.values)
+
+    def error_per_beta(self, output: Tensor, index: int) -> Tensor:
+        return self.likelihood.error_per_beta(output, self.values, index)
+
+    @torch.enable_grad()
+    def gradient_sqrt(self, output: Tensor) -> HessianSqrt:
+        """Return B, where BB' is the outer product of each row's gradient of `error_per_beta`."""
+        output = output.detach().requires_grad_()
+        gradient = torch.autograd.grad(self.error_per_beta(output, 0), output)[0]
+        return HessianSqrt(gradient.flatten(1)[:, None])
+
+
+class WeightedTerms(Terms):
+    """The terms w ln p(y | output). The curvature of each is multiplied by its w too."""
+
+    def __init__(self, likelihood: "Likelihood", targets: Targets) -> None:
+        super().__init__(likelihood, targets.values)
+        self.targets = targets
+        self.weight = targets.weight
+
+    def _weighted(self, by_output: Tensor) -> Tensor:
+        """Multiply a tensor in the shape of the outputs by the weight of each output's target."""
+        return by_output if self.weight is None else by_output * self.likelihood.by_output(self.weight, by_output)
+
+    def _harmless(self, output: Tensor) -> Tensor:
+        """Return the output with 0 where its target is missing. An overflow there would make the sums NaN."""
+        if not self.targets._may_have_gaps:
+            return output
+        assert self.weight is not None
+        return output.where(self.likelihood.by_output(self.weight, output) > 0, 0)
+
+    def log_prob(self, output: Tensor) -> Tensor:
+        if needs_each_term(self.targets):
+            return self._log_probs(output).reshape(len(output), -1).sum(1)
+        return super().log_prob(self._harmless(output)) * weight_of(self.targets).reshape(len(output), -1)[:, 0]
+
+    def _log_probs(self, output: Tensor) -> Tensor:
+        terms = self._unweighted_log_probs(self._harmless(output))
+        return terms if self.weight is None else terms * self.weight
+
+    def _unweighted_log_probs(self, output: Tensor) -> Tensor:
+        return self.likelihood.log_probs(output, self.values)
+
+    def score(self, output: Tensor) -> Tensor:
+        return self._weighted(super().score(self._harmless(output)))
+
+    def hessian_sqrt(self, output: Tensor) -> HessianSqrt:
+        return self._scaled(super().hessian_sqrt(self._harmless(output)), self.weight, output)
+
+    def _scaled(self, hessian_sqrt: HessianSqrt, factor: Tensor | None, output: Tensor) -> HessianSqrt:
+        """Return the B whose BB' is `factor` times as large, for each target."""
+        if factor is None:
+            return hessian_sqrt
+        return hessian_sqrt.scaled(self.likelihood.by_output(factor.sqrt(), output).expand(output.shape).flatten(1))
+
+    def statistics(self, output: Tensor) -> LossStatistics:
+        if self.likelihood.has_beta or self.likelihood.needs_sigma:
+            return self.likelihood.weighted_statistics(self._harmless(output), self.values, weight_of(self.targets))
+        total = -self.log_prob(output).sum(dtype=torch.float64).reshape(1)
+        return LossStatistics(total, weight_of(self.targets).sum(dtype=torch.float64).reshape(1))
+
+    def error_per_beta(self, output: Tensor, index: int) -> Tensor:
+        return -self.log_prob_by_beta(output)[index] / self.likelihood.betas(output.device)[index]
+
+    def gradient_sqrt(self, output: Tensor) -> HessianSqrt:
+        # The gradient has the factor w, and the outer product of two copies of a row has it only once.
+        inverse = None if self.weight is None else self.weight.reciprocal().where(self.weight > 0, 0)
+        return self._scaled(super().gradient_sqrt(output), inverse, output)
+
+
+class MeasuredTerms(WeightedTerms):
+    """The terms of targets with a known sigma or a limit, and perhaps a weight.
+
+    A limit's term is the log probability of the tail beyond it. Its curvature is the observed one, since there is
+    no target to take an expectation over.
+    """
+
+    def __init__(self, likelihood: "Likelihood", targets: Targets) -> None:
+        super().__init__(likelihood, targets)
+        self._with_sigma = likelihood if targets.sigma is None else likelihood.with_sigma(targets.sigma)
+        self._censored = censored(targets)
+
+    def _log_tails(self, output: Tensor) -> Tensor:
+        """Return the term of each limit, and 0 for every other target."""
+        assert self._censored is not None
+        right = self.targets.right_censored
+        upper = torch.zeros_like(self._censored) if right is None else right
+        return self._with_sigma.log_tail(output, self.values, upper).where(self._censored, 0)
+
+    def _unweighted_log_probs(self, output: Tensor) -> Tensor:
+        terms = self._with_sigma.log_probs(output, self.values)
+        return terms if self._censored is None else self._log_tails(output).where(self._censored, terms)
+
+    def score(self, output: Tensor) -> Tensor:
+        if self._censored is None:
+            return self._weighted(self._with_sigma.score(self._harmless(output), self.values))
+        with torch.enable_grad():
+            output = output.detach().requires_grad_()
+            return torch.autograd.grad(self._log_probs(output).sum(), output)[0]
+
+    def hessian_sqrt(self, output: Tensor) -> HessianSqrt:
+        output = self._harmless(output)
+        if self.targets.sigma is None:
+            measured = self.likelihood.hessian_sqrt(output, self.values)
+        else:
+            measured = self.likelihood.hessian_sqrt_with_sigma(output, self.values, self.targets.sigma)
+        if self._censored is not None:
+            measured = self._with_limits(self._scaled(measured, (~self._censored).to(output), output), output)
+        return self._scaled(measured, self.weight, output)
+
+    def _with_limits(self, others: HessianSqrt, output: Tensor) -> HessianSqrt:
+        """Return the B of the limits together with that of the `others`. Negative curvature is clipped."""
+        betas = self.likelihood.betas(output.device)
+        if output.shape != self.values.shape:
+            _, hessians = derivatives(lambda variable: -self._log_tails(variable).sum(), output)
+            return matrix_sqrt(hessians / betas.to(output) + others.dense().mT @ others.dense())
+        with torch.enable_grad():
+            variable = output.detach().double().requires_grad_()
+            (gradient,) = torch.autograd.grad(self._log_tails(variable).sum(), variable, create_graph=True)
+            (second,) = torch.autograd.grad(gradient.sum(), variable)
+        return DiagonalSqrt((others.diagonal().view(output.shape) + (-second / betas).clamp(min=0)).sqrt().to(output))
+
+    def statistics(self, output: Tensor) -> LossStatistics:
+        """Return statistics that give the right error at the present beta. No sums would give it at any other."""
+        likelihood = self.likelihood
+        weight = weight_of(self.targets)
+        no_rows = assemble(self.values[:1], {"weight": torch.zeros_like(weight[:1])})
+        empty = WeightedTerms(likelihood, no_rows).statistics(output[:1])
+        count = weight.reshape(-1, len(empty.count)).sum(0, dtype=torch.float64)
+        statistics = replace(empty, count=count, chi_square=[self._chi_square(output)])
+        return likelihood.with_error(statistics, -self._log_probs(output).sum(dtype=torch.float64))
+
+    def _chi_square(self, output: Tensor) -> Tensor:
+        """Return the sum of the squared residuals in units of sigma, and their number, over the values with one."""
+        sigma = self.targets.sigma
+        if sigma is None or output.shape != self.values.shape:
+            return output.new_zeros(2, dtype=torch.float64)
+        counted = (sigma > 0) if self._censored is None else (sigma > 0) & ~self._censored
+        weight = weight_of(self.targets) * counted
+        squares = ((self.likelihood.on_output_scale(self.values) - output) / sigma).square().where(weight > 0, 0)
+        return torch.stack([weight * squares, weight]).flatten(1).sum(1, dtype=torch.float64)

@@ -1,0 +1,102 @@
+"""The log joint of a perceptron's hidden layers, with a linear output layer under Gaussian noise integrated out.
+
+The output layer's weights are the stiffest directions of the posterior, and they absorb most of what a small change
+in the hidden units does to the outputs. Without them, HMC can take far longer steps.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from laplacebnn.core.memory import batch_rows
+from laplacebnn.core.random import normal_like
+from laplacebnn.data.inputs import Inputs
+from laplacebnn.likelihoods.gaussian import Gaussian
+from laplacebnn.model.log_joint import LogJoint
+from laplacebnn.model.network_log_joint import NetworkLogJoint
+from laplacebnn.networks.perceptron import ForwardPass, Perceptron
+
+#: Beyond this many units under the output layer, the factorisation in each step costs more than it gains.
+MOST_FEATURES = 256
+
+
+class CollapsedLogJoint(LogJoint):
+    """ln p(y, hidden weights), which is the evidence of a linear model on the last hidden layer (PRML 3.86)."""
+
+    nonlinear = True
+
+    def __init__(self, whole: NetworkLogJoint, perceptron: Perceptron, head: nn.Linear, x: Inputs, y: Tensor) -> None:
+        self.model = whole.model
+        self.problem = whole.problem
+        self._perceptron = perceptron
+        self._x = x
+        self._y = y.double()
+        self._outputs = head.out_features
+        self._size = len(whole.start) - head.weight.numel() - head.out_features
+        self.start = whole.start[: self._size]
+        precision = self.model.prior_precision
+        self._hidden_alpha = precision[: self._size].to(self.start)
+        self._head_alpha = torch.cat([precision[self._size :][: head.in_features], precision[-1:]])
+        self._beta = float(self.model.betas)
+        count = y.numel()
+        log_priors = (self._hidden_alpha.double() / math.tau).log().sum() + self._outputs * self._head_alpha.log().sum()
+        self._constant = (float(log_priors) + count * math.log(self._beta / math.tau)) / 2
+
+    @classmethod
+    def of(cls, whole: LogJoint) -> "CollapsedLogJoint | None":
+        """Return the collapsed form of a log joint, or None if it has none."""
+        if type(whole) is not NetworkLogJoint or not whole.nonlinear:
+            return None
+        model = whole.model
+        problem = whole.problem
+        batch = problem.data.full_batch
+        if problem.perceptron is None or batch is None or not isinstance(batch.y, Tensor):
+            return None
+        head = problem.perceptron.layers[-1].module
+        if type(model.likelihood) is not Gaussian or len(model.betas) > 1 or model.offset(0 * whole.start).any():
+            return None
+        if not isinstance(head, nn.Linear) or head.in_features > MOST_FEATURES:
+            return None
+        is_free = [own.owners for own in problem.network.slices[-2:] if own.index is None]
+        if is_free != [((head, "weight"),), ((head, "bias"),)]:
+            return None
+        return (
+            cls(whole, problem.perceptron, head, batch.x, batch.y)
+            if len(batch.y) <= batch_rows(problem.row_numel, model.device)
+            else None
+        )
+
+    def _regress(self, points: Tensor) -> tuple[ForwardPass, Tensor, Tensor, Tensor]:
+        """Return the pass, its features [S, H + 1, n], and the output layer's Cholesky factor and mean."""
+        forward = self._perceptron(functional.pad(points, (0, self.model.dim - self._size)), self._x)
+        features = functional.pad(forward.last_layer()[1].mT.double(), (0, 0, 0, 1), value=1.0)
+        precision = torch.baddbmm(self._head_alpha.diag(), features, features.mT, alpha=self._beta)
+        lower, _ = torch.linalg.cholesky_ex(precision)  # it fails only on a path that has diverged, and is rejected
+        return forward, features, lower, torch.cholesky_solve(features @ (self._beta * self._y), lower)
+
+    def value_and_grad(self, points: Tensor, *, minibatch: bool = False) -> tuple[Tensor, Tensor]:
+        forward, features, lower, mean = self._regress(points)
+        residuals = self._y.T - mean.mT @ features
+        # The derivative by the features is beta (m r' - C A^-1 Phi').
+        inverse = torch.cholesky_inverse(lower)[:, :-1]
+        by_features = torch.baddbmm(
+            mean[:, :-1] @ residuals, inverse, features, beta=self._beta, alpha=-self._beta * self._outputs
+        )
+        gradient = forward.vjp_below_last_layer(by_features.mT.to(points)).addcmul_(
+            self._hidden_alpha, points, value=-1
+        )
+        squares = self._beta * residuals.square().sum((1, 2)) + mean.square().sum(2) @ self._head_alpha
+        squares += (points.square() * self._hidden_alpha).sum(1, dtype=torch.float64)
+        half_log_det = lower.diagonal(dim1=1, dim2=2).log().sum(1)
+        return self._constant - squares / 2 - self._outputs * half_log_det, gradient
+
+    def log_prob(self, points: Tensor, *, minibatch: bool = False) -> Tensor:
+        return self.value_and_grad(points)[0]
+
+    def complete(self, points: Tensor) -> Tensor:
+        """Return whole weight vectors, with each output layer drawn from its Gaussian given the hidden layers."""
+        _, _, lower, mean = self._regress(points)
+        head = (mean + torch.linalg.solve_triangular(lower.mT, normal_like(mean), upper=True)).to(points)
+        return torch.cat([points, head[:, :-1].mT.flatten(1), head[:, -1]], 1)

@@ -1,0 +1,1 @@
+"""A module or a formula as a function of one flat vector of weights."""

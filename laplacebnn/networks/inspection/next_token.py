@@ -1,0 +1,95 @@
+"""The check on a causal language model's labels.
+
+Such a model is often given its own tokens as labels, and shifts them inside its loss. A likelihood scores each label
+against the logits at the same position, so here the labels must come shifted.
+"""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from laplacebnn.core.errors import warn
+from laplacebnn.data.batch import Batch
+from laplacebnn.data.inputs import Inputs, tensors_of
+from laplacebnn.data.targets import values_of
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.categorical import Categorical
+from laplacebnn.networks.network import Network
+
+#: A network predicts the next token if its loss on that is under this share of a uniform guess's,
+_SHARE_OF_UNIFORM_LOSS = 0.75
+#: and is lower than its loss on the present token by this many nats.
+_MARGIN = 1.0
+
+
+@torch.no_grad()
+def check_labels_shifted(network: Network, weights: Tensor, likelihood: Likelihood, sample: Batch) -> None:
+    """Refuse labels that repeat the input tokens, if the network's own loss would shift them.
+
+    If it has no such loss, but plainly predicts the next token, warn. Anything else is taken for an autoencoder.
+    """
+    if not isinstance(likelihood, Categorical) or not _labels_repeat_inputs(sample, likelihood.ignore_index):
+        return
+    ignored = likelihood.ignore_index
+    advice = (
+        "The labels equal the input tokens, but the network predicts the next token, and each label is scored at its "
+        f"own position. Shift them: labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value={ignored})."
+    )
+    with network.use_weights(weights):
+        logits = network.run(sample.x)
+        if _own_loss_shifts(network, sample.x, logits):
+            raise ValueError(advice)
+    next_loss = _cross_entropy(logits[:, :-1], values_of(sample.y)[:, 1:], ignored)
+    present_loss = _cross_entropy(logits, values_of(sample.y), ignored)
+    if next_loss < _SHARE_OF_UNIFORM_LOSS * math.log(logits.shape[-1]) and next_loss < present_loss - _MARGIN:
+        warn(advice)
+
+
+def _labels_repeat_inputs(sample: Batch, ignored: int) -> bool:
+    """Return whether the counted labels [n, T] equal some input at their own positions, and not at the next ones."""
+    y = values_of(sample.y)
+    if y.ndim != 2:
+        return False
+    for tokens in tensors_of(sample.x):
+        if tokens.shape == y.shape and ((y == tokens) | (y == ignored)).all():
+            # On runs of one token, shifted labels look the same as unshifted ones.
+            is_shifted = ((y[:, :-1] == tokens[:, 1:]) | (y[:, :-1] == ignored)).all()
+            return not is_shifted
+    return False
+
+
+def _own_loss_shifts(network: Network, x: Inputs, logits: Tensor) -> bool:
+    """Return whether the loss that the module computes from `labels=` scores each label by the logits before it.
+
+    No logits come before the first label, so such a loss ignores it, whatever its reduction, smoothing or extra terms.
+    """
+    best = logits.argmax(-1)
+    worst = logits.argmin(-1)
+    loss = _own_loss(network, x, worst)
+    if loss is None or loss != _own_loss(network, x, torch.cat([best[:, :1], worst[:, 1:]], 1)):
+        return False
+    # An autoencoder may leave out the first token too, without a shift.
+    is_unshifted = math.isclose(loss, _cross_entropy(logits[:, 1:], worst[:, 1:], -1), rel_tol=1e-5)
+    return not is_unshifted and _own_loss(network, x, best.roll(1, 1)) != loss
+
+
+def _own_loss(network: Network, x: Inputs, labels: Tensor) -> float | None:
+    """Return the loss that the module gives when it is passed `labels=`, or None if it gives none."""
+    try:
+        result = network.call(x, labels=labels)
+    except Exception:  # a module may refuse the keyword in any way
+        return None
+    if isinstance(result, Mapping):
+        candidates = [result.get("loss")]
+    elif isinstance(result, tuple):
+        candidates = list(result)
+    else:
+        candidates = [getattr(result, "loss", result)]
+    return next((float(value) for value in candidates if isinstance(value, Tensor) and value.ndim == 0), None)
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor, ignored: int) -> float:
+    return float(functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), ignore_index=ignored))

@@ -1,0 +1,405 @@
+"""A private copy of the user's module, as a function of one flat vector of weights."""
+
+import copy
+import inspect
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.parallel import DistributedDataParallel
+
+from laplacebnn.core.checks import fixed_noise
+from laplacebnn.core.devices import copy_to_device
+from laplacebnn.core.memory import batch_rows
+from laplacebnn.core.random import redirected_if_random
+from laplacebnn.core.runtime import differentiable
+from laplacebnn.core.torch_compat import UnfusedWeightNorm, may_use_weight_norm, set_parameter
+from laplacebnn.data.graphs import Graph
+from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows
+from laplacebnn.networks.inspection.module_checks import check_module, is_quantised, quantised_hint
+
+# Running a network swaps weights into a module and switches global kernels, so only one thread may do so at a time.
+_LOCK = threading.RLock()
+#: Inputs of the form ``{FEATURES: tensor}`` skip the frozen layers and go straight to `Network.head`.
+FEATURES = "input of the head"
+
+
+@dataclass(frozen=True, eq=False)
+class ParameterSlice:
+    """One parameter tensor, and the place of its free entries in the flat vector of weights.
+
+    Attributes
+    ----------
+    names : tuple of str
+        Its names in `named_parameters()`. A tied parameter has several.
+    value : Tensor
+        The module's own tensor, which supplies the entries that are not free.
+    span : slice
+        Where its free entries are in the flat vector.
+    index : Tensor or None
+        Which entries of the flattened tensor are free. None means all of them.
+    owners : tuple of (module, str)
+        Each module that holds the parameter, with the name of the attribute.
+    """
+
+    names: tuple[str, ...]
+    value: Tensor
+    span: slice
+    index: Tensor | None
+    owners: tuple[tuple[nn.Module, str], ...]
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def layers(self) -> list[str]:
+        """The name of the layer that each of `names` belongs to."""
+        return [_layer_name(name) for name in self.names]
+
+    @property
+    def layer(self) -> str:
+        return _layer_name(self.name)
+
+    @property
+    def entries(self) -> Tensor:
+        """The indices of the free entries in the flattened tensor, even where all are free."""
+        return torch.arange(self.size, device=self.value.device) if self.index is None else self.index
+
+    @property
+    def size(self) -> int:
+        """The number of free entries."""
+        return self.span.stop - self.span.start
+
+    def expand(self, free: Tensor) -> Tensor:
+        """Return the whole parameter in its own shape, with `free` [size] as its free entries."""
+        whole = free if self.index is None else self.value.flatten().index_copy(0, self.index, free)
+        return whole.view(self.value.shape)
+
+    def select(self, whole: Tensor) -> Tensor:
+        """Return the free entries [size] of a tensor that has the parameter's shape."""
+        return whole.flatten() if self.index is None else whole.flatten()[self.index]
+
+
+def _layer_name(parameter_name: str) -> str:
+    """Return the name of a parameter's module. A parametrisation counts as part of the module that it is on."""
+    path = parameter_name.split(".")[:-1]
+    if "parametrizations" in path:
+        path = path[: path.index("parametrizations")]
+    return ".".join(path)
+
+
+def copy_module(module: nn.Module, device: torch.device | None = None) -> nn.Module:
+    """Return a deep copy of the module, on `device` if one is given, without any data-parallel wrapper."""
+    while isinstance(module, DistributedDataParallel | nn.DataParallel):
+        module = module.module
+    # The older weight_norm and spectral_norm keep a tensor with a graph, which deepcopy refuses.
+    copies = {
+        id(value): value.detach().to(device, copy=True)
+        for submodule in module.modules()
+        for value in vars(submodule).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    with _LOCK, differentiable():
+        new = copy.deepcopy(module, copies) if device is None else copy_to_device(module, device, copies)
+        # A scripted module copies itself by `clone`, which leaves the copy in the graph and on the old device.
+        for parameter in new.parameters():
+            if not parameter.is_leaf:
+                parameter.detach_().requires_grad_()
+        return new if device is None else new.to(device)
+
+
+class Network:
+    """A module in eval mode, as a function of a flat vector [P] of its free weights.
+
+    Parameters
+    ----------
+    module : torch.nn.Module
+        A copy of the user's module. The network keeps it and changes it.
+    free : mapping, optional
+        For each free parameter's name, the flat indices of its free entries, or None for all of them.
+        By default every parameter that requires grad is free.
+
+    Attributes
+    ----------
+    slices : list of ParameterSlice
+        The free parameters, in the order of the flat vector.
+    size : int
+        The number of free weights, P.
+    trainable : list of str
+        The names of the parameters that required grad in the user's module.
+    class_dim : int
+        The axis of the module's output that is moved to the end.
+    rows_interact : bool
+        Whether a row's output depends on the other rows, so that the user's batches must stay whole.
+    """
+
+    is_formula = False
+    rows_interact = False
+
+    def __init__(self, module: nn.Module, free: Mapping[str, Tensor | None] | None = None) -> None:
+        check_module(module)
+        parameters = dict(module.named_parameters())
+        self.trainable = [name for name, value in parameters.items() if value.requires_grad]
+        if free is None:
+            free = dict.fromkeys(self.trainable)
+        if not free:
+            raise ValueError(
+                f"No parameter of the network requires grad, so there is nothing to infer.{quantised_hint(module)}"
+            )
+        dtypes = {value.dtype for value in parameters.values() if value.is_floating_point() and not is_quantised(value)}
+        self.dtype = reduce(torch.promote_types, dtypes, torch.float32)
+        self.module = module.eval()
+        for value in parameters.values():  # a TorchScript module has no `requires_grad_` of its own
+            value.requires_grad_(False)
+            value.grad = None
+        if dtypes != {self.dtype}:
+            self.module.to(self.dtype)
+        self.slices = _find_slices(self.module, free)
+        self.size = self.slices[-1].span.stop
+        self.class_dim = -1
+        self._has_recurrence = any(isinstance(submodule, nn.RNNBase) for submodule in module.modules())
+        self._has_attention = any(isinstance(submodule, nn.MultiheadAttention) for submodule in module.modules())
+        self._has_weight_norm = may_use_weight_norm(module)
+        self._has_sparse_embedding = bool(_sparse_embeddings(module))
+        # Whether the forward pass calls autograd, and leaves it to its caller to turn that on. `call` finds out.
+        self._needs_autograd = False
+
+    def with_classes_last(self, class_dim: int) -> "Network":
+        """Return a network that shares this module, and moves the axis `class_dim` of its output to the end."""
+        network = copy.copy(self)
+        network.class_dim = class_dim
+        return network
+
+    def with_free(self, free: Mapping[str, Tensor | None]) -> "Network":
+        """Return a network that shares this module, with these entries free and the rest at the module's values."""
+        network = copy.copy(self)
+        with _LOCK:
+            network.slices = _find_slices(self.module, free)
+        network.size = network.slices[-1].span.stop
+        return network
+
+    def for_inputs(self, weights: Tensor, x: Inputs) -> "Network":
+        """Return a network that shares this module, and suits these training inputs."""
+        if isinstance(x, Graph) == self.rows_interact:
+            return self
+        network = copy.copy(self)
+        network.rows_interact = isinstance(x, Graph)
+        return network
+
+    def batch_rows(self, row_numel: float) -> int:
+        """Return the rows for one pass. Each pass reads all the module's weights, so a batch may be half their size."""
+        return max(batch_rows(row_numel, self.device), int(self.module_size / 2 // row_numel))
+
+    @property
+    def module_size(self) -> int:
+        """The number of the module's weights, whether free or not."""
+        return sum(parameter.numel() for parameter in self.module.parameters())
+
+    @property
+    def name(self) -> str:
+        return type(self.module).__name__
+
+    @property
+    def device(self) -> torch.device:
+        return self.slices[0].value.device
+
+    @property
+    def head(self) -> nn.Module:
+        """The module that holds the first free parameter. It is the last layer, if only that layer is free."""
+        module, _ = self.slices[0].owners[0]
+        return module
+
+    def copies_on(self, device: torch.device) -> dict[int, Any]:
+        """Copy the module to `device`. Return each submodule and parameter of the copy, by the id of its original."""
+        old = self.module
+        new = copy_module(old, device)
+        pairs = (*zip(old.modules(), new.modules()), *zip(old.parameters(), new.parameters()))
+        return {id(original): duplicate for original, duplicate in pairs}
+
+    def starting_weights(self) -> Tensor:
+        """Return the module's own values of the free weights, [P]."""
+        return torch.cat([parameter.select(parameter.value) for parameter in self.slices])
+
+    def to_module(self, weights: Tensor) -> nn.Module:
+        """Return a copy of the module that holds `weights` [P], and requires grad where the user's module did."""
+        module = copy_module(self.module)
+        tensors = dict(module.named_parameters())
+        for parameter in self.slices:
+            tensors[parameter.name].copy_(parameter.expand(weights[parameter.span]))
+        for name in self.trainable:
+            tensors[name].requires_grad_(True)
+        return module
+
+    def split(self, weights: Tensor) -> tuple[Tensor, ...]:
+        """Split `weights` [P] into one flat piece for each free parameter, in the network's dtype."""
+        return weights.to(self.dtype).split_with_sizes([parameter.size for parameter in self.slices])
+
+    @contextmanager
+    def use_weights(self, pieces: Tensor | list[Tensor], *, plain_kernels: bool = False) -> Iterator[None]:
+        """Put weights into the module until the context ends.
+
+        Unlike `functional_call`, the context can cover the backward pass, in which a checkpointed block reads
+        its weights again.
+
+        Parameters
+        ----------
+        pieces : Tensor [P], or list of Tensor
+            The flat vector, or one flat piece for each free parameter.
+        plain_kernels : bool
+            Whether to use only kernels that work under vmap and have second derivatives.
+        """
+        with _LOCK, ExitStack() as stack:
+            self._choose_kernels(stack, plain_kernels)
+            values = self.split(pieces) if isinstance(pieces, Tensor) else pieces
+            try:
+                for parameter, value in zip(self.slices, values):
+                    _assign(parameter, parameter.expand(value))
+                yield
+            finally:
+                for parameter in self.slices:
+                    _assign(parameter, parameter.value)
+
+    def _choose_kernels(self, stack: ExitStack, plain_kernels: bool) -> None:
+        """Turn off the fused kernels that would fail or give wrong results, until `stack` closes."""
+        if plain_kernels:
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if plain_kernels and self._has_weight_norm:
+            stack.enter_context(UnfusedWeightNorm())
+        if self._has_attention:
+            # The fused path runs only without gradients, and gives other values at padded positions.
+            stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)
+        if self._has_recurrence:
+            # The fused recurrent kernels have no backward pass in eval mode, or no second derivative.
+            for backend in (torch.backends.cudnn, torch.backends.mkldnn):
+                stack.callback(setattr, backend, "enabled", backend.enabled)
+                backend.enabled = False  # type: ignore[attr-defined]
+        if self._has_sparse_embedding:
+            # A sparse gradient cannot flow back into the flat vector. The dense one has the same values.
+            for embedding in _sparse_embeddings(self.module):
+                stack.callback(setattr, embedding, "sparse", True)
+                embedding.sparse = False
+
+    def run(self, x: Inputs) -> Tensor:
+        """Return the output [rows, ...], with at least two axes, at the weights that `use_weights` has set."""
+        rows = count_rows(x)
+        if rows == 1 and not isinstance(x, Graph):
+            # Run the row twice, because a `.squeeze()` in the module would drop the axis of a single row.
+            return self.run(take_rows(x, [0, 0]))[:1]
+        output = self.run_raw(x)
+        if (
+            isinstance(x, Graph) and rows in (0, 1) and output.ndim < 2
+        ):  # its rows are not yet known, or it is one graph
+            return output.reshape(rows or -1, -1 if rows else 1)
+        if output.ndim == 0 or (len(output) != rows and rows):
+            raise ValueError(f"The network must return one row per example, but gave {tuple(output.shape)}.")
+        return output.unsqueeze(1) if output.ndim == 1 else output
+
+    def run_raw(self, x: Inputs) -> Tensor:
+        """Return the module's output tensor, with the classes last, and with no check or repair of its shape."""
+        with redirected_if_random(self.module, self.module):
+            output = self.call(x)
+        if not isinstance(output, Tensor):
+            output = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+        if not isinstance(output, Tensor):
+            raise TypeError("The network must return a tensor, or an object with `.logits`.")
+        if output.requires_grad and not torch.is_grad_enabled():
+            output = output.detach()  # the forward pass turned autograd on for a derivative of its own
+        if self.class_dim == -1 or output.ndim < 3:
+            return output
+        return output.movedim(self.class_dim, -1)
+
+    def call(self, x: Inputs, **keywords: Tensor) -> Any:
+        """Return whatever the module returns for `x`, with any further keyword arguments.
+
+        A forward pass that fails for want of a graph is run with autograd on, and on inputs that require grad.
+        """
+        if not self._needs_autograd:
+            try:
+                return self._forward(map_inputs(Tensor.clone, x), keywords)  # the module may work in place
+            except (RuntimeError, ValueError, AssertionError) as error:
+                if not re.search("requires?[ _]grad", str(error)):
+                    raise
+        x = map_inputs(lambda tensor: tensor.clone().requires_grad_(tensor.is_floating_point()), x)
+        with torch.enable_grad():
+            output = self._forward(x, keywords)
+        self._needs_autograd = True
+        return output
+
+    def _forward(self, x: Inputs, keywords: dict[str, Tensor]) -> Any:
+        if isinstance(x, Graph):
+            return x.passed_to(self.module, **keywords)
+        if isinstance(x, dict) and FEATURES in x:
+            return self.head(x[FEATURES])
+        if isinstance(x, dict) and self._forward_accepts(**x):
+            return self.module(**x, **keywords)
+        if isinstance(x, tuple) and self._forward_accepts(*x):
+            return self.module(*x, **keywords)
+        return self.module(x, **keywords)
+
+    def _forward_accepts(self, /, *args: Any, **kwargs: Any) -> bool:
+        try:
+            inspect.signature(self.module.forward).bind(*args, **kwargs)
+        except TypeError:
+            return False
+        return True
+
+    def __call__(self, weights: Tensor, x: Inputs) -> Tensor:
+        """Return the output [rows, ...] at `weights` [P]."""
+        with self.use_weights(weights):
+            return self.run(x)
+
+
+def has_user_classes(module: nn.Module) -> bool:
+    """Return whether the module is, or contains, a module of a class that is neither torch's nor the library's."""
+    return not all(
+        type(submodule).__module__.startswith(("torch.nn.", "laplacebnn.")) for submodule in module.modules()
+    )
+
+
+def without_zero_parameters(network: Network, weights: Tensor) -> Tensor:
+    """Return the weights, with noise in place of any parameter that is all zeros.
+
+    Half of a new adapter is zero, for example. That cuts off the layers before it, and so would hide them from a check.
+    """
+    pieces = []
+    for piece in network.split(weights):
+        pieces.append(piece if piece.any() else fixed_noise(piece, len(piece)) / len(piece) ** 0.5)
+    return torch.cat(pieces)
+
+
+def _sparse_embeddings(module: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
+    return [layer for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse]
+
+
+def _assign(parameter: ParameterSlice, value: Tensor) -> None:
+    for owner, attribute in parameter.owners:
+        set_parameter(owner, attribute, value)
+
+
+def _find_slices(module: nn.Module, free: Mapping[str, Tensor | None]) -> list[ParameterSlice]:
+    """Lay out the free parameters in one flat vector, in the order of `named_parameters()`."""
+    names_of: dict[nn.Parameter, list[str]] = {}
+    for name, value in module.named_parameters(remove_duplicate=False):
+        names_of.setdefault(value, []).append(name)
+    submodules = dict(module.named_modules(remove_duplicate=False))
+    slices = []
+    start = 0
+    for value, names in names_of.items():
+        if names[0] not in free:
+            continue
+        index = free[names[0]]
+        stop = start + (value.numel() if index is None else len(index))
+        paths = [name.rpartition(".") for name in names]
+        owners = dict.fromkeys((submodules[path], attribute) for path, _, attribute in paths)
+        slices.append(ParameterSlice(tuple(names), value, slice(start, stop), index, tuple(owners)))
+        start = stop
+    return slices

@@ -1,0 +1,1 @@
+"""The prior over the weights: Gaussian groups, named priors, and their product."""
