@@ -18,7 +18,7 @@ from laplacebnn.data.base import BaseData
 from laplacebnn.data.dataset import Data
 from laplacebnn.data.distributed import synchronized
 from laplacebnn.data.inputs import class_indices, is_array, row_size
-from laplacebnn.data.targets import Targets, Y, as_targets, is_measured, row_weights, values_of, weight_of
+from laplacebnn.data.targets import Targets, as_targets
 from laplacebnn.fitting import fit
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.model.distributed import read_problem
@@ -56,7 +56,7 @@ def _with_class_indices(data: Any, estimators: list[Any]) -> Any:
         raise TypeError("To compare a classifier, data must be a pair (X, y).")
     x, y = data
     if isinstance(y, Targets):
-        indices = class_indices(y.values.where(weight_of(y) > 0, y.values[weight_of(y) > 0][0]), classes.pop())
+        indices = class_indices(y.values.where(y.entry_weights > 0, y.values[y.entry_weights > 0][0]), classes.pop())
         return x, Targets(indices, weight=y.weight)
     return x, class_indices(y, classes.pop())
 
@@ -91,15 +91,15 @@ def _check_one_task(tasks: Mapping[str, str]) -> None:
         raise ValueError(f"The posteriors are of different tasks: {each}. Compare those of one task.")
 
 
-def _batch_predictions(predictive: Predictive, y: Y) -> Predictions:
-    predictions = {"log_prob": predictive.log_prob(y), "row_weight": row_weights(y).double()}
+def _batch_predictions(predictive: Predictive, y: Targets) -> Predictions:
+    predictions = {"log_prob": predictive.log_prob(y), "row_weight": y.row_weights.double()}
     if predictive._likelihood.is_classification:
         predictions["probs"], predictions["labels"], predictions["weight"] = labelled_probs(predictive, y)
     else:
         predictions["covered"], predictions["weight"] = coverage(predictive, y, 0.95)
         y = predictive._read(y)
-        predictions["y"] = values_of(y).flatten()
-        predictions["measured"] = predictions["weight"] * is_measured(y).flatten()
+        predictions["y"] = y.values.flatten()
+        predictions["measured"] = predictions["weight"] * y.is_measured.flatten()
         predictions["mean"] = predictive.mean.flatten()
         predictions["variance"] = predictive.variance.flatten()
     return {name: value.detach().cpu() for name, value in predictions.items()}

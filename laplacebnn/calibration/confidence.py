@@ -9,7 +9,6 @@ from torch import Tensor
 
 from laplacebnn.core.errors import TooLargeError
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.data.targets import weight_of
 from laplacebnn.likelihoods.categorical import MOST_PAIRED_CLASSES, rivals
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration, HeldOut, calibrated
 from laplacebnn.model.problem import Problem
@@ -37,7 +36,7 @@ def match_confidence(quadratic: LocalQuadratic, problem: Problem, tolerance: flo
     """
     rows = _affordable_rows(quadratic, problem)
     batches = _predict(quadratic, problem, rows) if rows else []
-    if sum(float(weight_of(y).sum()) for _, y in batches) < LEAST_LABELS:
+    if sum(float(y.entry_weights.sum()) for _, y in batches) < LEAST_LABELS:
         return UNCALIBRATED
     likelihood = quadratic.model.likelihood
     own = [HeldOut(likelihood.predictive(mixture.means, None), y) for mixture, y in batches]

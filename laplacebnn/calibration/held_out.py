@@ -10,11 +10,9 @@ from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch
-from laplacebnn.data.targets import at_most_once, values_of
 from laplacebnn.likelihoods.general.calibration import Calibration, HeldOut
 from laplacebnn.likelihoods.general.hessian_sqrt import hessian_blocks
 from laplacebnn.likelihoods.general.mixture import OutputMixture
-from laplacebnn.likelihoods.general.reestimation import in_float64
 from laplacebnn.likelihoods.general.terms import Terms, terms_of
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.prediction.linearised import covariance_numel, linearised_mixture
@@ -56,8 +54,8 @@ def leave_one_out_mixture(quadratic: LocalQuadratic, batch: Batch, all_copies: b
     likelihood = mixture.likelihood
     output = mixture.means[0].double()
     covariance = mixture.covariances[0].double()
-    likelihood.check_shapes(output, values_of(batch.y))
-    terms = terms_of(likelihood, in_float64(batch.y if all_copies else at_most_once(batch.y)))
+    likelihood.check_shapes(output, batch.y.values)
+    terms = terms_of(likelihood, (batch.y if all_copies else batch.y.at_most_once()).cast(torch.float64))
     # Any other A does not hold L in full, so taking L out could leave a negative precision.
     if quadratic.curvature.is_full and quadratic.curvature_type.is_ggn:
         covariance = _without_own_row(quadratic, output, covariance, terms, JITTERS if all_copies else JITTERS[:1])

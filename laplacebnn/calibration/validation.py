@@ -12,7 +12,7 @@ from laplacebnn.core.memory import check_memory, memory_limit
 from laplacebnn.curvature.jacobians.blocks import Jacobian
 from laplacebnn.curvature.jacobians.products import ProductJacobian
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.data.targets import Y, values_of
+from laplacebnn.data.targets import Targets
 from laplacebnn.evidence.loop import Step
 from laplacebnn.likelihoods.general.calibration import Calibration, HeldOut, held_out_loss, minimize_on_log_scale
 from laplacebnn.model.distributed import read_problem
@@ -60,11 +60,11 @@ class ValidationSet:
         has_room = self._by_products or rows * row_bytes < min(memory_limit(model.device) / 4, 2e9)
         self._kept = list(self._jacobians()) if has_room else None
 
-    def _jacobians(self) -> Iterable[tuple[Tensor, Jacobian | ProductJacobian, Y]]:
+    def _jacobians(self) -> Iterable[tuple[Tensor, Jacobian | ProductJacobian, Targets]]:
         """Yield each batch's output, Jacobian and targets."""
         for batch in self._problem.data.batches(self._batch_rows):
             output, jacobian = linearise(self._quadratic, batch.x, self._by_products)
-            self._model.likelihood.check_shapes(output, values_of(batch.y))
+            self._model.likelihood.check_shapes(output, batch.y.values)
             yield output, jacobian, batch.y
 
     @torch.no_grad()

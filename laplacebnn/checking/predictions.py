@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from laplacebnn.checking.report import Report
-from laplacebnn.data.targets import row_weights, weight_of
 from laplacebnn.diagnostics.underfitting import CHANCE_NATS, MAX_LOSS, loss_beyond_chance, mode_weights
 from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.likelihoods.general.terms import terms_of
@@ -33,10 +32,10 @@ def check_predictions(posterior: Any, problem: Problem) -> Report:
     for batch in batches:
         at_mode = terms_of(model.likelihood, batch.y).log_prob(problem.output_at(model.likelihood, mode, batch)).sum()
         predicted = (
-            posterior.predictive(batch.x, progress=False).log_prob(batch.y).double() @ row_weights(batch.y).double()
+            posterior.predictive(batch.x, progress=False).log_prob(batch.y).double() @ batch.y.row_weights.double()
         )
         loss += float(at_mode - predicted)
-        count += float(weight_of(batch.y).sum())
+        count += float(batch.y.entry_weights.sum())
     found = f"Its predictions of the training rows trail the mode's by {loss / count:.2f} nats a target"
     fails = loss > max(MAX_LOSS * count, CHANCE_NATS)
     if fails and is_laplace:

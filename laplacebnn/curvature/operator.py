@@ -18,7 +18,6 @@ from laplacebnn.curvature.products import check_second_derivatives, curvature_pr
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.types import CurvatureType, SampledFisher
 from laplacebnn.data.batch import Batch
-from laplacebnn.data.targets import Targets, row_weights, values_of
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.model import Model
@@ -116,7 +115,7 @@ class CurvatureOperator:
     def expected_rows(self) -> int | None:
         """The number of training rows, or None where counting would use them up."""
         if self.problem.network.rows_interact and not self.problem.data.one_shot:
-            return int(self.problem.sum(lambda batch: [(row_weights(batch.y) > 0).sum()])[0])  # the others are skipped
+            return int(self.problem.sum(lambda batch: [(batch.y.row_weights > 0).sum()])[0])  # the others are skipped
         return self.problem.data.expected_rows
 
     @property
@@ -144,7 +143,7 @@ class CurvatureOperator:
         per_direction = numel.per_direction + (numel.diagonal_workspace if dense_blocks else 0)
         needed = 16 * (numel.inputs + self.n_directions * per_direction)
         if network.rows_interact:
-            needed *= int((row_weights(self.problem.example_batch.y) > 0).sum())
+            needed *= int((self.problem.example_batch.y.row_weights > 0).sum())
             what = f"The Jacobian of a batch whose rows affect each other, by {network.size:,} weights,"
             remedy = "Pass smaller batches, or restrict the model to fewer weights."
         check_memory(needed, network.device, what, remedy)
@@ -167,18 +166,18 @@ class CurvatureOperator:
             terms = terms_of(likelihood, batch.y)
 
             def hessian_sqrt(output: Tensor) -> HessianSqrt:
-                likelihood.check_shapes(output, values_of(batch.y))
+                likelihood.check_shapes(output, batch.y.values)
                 return self.curvature_type.hessian_sqrt(terms, output)
 
             if self.problem.network.rows_interact:  # each row takes passes of its own, so the masked ones are skipped
-                counted = row_weights(batch.y).nonzero()[:, 0]
+                counted = batch.y.row_weights.nonzero()[:, 0]
                 output, jacobian = self.jacobians(
                     weights, batch.x, hessian_sqrt, rows=counted if len(counted) else None
                 )
                 return [terms.statistics(output), *term(jacobian)]
             output, jacobian = self.jacobians(weights, batch.x, hessian_sqrt)
-            if isinstance(batch.y, Targets) and batch.y.weight is not None:
-                weight = row_weights(batch.y).repeat_interleave(jacobian.rows // len(output))
+            if batch.y.weight is not None:
+                weight = batch.y.row_weights.repeat_interleave(jacobian.rows // len(output))
                 jacobian = replace(jacobian, row_weights=weight)
             return [terms.statistics(output), *term(jacobian)]
 

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from laplacebnn.core.checks import fixed_direction
 from laplacebnn.data.inputs import Inputs, map_inputs, take_rows, tensors_of
-from laplacebnn.data.targets import Targets, Y, given_fields, join, values_of
+from laplacebnn.data.targets import Targets, join
 
 
 class Batch(NamedTuple):
     """Inputs and targets, with one row per example."""
 
     x: Inputs
-    y: Y
+    y: Targets
 
     def take(self, rows: slice | Tensor) -> "Batch":
         """Return the rows that a slice or an index tensor selects."""
@@ -23,8 +23,7 @@ class Batch(NamedTuple):
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         """Every input tensor, followed by the targets and by what is known of them."""
-        known = given_fields(self.y).values() if isinstance(self.y, Targets) else ()
-        return (*tensors_of(self.x), values_of(self.y), *known)
+        return (*tensors_of(self.x), self.y.values, *self.y.options.values())
 
 
 def concatenate(batches: list[Batch]) -> Batch:
@@ -37,13 +36,13 @@ def concatenate(batches: list[Batch]) -> Batch:
 
 def row_shapes(batch: Batch) -> list[torch.Size]:
     """Return the shape of one row of each tensor. Batches can be joined only if these are equal."""
-    return [tensor.shape[1:] for tensor in (*tensors_of(batch.x), values_of(batch.y))]
+    return [tensor.shape[1:] for tensor in (*tensors_of(batch.x), batch.y.values)]
 
 
 def content_hash(batch: Batch) -> Tensor:
     """Return a number in [0, 1) for each row, which looks random and depends only on the row's inputs and values."""
     key = torch.zeros(len(batch.y), dtype=torch.float64, device=batch.y.device)
-    for tensor in (*tensors_of(batch.x), values_of(batch.y)):
+    for tensor in (*tensors_of(batch.x), batch.y.values):
         rows = tensor.reshape(len(key), -1).double()
         key = 3**0.5 * key + rows @ fixed_direction(rows[0])
     return (1e4 * key.asinh()).remainder(1)

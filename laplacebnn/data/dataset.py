@@ -18,7 +18,7 @@ from laplacebnn.data.graphs import Graph, is_geometric, own_targets
 from laplacebnn.data.inputs import byte_size, column_names, is_array, map_inputs, row_size
 from laplacebnn.data.loaders import as_batch, is_empty, is_xy_pair, split_batch
 from laplacebnn.data.sampling import as_loader, one_pass
-from laplacebnn.data.targets import Targets, entrywise, given_fields, mapped, values_of, weight_of
+from laplacebnn.data.targets import Targets
 from laplacebnn.data.weights import WeightTally
 
 #: Data up to this size is copied into memory.
@@ -224,7 +224,7 @@ class Data(BaseData):
         if total_bytes > MAX_CACHED_BYTES:
             return self
         if self.keeps_batches or any(row_shapes(batch) != row_shapes(batches[0]) for batch in batches):
-            return self._with_cache([Batch(map_inputs(Tensor.clone, x), mapped(Tensor.clone, y)) for x, y in batches])
+            return self._with_cache([Batch(map_inputs(Tensor.clone, x), y.map(Tensor.clone)) for x, y in batches])
         table = concatenate(batches)
         order = _content_order(table) if ordered else torch.arange(len(table.y), device=table.y.device)
         # Indexing by a tensor copies, so the cache never shares the user's memory.
@@ -268,8 +268,8 @@ def _content_order(table: Batch) -> Tensor:
 
     It ignores the targets' signs, so that a fit to -y can mirror the fit to y exactly.
     """
-    sizes = values_of(table.y).double().abs()
-    if isinstance(table.y, Targets):
+    sizes = table.y.values.double().abs()
+    if table.y.options:
         # Rows may differ only in what is known of them. A missing value holds an arbitrary placeholder.
-        sizes = torch.stack([sizes * weight_of(table.y), *given_fields(entrywise(table.y)).values()], 1)
-    return content_hash(table._replace(y=sizes)).argsort(stable=True)
+        sizes = torch.stack([sizes * table.y.entry_weights, *table.y.entrywise().options.values()], 1)
+    return content_hash(table._replace(y=Targets.unchecked(sizes))).argsort(stable=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from laplacebnn.core.errors import warn
-from laplacebnn.data.targets import Targets, Y, row_weights
+from laplacebnn.data.targets import Targets
 
 #: Weights with a mean below this were probably normalised, or meant as precisions.
 SMALL_MEAN_WEIGHT = 0.25
@@ -17,12 +17,12 @@ class WeightTally:
     total: float = 0.0
     rows: int = 0
 
-    def add(self, y: Y) -> None:
-        if not isinstance(y, Targets) or y.weight is None:
+    def add(self, y: Targets) -> None:
+        if y.weight is None:
             self.total += len(y)
             self.rows += len(y)
             return
-        weights = row_weights(y)
+        weights = y.row_weights
         self.total += float(weights.sum())
         self.rows += int(weights.count_nonzero())
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from laplacebnn.core.errors import FitWarning, warn
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch, content_hash
-from laplacebnn.data.targets import is_measured, values_of
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.data_checks import FAR_FROM_UNIT, RESIDUAL_ROWS
 from laplacebnn.model.problem import Problem
@@ -49,14 +48,14 @@ def check_residuals(problem: Problem, quadratic: LocalQuadratic, fixed: tuple[st
     if not model.likelihood.has_beta:
         return
     # The other checks take each row once, and only the rows whose values were all measured.
-    whole = is_measured(batch.y).all(1)
-    y = model.likelihood.on_output_scale(values_of(batch.y))[whole]
+    whole = batch.y.is_measured.all(1)
+    y = model.likelihood.on_output_scale(batch.y.values)[whole]
     output = output[whole]
     if chose_prior_and_weights and not problem.linear:
         check_signal(output, y)
     if "beta" not in fixed and quadratic.statistics.hold_at_any_beta:
         residuals = (y - output).double()
-        if isinstance(batch.y, Tensor) and not problem.network.rows_interact:
+        if not batch.y.options and not problem.network.rows_interact:
             _check_repeats(batch)
         if len(model.betas) == 1:
             _check_noise_by_output(residuals, gamma_share(quadratic))
@@ -168,7 +167,7 @@ def _check_repeats(batch: Batch) -> None:
     rows = len(batch.y)
     hashes = content_hash(batch)  # those of a sample from many rows are all small
     distinct = len((1e6 * hashes / hashes.max()).round().unique())
-    distinct_inputs = len((1e6 * content_hash(batch._replace(y=0 * values_of(batch.y)))).round().unique())
+    distinct_inputs = len((1e6 * content_hash(batch._replace(y=batch.y.map(torch.zeros_like)))).round().unique())
     if 10 <= distinct < 0.6 * rows and distinct < 1.1 * distinct_inputs:
         warn(
             f"Each row appears about {rows / distinct:.1f} times with the very same target. Copies count as "

@@ -16,7 +16,7 @@ from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.saving.estimator_state import StatefulEstimator
 from laplacebnn.core.saving.serialize import State, UserCode, restore
 from laplacebnn.data.inputs import column_names
-from laplacebnn.data.targets import Y, row_weights
+from laplacebnn.data.targets import Targets
 from laplacebnn.data.weights import ALL_ZERO
 from laplacebnn.estimators.columns import NumberColumn
 from laplacebnn.estimators.deep import DeepMembers
@@ -90,15 +90,15 @@ class Committee(StatefulEstimator, BaseEstimator):
 
     @differentiable()
     @on_cpu()
-    def _fit_committee(self, table: list[Values], y: Y, scales: Callable[[Y], Sequence[Scale]]) -> None:
+    def _fit_committee(self, table: list[Values], y: Targets, scales: Callable[[Targets], Sequence[Scale]]) -> None:
         """Fit to the rows that have any weight. `scales` gives the scales that may be tried for their targets."""
         if len(y) != len(table[0].array):
             raise ValueError(f"X and y have inconsistent numbers of samples: {len(table[0].array)} and {len(y)} rows.")
-        kept = row_weights(y).nonzero()[:, 0]
+        kept = y.row_weights.nonzero()[:, 0]
         if not len(kept):
             raise ValueError(f"{ALL_ZERO} All sample weights are zero.")
         y = y[kept]
-        self._encoder, x = Encoder.fit([values.rows(kept.numpy()) for values in table], row_weights(y))
+        self._encoder, x = Encoder.fit([values.rows(kept.numpy()) for values in table], y.row_weights)
         rows = distinct_rows(x, y, is_discrete=not scales(y)[0].has_noise)
         stacker = Stacker(rows, self, check_random_state(self.random_state))
         self._scale = stacker.choose_scale(scales(rows.y))

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from laplacebnn.core.random import integers, normal
 from laplacebnn.core.saving.serialize import State
-from laplacebnn.data.targets import is_measured, row_weights, values_of
 from laplacebnn.estimators.deep_network import MEMBERS, DeepNetworks
 from laplacebnn.estimators.deep_training import Folds, train
 from laplacebnn.estimators.relevance import Effects, shuffle_effects
@@ -99,7 +98,7 @@ class DeepMembers:
             factor = 1 - _chance_share(output, held_out, folds.training_weight[:, scored] > 0)
             spread = members.calibration.spread * factor**NARROWING
             members = replace(members, calibration=replace(members.calibration, spread=spread))
-            log_densities -= is_measured(held_out.y).sum(1) * math.log(factor) / 2
+            log_densities -= held_out.y.is_measured.sum(1) * math.log(factor) / 2
         return members, log_densities
 
     def _least_loss(self, output: Tensor, variance: Tensor, held_out: Rows) -> float:
@@ -209,12 +208,12 @@ class DeepMembers:
 def _chance_share(output: Tensor, rows: Rows, trained: Tensor) -> float:
     """Return the share of a member's squared error that is variance between members, on rows that they `trained` on."""
     mean, log_std = output.chunk(2, -1)
-    counts = trained[..., None] * is_measured(rows.y) / trained.sum(0)[:, None]
-    residuals = (values_of(rows.y) - mean) / noise_std(log_std).mean(0)
+    counts = trained[..., None] * rows.y.is_measured / trained.sum(0)[:, None]
+    residuals = (rows.y.values - mean) / noise_std(log_std).mean(0)
     squares = (counts * residuals.square()).sum(0)
     between = (squares - (counts * residuals).sum(0).square()) * (MEMBERS - 1) / (MEMBERS - 2)
     # An outlier is the same for all members, and would swamp the sums.
-    weight = row_weights(rows.y)[:, None] / (squares + 4 * squares[squares > 0].median())
+    weight = rows.y.row_weights[:, None] / (squares + 4 * squares[squares > 0].median())
     return float(((weight * between).sum() / (weight * squares).sum()).nan_to_num(0).clamp(max=MOST_CHANCE))
 
 
@@ -226,7 +225,7 @@ def _last_layer_roots(networks: DeepNetworks, rows: Rows, scale: Scale, folds: F
     """Return `DeepMembers.roots`, from each member's own rows. Each output's alpha is chosen by the evidence."""
     size = networks.parameters["weight 3"].shape[1] + 1
     hessian = rows.x.new_zeros(MEMBERS, scale.outputs, size, size)
-    share = folds.training_weight / row_weights(rows.y)
+    share = folds.training_weight / rows.y.row_weights
     for index in torch.arange(len(rows.x)).split(BATCH):
         hidden = networks.hidden(networks.scaled(rows.x[index]))
         output = networks.last_layer(hidden).flatten(0, 1)

@@ -10,7 +10,7 @@ from torch import Tensor
 from laplacebnn.core.random import permutation, uniform
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.core.torch_compat import FusedAdam
-from laplacebnn.data.targets import Y, mapped, row_weights, with_weight
+from laplacebnn.data.targets import Targets
 from laplacebnn.estimators.deep_network import MEMBERS, DeepNetworks
 from laplacebnn.estimators.rows import Rows
 from laplacebnn.estimators.scales import Scale
@@ -40,7 +40,7 @@ class Folds(NamedTuple):
     @classmethod
     def of(cls, rows: Rows) -> "Folds":
         """Deal out the rows. Their copies stay together, unless they are replicates, which go to the next folds."""
-        weight = row_weights(rows.y)
+        weight = rows.y.row_weights
         index = permutation(len(weight), weight.device) % MEMBERS
         folds = weight.ceil().clamp(max=MEMBERS) if rows.has_replicates else torch.ones_like(weight)
         is_held_out = (torch.arange(MEMBERS)[:, None] - index) % MEMBERS < folds
@@ -57,8 +57,8 @@ def train(rows: Rows, scale: Scale, folds: Folds, steps: int, progress: bool) ->
     average = networks.to(torch.float32)
     best = average.to(torch.float32)
     z = networks.scaled(rows.x)
-    y = _once_each(mapped(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, rows.y))
-    checked, checked_weight = _checked_rows(folds, row_weights(rows.y))
+    y = _once_each(rows.y.cast(torch.float32))
+    checked, checked_weight = _checked_rows(folds, rows.y.row_weights)
 
     parameters = [tensor.requires_grad_() for tensor in networks.parameters.values()]
     decayed = [tensor.detach() for name, tensor in networks.parameters.items() if name.startswith(("weight", "mixing"))]
@@ -90,11 +90,11 @@ def train(rows: Rows, scale: Scale, folds: Folds, steps: int, progress: bool) ->
     return best
 
 
-def _once_each(y: Y) -> Y:
+def _once_each(y: Targets) -> Targets:
     """Return the targets with their rows' weights divided out, since a row is drawn in proportion to its weight."""
-    if isinstance(y, Tensor) or y.weight is None:
+    if y.weight is None:
         return y
-    return with_weight(y, y.weight / row_weights(y).view(-1, *[1] * (y.weight.ndim - 1)))
+    return y.with_weight(y.weight / y.row_weights.view(-1, *[1] * (y.weight.ndim - 1)))
 
 
 def _checked_rows(folds: Folds, weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,6 @@ from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.random import integers
 from laplacebnn.curvature.structures import as_structure
 from laplacebnn.data.batch import Batch
-from laplacebnn.data.targets import is_measured, weight_of
 from laplacebnn.diagnostics.residuals import NoSignalWarning
 from laplacebnn.estimators.members import Member, choose_method, fit_members
 from laplacebnn.estimators.relevance import SHUFFLED_ROWS, Effects, shuffle_effects
@@ -158,7 +157,7 @@ class EvidenceFit:
     def _refit_trailing_members(self) -> None:
         """Replace each member that useless columns misled by a fit with the prior of the first, which has ARD."""
         prior = self.models[0].prior
-        least = self.members[0].posterior.log_evidence - TRAILING * float(weight_of(self.rows.y).sum())
+        least = self.members[0].posterior.log_evidence - TRAILING * float(self.rows.y.entry_weights.sum())
         trailing = [
             index
             for index, member in enumerate(self.members)
@@ -184,7 +183,7 @@ class EvidenceFit:
         log_densities = torch.cat([mixture.log_prob_of(y) for mixture, y in calibrated(held_out, calibration)])
         if were_fitted and self.scale.has_noise:
             widening = self._widening()
-            log_densities -= is_measured(rows.y).sum(1) * math.log(widening) / 2
+            log_densities -= rows.y.is_measured.sum(1) * math.log(widening) / 2
             if self.options.calibrate:
                 calibration = replace(calibration, spread=calibration.spread * widening)
         return EvidenceMembers(posteriors, calibration), log_densities
@@ -219,7 +218,7 @@ class EvidenceFit:
 
     def _widening_for(self, fitted: float) -> float:
         """Return that factor, where a row that is left out has helped to choose this many parameters."""
-        return (1 - min(fitted / float(weight_of(self.rows.y).sum()), 0.4)) ** -1.5
+        return (1 - min(fitted / float(self.rows.y.entry_weights.sum()), 0.4)) ** -1.5
 
 
 class WideFit(EvidenceFit):

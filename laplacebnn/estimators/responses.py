@@ -10,19 +10,8 @@ from sklearn.utils.validation import check_array, column_or_1d
 from torch import Tensor
 
 from laplacebnn.data.inputs import as_tensor, check_finite, check_unmasked
-from laplacebnn.data.targets import (
-    MISSING_REMEDY,
-    Targets,
-    Y,
-    as_targets,
-    assemble,
-    censored,
-    common_index,
-    given_fields,
-    mapped,
-    variable_names,
-    weight_of,
-)
+from laplacebnn.data.target_options import MISSING_REMEDY, common_index
+from laplacebnn.data.targets import Targets, as_targets, variable_names
 from laplacebnn.estimators.frames import is_missing
 
 
@@ -40,32 +29,32 @@ def _as_numbers(y: Any) -> Tensor:
 
 def _filled(y: Targets) -> Targets:
     """Return the targets in float64 on the CPU, with each missing value replaced by one of its own column."""
-    y = mapped(lambda tensor: tensor.cpu() if tensor.dtype == torch.bool else tensor.cpu().double(), y)
-    observed = weight_of(y) > 0
+    y = y.map(lambda tensor: tensor.cpu() if tensor.dtype == torch.bool else tensor.cpu().double())
+    observed = y.entry_weights > 0
     filler = y.values.gather(0, observed.byte().argmax(0, keepdim=True)).double().nan_to_num(1, 1, 1)
-    return assemble(y.values.double().where(observed, filler), given_fields(y), y._may_have_gaps)
+    return y.with_values(y.values.double().where(observed, filler))
 
 
-def read_numbers(y: Any) -> tuple[Y, bool]:
+def read_numbers(y: Any) -> tuple[Targets, bool]:
     """Return the regressor's targets as [n, C], and whether they were given as [n]."""
-    if isinstance(y, Targets) or np.ma.is_masked(y):
-        y = as_targets(y)
-    targets = _filled(y) if isinstance(y, Targets) else _as_numbers(y)
-    return mapped(lambda tensor: tensor.reshape(len(tensor), -1), targets), len(targets.shape) == 1
+    is_known = isinstance(y, Targets) or np.ma.is_masked(y)
+    targets = _filled(as_targets(y)) if is_known else Targets.unchecked(_as_numbers(y))
+    return targets.map(lambda tensor: tensor.reshape(len(tensor), -1)), len(targets.shape) == 1
 
 
-def read_labels(y: Any) -> tuple[Y, ndarray, str | None]:
+def read_labels(y: Any) -> tuple[Targets, ndarray, str | None]:
     """Return the classifier's targets, the classes, and for several columns of 0 and 1 their dtype."""
     if not isinstance(y, Targets):
         check_unmasked(y, "y")
-        return _read_plain_labels(y)
-    if y.sigma is not None or censored(y) is not None:
+        labels, classes, label_type = _read_plain_labels(y)
+        return Targets.unchecked(labels), classes, label_type
+    if y.sigma is not None or y.censored is not None:
         raise ValueError("A class has no sigma and is no limit. The classifier's Targets take only a weight.")
     labels, classes, label_type = _read_plain_labels(_filled(y).values.to(y.values.dtype))
     if y.weight is None:
-        return labels, classes, label_type
+        return Targets.unchecked(labels), classes, label_type
     weight = y.weight.cpu() if label_type else y.weight.cpu().flatten()
-    return assemble(labels, {"weight": weight}, y._may_have_gaps), classes, label_type
+    return Targets.unchecked(labels, {"weight": weight}, y.may_have_gaps), classes, label_type
 
 
 def _read_plain_labels(y: Any) -> tuple[Tensor, ndarray, str | None]:
@@ -87,7 +76,7 @@ def _read_plain_labels(y: Any) -> tuple[Tensor, ndarray, str | None]:
     return torch.from_numpy(indices), classes, None
 
 
-def weighted(targets: Y, sample_weight: Any, given: Any) -> Y:
+def weighted(targets: Targets, sample_weight: Any, given: Any) -> Targets:
     """Return the targets with their weights multiplied by `sample_weight`. `given` is the user's own y."""
     if sample_weight is None:
         return targets
@@ -97,7 +86,5 @@ def weighted(targets: Y, sample_weight: Any, given: Any) -> Y:
     except ValueError as error:
         raise ValueError(f"sample_{error}" if str(error).startswith("weight") else str(error)) from error
     weight = weight.view(-1, *[1] * (len(targets.shape) - 1))
-    if isinstance(targets, Tensor):
-        return assemble(targets, {"weight": weight})
     own = 1 if targets.weight is None else targets.weight
-    return assemble(targets.values, given_fields(targets) | {"weight": own * weight})
+    return Targets.unchecked(targets.values, targets.options | {"weight": own * weight})

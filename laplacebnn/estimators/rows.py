@@ -6,16 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from laplacebnn.data.targets import (
-    Y,
-    entrywise,
-    given_fields,
-    mapped,
-    row_weights,
-    values_of,
-    weight_of,
-    with_weight,
-)
+from laplacebnn.data.targets import Targets
 
 #: Equal rows are replicates, not copies, if this share of all rows repeats another's inputs with other targets.
 REPLICATED = 0.1
@@ -27,26 +18,26 @@ class Rows(NamedTuple):
     """Distinct standardised rows. `has_replicates` says that equal rows arose by chance, as on a grid of inputs."""
 
     x: Tensor
-    y: Y
+    y: Targets
     has_replicates: bool = False
 
     def take(self, index: Tensor) -> "Rows":
         return self._replace(x=self.x[index], y=self.y[index])
 
 
-def merge(x: Tensor, y: Y) -> tuple[Tensor, Tensor, bool]:
+def merge(x: Tensor, y: Targets) -> tuple[Tensor, Tensor, bool]:
     """Return a first row of each distinct (x, y), the index among those of every row, and `Rows.has_replicates`.
 
     The order depends only on x, and on the order of the rows that share an x.
     """
     inputs = _codes(x)[1]
-    known = [] if isinstance(y, Tensor) else [f for name, f in given_fields(entrywise(y)).items() if name != "weight"]
-    parts = [tensor.reshape(len(x), -1).double() for tensor in (inputs, values_of(y), weight_of(y) > 0, *known)]
+    known = [f for name, f in y.entrywise().options.items() if name != "weight"]
+    parts = [tensor.reshape(len(x), -1).double() for tensor in (inputs, y.values, y.entry_weights > 0, *known)]
     first, codes = _codes(torch.cat(parts, 1))
     order = np.lexsort((first.numpy(), inputs[first].numpy()))
     rank = torch.from_numpy(order).argsort()
     is_replicated = inputs[first].bincount()[inputs] > 1
-    weight = row_weights(y)
+    weight = y.row_weights
     return first[order], rank[codes], bool(weight[is_replicated].sum() > REPLICATED * weight.sum())
 
 
@@ -58,7 +49,7 @@ def _codes(table: Tensor) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(first), torch.from_numpy(codes)
 
 
-def distinct_rows(x: Tensor, y: Y, is_discrete: bool = False) -> Rows:
+def distinct_rows(x: Tensor, y: Targets, is_discrete: bool = False) -> Rows:
     """Return the rows with their copies merged. A weight of 2 and a row given twice then make the very same fit.
 
     A copy is no new measurement: a network that took it for one would see no noise. So unless the rows are
@@ -68,11 +59,11 @@ def distinct_rows(x: Tensor, y: Y, is_discrete: bool = False) -> Rows:
     if is_discrete and not has_replicates:
         values_by_feature = (x.sort(0).values.diff(dim=0) != 0).sum(0) + 1
         has_replicates = bool(values_by_feature.max() <= GRID_VALUES)
-    merged = mapped(lambda tensor: tensor[first], y)
-    weight = None if isinstance(y, Tensor) else y.weight
+    merged = y.map(lambda tensor: tensor[first])
+    weight = y.weight
     if weight is None:
         weight = x.new_ones(len(x), *[1] * (len(y.shape) - 1))
     totals = weight.new_zeros(len(first), *weight.shape[1:]).index_add_(0, codes, weight)
     if not has_replicates:
         totals = totals / totals.reshape(len(first), -1).amax(1).mean()
-    return Rows(x[first], with_weight(merged, totals), has_replicates)
+    return Rows(x[first], merged.with_weight(totals), has_replicates)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from laplacebnn.data.targets import Targets, Y, assemble, given_fields, row_weights, values_of, weight_of
+from laplacebnn.data.targets import Targets
 from laplacebnn.estimators.preprocessing import Standardizer, canonical_sign
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.bernoulli import Bernoulli
@@ -62,21 +62,21 @@ class Scale:
     def __str__(self) -> str:
         return f"{self.outputs} {self.name}"
 
-    def output_signs(self, y: Y) -> Tensor:
+    def output_signs(self, y: Targets) -> Tensor:
         """Return the signs of a network's first outputs. They flip with y, so that the fit to -y mirrors that to y."""
         return torch.ones(self.outputs * (1 + self.has_noise))
 
-    def for_fitting(self, y: Y) -> Y:
+    def for_fitting(self, y: Targets) -> Targets:
         return y
 
     def in_user_units(self, mixture: OutputMixture) -> OutputMixture:
         return mixture
 
-    def first_outputs(self, y: Y) -> Tensor:
+    def first_outputs(self, y: Targets) -> Tensor:
         """Return the constant outputs that a deep member starts from."""
         return torch.zeros(self.outputs * (1 + self.has_noise))
 
-    def loss(self, output: Tensor, y: Y) -> Tensor:
+    def loss(self, output: Tensor, y: Targets) -> Tensor:
         """Return the negative log-likelihood [n] of a deep member's outputs [n, ...]."""
         return -terms_of(self.likelihood, y).log_prob(output)
 
@@ -84,7 +84,7 @@ class Scale:
         """Return a deep member's outputs with `factor` times the uncertainty."""
         return output / factor
 
-    def curvature(self, output: Tensor, y: Y) -> Tensor:
+    def curvature(self, output: Tensor, y: Targets) -> Tensor:
         """Return the diagonal [n, C] of each row's expected Hessian in a deep member's first C outputs."""
         return terms_of(self.likelihood, y).hessian_sqrt(output).diagonal()
 
@@ -101,8 +101,8 @@ class Classes(Scale):
     def likelihood(self) -> Likelihood:
         return Categorical()
 
-    def first_outputs(self, y: Y) -> Tensor:
-        counts = values_of(y).bincount(row_weights(y), self.outputs) + 1
+    def first_outputs(self, y: Targets) -> Tensor:
+        counts = y.values.bincount(y.row_weights, self.outputs) + 1
         return (counts.log() - counts.log().mean()).float()
 
     def mean(self, output: Tensor) -> Tensor:
@@ -135,14 +135,14 @@ class Counts(Scale):
         # The deep members are trained at this dispersion, and then choose their own out of fold.
         return NegativeBinomial(5.0)
 
-    def for_fitting(self, y: Y) -> Y:
-        values = values_of(y)
+    def for_fitting(self, y: Targets) -> Targets:
+        values = y.values
         _refuse((values < 0) | (values % 1 != 0), y, 'target="count" needs whole numbers from 0')
         return y
 
-    def first_outputs(self, y: Y) -> Tensor:
-        weight = weight_of(y)
-        return (((weight * values_of(y)).sum(0) + 1) / weight.sum(0)).log().float()
+    def first_outputs(self, y: Targets) -> Tensor:
+        weight = y.entry_weights
+        return (((weight * y.values).sum(0) + 1) / weight.sum(0)).log().float()
 
     def less_sure(self, output: Tensor, factor: float) -> Tensor:
         return output
@@ -165,12 +165,12 @@ class Real(Scale):
     has_noise = True
 
     @classmethod
-    def of(cls, y: Y, never_negative: bool = False) -> "Real":
-        standardizer = Standardizer.of(values_of(cls._transformed(y)), signed=False, weight=weight_of(y))
+    def of(cls, y: Targets, never_negative: bool = False) -> "Real":
+        standardizer = Standardizer.of(cls._transformed(y).values, signed=False, weight=y.entry_weights)
         return cls(y.shape[1], standardizer, never_negative)
 
     @staticmethod
-    def _transformed(y: Y) -> Y:
+    def _transformed(y: Targets) -> Targets:
         return y
 
     @property
@@ -188,22 +188,20 @@ class Real(Scale):
     def __str__(self) -> str:
         return "real, on the plain scale" + "; never negative, so intervals stop at 0" * self.never_negative
 
-    def output_signs(self, y: Y) -> Tensor:
-        values = values_of(y)
-        signs = canonical_sign(values, weight_of(y) / weight_of(y).sum(0)).where(values.any(0), 1).float()
+    def output_signs(self, y: Targets) -> Tensor:
+        values = y.values
+        signs = canonical_sign(values, y.entry_weights / y.entry_weights.sum(0)).where(values.any(0), 1).float()
         return torch.cat([signs, torch.ones_like(signs)])
 
-    def for_fitting(self, y: Y) -> Y:
+    def for_fitting(self, y: Targets) -> Targets:
         y = self._transformed(y)
-        values = self.standardizer.for_fitting(values_of(y))
-        if isinstance(y, Tensor):
-            return values
-        fields = given_fields(y)
+        values = self.standardizer.for_fitting(y.values)
+        fields = y.options
         if y.sigma is not None:
             fields["sigma"] = Standardizer(0 * self.standardizer.mean, self.standardizer.scale).for_fitting(y.sigma)
-        return assemble(values, fields, y._may_have_gaps)
+        return Targets.unchecked(values, fields, y.may_have_gaps)
 
-    def log_jacobian(self, y: Y) -> Tensor:
+    def log_jacobian(self, y: Targets) -> Tensor:
         """Return ln |d fitted / d y| of each target."""
         return -noise_scale(*self.standardizer).log().expand(y.shape)
 
@@ -217,19 +215,17 @@ class Real(Scale):
     def function_values(self, output: Tensor, noise_variance: Tensor) -> Tensor:
         return self.standardizer.mean + self.standardizer.scale * output
 
-    def loss(self, output: Tensor, y: Y) -> Tensor:
+    def loss(self, output: Tensor, y: Targets) -> Tensor:
         """Return the loss under logistic noise, which resists outliers and has a simple cdf."""
         mean, log_std = output.chunk(2, -1)
         std = noise_std(log_std)
         # Otherwise the mean would follow only the rows that it already fits (Seitzer et al. 2022).
         pull = (std / std.mean()).detach()
         mean = torch.lerp(mean.detach(), mean, pull)
-        if isinstance(y, Targets) and y.sigma is not None:
+        if y.sigma is not None:
             std = std.hypot(y.sigma)
-        z = (values_of(y) - mean) / (LOGISTIC_SCALE * std)
+        z = (y.values - mean) / (LOGISTIC_SCALE * std)
         losses = functional.softplus(z) + functional.softplus(-z) + std.log()
-        if isinstance(y, Tensor):
-            return losses.sum(-1)
         for limits, sign in ((y.left_censored, -1), (y.right_censored, 1)):
             if limits is not None:
                 losses = functional.softplus(sign * z).where(limits, losses)
@@ -239,11 +235,11 @@ class Real(Scale):
         mean, log_std = output.chunk(2, -1)
         return torch.cat([mean, log_std + math.log(factor)], -1)
 
-    def curvature(self, output: Tensor, y: Y) -> Tensor:
+    def curvature(self, output: Tensor, y: Targets) -> Tensor:
         variance = noise_std(output[:, self.outputs :]).square()
-        if isinstance(y, Targets) and y.sigma is not None:
+        if y.sigma is not None:
             variance = variance + y.sigma.square()
-        return weight_of(y) / variance
+        return y.entry_weights / variance
 
 
 @dataclass(frozen=True)
@@ -256,25 +252,25 @@ class Positive(Real):
         return "positive, on the log scale"
 
     @staticmethod
-    def _transformed(y: Y) -> Y:
-        _refuse(values_of(y) <= 0, y, 'target="positive" needs values above 0')
+    def _transformed(y: Targets) -> Targets:
+        _refuse(y.values <= 0, y, 'target="positive" needs values above 0')
         return logarithms(y)
 
     @property
     def user_likelihood(self) -> Likelihood:
         return LogScale()
 
-    def log_jacobian(self, y: Y) -> Tensor:
-        return super().log_jacobian(y) - values_of(y).log()
+    def log_jacobian(self, y: Targets) -> Tensor:
+        return super().log_jacobian(y) - y.values.log()
 
     def function_values(self, output: Tensor, noise_variance: Tensor) -> Tensor:
         logs = super().function_values(output, noise_variance)
         return (logs + noise_variance * self.standardizer.scale.square() / 2).exp()
 
 
-def _refuse(faults: Tensor, y: Y, need: str) -> None:
+def _refuse(faults: Tensor, y: Targets, need: str) -> None:
     if faults.any():
-        raise ValueError(f"{need}, but y holds {values_of(y)[faults][0]:g}. Choose another target.")
+        raise ValueError(f"{need}, but y holds {y.values[faults][0]:g}. Choose another target.")
 
 
 #: Below this ratio of the largest target to the smallest, the logarithm is too nearly linear to be worth a trial.
@@ -283,15 +279,15 @@ TARGETS = ("auto", "real", "positive", "count")
 SCALES: dict[str, type[Scale]] = {scale.name: scale for scale in (Classes, Labels, Counts, Real, Positive)}
 
 
-def candidate_scales(target: str, y: Y) -> Sequence[Scale]:
+def candidate_scales(target: str, y: Targets) -> Sequence[Scale]:
     """Return the scales that the regressor's `target` allows for these targets [n, C]."""
     if target == "count":
         return [Counts(y.shape[1])]
     if target != "auto":
         return [Positive.of(y) if target == "positive" else Real.of(y)]
-    values = values_of(y)
+    values = y.values
     # A known error is added to the true value, and a value below a limit may be negative.
-    is_plain = isinstance(y, Tensor) or y.sigma is None
+    is_plain = y.sigma is None
     real = Real.of(y, never_negative=is_plain and bool((values >= 0).all()))
     if is_plain and (values > 0).all() and (values.amax(0) > LEAST_RANGE * values.amin(0)).all():
         return [real, Positive.of(y)]

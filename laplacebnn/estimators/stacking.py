@@ -11,7 +11,6 @@ from torch import Tensor
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.random import permutation, seeded
 from laplacebnn.core.settings import torch_threads
-from laplacebnn.data.targets import is_measured, row_weights
 from laplacebnn.estimators.deep import DeepMembers
 from laplacebnn.estimators.deep_training import full_steps
 from laplacebnn.estimators.evidence import EvidenceFit, EvidenceMembers, WideFit
@@ -122,7 +121,7 @@ class Stacker:
                 rows = self._on(scale).take(scored)
                 fit = EvidenceFit(rows, scale, self.hidden, self.options, np.random.RandomState(seed))
                 log_densities = fit.fit(1).scored(rows)[1]
-            return float(row_weights(y) @ (log_densities + scale.log_jacobian(y).where(is_measured(y), 0).sum(1)))
+            return float(y.row_weights @ (log_densities + scale.log_jacobian(y).where(y.is_measured, 0).sum(1)))
 
         return max(candidates, key=score)
 
@@ -138,7 +137,7 @@ class Stacker:
                 return Stack(evidence)
             wide, wide_densities = WideFit(rows, scale, self.options).fit().scored(rows)
             return Stack(
-                evidence, wide=wide, wide_weight=stacking_weight(wide_densities, densities, row_weights(rows.y))
+                evidence, wide=wide, wide_weight=stacking_weight(wide_densities, densities, rows.y.row_weights)
             )
 
         is_long = count > LONG_ROWS
@@ -148,7 +147,7 @@ class Stacker:
 
         def weighed(fit: EvidenceFit) -> tuple[EvidenceMembers, float]:
             members, densities = fit.scored(held_out, were_fitted=fit.rows is rows)
-            return members, stacking_weight(densities, deep_densities, row_weights(held_out.y))
+            return members, stacking_weight(densities, deep_densities, held_out.y.row_weights)
 
         fit = (
             self._evidence(rows.take(self.order[:TRIAL_ROWS]), scale).briefly()

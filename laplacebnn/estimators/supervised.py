@@ -17,7 +17,7 @@ from laplacebnn.core.errors import check_choice, check_count
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.random import normal, seeded, uniform
 from laplacebnn.core.runtime import unchanged_on_failure
-from laplacebnn.data.targets import Targets, check_same_order, is_measured, row_weights, values_of, weight_of
+from laplacebnn.data.targets import Targets, check_same_order
 from laplacebnn.estimators.committee import Committee
 from laplacebnn.estimators.preprocessing import as_array
 from laplacebnn.estimators.responses import read_labels, read_numbers, weighted
@@ -133,8 +133,8 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         """Return R^2, averaged over the outputs. Of `Targets` it takes the weights, and leaves out the limits."""
         targets = weighted(read_numbers(y)[0], sample_weight, y)
         predictions = self.predict(X)
-        weights = weight_of(targets) * is_measured(targets)
-        columns = zip(values_of(targets).T, predictions.reshape(len(predictions), -1).T, weights.T, strict=True)
+        weights = targets.entry_weights * targets.is_measured
+        columns = zip(targets.values.T, predictions.reshape(len(predictions), -1).T, weights.T, strict=True)
         return float(np.mean([r2_score(true, found, sample_weight=weight) for true, found, weight in columns]))
 
     def predict_interval(self, X: Any, level: float = 0.95) -> tuple[ndarray, ndarray]:
@@ -231,18 +231,18 @@ class BayesianMLPClassifier(ClassifierMixin, Committee):
 
     def _class_weights(self, targets: Any) -> ndarray:
         """Return the weight of each row's class. "balanced" gives the classes equal sums of the rows' weights."""
-        labels = values_of(targets).numpy()
+        labels = targets.values.numpy()
         if not self._has_class_labels:
             return compute_sample_weight(self.class_weight, labels.astype(int))
         if self.class_weight != "balanced":
             return compute_sample_weight(self.class_weight, self.classes_[labels])
-        totals = np.bincount(labels, row_weights(targets).numpy())
+        totals = np.bincount(labels, targets.row_weights.numpy())
         return (totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, 1))[labels]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy. Of `Targets` it takes the rows' weights."""
         if isinstance(y, Targets):
-            sample_weight = row_weights(weighted(y, sample_weight, None)).numpy()
+            sample_weight = weighted(y, sample_weight, None).row_weights.numpy()
             y = y.values.nan_to_num(0).numpy()
         return super().score(X, y, sample_weight)
 

@@ -9,7 +9,6 @@ from scipy import optimize
 from torch import Tensor
 
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.data.targets import censored
 from laplacebnn.evidence import safeguards
 from laplacebnn.evidence.hyperparameters import Hyperparameters
 from laplacebnn.evidence.loop import Evidence, Round, evidence_loop
@@ -80,7 +79,7 @@ class LearningFit:
     def _has_limits(self) -> bool:
         return bool(
             self._objective.problem.sum(
-                lambda batch: [batch.tensors[-1].double().new_tensor(censored(batch.y) is not None)]
+                lambda batch: [batch.tensors[-1].double().new_tensor(batch.y.censored is not None)]
             )[0]
         )
 

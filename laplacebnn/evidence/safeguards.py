@@ -11,7 +11,6 @@ from torch.nn import functional
 
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch
-from laplacebnn.data.targets import row_weights
 from laplacebnn.evidence.loop import Step
 from laplacebnn.evidence.updates import LARGEST, MacKayUpdate, hyperparameters, log_change, with_hyperparameters
 from laplacebnn.likelihoods.general.statistics import LossStatistics
@@ -220,7 +219,7 @@ def explains_little(problem: Problem, quadratic: LocalQuadratic) -> bool:
 
     def output_sums(batch: Batch) -> list[Tensor]:
         output = problem.network.run(batch.x)
-        weights = row_weights(batch.y).to(output).repeat_interleave(output.shape[1:-1].numel())
+        weights = batch.y.row_weights.to(output).repeat_interleave(output.shape[1:-1].numel())
         return [weights @ output.flatten(0, -2), weights.sum()]
 
     def statistics_of_mean(batch: Batch) -> list[LossStatistics]:

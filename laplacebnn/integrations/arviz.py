@@ -10,7 +10,7 @@ from laplacebnn.core.posterior import Posterior
 from laplacebnn.core.random import redirected, seeded
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.data.batch import Batch
-from laplacebnn.data.targets import join, repeated, row_weights, values_of, weight_of
+from laplacebnn.data.targets import join
 from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.mcmc.posterior import HMCPosterior
@@ -90,18 +90,18 @@ def _pointwise(posterior: Posterior, weights: Tensor, problem: Problem) -> tuple
             outputs = JointOutputs(posterior._quadratic, batch.x).at(weights)
         else:
             outputs = network(weights, batch.x)
-        terms = terms_of(model.likelihood, repeated(batch.y, len(weights)))
+        terms = terms_of(model.likelihood, batch.y.repeated(len(weights)))
         return terms.log_prob(outputs.flatten(0, 1)).view(len(weights), -1).double()
 
     step = batch_rows(len(weights) * problem.example_output[0].numel(), model.device)
     batches = list(problem.data.batches(step))
     y = join([batch.y for batch in batches])
-    kept = row_weights(y) > 0
+    kept = y.row_weights > 0
     log_likelihood = torch.cat(list(map(log_probs, batches)), 1)[:, kept]
     if posterior.model.noise_dof < torch.inf:
-        at_no_error = terms_of(model.likelihood, y).log_prob(model.likelihood.on_output_scale(values_of(y)))
-        log_likelihood = _with_drawn_beta(log_likelihood, at_no_error[kept], weight_of(y)[kept].flatten(1).sum(1))
-    return log_likelihood, values_of(y)[kept].squeeze(-1)
+        at_no_error = terms_of(model.likelihood, y).log_prob(model.likelihood.on_output_scale(y.values))
+        log_likelihood = _with_drawn_beta(log_likelihood, at_no_error[kept], y.entry_weights[kept].flatten(1).sum(1))
+    return log_likelihood, y.values[kept].squeeze(-1)
 
 
 def _with_drawn_beta(log_likelihood: Tensor, at_no_error: Tensor, counts: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, Self
 from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch
-from laplacebnn.data.targets import Targets, assemble, given_fields
+from laplacebnn.data.targets import Targets
 from laplacebnn.evidence.loop import Round
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.optimize.base import Optimizer, OptimizeResult
@@ -93,11 +93,11 @@ class FitInfo:
 
 def _rows_to_state(rows: Batch) -> list[Any]:
     x, y = rows
-    return [x, y.values, given_fields(y)] if isinstance(y, Targets) else [x, y]
+    return [x, y.values, y.options] if y.options else [x, y.values]
 
 
 def _rows_from_state(x: Any, values: Any, fields: Any = None) -> Batch:
-    return Batch(x, assemble(values, fields) if fields else values)
+    return Batch(x, Targets.unchecked(values, fields))
 
 
 #: The fields that a state holds only where they differ from these values.

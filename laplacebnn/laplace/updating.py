@@ -15,7 +15,6 @@ from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures.base import Structure
 from laplacebnn.data.batch import Batch, concatenate, row_shapes
 from laplacebnn.data.inputs import byte_size
-from laplacebnn.data.targets import weight_of
 from laplacebnn.diagnostics.fit import check_mode, check_structure
 from laplacebnn.diagnostics.named import check_named_parameters
 from laplacebnn.diagnostics.residuals import check_chi_square
@@ -89,7 +88,7 @@ def _find_mode(
     if is_sound and previous.model.groups:
         return result
     both = problem.data.append_rows(replay_rows)
-    if both is not None and weight_of(replay_rows.y).double().sum() >= (1 - 1e-9) * previous.statistics.count.sum():
+    if both is not None and replay_rows.y.entry_weights.double().sum() >= (1 - 1e-9) * previous.statistics.count.sum():
         # Every earlier row was kept, so this is an ordinary fit. For a formula that is always worth its time.
         return minimize(Objective(CurvatureOperator(problem.with_data(both), previous.curvature_type, structure)))
     if is_sound:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributions
 
 from laplacebnn.core.random import redirected
-from laplacebnn.data.targets import Targets, Y, values_of, weight_of
+from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.calibration import (
     UNCALIBRATED,
@@ -35,10 +35,10 @@ class ClassLikelihood(Likelihood):
         """Return which labels count towards the likelihood."""
         return torch.ones_like(y, dtype=torch.bool)
 
-    def weighted_class_table(self, probs: Tensor, y: Y) -> tuple[Tensor, Tensor, Tensor]:
+    def weighted_class_table(self, probs: Tensor, y: Targets) -> tuple[Tensor, Tensor, Tensor]:
         """Return `class_table`, and the weight [n] of each label."""
-        labels = values_of(y)
-        return *self.class_table(probs, labels), weight_of(y)[self.counted(labels)].double()
+        labels = y.values
+        return *self.class_table(probs, labels), y.entry_weights[self.counted(labels)].double()
 
     def predictive(
         self, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
@@ -104,7 +104,7 @@ class ClassMixture(OutputMixture):
         return self._log_prob_of_labels(y, self.likelihood.counted(y))
 
     def log_prob_of_targets(self, y: Targets) -> Tensor:
-        return self._log_prob_of_labels(y.values, self.likelihood.counted(y.values) & (weight_of(y) > 0))
+        return self._log_prob_of_labels(y.values, self.likelihood.counted(y.values) & (y.entry_weights > 0))
 
     def _log_prob_of_labels(self, y: Tensor, counted: Tensor) -> Tensor:
         log_probs = self._log_probs()

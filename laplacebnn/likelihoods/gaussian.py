@@ -13,7 +13,7 @@ from torch.distributions import Distribution
 
 from laplacebnn.core.random import normal_like, redirected
 from laplacebnn.core.saving.serialize import loadable_option
-from laplacebnn.data.targets import Targets, censored, weight_of
+from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt, IdentitySqrt
 from laplacebnn.likelihoods.general.mixture import DRAWS, OutputMixture
@@ -118,14 +118,14 @@ class GaussianMixture(OutputMixture):
         squares = []
         for mixture, y in batches:
             assert isinstance(mixture, GaussianMixture)
-            if isinstance(y, Tensor):
-                terms.append((*mixture.distances(y), mixture.dim))
+            if not y.options:
+                terms.append((*mixture.distances(y.values), mixture.dim))
                 squares.append(terms[-1][0].mean(0) / mixture.dim)
             else:
                 squares.append(
-                    ((y.values - mixture.means) / mixture._scales(y.sigma)).square().mean(0)[weight_of(y) > 0]
+                    ((y.values - mixture.means) / mixture._scales(y.sigma)).square().mean(0)[y.entry_weights > 0]
                 )
-        n_targets = sum(float(weight_of(y).sum()) for _, y in batches)
+        n_targets = sum(float(y.entry_weights.sum()) for _, y in batches)
         is_plain = len(terms) == len(batches)
 
         def mean_loss(point: Sequence[float]) -> float:
@@ -213,8 +213,8 @@ class GaussianMixture(OutputMixture):
         blocks = matrices.shape[1:-1]
         if y.sigma is not None:
             matrices = matrices + y.sigma.double().square().expand(y.shape).reshape(blocks).diag_embed()
-        observed = (weight_of(y) > 0).reshape(blocks)
-        limits = censored(y)
+        observed = (y.entry_weights > 0).reshape(blocks)
+        limits = y.censored
         limits = torch.zeros_like(observed) if limits is None else limits.expand(y.shape).reshape(blocks) & observed
         measured = observed & ~limits
         # The joint tail of several correlated outputs has no closed form.

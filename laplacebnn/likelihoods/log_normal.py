@@ -8,7 +8,7 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution
 
 from laplacebnn.core.saving.serialize import loadable_option
-from laplacebnn.data.targets import Targets, Y, assemble, given_fields, is_measured, values_of, weight_of
+from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.gaussian import Gaussian, GaussianMixture
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt, IdentitySqrt
@@ -78,7 +78,7 @@ class LogNormal(NoiseLikelihood):
         return self._of_logs.log_tail(output, y.log(), upper)
 
     def statistics(self, output: Tensor, y: Tensor) -> LossStatistics:
-        return self.weighted_statistics(output, y, weight_of(y))
+        return self.weighted_statistics(output, y, torch.ones_like(y, dtype=torch.float64))
 
     def weighted_statistics(self, output: Tensor, y: Tensor, weight: Tensor) -> LossStatistics:
         """Return the statistics of ln y. In `rows` is the sum of ln y, which is minus the log Jacobian."""
@@ -119,7 +119,7 @@ class LogNormalMixture(OutputMixture):
         return mixture
 
     def _logarithms(self, y: Targets) -> Targets:
-        return assemble(y.values.double().log(), given_fields(y), y._may_have_gaps)
+        return y.with_values(y.values.double().log())
 
     def row_numel(self, method: str) -> int:
         return self._of_logs.row_numel(method)
@@ -139,7 +139,7 @@ class LogNormalMixture(OutputMixture):
 
     def log_prob_of_targets(self, y: Targets) -> Tensor:
         logs = self._logarithms(y)
-        return self._of_logs.log_prob_of_targets(logs) - logs.values.where(is_measured(y), 0).flatten(1).sum(1)
+        return self._of_logs.log_prob_of_targets(logs) - logs.values.where(y.is_measured, 0).flatten(1).sum(1)
 
     def cdf(self, y: Targets) -> Tensor:
         return self._of_logs.cdf(self._logarithms(y))
@@ -165,13 +165,10 @@ LARGEST_VARIANCE = 50.0
 SMALLEST = 1e-300
 
 
-def logarithms(y: Y) -> Y:
+def logarithms(y: Targets) -> Targets:
     """Return the targets on the log scale. A sigma in the units of y becomes the relative error sigma / y."""
-    values = values_of(y).double().clamp(min=SMALLEST)
-    if isinstance(y, Tensor):
-        return values.log()
-    fields = given_fields(y) | ({} if y.sigma is None else {"sigma": y.sigma / values})
-    return assemble(values.log(), fields, y._may_have_gaps)
+    values = y.values.double().clamp(min=SMALLEST)
+    return y.with_values(values.log()) if y.sigma is None else y.with_values(values.log(), sigma=y.sigma / values)
 
 
 @loadable_option
@@ -205,10 +202,8 @@ class LogScaleMixture(LogNormalMixture):
         return super().log_prob(y.clamp(min=SMALLEST)).where((y > 0).all(1), -math.inf)
 
     def log_prob_of_targets(self, y: Targets) -> Tensor:
-        is_impossible = (y.values <= 0) & is_measured(y) & (weight_of(y) > 0)
+        is_impossible = (y.values <= 0) & y.is_measured & (y.entry_weights > 0)
         return super().log_prob_of_targets(y).where(~is_impossible.any(1), -math.inf)
 
     def _logarithms(self, y: Targets) -> Targets:
-        logs = logarithms(y)
-        assert isinstance(logs, Targets)
-        return logs
+        return logarithms(y)

@@ -10,7 +10,7 @@ from torch.distributions import Distribution
 
 from laplacebnn.core.errors import check_positive
 from laplacebnn.core.saving.serialize import loadable_option
-from laplacebnn.data.targets import Y
+from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.mixture import OutputMixture
@@ -115,12 +115,12 @@ class StudentTMixture(OutputMixture):
             return super().row_numel(method) * self.covariances.shape[-1]
         return super().row_numel(method)
 
-    def _component_log_probs(self, covariances: Tensor, y: Y) -> Tensor:
-        if not isinstance(y, Tensor):
+    def _component_log_probs(self, covariances: Tensor, y: Targets) -> Tensor:
+        if y.options:
             return super()._component_log_probs(covariances, y)
         block_size = covariances.shape[-1]
-        residuals = y - self.means.double()
-        betas = self.likelihood.beta_like(y).expand_as(residuals).reshape(-1, block_size)
+        residuals = y.values - self.means.double()
+        betas = self.likelihood.beta_like(residuals).expand_as(residuals).reshape(-1, block_size)
         sqrt = covariance_sqrt(covariances)
         semidefinite = (sqrt @ sqrt.mT).flatten(0, 2)
         log_probs = _log_marginal(residuals.reshape(-1, block_size), semidefinite, 1 / betas, self.likelihood.dof)

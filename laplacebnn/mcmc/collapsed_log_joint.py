@@ -52,7 +52,7 @@ class CollapsedLogJoint(LogJoint):
         model = whole.model
         problem = whole.problem
         batch = problem.data.full_batch
-        if problem.perceptron is None or batch is None or not isinstance(batch.y, Tensor):
+        if problem.perceptron is None or batch is None or batch.y.options:
             return None
         head = problem.perceptron.layers[-1].module
         if type(model.likelihood) is not Gaussian or len(model.betas) > 1 or model.offset(0 * whole.start).any():
@@ -63,7 +63,7 @@ class CollapsedLogJoint(LogJoint):
         if is_free != [((head, "weight"),), ((head, "bias"),)]:
             return None
         return (
-            cls(whole, problem.perceptron, head, batch.x, batch.y)
+            cls(whole, problem.perceptron, head, batch.x, batch.y.values)
             if len(batch.y) <= batch_rows(problem.row_numel, model.device)
             else None
         )

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.errors import warn
-from laplacebnn.data.targets import is_measured, row_weights, values_of, weight_of
 from laplacebnn.data.weights import ALL_ZERO
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.model.model import Model
@@ -81,14 +80,14 @@ class DataMoments:
         wanted = {"x": isinstance(x, Tensor) and x.is_floating_point(), "y": has_noise}
 
         def term(batch: Any) -> list[Any]:
-            is_plain = isinstance(batch.y, Tensor)
+            is_plain = batch.y.weight is None
             sums: list[Any] = [[], []]
             if wanted["x"]:
-                by_row = None if is_plain else row_weights(batch.y).view(-1, *[1] * (batch.x.ndim - 1))
+                by_row = None if is_plain else batch.y.row_weights.view(-1, *[1] * (batch.x.ndim - 1))
                 sums[0] = _power_sums(batch.x, by_row)
             if wanted["y"]:
-                by_target = None if is_plain else weight_of(batch.y)
-                sums[1] = _power_sums(likelihood.on_output_scale(values_of(batch.y)), by_target)
+                by_target = None if is_plain else batch.y.entry_weights
+                sums[1] = _power_sums(likelihood.on_output_scale(batch.y.values), by_target)
             return sums
 
         sums = zip(wanted, problem.sum(term))
@@ -115,10 +114,10 @@ class DataMoments:
 
 def typical_sigma(problem: Problem) -> float | None:
     """Return the root mean square of the known errors of some training targets, or None if they have none."""
-    if getattr(problem.example_batch.y, "sigma", None) is None:
+    if problem.example_batch.y.sigma is None:
         return None
     y: Any = (problem.data.sample_rows(RESIDUAL_ROWS) or problem.data.example_rows(RESIDUAL_ROWS)).y
-    weight = weight_of(y).double()
+    weight = y.entry_weights.double()
     return float(((weight * y.sigma.double().square()).sum() / weight.sum()).sqrt().nan_to_num(0))
 
 
@@ -131,8 +130,8 @@ def check_likelihood_fits(problem: Problem, model: Model, gamma_share: Callable[
     if sample is None:
         return False
     (_, y), output = sample
-    weight = weight_of(y) * is_measured(y)
-    message = likelihood.residual_warning(output.where(weight > 0, 0), values_of(y), weight, gamma_share())
+    weight = y.entry_weights * y.is_measured
+    message = likelihood.residual_warning(output.where(weight > 0, 0), y.values, weight, gamma_share())
     if message:
         warn(message)
     return bool(message)

@@ -11,7 +11,7 @@ from torch import Tensor
 from laplacebnn.core.checks import differ, nearby
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.data.batch import Batch
-from laplacebnn.data.targets import Y, repeated, row_weights, unweighted, values_of
+from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.general.reestimation import StencilStep, beta_ceiling, sigma_sums
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.general.terms import terms_of
@@ -114,7 +114,7 @@ class NetworkLogJoint(LogJoint):
 
         def term(batch: Batch) -> list[Tensor]:
             output = self._network(points, batch.x).flatten(0, 1)
-            y = repeated(batch.y, len(points))
+            y = batch.y.repeated(len(points))
             return [stencil.log_likelihoods(output, y) / len(points), sigma_sums(batch.y)]
 
         log_likelihoods, sums = self.problem.sum(term, copies=len(points))
@@ -136,8 +136,8 @@ class NetworkLogJoint(LogJoint):
 
         def term(batch: Batch) -> list[Any]:
             output = self._network(points, batch.x)
-            by_row = self._log_likelihood_by_row(output, unweighted(batch.y)).double().logsumexp(0)
-            error = -(by_row - math.log(len(points))) @ row_weights(batch.y).double()
+            by_row = self._log_likelihood_by_row(output, batch.y.unweighted()).double().logsumexp(0)
+            error = -(by_row - math.log(len(points))) @ batch.y.row_weights.double()
             return [error, terms_of(likelihood, batch.y).statistics(output.mean(0))]
 
         error, statistics = self.problem.sum(term, copies=len(points))
@@ -153,12 +153,12 @@ class NetworkLogJoint(LogJoint):
         """Return ln p(y | w) [S] of one batch."""
         return self._log_likelihood_by_row(self._network(points, batch.x), batch.y).sum(1, dtype=torch.float64)
 
-    def _log_likelihood_by_row(self, output: Tensor, y: Y) -> Tensor:
+    def _log_likelihood_by_row(self, output: Tensor, y: Targets) -> Tensor:
         """Return ln p(y | output) [S, n], given the outputs [S, n, ...] at S points."""
         likelihood = self.model.likelihood
         if len(y.shape) > 2 or output.ndim > 3:  # only then can the shapes differ from the example batch's
-            likelihood.check_shapes(output[0], values_of(y))
-        return terms_of(likelihood, repeated(y, len(output))).log_prob(output.flatten(0, 1)).view(len(output), -1)
+            likelihood.check_shapes(output[0], y.values)
+        return terms_of(likelihood, y.repeated(len(output))).log_prob(output.flatten(0, 1)).view(len(output), -1)
 
     def _batch_grad(self, points: Tensor, batch: Batch) -> list[Tensor]:
         if len(points) == 1:
@@ -177,7 +177,7 @@ class NetworkLogJoint(LogJoint):
 
     def _backpropagate(self, forward: ForwardPass, batch: Batch) -> Tensor:
         output = forward.output
-        scores = terms_of(self.model.likelihood, repeated(batch.y, len(output))).score(output.flatten(0, 1))
+        scores = terms_of(self.model.likelihood, batch.y.repeated(len(output))).score(output.flatten(0, 1))
         return forward.vjp(scores.view(output.shape))
 
     def _stacked_value_and_grad(self, points: Tensor, batch: Batch) -> list[Tensor]:

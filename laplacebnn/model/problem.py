@@ -17,7 +17,6 @@ from laplacebnn.data.base import BaseData
 from laplacebnn.data.batch import Batch, concatenate, content_hash, row_shapes
 from laplacebnn.data.dataset import Data
 from laplacebnn.data.inputs import Inputs, check_finite, row_size, tensors_of
-from laplacebnn.data.targets import mapped, values_of
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.reading import check_has_noise, read_targets
 from laplacebnn.likelihoods.general.statistics import LossStatistics
@@ -61,7 +60,7 @@ class _PrepareBatch:
         x = check_inputs(self.cast(batch.x), first_row, self.columns)
         y = read_targets(self.likelihood, batch.y, self.example_output, first_row)
         check_has_noise(self.likelihood, y, first_row)
-        return Batch(x, mapped(lambda tensor: tensor.clone() if tensor.is_inference() else tensor, y))
+        return Batch(x, y.map(lambda tensor: tensor.clone() if tensor.is_inference() else tensor))
 
 
 class Problem:
@@ -92,7 +91,7 @@ class Problem:
         cast, output = find_input_cast(model.function, model.weights, data.first.x)
         example_inputs = cast(example_rows(data.first.x, whole))
         model = model.with_last_layer_confirmed(example_inputs)
-        model = model.bind(model.likelihood.bind(output, values_of(data.first.y)), data.columns, example_inputs)
+        model = model.bind(model.likelihood.bind(output, data.first.y.values), data.columns, example_inputs)
         if model.function.class_dim != -1:
             output = model.function(model.weights, example_inputs)
         data.prepare = _PrepareBatch(cast, model.likelihood, output, data.columns)
@@ -101,12 +100,12 @@ class Problem:
         self.model = model
         self.network = model.function
         self.data: BaseData = data
-        example_y = mapped(lambda tensor: tensors_of(example_rows(tensor, whole))[0], first.y)
+        example_y = first.y.map(lambda tensor: tensors_of(example_rows(tensor, whole))[0])
         self.example_batch = Batch(example_rows(first.x, whole), example_y)
         self.example_output = output
         model.likelihood.parameter_values()  # refuses those that are not positive
-        model.likelihood.check_shapes(output, values_of(self.example_batch.y))
-        model.likelihood.check_curvature(output, values_of(self.example_batch.y))
+        model.likelihood.check_shapes(output, self.example_batch.y.values)
+        model.likelihood.check_curvature(output, self.example_batch.y.values)
         self.network_info = trace_network(model.function, model.weights, self.example_batch.x)
         if not (whole or model.function.is_formula):
             sample = data.example_rows(sample_size(model.function, self.row_numel))
@@ -235,7 +234,7 @@ class Problem:
     def output(self, likelihood: Likelihood, batch: Batch) -> Tensor:
         """Run the network at the weights that it is using, and check the output's shape against the targets."""
         output = self.network.run(batch.x)
-        likelihood.check_shapes(output, values_of(batch.y))
+        likelihood.check_shapes(output, batch.y.values)
         return output
 
     def statistics(self, likelihood: Likelihood, weights: Tensor) -> LossStatistics:

@@ -8,17 +8,7 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from laplacebnn.core.errors import check_count
-from laplacebnn.data.targets import (
-    Targets,
-    Y,
-    as_targets,
-    entrywise,
-    is_measured,
-    mapped,
-    values_of,
-    variable_names,
-    weight_of,
-)
+from laplacebnn.data.targets import Targets, as_targets, variable_names
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.plots.arguments import as_matrix, to_numpy
 
@@ -34,30 +24,28 @@ def choose_output(output: int | None, n_outputs: int) -> int:
     return output
 
 
-def output_targets(y: Any, rows: int, output: int, n_outputs: int) -> tuple[Y, str | None]:
+def output_targets(y: Any, rows: int, output: int, n_outputs: int) -> tuple[Targets, str | None]:
     """Return the targets [rows] of one output, and their name if they have one."""
-    targets = as_targets(y) if isinstance(y, Targets | np.ma.MaskedArray) else as_matrix(y, "data's y")
-    targets = mapped(lambda tensor: tensor.cpu().reshape(len(tensor), -1), entrywise(targets))
+    targets = as_targets(y if isinstance(y, Targets | np.ma.MaskedArray) else as_matrix(y, "data's y"))
+    targets = targets.entrywise().map(lambda tensor: tensor.cpu().reshape(len(tensor), -1))
     if targets.shape != (rows, n_outputs):
         raise ValueError(f"data's y must have shape {(rows, n_outputs)}, not {tuple(targets.shape)}.")
     names = variable_names(y)
-    return mapped(lambda tensor: tensor[:, output], targets), names[output] if names else None
+    return targets.map(lambda tensor: tensor[:, output]), names[output] if names else None
 
 
-def draw_points(ax: Axes, x: Tensor, y: Y, likelihood: Likelihood, baseline: Tensor | float = 0.0) -> None:
+def draw_points(ax: Axes, x: Tensor, y: Targets, likelihood: Likelihood, baseline: Tensor | float = 0.0) -> None:
     """Draw each value less its baseline as a dot, with a bar of one sigma, and each limit as an arrowhead."""
-    values = values_of(y).double()
-    measured = is_measured(y)
+    values = y.values.double()
+    measured = y.is_measured
     ax.plot(
         to_numpy(x[measured]), to_numpy((values - baseline)[measured]), ".", color="black", markersize=4, label="data"
     )
-    if not isinstance(y, Targets):
-        return
     if y.sigma is not None:
         ends = likelihood.on_target_scale(likelihood.on_output_scale(values) + torch.stack([-y.sigma, y.sigma]))
         ax.vlines(to_numpy(x[measured]), *to_numpy((ends - baseline)[:, measured]), color="black", linewidth=0.7)
     for limits, marker, label in ((y.left_censored, "v", "at most"), (y.right_censored, "^", "at least")):
-        shown = None if limits is None else limits & (weight_of(y) > 0)
+        shown = None if limits is None else limits & (y.entry_weights > 0)
         if shown is not None and shown.any():
             style: dict[str, Any] = {
                 "color": "black",

@@ -13,13 +13,7 @@ from torch import Tensor
 
 from laplacebnn.core.errors import check_count
 from laplacebnn.data.inputs import class_indices, column_names
-from laplacebnn.data.targets import (
-    Targets,
-    as_targets,
-    row_weights,
-    values_of,
-    variable_names,
-)
+from laplacebnn.data.targets import Targets, as_targets, variable_names
 from laplacebnn.plots import canvas
 from laplacebnn.plots.arguments import as_matrix, to_numpy, unpack_xy
 from laplacebnn.plots.canvas import BLUE
@@ -184,9 +178,9 @@ def _point_classes(y: Any, fit_labels: list[Any], names: list[Any]) -> ndarray:
     """Return the class index of each entry of `y`, which may hold the fit's labels or the user's names for them."""
     if isinstance(y, Targets) or np.ma.is_masked(y):
         y = as_targets(y)
-        observed = row_weights(y).cpu() > 0
+        observed = y.row_weights.cpu() > 0
         classes = np.full(len(y), -1)
-        classes[observed.numpy()] = _point_classes(values_of(y).cpu()[observed], fit_labels, names)
+        classes[observed.numpy()] = _point_classes(y.values.cpu()[observed], fit_labels, names)
         return classes
     try:
         return class_indices(y, fit_labels).numpy()

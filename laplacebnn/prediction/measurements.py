@@ -11,7 +11,7 @@ from laplacebnn.core.memory import check_memory
 from laplacebnn.core.random import redirected, seeded
 from laplacebnn.curvature.jacobians.blocks import DenseBlock, Jacobian, grouped_product
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.data.targets import assemble
+from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
 from laplacebnn.likelihoods.general.terms import terms_of
@@ -24,7 +24,7 @@ def expected_directions(likelihood: Likelihood, output: Tensor, sigma: float | N
     # It needs no targets, only some of the right shape and kind.
     with seeded(0, output.device), redirected():
         values = likelihood.distribution(output).sample()
-    y = assemble(values, {"sigma": torch.full_like(output, sigma)}) if sigma else values
+    y = Targets.unchecked(values, {"sigma": torch.full_like(output, sigma)} if sigma else None)
     return terms_of(likelihood, y).directions(output)
 
 

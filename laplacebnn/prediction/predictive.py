@@ -17,7 +17,7 @@ from laplacebnn.core.random import redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable, progress_bar
 from laplacebnn.core.saving.serialize import State, Stateful, UserCode
 from laplacebnn.data.inputs import Inputs, byte_size, count_rows, map_inputs, tensors_of
-from laplacebnn.data.targets import Y, as_targets, values_of, weight_of
+from laplacebnn.data.targets import Targets, as_targets
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.likelihoods.general.reading import check_has_noise, read_targets
@@ -95,14 +95,14 @@ class Predictive(Immutable, Stateful):
         return Predictive(likelihood or self._likelihood, chunks, self._example, self._progress)
 
     @differentiable()
-    def _compute(self, method: str, *arguments: Any, y: Y | None = None, copies: int = 1) -> Tensor:
+    def _compute(self, method: str, *arguments: Any, y: Targets | None = None, copies: int = 1) -> Tensor:
         """Call the named method of `OutputMixture` on every batch, and join the results.
 
         The method is given `arguments`, or the batch's rows of `y`. Its result is `copies` times an output in size.
         """
         return concatenate(self._results(method, arguments, y, copies), self._rows)
 
-    def _results(self, method: str, arguments: tuple[Any, ...], y: Y | None, copies: int) -> Iterator[Tensor]:
+    def _results(self, method: str, arguments: tuple[Any, ...], y: Targets | None, copies: int) -> Iterator[Tensor]:
         done = 0
         with progress_bar("Predicting", self._progress, total=self._rows, unit=" rows") as bar:
             for chunk in self._chunks:
@@ -113,7 +113,7 @@ class Predictive(Immutable, Stateful):
                     part = mixture.take(slice(start, start + step))
                     if y is not None:
                         arguments = (y[done : done + part.rows],)
-                        self._likelihood.check_shapes(part.means[0], values_of(arguments[0]))
+                        self._likelihood.check_shapes(part.means[0], arguments[0].values)
                     with redirected_if_foreign(part):
                         result = getattr(part, method)(*arguments)
                     yield result.to(self._example.dtype) if result.is_floating_point() else result
@@ -174,10 +174,10 @@ class Predictive(Immutable, Stateful):
     def targets(self, y: Any) -> Tensor:
         """Check `y`, and return it in the shape of `mean`, or as class indices. A missing one is NaN, or -1."""
         read = self._read(y)
-        return read if isinstance(read, Tensor) else read.values.where(weight_of(read) > 0, _missing(read.values))
+        return read.values.where(read.entry_weights > 0, _missing(read.values))
 
-    def _read(self, y: Any) -> Y:
-        y = y if isinstance(y, Tensor) and y.requires_grad else as_targets(y)
+    def _read(self, y: Any) -> Targets:
+        y = Targets.unchecked(y) if isinstance(y, Tensor) and y.requires_grad else as_targets(y)
         if len(y) != self._rows:
             raise ValueError(f"y has {len(y)} rows, but the prediction is for {self._rows}.")
         return read_targets(self._likelihood, y, self._example)

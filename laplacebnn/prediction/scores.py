@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.data.targets import Targets, censored, values_of, weight_of
 from laplacebnn.prediction.predictive import Predictive
 
 BINS = 15
@@ -42,20 +41,20 @@ def coverage(predictive: Predictive, y: Any, level: float) -> tuple[Tensor, Tens
     Leaving the limits out would keep only the values on one side of them.
     """
     y = predictive._read(y)
-    values = values_of(y)
-    limits = censored(y)
-    if isinstance(y, Targets) and y.sigma is not None:
+    values = y.values
+    limits = y.censored
+    if y.sigma is not None:
         covered = (predictive._compute("cdf", y=y) - 0.5).abs() <= level / 2
     else:
         lower, upper = predictive.interval(level)
         covered = (lower <= values) & (values <= upper)
     shares = covered.double()
-    if isinstance(y, Targets) and limits is not None:
+    if limits is not None:
         below = predictive._compute("cdf", y=y).double()
         tail = below if y.right_censored is None else below.where(~y.right_censored, 1 - below)
         inside = (tail - (1 - level) / 2).clamp(0, level) / tail.clamp(min=torch.finfo(tail.dtype).tiny)
         shares = inside.where(limits, shares)
-    return shares.detach().flatten(), weight_of(y).double().flatten()
+    return shares.detach().flatten(), y.entry_weights.double().flatten()
 
 
 def weighted_mean(values: Tensor, weights: Tensor) -> float:

@@ -9,7 +9,7 @@ from torch import Tensor
 from laplacebnn.core.random import uniform
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.saving.serialize import State, Stateful, UserCode
-from laplacebnn.data.targets import Y, assemble
+from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.general.fisher import support_of
 from laplacebnn.likelihoods.general.quadrature import invert_cdf
 from laplacebnn.prediction.predictive import Predictive
@@ -35,7 +35,7 @@ class StackedPredictive(Predictive):
         self._stops_at_zero = stops_at_zero
 
     @differentiable()
-    def _compute(self, method: str, *arguments: Any, y: Y | None = None, copies: int = 1) -> Tensor:
+    def _compute(self, method: str, *arguments: Any, y: Targets | None = None, copies: int = 1) -> Tensor:
         results = [part._compute(method, *arguments, y=y, copies=copies) for part in self._parts]
         result = results[0] if len(results) == 1 else self._combine(method, results, *arguments)
         if not (self._stops_at_zero and method in ("quantile", "sample")):
@@ -76,7 +76,7 @@ class StackedPredictive(Predictive):
         is_discrete = support is not None and support.is_discrete
 
         def cdf(y: Tensor) -> Tensor:
-            targets = assemble(y.floor() if is_discrete else y, {})
+            targets = Targets.unchecked(y.floor() if is_discrete else y)
             return self._average([part._compute("cdf", y=targets) for part in self._parts])
 
         # The mixture's quantile lies between those of its parts.
@@ -99,7 +99,10 @@ class StackedPredictive(Predictive):
         excess = []
         for index, part in enumerate(self._parts):
             draws = part._compute("sample", DRAWS, copies=4 * DRAWS).unbind(1)
-            log_probs = [torch.stack([other._compute("log_prob_of", y=y) for y in draws]) for other in self._parts]
+            log_probs = [
+                torch.stack([other._compute("log_prob_of", y=Targets.unchecked(y)) for y in draws])
+                for other in self._parts
+            ]
             excess.append((log_probs[index] - self._log_average(log_probs)).nanmean(0))
         return self._average(excess).clamp(min=0)
 

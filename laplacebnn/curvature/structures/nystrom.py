@@ -19,7 +19,6 @@ from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision, 
 from laplacebnn.curvature.structures.directions import DirectionsPrecision
 from laplacebnn.curvature.types import CurvatureType, mixed_at_random
 from laplacebnn.data.batch import Batch
-from laplacebnn.data.targets import values_of, weight_of
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
@@ -98,8 +97,8 @@ class Nystrom(Structure):
 
         def directions(batch: Batch, output: Tensor) -> HessianSqrt:
             # Outputs whose targets are missing or ignored take no part.
-            counted = getattr(model.likelihood, "counted", torch.ones_like)(values_of(batch.y))
-            scales = model.likelihood.by_output((weight_of(batch.y) * counted).sqrt(), output).to(output)
+            counted = getattr(model.likelihood, "counted", torch.ones_like)(batch.y.values)
+            scales = model.likelihood.by_output((batch.y.entry_weights * counted).sqrt(), output).to(output)
             return mixed_at_random(DiagonalSqrt(scales.expand(output.shape)), per_row, output)
 
         def kernel_times(vectors: Tensor) -> Tensor:

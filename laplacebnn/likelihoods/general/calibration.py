@@ -10,7 +10,7 @@ from scipy import optimize
 
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.saving.serialize import loadable_option
-from laplacebnn.data.targets import Y, row_weights
+from laplacebnn.data.targets import Targets
 
 if TYPE_CHECKING:
     from laplacebnn.likelihoods.general.mixture import OutputMixture
@@ -55,7 +55,7 @@ class HeldOut(NamedTuple):
     """The prediction for a batch of rows that it has not seen, and their targets."""
 
     mixture: "OutputMixture"
-    y: Y
+    y: Targets
 
 
 def calibrated(batches: Sequence[HeldOut], calibration: Calibration) -> Iterator[HeldOut]:
@@ -73,7 +73,7 @@ def held_out_loss(batches: Sequence[HeldOut], calibration: Calibration) -> float
     """Return the negative log-likelihood of all the batches under `calibration`, or infinity if it is NaN."""
     total = 0.0
     for mixture, y in calibrated(batches, calibration):
-        total -= float((mixture.log_prob_of(y) * row_weights(y)).sum(dtype=torch.float64))
+        total -= float((mixture.log_prob_of(y) * y.row_weights).sum(dtype=torch.float64))
     return total if math.isfinite(total) else math.inf
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.random import integers, normal, redirected
-from laplacebnn.data.targets import Targets, Y, entrywise, mapped, needs_each_term, repeated, row_weights, unweighted
+from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss
 from laplacebnn.likelihoods.general.fisher import support_of
 from laplacebnn.likelihoods.general.quadrature import (
@@ -180,37 +180,37 @@ class OutputMixture:
 
     # Densities
 
-    def log_prob_of(self, y: Y) -> Tensor:
+    def log_prob_of(self, y: Targets) -> Tensor:
         """Return ln p of each row's targets, [n]. A target of weight 0 is left out, and other weights do nothing."""
-        if isinstance(y, Tensor):
-            return self.log_prob(y)
-        if needs_each_term(y):
-            return self.log_prob_of_targets(unweighted(y))
-        return self.log_prob(y.values).where(row_weights(y) > 0, 0)
+        if not y.options:
+            return self.log_prob(y.values)
+        if y.needs_each_term:
+            return self.log_prob_of_targets(y.unweighted())
+        return self.log_prob(y.values).where(y.row_weights > 0, 0)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        return self._integrated_log_prob(y)
+        return self._integrated_log_prob(Targets.unchecked(y))
 
     def log_prob_of_targets(self, y: Targets) -> Tensor:
         """Return `log_prob_of` targets with gaps, a sigma or limits, whose weights are 0 or 1."""
-        return self._integrated_log_prob(entrywise(y))
+        return self._integrated_log_prob(y.entrywise())
 
-    def _integrated_log_prob(self, y: Y) -> Tensor:
-        y = mapped(lambda tensor: tensor if tensor.dtype == torch.bool else tensor.double(), y)
+    def _integrated_log_prob(self, y: Targets) -> Tensor:
+        y = y.map(lambda tensor: tensor if tensor.dtype == torch.bool else tensor.double())
         if self.covariances is None:
-            log_probs = self._log_likelihoods(self.means.double(), repeated(y, len(self.means)))
+            log_probs = self._log_likelihoods(self.means.double(), y.repeated(len(self.means)))
         else:
             log_probs = self._component_log_probs(self.covariances.double(), y)
         return log_probs.logsumexp(0) - math.log(len(log_probs))
 
-    def _log_likelihoods(self, outputs: Tensor, y: Y) -> Tensor:
+    def _log_likelihoods(self, outputs: Tensor, y: Targets) -> Tensor:
         """Return ln p(y | output) [S, n] at outputs [S, n, ...], given targets [S n, ...]."""
         return terms_of(self.likelihood, y).log_prob(outputs.flatten(0, 1)).view(len(outputs), -1)
 
     def cdf(self, y: Targets) -> Tensor:
         """Return each target's own probability of being at most its value, with its sigma."""
         outputs, weights = self._quadrature_rule(NODES // 4)
-        y = repeated(y, len(outputs))
+        y = y.repeated(len(outputs))
         likelihood = self.likelihood if y.sigma is None else self.likelihood.with_sigma(y.sigma.double())
         below = likelihood.cdf(outputs.flatten(0, 1), y.values.double())
         return torch.tensordot(weights, below.unflatten(0, (len(outputs), -1)), 1)
@@ -219,24 +219,24 @@ class OutputMixture:
         """Return whether each target depends on the outputs of one covariance block alone."""
         return self.likelihood.elementwise
 
-    def _component_log_probs(self, covariances: Tensor, y: Y) -> Tensor:
+    def _component_log_probs(self, covariances: Tensor, y: Targets) -> Tensor:
         """Return ln p(y) [M, n] under each component, or at each quasi-random output if the integral is too large."""
         blocks, block_size = covariances.shape[2:4]
         dim = blocks * block_size
         means = self.means.double()
         sqrt = covariance_sqrt(covariances)
-        each_component = repeated(y, len(means))
+        each_component = y.repeated(len(means))
         if self._factorises_over_blocks(block_size):
             sqrt = sqrt.flatten(0, 2)
             means = means.reshape(len(sqrt), -1)
-            each_component = mapped(lambda tensor: tensor.reshape(len(sqrt), -1), each_component)
+            each_component = each_component.map(lambda tensor: tensor.reshape(len(sqrt), -1))
         elif dim <= LARGEST_INTEGRAL:
             eye = torch.eye(blocks, device=sqrt.device).to(sqrt)
             sqrt = torch.einsum("mngij,gh->mngihj", sqrt, eye).reshape(-1, dim, dim)
             means = means.flatten(0, 1)
         else:
             outputs = self._sobol_outputs(self.means)
-            return self._log_likelihoods(outputs, repeated(y, len(outputs)))
+            return self._log_likelihoods(outputs, y.repeated(len(outputs)))
         log_probs = MarginalLikelihood(partial(terms_of, self.likelihood), means, sqrt, each_component).log_integral()
         return log_probs.view(*covariances.shape[:2], -1).sum(2)
 
@@ -301,7 +301,7 @@ class OutputMixture:
     def _entropy_terms(self) -> tuple[Tensor, Tensor]:
         """Return I(y; f) and H(y | f) for the outputs f, by Monte Carlo. They add up to the entropy of y."""
         outputs, y = self._draw(DRAWS)
-        conditional = self._log_likelihoods(outputs, y.flatten(0, 1).to(outputs))
+        conditional = self._log_likelihoods(outputs, Targets.unchecked(y.flatten(0, 1).to(outputs)))
         marginal = torch.stack([self.log_prob(targets) for targets in y])
         information = (conditional - marginal).mean(0).clamp(min=0)
         try:

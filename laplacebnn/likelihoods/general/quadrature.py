@@ -11,7 +11,7 @@ from torch.distributions import Distribution
 
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.random import redirected, seeded
-from laplacebnn.data.targets import Y, repeated
+from laplacebnn.data.targets import Targets
 
 #: The number of points of a quadrature rule.
 NODES = 1024
@@ -121,10 +121,10 @@ class MarginalLikelihood:
         The mean of each row's D outputs.
     sqrt : Tensor [n, D, D]
         R, a square root of their covariance.
-    y : Tensor or Targets [n, ...]
+    y : Targets [n, ...]
     """
 
-    def __init__(self, terms_of: Callable[[Y], Any], mean: Tensor, sqrt: Tensor, y: Y) -> None:
+    def __init__(self, terms_of: Callable[[Targets], Any], mean: Tensor, sqrt: Tensor, y: Targets) -> None:
         self._terms_of = terms_of
         self._mean = mean
         self._sqrt = sqrt
@@ -142,7 +142,7 @@ class MarginalLikelihood:
 
     def _log_integrand(self, z: Tensor) -> Tensor:
         """Return its value [S, n] at points [S, n, D]."""
-        log_likelihood = self._terms_of(repeated(self._y, len(z))).log_prob(self._outputs(z).flatten(0, 1))
+        log_likelihood = self._terms_of(self._y.repeated(len(z))).log_prob(self._outputs(z).flatten(0, 1))
         return log_likelihood.view(len(z), -1) + standard_normal_log_prob(z)
 
     @torch.no_grad()

@@ -7,53 +7,40 @@ from torch import Tensor
 
 from laplacebnn.core.checks import differ, fixed_noise
 from laplacebnn.data.inputs import check_finite
-from laplacebnn.data.targets import (
-    MISSING_REMEDY,
-    Targets,
-    Y,
-    assemble,
-    censored,
-    given_fields,
-    is_by_row,
-    mapped,
-    needs_each_term,
-    weight_of,
-)
+from laplacebnn.data.target_options import MISSING_REMEDY
+from laplacebnn.data.targets import Targets, is_by_row
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.fisher import support_of
 
 
-def read_targets(likelihood: Likelihood, y: Y, output: Tensor, first_row: int = 0) -> Y:
+def read_targets(likelihood: Likelihood, y: Targets, output: Tensor, first_row: int = 0) -> Targets:
     """Return `y` as `Terms` takes it. `output` is an example of the network's, and may belong to other rows.
 
     A missing value is replaced by one inside the likelihood's support, since a weight of 0 would not cancel a NaN.
     """
-    y = mapped(lambda tensor: tensor.to(output.device), y)
-    if isinstance(y, Tensor):
-        check_finite(y, "y", first_row, remedy=MISSING_REMEDY)
-        return likelihood.targets(y, output)
+    y = y.map(lambda tensor: tensor.to(output.device))
     filled = _filled(likelihood, y, output)
     check_finite(filled, "y", first_row, remedy=MISSING_REMEDY)
     values = likelihood.targets(filled, output)
-    fields = {name: _fitted(name, field, values, output.dtype) for name, field in given_fields(y).items()}
-    if y._may_have_gaps and "sigma" in fields:
+    fields = {name: _fitted(name, field, values, output.dtype) for name, field in y.options.items()}
+    if y.may_have_gaps and "sigma" in fields:
         fields["sigma"] = fields["sigma"].where(fields["weight"] > 0, 1)
-    targets = assemble(values, fields, y._may_have_gaps)
+    targets = Targets.unchecked(values, fields, y.may_have_gaps)
     if targets.sigma is not None:
         likelihood.with_sigma(output.new_ones(()))  # refuses a likelihood with no noise
-    if censored(targets) is not None:
+    if targets.censored is not None:
         _check_has_tails(likelihood, output)
-    if needs_each_term(targets):
+    if targets.needs_each_term:
         _check_separable(likelihood, targets, output)
     return targets
 
 
-def check_has_noise(likelihood: Likelihood, y: Y, first_row: int = 0) -> None:
+def check_has_noise(likelihood: Likelihood, y: Targets, first_row: int = 0) -> None:
     """Refuse a target that has no sigma, if sigma is all the noise that the likelihood has."""
     if not likelihood.needs_sigma:
         return
-    lacks_noise = weight_of(y) > 0
-    if isinstance(y, Targets) and y.sigma is not None:
+    lacks_noise = y.entry_weights > 0
+    if y.sigma is not None:
         lacks_noise = lacks_noise & (y.sigma == 0)
     if lacks_noise.any():
         row = first_row + int(lacks_noise.nonzero()[0, 0])
@@ -65,9 +52,9 @@ def check_has_noise(likelihood: Likelihood, y: Y, first_row: int = 0) -> None:
 
 def _filled(likelihood: Likelihood, y: Targets, output: Tensor) -> Tensor:
     """Return the values, with those of a whole row, or else a constant, in the place of each missing one."""
-    if not y._may_have_gaps:
+    if not y.may_have_gaps:
         return y.values
-    observed = weight_of(y) > 0
+    observed = y.entry_weights > 0
     whole_rows = observed.reshape(len(y), -1).all(1).nonzero()[:, 0]
     if len(whole_rows):
         return y.values.where(observed, y.values[whole_rows[0]])

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from laplacebnn.data.targets import Targets, Y, mapped, weight_of
+from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.terms import Terms, terms_of
 
@@ -18,10 +18,6 @@ BLIND_STEP = 1.5
 NEGLIGIBLE_GAIN = 1e-4
 #: beta stops where the scatter beyond sigma has this share of its variance, and so can still find its way back.
 LEAST_SCATTER = 1e-6
-
-
-def in_float64(y: Y) -> Y:
-    return mapped(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, y)
 
 
 class StencilStep:
@@ -52,16 +48,16 @@ class StencilStep:
             else likelihood.with_parameters(**{self.name: float(value)})
         )
 
-    def terms(self, y: Y) -> list[Terms]:
+    def terms(self, y: Targets) -> list[Terms]:
         """Return a batch's terms at each of the five values, in float64."""
-        y = in_float64(y)
+        y = y.cast(torch.float64)
         return [terms_of(likelihood, y) for likelihood in self.likelihoods]
 
     def by_value(self, by_beta: Tensor) -> Tensor:
         """Turn sums [5, n_betas] into those [5, k] that each value of the parameter governs."""
         return by_beta if self.name == "beta" else by_beta.sum(1, keepdim=True)
 
-    def log_likelihoods(self, output: Tensor, y: Y) -> Tensor:
+    def log_likelihoods(self, output: Tensor, y: Targets) -> Tensor:
         """Return a batch's log-likelihood at the five values, [5, k]."""
         return self.by_value(torch.stack([terms.log_prob_by_beta(output.double()) for terms in self.terms(y)]))
 
@@ -86,10 +82,10 @@ def slope(values: Tensor) -> Tensor:
     return (values[0] - values[4] + 8 * (values[3] - values[1])) / (12 * SPACING)
 
 
-def sigma_sums(y: Y) -> Tensor:
+def sigma_sums(y: Targets) -> Tensor:
     """Return the sum of the weights, and that of the weights over sigma^2, which is infinite without a sigma."""
-    weight = weight_of(y).double()
-    sigma = y.sigma.double() if isinstance(y, Targets) and y.sigma is not None else weight.new_zeros(())
+    weight = y.entry_weights.double()
+    sigma = weight.new_zeros(()) if y.sigma is None else y.sigma.double()
     return torch.stack([weight.sum(), (weight / sigma.square()).where(weight > 0, 0).sum()])
 
 

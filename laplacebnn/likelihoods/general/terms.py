@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from laplacebnn.data.targets import Targets, Y, assemble, censored, needs_each_term, weight_of
+from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.general.fisher import derivatives, matrix_sqrt
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.statistics import LossStatistics
@@ -18,11 +18,11 @@ if TYPE_CHECKING:
     from laplacebnn.likelihoods.base import Likelihood
 
 
-def terms_of(likelihood: "Likelihood", y: Y) -> "Terms":
+def terms_of(likelihood: "Likelihood", y: Targets) -> "Terms":
     """Return the terms of targets that `read_targets` has prepared."""
-    if isinstance(y, Tensor):
-        return Terms(likelihood, y)
-    if y.sigma is None and censored(y) is None:
+    if not y.options:
+        return Terms(likelihood, y.values)
+    if y.sigma is None and y.censored is None:
         return WeightedTerms(likelihood, y)
     return MeasuredTerms(likelihood, y)
 
@@ -87,15 +87,15 @@ class WeightedTerms(Terms):
 
     def _harmless(self, output: Tensor) -> Tensor:
         """Return the output with 0 where its target is missing. An overflow there would make the sums NaN."""
-        if not self.targets._may_have_gaps:
+        if not self.targets.may_have_gaps:
             return output
         assert self.weight is not None
         return output.where(self.likelihood.by_output(self.weight, output) > 0, 0)
 
     def log_prob(self, output: Tensor) -> Tensor:
-        if needs_each_term(self.targets):
+        if self.targets.needs_each_term:
             return self._log_probs(output).reshape(len(output), -1).sum(1)
-        return super().log_prob(self._harmless(output)) * weight_of(self.targets).reshape(len(output), -1)[:, 0]
+        return super().log_prob(self._harmless(output)) * self.targets.entry_weights.reshape(len(output), -1)[:, 0]
 
     def _log_probs(self, output: Tensor) -> Tensor:
         terms = self._unweighted_log_probs(self._harmless(output))
@@ -118,9 +118,9 @@ class WeightedTerms(Terms):
 
     def statistics(self, output: Tensor) -> LossStatistics:
         if self.likelihood.has_beta or self.likelihood.needs_sigma:
-            return self.likelihood.weighted_statistics(self._harmless(output), self.values, weight_of(self.targets))
+            return self.likelihood.weighted_statistics(self._harmless(output), self.values, self.targets.entry_weights)
         total = -self.log_prob(output).sum(dtype=torch.float64).reshape(1)
-        return LossStatistics(total, weight_of(self.targets).sum(dtype=torch.float64).reshape(1))
+        return LossStatistics(total, self.targets.entry_weights.sum(dtype=torch.float64).reshape(1))
 
     def error_per_beta(self, output: Tensor, index: int) -> Tensor:
         return -self.log_prob_by_beta(output)[index] / self.likelihood.betas(output.device)[index]
@@ -141,7 +141,7 @@ class MeasuredTerms(WeightedTerms):
     def __init__(self, likelihood: "Likelihood", targets: Targets) -> None:
         super().__init__(likelihood, targets)
         self._with_sigma = likelihood if targets.sigma is None else likelihood.with_sigma(targets.sigma)
-        self._censored = censored(targets)
+        self._censored = targets.censored
 
     def _log_tails(self, output: Tensor) -> Tensor:
         """Return the term of each limit, and 0 for every other target."""
@@ -186,8 +186,8 @@ class MeasuredTerms(WeightedTerms):
     def statistics(self, output: Tensor) -> LossStatistics:
         """Return statistics that give the right error at the present beta. No sums would give it at any other."""
         likelihood = self.likelihood
-        weight = weight_of(self.targets)
-        no_rows = assemble(self.values[:1], {"weight": torch.zeros_like(weight[:1])})
+        weight = self.targets.entry_weights
+        no_rows = Targets.unchecked(self.values[:1], {"weight": torch.zeros_like(weight[:1])})
         empty = WeightedTerms(likelihood, no_rows).statistics(output[:1])
         count = weight.reshape(-1, len(empty.count)).sum(0, dtype=torch.float64)
         statistics = replace(empty, count=count, chi_square=[self._chi_square(output)])
@@ -199,6 +199,6 @@ class MeasuredTerms(WeightedTerms):
         if sigma is None or output.shape != self.values.shape:
             return output.new_zeros(2, dtype=torch.float64)
         counted = (sigma > 0) if self._censored is None else (sigma > 0) & ~self._censored
-        weight = weight_of(self.targets) * counted
+        weight = self.targets.entry_weights * counted
         squares = ((self.likelihood.on_output_scale(self.values) - output) / sigma).square().where(weight > 0, 0)
         return torch.stack([weight * squares, weight]).flatten(1).sum(1, dtype=torch.float64)

@@ -14,7 +14,6 @@ from torch.nn import functional
 from laplacebnn.core.errors import warn
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.inputs import Inputs, tensors_of
-from laplacebnn.data.targets import values_of
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.categorical import Categorical
 from laplacebnn.networks.network import Network
@@ -42,15 +41,15 @@ def check_labels_shifted(network: Network, weights: Tensor, likelihood: Likeliho
         logits = network.run(sample.x)
         if _own_loss_shifts(network, sample.x, logits):
             raise ValueError(advice)
-    next_loss = _cross_entropy(logits[:, :-1], values_of(sample.y)[:, 1:], ignored)
-    present_loss = _cross_entropy(logits, values_of(sample.y), ignored)
+    next_loss = _cross_entropy(logits[:, :-1], sample.y.values[:, 1:], ignored)
+    present_loss = _cross_entropy(logits, sample.y.values, ignored)
     if next_loss < _SHARE_OF_UNIFORM_LOSS * math.log(logits.shape[-1]) and next_loss < present_loss - _MARGIN:
         warn(advice)
 
 
 def _labels_repeat_inputs(sample: Batch, ignored: int) -> bool:
     """Return whether the counted labels [n, T] equal some input at their own positions, and not at the next ones."""
-    y = values_of(sample.y)
+    y = sample.y.values
     if y.ndim != 2:
         return False
     for tokens in tensors_of(sample.x):

@@ -1,0 +1,116 @@
+"""Reading and checking the arguments of `Targets`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from laplacebnn.data.inputs import as_tensor, check_finite, column_names
+
+MISSING_REMEDY = "Drop such rows, or mark them as missing with lb.Targets(y, weight=...), where their weight is 0."
+
+
+def read_arguments(values: Any, options: dict[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
+    """Return the values as a tensor, and those of the options that say anything, each with the axes of the values."""
+    tensor, masked = _read(values, "values")
+    fields = {name: _read_field(value, name, tensor) for name, value in options.items() if value is not None}
+    if "weight" in fields:
+        _refuse(~fields["weight"].isfinite(), "weight is NaN or infinite at {}. Give a missing target the weight 0.")
+        _refuse(fields["weight"] < 0, "weight is negative at {}. A weight counts how often a row was seen.")
+    if masked is not None:
+        fields["weight"] = fields.get("weight", 1) * (~masked).double()
+    observed = fields["weight"] > 0 if "weight" in fields else None
+    check_finite(torch.atleast_1d(_hidden(tensor, observed)), "values", 0, column_names(values), MISSING_REMEDY)
+
+    if "sigma" in fields:
+        fields["sigma"] = _checked_sigma(_hidden(fields["sigma"], observed))
+    sides = [name for name in ("left_censored", "right_censored") if name in fields]
+    flags = {name: _checked_flags(_hidden(fields.pop(name), observed), name) for name in sides}
+    if len(flags) == 2:
+        _refuse(
+            flags["left_censored"] & flags["right_censored"],
+            "left_censored and right_censored are both true at {}. A value can be a limit on one side only.",
+        )
+    return tensor, fields | {name: is_limit for name, is_limit in flags.items() if is_limit.any()}
+
+
+def row_labels(value: Any) -> Any:
+    """Return the index of a pandas object, or None for anything else."""
+    index = getattr(value, "index", None)
+    return index if hasattr(index, "equals") else None
+
+
+def common_index(arguments: dict[str, Any]) -> Any:
+    """Return the index that all the pandas objects among the arguments share, or None if there are none."""
+    indexes = [(name, index) for name, value in arguments.items() if (index := row_labels(value)) is not None]
+    for name, index in indexes[1:]:
+        first_name, first = indexes[0]
+        if not index.equals(first):
+            row = next((row for row, (a, b) in enumerate(zip(first, index)) if a != b), min(len(first), len(index)))
+            raise ValueError(
+                f"{name} and {first_name} have different indexes, first at row {row}. Rows are matched by position, "
+                f"so align them first, as with {name}.reindex({first_name}.index)."
+            )
+    return indexes[0][1] if indexes else None
+
+
+def _read(value: Any, name: str) -> tuple[Tensor, Tensor | None]:
+    """Return the value as a tensor, which may have no axes, and the mask of a masked array that hides any entry."""
+    mask = torch.from_numpy(np.ma.getmaskarray(value).copy()) if np.ma.is_masked(value) else None
+    if isinstance(value, np.ma.MaskedArray):
+        value = value.data
+    if isinstance(value, Tensor) and value.ndim == 0:
+        return value.detach(), mask
+    if np.isscalar(value) or getattr(value, "shape", None) == ():
+        return as_tensor([value], name)[0], mask
+    if getattr(value, "shape", (None,))[0] == 0:  # a shard may have no rows
+        return torch.empty(value.shape), mask
+    return as_tensor(value, name).detach(), mask
+
+
+def _read_field(value: Any, name: str, values: Tensor) -> Tensor:
+    """Return an option with the axes of `values`, as floats in which a masked entry is NaN."""
+    field, masked = _read(value, name)
+    if field.ndim == 0 and name.endswith("censored") and field.dtype != torch.bool:
+        raise ValueError(f"{name} must be true or false for each row, and not the limit itself, as in y <= limit.")
+    field = field.to(values.device, torch.float64)
+    if masked is not None:
+        field = field.masked_fill(masked.to(values.device), torch.nan)
+    rows = values.shape[:1]
+    if field.ndim == 0:
+        return field.expand(rows).view(rows + (1,) * (values.ndim - 1))
+    if field.shape[:1] == rows and field.shape[1:].numel() == 1:
+        return field.reshape(rows + (1,) * (values.ndim - 1))
+    if field.shape != values.shape:
+        raise ValueError(
+            f"{name} has shape {tuple(field.shape)}, which fits neither the rows nor the values of shape "
+            f"{tuple(values.shape)}. Give one for each row, or one for each value."
+        )
+    return field
+
+
+def _hidden(tensor: Tensor, observed: Tensor | None) -> Tensor:
+    """Return the tensor with 0 in the place of any NaN or infinity that belongs only to targets of weight 0."""
+    if observed is None or not tensor.is_floating_point():
+        return tensor
+    if observed.numel() > tensor.numel():
+        observed = observed.flatten(1).any(1).view(tensor.shape)
+    return tensor.where(observed | tensor.isfinite(), 0)
+
+
+def _refuse(faults: Tensor, message: str) -> None:
+    """Raise a ValueError if any of `faults` is true. The first such row goes into the braces of `message`."""
+    if faults.any():
+        raise ValueError(message.format(f"row {int(torch.atleast_1d(faults).nonzero()[0, 0])}"))
+
+
+def _checked_sigma(sigma: Tensor) -> Tensor:
+    _refuse(~sigma.isfinite(), "sigma is NaN or infinite at {}. Give it a value, or give that row the weight 0.")
+    _refuse(sigma < 0, "sigma is negative at {}. It is a standard deviation.")
+    return sigma
+
+
+def _checked_flags(flags: Tensor, name: str) -> Tensor:
+    _refuse((flags != 0) & (flags != 1), f"{name} must be true or false, as in y <= limit, but at {{}} it is neither.")
+    return flags.bool()
