@@ -55,7 +55,7 @@ def side_by_side(title, model, data, test):
     posteriors = {}
     for name, [timing] in time_in_turn(sides, [False], repeats=1, warm_up=True).items():
         posterior, caught = timing.result
-        posterior._seconds = timing.seconds  # `compare` would print the fit's own wall-clock time
+        posterior.provenance.seconds = timing.seconds  # `compare` would print the fit's own wall-clock time
         posteriors[name] = posterior
         # A warning is part of the result, so it is printed with the table.
         for warning in caught:

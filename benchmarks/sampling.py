@@ -121,7 +121,7 @@ def checks():
             def fit_and_check(case, family=family, density=density):
                 posterior = lb.fit(density, method=lb.VI(family, steps=case), progress=False)
                 yield
-                posterior._report = None
+                posterior.provenance.report = None
                 yield lb.check(posterior)
 
             [timing] = measuring.time_in_turn({"ours": fit_and_check}, [None], repeats=1, warm_up=20)["ours"]

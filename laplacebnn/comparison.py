@@ -11,7 +11,7 @@ from laplacebnn.checking import verdict_label
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import ConvergenceWarning, collect_warnings, warn
 from laplacebnn.core.memory import batch_rows
-from laplacebnn.core.posterior import Posterior
+from laplacebnn.core.posterior import Posterior, Provenance
 from laplacebnn.core.runtime import differentiable, progress_bar
 from laplacebnn.core.table import Table
 from laplacebnn.data.base import BaseData
@@ -21,6 +21,7 @@ from laplacebnn.data.inputs import class_indices, is_array, row_size
 from laplacebnn.data.targets import Targets, as_targets
 from laplacebnn.fitting import fit
 from laplacebnn.laplace.method import Laplace
+from laplacebnn.likelihoods.general.reading import describe_targets
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import check_columns
@@ -34,7 +35,7 @@ Predictions: TypeAlias = dict[str, Tensor]
 class _AsPosterior:
     """A fitted estimator, with the parts of a posterior's interface that `compare` uses."""
 
-    _seconds = None
+    provenance = Provenance()
 
     def __init__(self, estimator: Any) -> None:
         self._estimator = estimator
@@ -72,7 +73,7 @@ def _describe_task(name: str, posterior: Any, x: Any) -> str:
         predictive = posterior.predictive(x, progress=False)
     except ValueError as error:
         raise ValueError(f"{name!r} cannot predict these inputs, so it may be of a different task: {error}") from error
-    return predictive._likelihood.describe_targets(predictive._example)
+    return describe_targets(predictive._likelihood, predictive._example)
 
 
 def _rows_interact(posteriors: Mapping[str, Any]) -> bool:
@@ -182,7 +183,7 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
     # An estimator reads a raw table itself. Batches are numbers, so there it is one of the others.
     is_table = isinstance(data, tuple | list) and len(data) == 2 and is_array(data[0])
     whole = {name: estimator.predictive(data[0]) for name, estimator in estimators.items() if is_table}
-    tasks = {name: predictive._likelihood.describe_targets(predictive._example) for name, predictive in whole.items()}
+    tasks = {name: describe_targets(predictive._likelihood, predictive._example) for name, predictive in whole.items()}
     predictions = {}
     if others := {name: posterior for name, posterior in posteriors.items() if name not in whole}:
         rows = Data(data)
@@ -196,7 +197,7 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
     table = {}
     for name, posterior in posteriors.items():
         table[name] = _scores(predictions[name]) | _log_normaliser(posterior)
-        table[name] |= {"seconds": posterior._seconds, "converged": posterior.converged}
+        table[name] |= {"seconds": posterior.provenance.seconds, "converged": posterior.converged}
         table[name]["verdict"] = verdict_label(posterior) if isinstance(posterior, Posterior) else None
         if reference is not None:
             table[name]["distance"] = _divergence(predictions[reference], predictions[name])

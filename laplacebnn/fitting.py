@@ -13,6 +13,7 @@ from laplacebnn.data.distributed import check_agreement, synchronized
 from laplacebnn.evidence.loop import Evidence
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.subnetwork import with_subnetwork_chosen
+from laplacebnn.likelihoods.noise import has_default_beta
 from laplacebnn.model.base import BaseModel
 from laplacebnn.model.density import Density
 from laplacebnn.model.model import Model
@@ -65,7 +66,7 @@ def fit(
             report = check(posterior)
             if report.judged and not report.ok:
                 warn(f"The approximation fails its check. {report.verdict}")
-    posterior._seconds = time.perf_counter() - started
+    posterior.provenance.seconds = time.perf_counter() - started
     return posterior
 
 
@@ -81,8 +82,8 @@ def _is_checked(posterior: Posterior, method: Method) -> bool:
 
 def _at_mode(model: Model, data: Any, progress: bool) -> Model:
     """Return a curve at its mode, for a method that tunes nothing. If no beta was given, the evidence chooses it."""
-    chooses_beta = model.likelihood.beta_is_default or model.noise_dof < math.inf
+    chooses_beta = has_default_beta(model.likelihood) or model.noise_dof < math.inf
     fixed = (*model.likelihood.tuned_parameters, *(() if chooses_beta else ("beta",)))
     with collect_warnings():  # they are about Laplace's approximation, which is not the one asked for
         laplace: Any = Laplace(tune=Evidence(fixed=fixed)).run(model, data, progress)
-    return laplace.model.with_noise_dof(laplace._info.noise_dof)
+    return laplace.model.with_noise_dof(laplace.info.noise_dof)

@@ -11,7 +11,7 @@ from laplacebnn.model.problem import Problem
 from laplacebnn.optimize.adam import default_batch_size
 from laplacebnn.optimize.gauss_newton import GaussNewtonState
 from laplacebnn.optimize.objective import Objective
-from laplacebnn.optimize.whitening import find_whitening
+from laplacebnn.optimize.starting import find_whitening
 from tests import reference
 from tests.problems import blobs, close, plane, randn, small_model, wave
 

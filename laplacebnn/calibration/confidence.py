@@ -7,10 +7,12 @@ import torch
 from scipy import optimize
 from torch import Tensor
 
+from laplacebnn.calibration.fitting import HeldOut, calibrated
 from laplacebnn.core.errors import TooLargeError
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.likelihoods.categorical import MOST_PAIRED_CLASSES, rivals
-from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration, HeldOut, calibrated
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.general.mixture import mixture_of
 from laplacebnn.model.problem import Problem
 from laplacebnn.prediction.linearised import covariance_numel, linearised_mixture, predicts_by_products
 
@@ -39,7 +41,7 @@ def match_confidence(quadratic: LocalQuadratic, problem: Problem, tolerance: flo
     if sum(float(y.entry_weights.sum()) for _, y in batches) < LEAST_LABELS:
         return UNCALIBRATED
     likelihood = quadratic.model.likelihood
-    own = [HeldOut(likelihood.predictive(mixture.means, None), y) for mixture, y in batches]
+    own = [HeldOut(mixture_of(likelihood, mixture.means, None), y) for mixture, y in batches]
     target = _target_confidence(*_class_table(own, UNCALIBRATED))
 
     def shortfall(log_temperature: float) -> float:

@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from laplacebnn.calibration.fitting import HeldOut, can_calibrate, fit_calibration
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch
-from laplacebnn.likelihoods.general.calibration import Calibration, HeldOut
+from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import hessian_blocks
 from laplacebnn.likelihoods.general.mixture import OutputMixture
+from laplacebnn.likelihoods.general.reading import check_shapes
 from laplacebnn.likelihoods.general.terms import Terms, terms_of
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.prediction.linearised import covariance_numel, linearised_mixture
@@ -26,7 +28,7 @@ JITTERS = (1e-9, 1e-6, 1e-4, 1e-2, 0.5)
 def calibrate_by_leave_one_out(members: Sequence[LocalQuadratic], data: Any, progress: bool) -> Calibration:
     """Return the best calibration of the equal mixture of these posteriors, which were all fitted on `data`."""
     model = members[0].model
-    if not model.likelihood.can_calibrate:
+    if not can_calibrate(model.likelihood):
         raise ValueError(
             f"leave_one_out calibrates Gaussian, Bernoulli and Categorical, not {model.likelihood!r}. Use validation=."
         )
@@ -39,7 +41,7 @@ def calibrate_by_leave_one_out(members: Sequence[LocalQuadratic], data: Any, pro
         mixture = OutputMixture.of_members([leave_one_out_mixture(member, batch) for member in members])
         held_out.append(HeldOut(mixture, batch.y))
     held_out = problem.data.all_gather(held_out)
-    return held_out[0].mixture.fit_calibration(held_out, TRAINING_TEMPERATURES)[0]
+    return fit_calibration(held_out, TRAINING_TEMPERATURES)[0]
 
 
 def leave_one_out_mixture(quadratic: LocalQuadratic, batch: Batch, all_copies: bool = False) -> OutputMixture:
@@ -54,7 +56,7 @@ def leave_one_out_mixture(quadratic: LocalQuadratic, batch: Batch, all_copies: b
     likelihood = mixture.likelihood
     output = mixture.means[0].double()
     covariance = mixture.covariances[0].double()
-    likelihood.check_shapes(output, batch.y.values)
+    check_shapes(likelihood, output, batch.y.values)
     terms = terms_of(likelihood, (batch.y if all_copies else batch.y.at_most_once()).cast(torch.float64))
     # Any other A does not hold L in full, so taking L out could leave a negative precision.
     if quadratic.curvature.is_full and quadratic.curvature_type.is_ggn:

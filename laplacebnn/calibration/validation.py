@@ -8,16 +8,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from laplacebnn.calibration.fitting import HeldOut, can_calibrate, fit_calibration, held_out_loss, minimize_on_log_scale
 from laplacebnn.core.memory import check_memory, memory_limit
 from laplacebnn.curvature.jacobians.blocks import Jacobian
 from laplacebnn.curvature.jacobians.products import ProductJacobian
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.targets import Targets
 from laplacebnn.evidence.loop import Step
-from laplacebnn.likelihoods.general.calibration import Calibration, HeldOut, held_out_loss, minimize_on_log_scale
+from laplacebnn.likelihoods.general.calibration import Calibration
+from laplacebnn.likelihoods.general.reading import check_shapes
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.optimize.base import Callback
-from laplacebnn.prediction.linearised import covariance_numel, linearise, mixture_from_jacobian, predicts_by_products
+from laplacebnn.prediction.linearised import (
+    covariance_block,
+    covariance_numel,
+    linearise,
+    mixture_from_jacobian,
+    predicts_by_products,
+)
 
 VALIDATION_TEMPERATURES = (0.1, 10.0)
 #: The loss often flattens as alpha grows and the error bars vanish. Losses this close, in nats over all the rows,
@@ -51,7 +59,7 @@ class ValidationSet:
         rows = problem.data.expected_rows or 0
         self._by_products = predicts_by_products(quadratic, problem.example_batch.x, example.numel())
         is_variances = self._by_products and not model.likelihood.is_classification
-        needed = 8 * rows * example.numel() * (1 if is_variances else model.likelihood.covariance_block(example))
+        needed = 8 * rows * example.numel() * (1 if is_variances else covariance_block(model.likelihood, example))
         check_memory(needed, model.device, "The covariances of the validation rows", "Pass fewer rows.")
         row_numel = problem.row_numel + covariance_numel(quadratic, problem.example_batch.x, example.numel())
         self._batch_rows = problem.network.batch_rows(row_numel)
@@ -64,7 +72,7 @@ class ValidationSet:
         """Yield each batch's output, Jacobian and targets."""
         for batch in self._problem.data.batches(self._batch_rows):
             output, jacobian = linearise(self._quadratic, batch.x, self._by_products)
-            self._model.likelihood.check_shapes(output, batch.y.values)
+            check_shapes(self._model.likelihood, output, batch.y.values)
             yield output, jacobian, batch.y
 
     @torch.no_grad()
@@ -80,7 +88,7 @@ class ValidationSet:
         self._callback()
         quadratic = replace(quadratic)  # a copy without the factorised A, which is large
         if calibration is None:
-            return Trial(quadratic, *batches[0].mixture.fit_calibration(batches, VALIDATION_TEMPERATURES))
+            return Trial(quadratic, *fit_calibration(batches, VALIDATION_TEMPERATURES))
         return Trial(quadratic, calibration, held_out_loss(batches, calibration))
 
     def scan(self, quadratic: LocalQuadratic, name: str, decades: range) -> list[Trial]:
@@ -128,7 +136,7 @@ def tune_on_validation(
     # Dividing alpha and beta by one factor multiplies the predictive variance by it, as a calibration's spread does.
     # The spread that is fitted in every trial then gives beta, with no search.
     is_proportional = quadratic.curvature_type.beta_power == 1 and quadratic.statistics.hold_at_any_beta
-    beta_from_spread = tune_alpha and tune_beta and likelihood.can_calibrate and is_proportional
+    beta_from_spread = tune_alpha and tune_beta and can_calibrate(likelihood) and is_proportional
     scan_beta = tune_beta and not beta_from_spread
     if scan_beta:
         quadratic.curvature_type.check_beta_can_change(likelihood)

@@ -36,15 +36,15 @@ def check(posterior: Any, data: Any = None) -> Report:
         raise TypeError(f"check needs a result of lb.fit, not a {type(posterior).__name__}.")
     if data is not None:
         return _judge(posterior, data)
-    if posterior._report is None:
-        posterior._report = _judge(posterior, None)
-    return posterior._report
+    if posterior.provenance.report is None:
+        posterior.provenance.report = _judge(posterior, None)
+    return posterior.provenance.report
 
 
 def verdict_label(posterior: Posterior) -> str:
     """Return the verdict in one word, without a sum over a `Shard`, which every rank would have to ask for."""
-    if posterior._problem is not None and isinstance(posterior._problem.data, ShardedData):
-        return "unjudged" if posterior._report is None else posterior._report.label
+    if posterior.provenance.problem is not None and isinstance(posterior.provenance.problem.data, ShardedData):
+        return "unjudged" if posterior.provenance.report is None else posterior.provenance.report.label
     return check(posterior).label
 
 
@@ -55,7 +55,7 @@ def _judge(posterior: Posterior, data: Any) -> Report:
     with synchronized(data, 0, model.device, "check"):
         if not model.has_predictive:
             return check_points(posterior, make_log_joint(model, data))
-        problem = posterior._problem if data is None else read_problem(model, data)
+        problem = posterior.provenance.problem if data is None else read_problem(model, data)
         if problem is None:
             return Report.unjudged("it does not hold its training rows. Pass them all as data=.")
         problem.data.require_second_pass("a check")

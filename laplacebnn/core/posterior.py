@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -37,6 +39,28 @@ class Immutable:
         super().__setattr__(name, value)
 
 
+@dataclass
+class Provenance:
+    """What is known of the fit behind a posterior, beside its result.
+
+    Attributes
+    ----------
+    problem : Problem or None
+        The training rows, which `elbo` and `check` need. They are not saved, copied or moved.
+    report : Report or None
+        The result of `check` on those rows, once it is known.
+    seconds : float or None
+        How long the fit took.
+    """
+
+    problem: Any = None
+    report: Any = None
+    seconds: float | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Provenance":
+        return replace(self, problem=None)
+
+
 class Posterior(Immutable, Stateful):
     """A distribution over a model's weights.
 
@@ -54,12 +78,10 @@ class Posterior(Immutable, Stateful):
     history: Sequence[Any]
     #: Whether there is a `covariance()`.
     gaussian = False
-    #: The training rows, which `elbo` needs. They are not saved, copied or moved.
-    _problem: Any = None
-    #: The result of `check` on those rows, once it is known.
-    _report: Any = None
-    #: How long the fit took.
-    _seconds: float | None = None
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return Provenance()
 
     @property
     def alpha(self) -> Tensor:
@@ -110,12 +132,7 @@ class Posterior(Immutable, Stateful):
         return []
 
     def to_state(self) -> State:
-        return super().to_state() | {"model": self.model.to_state(), "seconds": self._seconds}
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        if self._problem is not None:
-            memo[id(self._problem)] = None
-        return super().__deepcopy__(memo)
+        return super().to_state() | {"model": self.model.to_state(), "seconds": self.provenance.seconds}
 
 
 class Method(ABC):

@@ -19,6 +19,7 @@ from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.types import CurvatureType, SampledFisher
 from laplacebnn.data.batch import Batch
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
+from laplacebnn.likelihoods.general.reading import check_shapes
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
@@ -166,7 +167,7 @@ class CurvatureOperator:
             terms = terms_of(likelihood, batch.y)
 
             def hessian_sqrt(output: Tensor) -> HessianSqrt:
-                likelihood.check_shapes(output, batch.y.values)
+                check_shapes(likelihood, output, batch.y.values)
                 return self.curvature_type.hessian_sqrt(terms, output)
 
             if self.problem.network.rows_interact:  # each row takes passes of its own, so the masked ones are skipped

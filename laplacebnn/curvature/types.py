@@ -11,6 +11,7 @@ from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
 from laplacebnn.likelihoods.general.terms import Terms
+from laplacebnn.likelihoods.noise import has_gaussian_noise
 from laplacebnn.model.model import Model
 
 
@@ -47,7 +48,7 @@ class CurvatureType:
 
     def check_beta_can_change(self, likelihood: Likelihood) -> None:
         """Refuse to change beta at a fixed H, if H itself depends on beta."""
-        if not (likelihood.error_is_linear_in_beta or self.estimates_ggn):
+        if likelihood.has_beta and not (has_gaussian_noise(likelihood) or self.estimates_ggn):
             raise ValueError(
                 f"The {self.description} of a {type(likelihood).__name__} likelihood changes its form with beta. "
                 'Use curvature="ggn", or hold beta with Evidence(fixed=("beta",)).'

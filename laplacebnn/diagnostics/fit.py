@@ -7,6 +7,7 @@ from laplacebnn.core.errors import ConvergenceWarning, warn
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.types import SampledFisher
 from laplacebnn.data.inputs import Inputs, take_rows
+from laplacebnn.likelihoods.general.mixture import mixture_of
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 from laplacebnn.networks.batched import BatchedNetwork
@@ -93,10 +94,10 @@ def check_linearity(model: Model, network: BatchedNetwork, weights: Tensor, x: I
     linearised = (ahead + behind) / 2 + (ahead - behind) / (2 * step)
 
     def target_means(outputs: Tensor) -> Tensor:
-        return model.likelihood.predictive(outputs.flatten(0, 1)[None], None).mean().unflatten(0, outputs.shape[:2])
+        return mixture_of(model.likelihood, outputs.flatten(0, 1)[None], None).mean().unflatten(0, outputs.shape[:2])
 
     squared_error = (target_means(sampled) - target_means(linearised)).square().mean(0)
-    variance = model.likelihood.predictive(linearised, None).variance_components().sum(-1)
+    variance = mixture_of(model.likelihood, linearised, None).variance_components().sum(-1)
     if squared_error.sum() > NONLINEAR_SHARE * variance.sum():
         warn(
             "The network is far from linear over the posterior's width, so sampled weights predict badly. Leave "

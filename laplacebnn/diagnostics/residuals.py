@@ -10,6 +10,7 @@ from laplacebnn.core.errors import FitWarning, warn
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch, content_hash
 from laplacebnn.likelihoods.general.terms import terms_of
+from laplacebnn.likelihoods.noise import has_gaussian_noise, needs_sigma, target_transform
 from laplacebnn.model.data_checks import FAR_FROM_UNIT, RESIDUAL_ROWS
 from laplacebnn.model.problem import Problem
 from laplacebnn.networks.wide import Wide
@@ -49,7 +50,7 @@ def check_residuals(problem: Problem, quadratic: LocalQuadratic, fixed: tuple[st
         return
     # The other checks take each row once, and only the rows whose values were all measured.
     whole = batch.y.is_measured.all(1)
-    y = model.likelihood.on_output_scale(batch.y.values)[whole]
+    y = target_transform(model.likelihood).inv(batch.y.values)[whole]
     output = output[whole]
     if chose_prior_and_weights and not problem.linear:
         check_signal(output, y)
@@ -59,7 +60,7 @@ def check_residuals(problem: Problem, quadratic: LocalQuadratic, fixed: tuple[st
             _check_repeats(batch)
         if len(model.betas) == 1:
             _check_noise_by_output(residuals, gamma_share(quadratic))
-        if model.likelihood.error_is_linear_in_beta:
+        if has_gaussian_noise(model.likelihood):
             _check_outliers(residuals)
 
 
@@ -86,7 +87,7 @@ def check_chi_square(quadratic: LocalQuadratic) -> None:
         return
     found = f"The reduced chi-square is {ratio:.3g} on {dof:,.1f} degrees of freedom"
     if (
-        quadratic.model.likelihood.needs_sigma
+        needs_sigma(quadratic.model.likelihood)
         and special.chdtrc(dof, ratio * dof) < IMPLAUSIBLE
         and ratio > LARGE_CHI_SQUARE
     ):

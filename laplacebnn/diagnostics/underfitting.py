@@ -14,13 +14,14 @@ from laplacebnn.core.random import seeded
 from laplacebnn.data.batch import Batch
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.statistics import LossStatistics
+from laplacebnn.likelihoods.noise import as_noise
 from laplacebnn.model.data_checks import check_likelihood_fits
 from laplacebnn.model.joints import make_log_joint
 from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.model.model import Model
 from laplacebnn.model.network_log_joint import NetworkLogJoint
 from laplacebnn.model.problem import Problem
-from laplacebnn.optimize.whitening import find_whitening
+from laplacebnn.optimize.starting import find_whitening
 
 FOLDS = 5
 #: With this many targets to a weight the mode can hardly overfit, and its training rows stand in for held-out ones.
@@ -140,10 +141,10 @@ def _residual_ratio(likelihood: Likelihood, statistics: LossStatistics) -> float
 
 def _best_betas(likelihood: Likelihood, statistics: LossStatistics) -> Tensor:
     """Return the betas under which these residuals are most likely. Student-t noise takes several steps of EM."""
-    for _ in range(1 if likelihood.error_is_linear_in_beta else 50):
-        betas = (statistics.count / likelihood.sum_of_squares(statistics)).nan_to_num(1.0).clamp(1e-30, 1e30)
-        likelihood = likelihood.with_beta(betas)
-    return betas
+    noise = as_noise(likelihood)
+    for _ in range(1 if noise.is_gaussian else 50):
+        noise = noise.with_beta(noise.best_betas(statistics))
+    return noise.betas(statistics.total.device)
 
 
 def mode_weights(model: Model, problem: Problem) -> Tensor:

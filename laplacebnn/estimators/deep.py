@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from laplacebnn.calibration.fitting import HeldOut, fit_calibration, held_out_loss, minimize_on_log_scale
 from laplacebnn.core.random import integers, normal
 from laplacebnn.core.saving.serialize import State
 from laplacebnn.estimators.deep_network import MEMBERS, DeepNetworks
@@ -15,14 +16,8 @@ from laplacebnn.estimators.relevance import Effects, shuffle_effects
 from laplacebnn.estimators.rows import Rows
 from laplacebnn.estimators.scales import Scale, noise_std
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.general.calibration import (
-    UNCALIBRATED,
-    Calibration,
-    HeldOut,
-    held_out_loss,
-    minimize_on_log_scale,
-)
-from laplacebnn.likelihoods.general.mixture import OutputMixture
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.general.mixture import OutputMixture, mixture_of
 from laplacebnn.prediction.measurements import Measurements, expected_directions
 from laplacebnn.prediction.predictive import Chunk, Predictive
 
@@ -82,7 +77,7 @@ class DeepMembers:
         for name in members.likelihood.tuned_parameters:
 
             def with_value(value: float, members: Self = members, name: str = name) -> Self:
-                return replace(members, likelihood=members.likelihood.with_parameters(**{name: value}))
+                return replace(members, likelihood=members.likelihood.with_hyperparameters({name: value}))
 
             def loss(value: float) -> float:
                 return held_out_loss(batches(with_value(value), own_output), UNCALIBRATED)
@@ -90,7 +85,7 @@ class DeepMembers:
             members = with_value(minimize_on_log_scale(loss, 0.01, 1e4)[0])
         if calibrate:
             found = batches(members, own_output)
-            members = replace(members, calibration=found[0].mixture.fit_calibration(found, TEMPERATURES)[0])
+            members = replace(members, calibration=fit_calibration(found, TEMPERATURES)[0])
         log_densities = members._mixture(own_output, own_variance).log_prob_of(held_out.y)
         if calibrate and scale.has_noise:
             # One member's error includes its chance departure from the others. Their average is free of that, and
@@ -104,7 +99,7 @@ class DeepMembers:
     def _least_loss(self, output: Tensor, variance: Tensor, held_out: Rows) -> float:
         """Return the negative log-likelihood of the rows under the best calibration."""
         mixture = self._mixture(output, variance)
-        return mixture.fit_calibration([HeldOut(mixture, held_out.y)], TEMPERATURES)[1]
+        return fit_calibration([HeldOut(mixture, held_out.y)], TEMPERATURES)[1]
 
     def _with_best_noise(self, output: Tensor, variance: Tensor, held_out: Rows) -> tuple[Self, Tensor]:
         """Return the members, and their held-out `output`, with the noise varying as much as those rows bear out."""
@@ -139,7 +134,7 @@ class DeepMembers:
 
     def _mixture(self, output: Tensor, variance: Tensor) -> OutputMixture:
         count = variance.shape[-1]
-        mixture = self.likelihood.predictive(output[..., :count], variance[..., None, None], self.calibration)
+        mixture = mixture_of(self.likelihood, output[..., :count], variance[..., None, None], self.calibration)
         if output.shape[-1] > count:
             mixture.betas = noise_std(output[..., count:]) ** -2
         return mixture

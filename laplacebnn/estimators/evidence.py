@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from laplacebnn.calibration.fitting import HeldOut, calibrated, fit_calibration
 from laplacebnn.calibration.held_out import TRAINING_TEMPERATURES, leave_one_out_mixture
 from laplacebnn.core.checks import fixed_noise
 from laplacebnn.core.devices import CPU
@@ -25,7 +26,7 @@ from laplacebnn.estimators.scales import Scale
 from laplacebnn.evidence.loop import Evidence
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.posterior import LaplacePosterior
-from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration, HeldOut, calibrated
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.model.model import Model
 from laplacebnn.networks.mlp import mlp
@@ -53,7 +54,7 @@ class EvidenceMembers:
     calibration: Calibration
 
     def predictive(self, x: Tensor, progress: bool) -> Predictive:
-        return linearised_predictive([post._quadratic for post in self.posteriors], x, progress, self.calibration)
+        return linearised_predictive([post.quadratic for post in self.posteriors], x, progress, self.calibration)
 
     def sample_functions(self, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Draw whole functions [count, n, C], and return them with the variance of the noise on each value."""
@@ -85,7 +86,7 @@ class EvidenceMembers:
             return shuffle_effects(x, network.phases(x), weights, network.of_phases, owners, columns, scale)
         first = network[0]
         if x is None:
-            kept: Any = best._info.replay_rows
+            kept: Any = best.info.replay_rows
             x = fixed_noise(first.weight, SHUFFLED_ROWS, first.in_features) if kept is None else kept.x[:SHUFFLED_ROWS]
         return shuffle_effects(x, first(x), first.weight.T, network[1:], owners, columns, scale)
 
@@ -179,7 +180,7 @@ class EvidenceFit:
         held_out = self._held_out(rows, were_fitted)
         calibration = UNCALIBRATED
         if self.options.calibrate:
-            calibration = held_out[0].mixture.fit_calibration(held_out, TRAINING_TEMPERATURES)[0]
+            calibration = fit_calibration(held_out, TRAINING_TEMPERATURES)[0]
         log_densities = torch.cat([mixture.log_prob_of(y) for mixture, y in calibrated(held_out, calibration)])
         if were_fitted and self.scale.has_noise:
             widening = self._widening()
@@ -190,7 +191,7 @@ class EvidenceFit:
 
     def _held_out(self, rows: Rows, were_fitted: bool) -> list[HeldOut]:
         """Return the predictions of the rows in their order, by leave-one-out if they `were_fitted`."""
-        quadratics = [member.posterior._quadratic for member in self.members]
+        quadratics = [member.posterior.quadratic for member in self.members]
         step = batch_rows(covariance_numel(quadratics[0], rows.x[:1], self.scale.outputs), CPU)
         held_out = []
         for index in torch.arange(len(rows.x)).split(step):

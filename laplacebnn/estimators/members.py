@@ -78,7 +78,7 @@ def _fit_member(model: Model, data: Any, method: Laplace, progress: bool) -> Mem
     threads = 1 if len(data[0]) * model.dim < 2e6 else torch.get_num_threads()
     with collect_warnings() as caught, torch_threads(threads):
         posterior = fit(model, data, method, progress=progress)
-    posterior._problem = None
+    posterior.provenance.problem = None
     member = Member(posterior, [])
     for message, category in caught:
         stopped_at_budget = method == SHORT_SEARCH and category is ConvergenceWarning

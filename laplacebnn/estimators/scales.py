@@ -19,7 +19,7 @@ from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.bernoulli import Bernoulli
 from laplacebnn.likelihoods.categorical import Categorical
 from laplacebnn.likelihoods.gaussian import Gaussian, GaussianMixture, noise_scale
-from laplacebnn.likelihoods.general.mixture import OutputMixture
+from laplacebnn.likelihoods.general.mixture import OutputMixture, mixture_of
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.likelihoods.log_normal import LogScale, logarithms
 from laplacebnn.likelihoods.negative_binomial import NegativeBinomial
@@ -208,7 +208,7 @@ class Real(Scale):
     def in_user_units(self, mixture: OutputMixture) -> OutputMixture:
         assert isinstance(mixture, GaussianMixture)
         rescaled = mixture.rescaled(*self.standardizer)
-        result = self.user_likelihood.predictive(rescaled.means, rescaled.covariances, rescaled.calibration)
+        result = mixture_of(self.user_likelihood, rescaled.means, rescaled.covariances, rescaled.calibration)
         result.betas = rescaled.betas
         return result
 

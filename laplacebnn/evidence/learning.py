@@ -14,6 +14,7 @@ from laplacebnn.evidence.hyperparameters import Hyperparameters
 from laplacebnn.evidence.loop import Evidence, Round, evidence_loop
 from laplacebnn.evidence.stages import EvidenceFit, EvidenceResult
 from laplacebnn.evidence.updates import MacKayUpdate
+from laplacebnn.likelihoods.noise import as_noise, has_gaussian_noise, needs_sigma
 from laplacebnn.model.data_checks import DataMoments
 from laplacebnn.model.model import Model
 from laplacebnn.optimize.base import Callback, Optimizer
@@ -64,13 +65,13 @@ class LearningFit:
         start = self._hyperparameters.start_from(self._moments)
         quadratic = self._objective.expand(self._objective.problem.model)
         likelihood = quadratic.model.likelihood
-        is_gaussian = self._moments.targets is not None and likelihood.error_is_linear_in_beta
+        is_gaussian = self._moments.targets is not None and has_gaussian_noise(likelihood)
         has_closed_form = (
             self._objective.linear
             and is_gaussian
             and self._objective.holds_whole_ggn(quadratic)
             and quadratic.model.named_priors is None
-            and (quadratic.statistics.hold_at_any_beta or (likelihood.needs_sigma and not self._has_limits()))
+            and (quadratic.statistics.hold_at_any_beta or (needs_sigma(likelihood) and not self._has_limits()))
         )
         result = self._by_lbfgs(start, quadratic) if has_closed_form else self._by_rprop(start)
         self.history.append(Round.of("mode", result.mode.quadratic))
@@ -264,6 +265,6 @@ class _LogPrecisions:
         by_alpha = quadratic.gamma - model.alpha * quadratic.squared_weights
         by_beta = quadratic.statistics.count - quadratic.gamma_by_beta
         if self._tunes_beta:
-            by_beta = by_beta - model.betas * model.likelihood.sum_of_squares(quadratic.statistics)
+            by_beta = by_beta - model.betas * as_noise(model.likelihood).sum_of_squares(quadratic.statistics)
         z = (logs - self._centres) / self._spreads
         return -float(z @ z) / 2, self._joined(by_alpha, by_beta) / 2 - z / self._spreads

@@ -61,7 +61,7 @@ def reestimate(quadratic: LocalQuadratic, problem: Problem, names: list[str]) ->
         value = stencil.moved(step)
         if stencil.name == "beta":
             value = value.clamp(max=beta_ceiling(sigmas))
-        likelihood = stencil.set(likelihood, value)
+        likelihood = likelihood.with_hyperparameters({stencil.name: value})
         scale = scale * (value / stencil.value) ** (power * elasticity)
     return likelihood, scale
 

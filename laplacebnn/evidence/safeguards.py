@@ -12,9 +12,10 @@ from torch.nn import functional
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch
 from laplacebnn.evidence.loop import Step
-from laplacebnn.evidence.updates import LARGEST, MacKayUpdate, hyperparameters, log_change, with_hyperparameters
+from laplacebnn.evidence.updates import MacKayUpdate, hyperparameters, log_change, with_hyperparameters
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.general.terms import terms_of
+from laplacebnn.likelihoods.noise import LARGEST, has_default_beta, has_gaussian_noise
 from laplacebnn.model.data_checks import DataMoments
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
@@ -63,7 +64,7 @@ def first_beta(model: Model, moments: DataMoments) -> Model:
     variance = moments.targets.variance.where(moments.targets.variance > 0, moments.targets.mean_square)
     variance = variance if len(variance) == len(model.betas) else variance.mean().expand(len(model.betas))
     beta = RETRY_BETA / variance.where(variance > 0, 1)
-    return model.replace(beta=beta if model.likelihood.beta_is_default else beta.maximum(model.betas))
+    return model.replace(beta=beta if has_default_beta(model.likelihood) else beta.maximum(model.betas))
 
 
 # Wrappers of the update
@@ -229,4 +230,8 @@ def explains_little(problem: Problem, quadratic: LocalQuadratic) -> bool:
         total, count = problem.sum(output_sums)
         mean_output = total / count
         (constant,) = problem.sum(statistics_of_mean)
-    return likelihood.explains_little(quadratic.statistics, constant)
+    fitted = quadratic.statistics
+    if likelihood.is_classification or (has_gaussian_noise(likelihood) and fitted.hold_at_any_beta):
+        return bool(fitted.total.sum() > constant.total.sum() / 2)  # half of the cross-entropy, or of the variance
+    # Halving a Gaussian's variance would gain this much.
+    return bool(likelihood.error(constant) - likelihood.error(fitted) < constant.count.sum() * math.log(2) / 2)

@@ -11,10 +11,9 @@ from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.evidence.likelihood_step import names_without_formula, reestimate
 from laplacebnn.evidence.loop import Step
 from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.noise import LARGEST, as_noise
 from laplacebnn.model.problem import Problem
 
-#: alpha and beta stay between the inverse of this and this.
-LARGEST = 1e30
 #: The same for the beta of a formula, whose targets are in any units.
 LARGEST_IN_ANY_UNITS = 1e200
 #: A group with a gamma below this, and an alpha that still rises, is on its way to being switched off.
@@ -55,9 +54,9 @@ class MacKayUpdate:
             self._passes[quadratic] = reestimate(quadratic, self.problem, names)
         likelihood, scale = self._passes[quadratic]
         if "beta" in names:
-            likelihood = likelihood.with_beta(self._in_range(likelihood.betas(alpha.device), quadratic))
+            likelihood = as_noise(likelihood).with_beta(self._in_range(likelihood.betas(alpha.device), quadratic))
         elif (beta := self.beta(quadratic)) is not None:
-            likelihood = likelihood.with_beta(beta)
+            likelihood = as_noise(likelihood).with_beta(beta)
             scale = scale * (beta / quadratic.model.betas) ** quadratic.curvature_type.beta_power
         return quadratic.at(alpha).with_likelihood(likelihood, scale)
 
@@ -77,7 +76,7 @@ class MacKayUpdate:
         old = quadratic.model.betas
         count = quadratic.statistics.count
         gamma = quadratic.curvature_type.beta_power * quadratic.gamma_by_beta
-        squares = likelihood.sum_of_squares(quadratic.statistics)
+        squares = as_noise(likelihood).sum_of_squares(quadratic.statistics)
         new = ((count - gamma) / squares).where(gamma < count, em_beta(old, count, gamma, squares))
         # A network that fits exactly says nothing about the noise. A formula that does shows that there is none.
         return self._in_range(new.where(squares > 0, old) if quadratic.model.groups else new, quadratic)
@@ -98,7 +97,7 @@ def em_beta(old: Tensor, count: Tensor, gamma: Tensor, squares: Tensor) -> Tenso
 def hyperparameters(quadratic: LocalQuadratic) -> Tensor:
     """Return the alphas, the betas and then the likelihood's other parameters, as one vector."""
     model = quadratic.model
-    others = model.betas.new_tensor(list(model.likelihood.parameter_values().values()))
+    others = model.betas.new_tensor([getattr(model.likelihood, name) for name in model.likelihood.tuned_parameters])
     return torch.cat([model.alpha, model.betas, others])
 
 
@@ -111,7 +110,9 @@ def with_hyperparameters(quadratic: LocalQuadratic, values: Tensor, fixed: tuple
     quadratic = quadratic.at(alpha, beta if likelihood.has_beta and "beta" not in fixed else None)
     if set(likelihood.tuned_parameters) <= set(fixed):
         return quadratic
-    likelihood = quadratic.model.likelihood.with_parameters(**dict(zip(likelihood.tuned_parameters, others.tolist())))
+    likelihood = quadratic.model.likelihood.with_hyperparameters(
+        dict(zip(likelihood.tuned_parameters, others.tolist()))
+    )
     return quadratic.with_likelihood(likelihood, quadratic.curvature_scale)
 
 

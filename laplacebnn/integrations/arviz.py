@@ -13,6 +13,7 @@ from laplacebnn.data.batch import Batch
 from laplacebnn.data.targets import join
 from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.likelihoods.general.terms import terms_of
+from laplacebnn.likelihoods.noise import target_transform
 from laplacebnn.mcmc.posterior import HMCPosterior
 from laplacebnn.model.problem import Problem
 from laplacebnn.networks.batched import BatchedNetwork
@@ -87,7 +88,7 @@ def _pointwise(posterior: Posterior, weights: Tensor, problem: Problem) -> tuple
 
     def log_probs(batch: Batch) -> Tensor:
         if isinstance(posterior, LaplacePosterior) and problem.has_hidden_units:  # as its predictive does
-            outputs = JointOutputs(posterior._quadratic, batch.x).at(weights)
+            outputs = JointOutputs(posterior.quadratic, batch.x).at(weights)
         else:
             outputs = network(weights, batch.x)
         terms = terms_of(model.likelihood, batch.y.repeated(len(weights)))
@@ -99,7 +100,7 @@ def _pointwise(posterior: Posterior, weights: Tensor, problem: Problem) -> tuple
     kept = y.row_weights > 0
     log_likelihood = torch.cat(list(map(log_probs, batches)), 1)[:, kept]
     if posterior.model.noise_dof < torch.inf:
-        at_no_error = terms_of(model.likelihood, y).log_prob(model.likelihood.on_output_scale(y.values))
+        at_no_error = terms_of(model.likelihood, y).log_prob(target_transform(model.likelihood).inv(y.values))
         log_likelihood = _with_drawn_beta(log_likelihood, at_no_error[kept], y.entry_weights[kept].flatten(1).sum(1))
     return log_likelihood, y.values[kept].squeeze(-1)
 

@@ -76,7 +76,7 @@ class Surrogate(BoTorchModel):
             raise TypeError(f"from_posterior needs the result of a Laplace fit, not a {type(posterior).__name__}.")
         surrogate = cls.__new__(cls)
         BoTorchModel.__init__(surrogate)
-        surrogate._parts = [_Part(posterior, GroupedOutputs(posterior._quadratic), 0.0, 1.0)]
+        surrogate._parts = [_Part(posterior, GroupedOutputs(posterior.quadratic), 0.0, 1.0)]
         return surrogate
 
     @property
@@ -143,7 +143,7 @@ class Surrogate(BoTorchModel):
             if not isinstance(model.likelihood, Gaussian):
                 raise ValueError(f"observation_noise needs Gaussian noise, not {type(model.likelihood).__name__}.")
             scatter = model.likelihood.has_beta / model.betas
-            variance = scatter + (part.posterior._info.typical_sigma or 0) ** 2
+            variance = scatter + (part.posterior.info.typical_sigma or 0) ** 2
             variances.append(part.scale**2 * variance.expand(part.outputs.n_outputs))
         return torch.cat(variances)
 
@@ -169,4 +169,4 @@ def _fitted(x: Tensor, y: Tensor, variances: Tensor | None) -> _Part:
     for message, category in collected:
         if category is ConvergenceWarning:
             warn(message, category)
-    return _Part(posterior, GroupedOutputs(posterior._quadratic), shift, scale)
+    return _Part(posterior, GroupedOutputs(posterior.quadratic), shift, scale)

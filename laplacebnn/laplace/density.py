@@ -90,7 +90,7 @@ class DensityLaplace(SampledPosterior):
         model = restore(state["model"], user_code)
         whitening = Whitening(state["centre"], state["root"])
         posterior = cls(model, whitening, state["converged"], state["history"].tolist())
-        posterior._seconds = state["seconds"]
+        posterior.provenance.seconds = state["seconds"]
         return posterior
 
 

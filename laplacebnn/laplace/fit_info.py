@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from laplacebnn.calibration.fitting import can_calibrate
 from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch
@@ -68,7 +69,7 @@ class FitInfo:
         if model.named_priors is None or not model.likelihood.has_beta or "beta" in fixed:
             return self
         dof = max(LEAST_DOF, float((quadratic.statistics.count - quadratic.gamma_by_beta).min()))
-        has_tails = model.likelihood.can_calibrate and not model.groups
+        has_tails = can_calibrate(model.likelihood) and not model.groups
         return replace(self, noise_dof=dof, calibration=Calibration(dof=dof) if has_tails else self.calibration)
 
     def to_state(self) -> State:

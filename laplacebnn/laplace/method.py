@@ -24,7 +24,9 @@ from laplacebnn.laplace.density import fit_density
 from laplacebnn.laplace.fit_info import FitInfo
 from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.laplace.updating import sample_replay_rows
+from laplacebnn.likelihoods.base import has_own_log_prob
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.noise import has_default_beta
 from laplacebnn.model.data_checks import DataMoments, check_likelihood_fits, typical_sigma
 from laplacebnn.model.density import Density
 from laplacebnn.model.density_log_joint import DensityLogJoint
@@ -95,16 +97,18 @@ class Laplace(Method):
         given = as_structure(self.structure)
         choice = given.choose(problem, as_curvature_type(self.curvature), searches=self.optimizer is not None)
         if choice.structure is given:
-            return self._fit(problem, hyperparameters, progress)
+            return self.fit_problem(problem, hyperparameters, progress)
         curvature = (
             self.curvature if choice.curvature_type is as_curvature_type(self.curvature) else choice.curvature_type
         )
         method = replace(self, structure=choice.structure.name, curvature=curvature)
-        posterior = method._fit(problem, hyperparameters, progress)
-        posterior._info = replace(posterior._info, reason=choice.reason)
-        return posterior
+        posterior = method.fit_problem(problem, hyperparameters, progress)
+        info = replace(posterior.info, reason=choice.reason)
+        return LaplacePosterior(posterior.quadratic, method, info, posterior.provenance.problem)
 
-    def _fit(self, problem: Problem, hyperparameters: Hyperparameters | None, progress: bool) -> LaplacePosterior:
+    def fit_problem(
+        self, problem: Problem, hyperparameters: Hyperparameters | None, progress: bool
+    ) -> LaplacePosterior:
         structure = as_structure(self.structure)
         structure.check_model(problem.model)
         self._check_noise(problem)
@@ -121,13 +125,13 @@ class Laplace(Method):
         self._operator(problem)  # refuses what is too large, before the search
         choice = as_structure("auto").choose(problem, as_curvature_type(self.curvature), searches=True)
         guide = replace(self, structure=choice.structure, curvature=choice.curvature_type, calibrate=False)
-        found = guide._fit(problem, hyperparameters, progress)
-        problem = found._problem
+        found = guide.fit_problem(problem, hyperparameters, progress)
+        problem = found.provenance.problem
         assert problem is not None
         quadratic = self._operator(problem).expand(found.model)
         check_structure(quadratic)
-        calibration = UNCALIBRATED if self.tune is None else self._calibration(quadratic, problem)
-        return LaplacePosterior(quadratic, self, replace(found._info, calibration=calibration), problem)
+        calibration = UNCALIBRATED if self.tune is None else self.calibration(quadratic, problem)
+        return LaplacePosterior(quadratic, self, replace(found.info, calibration=calibration), problem)
 
     def _check_noise(self, problem: Problem) -> None:
         """Check that a model with named parameters has a noise level, or enough points to estimate one."""
@@ -137,7 +141,7 @@ class Laplace(Method):
         chooses_beta = model.likelihood.has_beta and self.tune is not None and "beta" not in self.tune.fixed
         if not problem.data.one_shot:
             check_enough_points(model, problem.statistics(model.likelihood, model.weights), chooses_beta)
-        if model.likelihood.beta_is_default and not chooses_beta and not model.groups:
+        if has_default_beta(model.likelihood) and not chooses_beta and not model.groups:
             warn("beta is held at its default, which knows nothing of the targets' units. Give it, as Gaussian(beta).")
 
     def _fit_weights(
@@ -186,7 +190,7 @@ class Laplace(Method):
         history: tuple[Round, ...] = ()
         tuned = True
         if self.tune is not None:
-            quadratic, tuned, history = self._tune(quadratic, self.tune.fixed, problem)
+            quadratic, tuned, history = self.tune_expansion(quadratic, self.tune.fixed, problem)
             check_hyperparameters(quadratic, tuned, self.tune.fixed)
         elif not (quadratic.curvature.is_full or quadratic.curvature.is_costly):
             quadratic = quadratic.for_many_values()  # such a structure has its eigenvalues at hand
@@ -194,20 +198,20 @@ class Laplace(Method):
         check_named_parameters(quadratic, None)
         return self._posterior(quadratic, FitInfo(history, tuned), problem)
 
-    def _tune(
+    def tune_expansion(
         self, quadratic: LocalQuadratic, fixed: tuple[str, ...], problem: Problem | None
     ) -> tuple[LocalQuadratic, bool, tuple[Round, ...]]:
         """Maximise the evidence at fixed weights. `problem` has the training rows, if they are at hand."""
         likelihood = quadratic.model.likelihood
         names = names_without_formula(quadratic, fixed)
-        if likelihood.has_beta and likelihood.has_own_log_prob and "beta" not in fixed:
+        if likelihood.has_beta and has_own_log_prob(likelihood) and "beta" not in fixed:
             names.append("beta")  # the curvature of such a likelihood need not be proportional to beta
         if not names:
             return tune_at_fixed_weights(quadratic, fixed, None, lambda current: current)
-        expand = self._expansion_from_rows(problem, names)
+        expand = self.expansion_from_rows(problem, names)
         return tune_at_fixed_weights(quadratic, fixed, problem, expand)
 
-    def _expansion_from_rows(self, problem: Problem | None, names: list[str]) -> Step:
+    def expansion_from_rows(self, problem: Problem | None, names: list[str]) -> Step:
         """Return a function that computes an expansion again, as a new value of one of the named parameters needs."""
         if problem is None or problem.data.one_shot:
             raise ValueError(
@@ -218,7 +222,7 @@ class Laplace(Method):
         operator = self._operator(problem)
         return lambda current: operator.expand(current.model)
 
-    def _calibration(self, quadratic: LocalQuadratic, problem: Problem) -> Calibration:
+    def calibration(self, quadratic: LocalQuadratic, problem: Problem) -> Calibration:
         """Return the temperature, if any, of a posterior whose alpha the evidence has chosen."""
         if not (self.calibrate and quadratic.model.likelihood.is_classification and quadratic.model.groups):
             return UNCALIBRATED
@@ -236,6 +240,6 @@ class Laplace(Method):
             check_likelihood_fits(problem, quadratic.model, lambda: gamma_share(quadratic))
         if self.tune is not None:
             check_residuals(problem, quadratic, self.tune.fixed, self.optimizer is not None)
-            info = replace(info, calibration=self._calibration(quadratic, problem))
+            info = replace(info, calibration=self.calibration(quadratic, problem))
             info = info.after_tuning(quadratic, self.tune.fixed)
         return LaplacePosterior(quadratic, self, info, None if problem.data.one_shot else problem)

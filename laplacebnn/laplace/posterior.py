@@ -31,6 +31,7 @@ from laplacebnn.laplace.marginal import NamedMarginal
 from laplacebnn.laplace.updating import add_rows
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.statistics import LossStatistics
+from laplacebnn.likelihoods.noise import needs_sigma
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize import check_optimizer
@@ -62,10 +63,10 @@ class LaplacePosterior(PosteriorWithParameters):
     gaussian = True
 
     def __init__(self, quadratic: LocalQuadratic, method: Any, info: FitInfo, problem: Problem | None = None) -> None:
-        self._quadratic = quadratic.kept()
-        self._method = method
-        self._info = info
-        self._problem = problem
+        self.quadratic = quadratic.kept()
+        self.method = method
+        self.info = info
+        self.provenance.problem = problem
         self.model = quadratic.model
         self.converged = info.weights_converged and info.hyperparameters_converged
         self.gradient_norm = info.gradient_norm
@@ -75,27 +76,27 @@ class LaplacePosterior(PosteriorWithParameters):
     def history(self) -> tuple[Round, ...]:  # type: ignore[override]
         # With no search the one entry is made on first use, since its factorisation is of no use to `tune`.
         with full_precision():
-            return self._info.history or (Round.of("mode", self._quadratic),)
+            return self.info.history or (Round.of("mode", self.quadratic),)
 
     @property
     def _info_with_history(self) -> FitInfo:
-        return replace(self._info, history=self.history)
+        return replace(self.info, history=self.history)
 
     def _require(self, name: str) -> None:
-        if name in self._quadratic.curvature.lacks:
-            structure = as_structure(self._method.structure).name
+        if name in self.quadratic.curvature.lacks:
+            structure = as_structure(self.method.structure).name
             raise ValueError(f'A "{structure}" posterior has no {name}. Use structure="kron" or "full".')
 
     @property
     def _has_evidence(self) -> bool:
-        return "log_evidence" not in self._quadratic.curvature.lacks and not self.model.why_no_evidence
+        return "log_evidence" not in self.quadratic.curvature.lacks and not self.model.why_no_evidence
 
     # The evidence
 
     @property
     def gamma(self) -> Tensor:
         """The number of well-determined weights in each group, and then in each entry of the named parameters."""
-        return self._quadratic.all_gammas.clone()
+        return self.quadratic.all_gammas.clone()
 
     @property
     def groups(self) -> tuple[str, ...]:
@@ -111,25 +112,25 @@ class LaplacePosterior(PosteriorWithParameters):
         self._require("log_evidence")
         if reason := self.model.why_no_evidence:
             warn(f"{reason} This number compares only noise levels and network priors, not one formula with another.")
-        return self._quadratic.log_evidence
+        return self.quadratic.log_evidence
 
     @full_precision()
     def log_evidence_at(self, *, alpha: Any = None, beta: Any = None) -> float:
         """Return the log evidence at other hyperparameters, with the same weights and curvature."""
         self._require("log_evidence")
-        if beta is not None and not self._quadratic.statistics.hold_at_any_beta:
-            expand = self._method._expansion_from_rows(self._problem, ["beta"])
+        if beta is not None and not self.quadratic.statistics.hold_at_any_beta:
+            expand = self.method.expansion_from_rows(self.provenance.problem, ["beta"])
             with differentiable(), seeded(0, self.model.device):
-                return expand(self._quadratic.at(alpha, beta)).log_evidence
+                return expand(self.quadratic.at(alpha, beta)).log_evidence
         if beta is not None:
-            self._quadratic.curvature_type.check_beta_can_change(self.model.likelihood)
-        return self._quadratic.for_many_values().at(alpha, beta).log_evidence
+            self.quadratic.curvature_type.check_beta_can_change(self.model.likelihood)
+        return self.quadratic.for_many_values().at(alpha, beta).log_evidence
 
     @property
     def eigenvalues(self) -> Tensor:
         """The P eigenvalues of beta H, largest first. Those of the exact Hessian are given before clipping."""
-        values = self._quadratic.curvature.unclipped_eigenvalues(self._quadratic.curvature_scale)
-        if not self._quadratic.curvature_type.is_exact:
+        values = self.quadratic.curvature.unclipped_eigenvalues(self.quadratic.curvature_scale)
+        if not self.quadratic.curvature_type.is_exact:
             values = values.clamp(min=0)
         zeros = values.new_zeros(max(0, self.model.dim - len(values)))
         return torch.cat([values, zeros]).sort(descending=True).values[: self.model.dim]
@@ -137,7 +138,7 @@ class LaplacePosterior(PosteriorWithParameters):
     @property
     def clipped(self) -> int:
         """How many negative eigenvalues of the exact Hessian were taken as zero."""
-        if not self._quadratic.curvature_type.is_exact:
+        if not self.quadratic.curvature_type.is_exact:
             return 0
         values = self.eigenvalues
         rounding = 10 * torch.finfo(self.model.dtype).eps * values.abs().max()
@@ -155,7 +156,7 @@ class LaplacePosterior(PosteriorWithParameters):
         check_count("n", n)
         weights = self.model.weights
         check_memory(24 * n * len(weights), weights.device, f"{n:,} weight samples", "Draw fewer at a time.")
-        precision = self._quadratic.precision
+        precision = self.quadratic.precision
         with seeded(seed, weights.device), redirected_if_foreign(precision):
             if isinstance(precision, NamedPrecision):
                 return precision.sample_weights(n).to(weights.dtype)
@@ -165,7 +166,7 @@ class LaplacePosterior(PosteriorWithParameters):
     def log_prob(self, weights: Any) -> Tensor:
         """Return the log density at weights of shape [..., P]."""
         self._require("log_prob")
-        quadratic = self._quadratic
+        quadratic = self.quadratic
         prior_precision = self.model.prior_precision
         weights = as_tensor(weights, "weights").to(prior_precision)
         if weights.shape[-1] != self.model.dim:
@@ -183,12 +184,12 @@ class LaplacePosterior(PosteriorWithParameters):
         It runs sampled weights through the network itself, so with hidden units it can lie far below `log_evidence`.
         """
         self._require("log_prob")
-        return training_log_joint(self.model, self._problem, data).elbo(self._points_and_log_q, samples, seed)
+        return training_log_joint(self.model, self.provenance.problem, data).elbo(self._points_and_log_q, samples, seed)
 
     def _points_and_log_q(self, count: int) -> tuple[Tensor, Any]:
         weights = self.sample(count)
         points, _ = self.model.unconstrain(weights)
-        if "log_prob" in self._quadratic.curvature.lacks:
+        if "log_prob" in self.quadratic.curvature.lacks:
             return points, None
         return points, self.log_prob(weights) + self.model.constrain(points)[1]
 
@@ -204,21 +205,21 @@ class LaplacePosterior(PosteriorWithParameters):
         check_memory(16 * len(indices) ** 2, self.model.device, what, "Name one parameter, or use std().")
         rows = []
         for chunk in indices.split(max(1, 2**22 // size)):
-            rows.append(self._quadratic.precision.solve(functional.one_hot(chunk, size).double())[:, indices])
+            rows.append(self.quadratic.precision.solve(functional.one_hot(chunk, size).double())[:, indices])
         covariance = torch.cat(rows)
         return (covariance + covariance.T) / 2
 
     @full_precision()
     def std(self) -> dict[str, Tensor]:
         """Return the standard deviation of each weight, by parameter name and in that parameter's shape."""
-        return self.model.by_name(self._quadratic.precision.variances().sqrt())
+        return self.model.by_name(self.quadratic.precision.variances().sqrt())
 
     # Named parameters
 
     @cached_property
     def _marginal(self) -> NamedMarginal:
         self.model.named_values(self._central_values())  # refuses a model that has none
-        return NamedMarginal(self._quadratic, self._info.noise_dof)
+        return NamedMarginal(self.quadratic, self.info.noise_dof)
 
     def _central_values(self) -> Tensor:
         return self.model.weights[None]
@@ -250,21 +251,21 @@ class LaplacePosterior(PosteriorWithParameters):
         """
         if samples is None:
             with seeded(seed, self.model.device):
-                return linearised_predictive([self._quadratic], x, progress, self.calibration)
+                return linearised_predictive([self.quadratic], x, progress, self.calibration)
         return sampled_predictive(self.model, self.sample, x, samples, seed, progress, check_linearity)
 
     def output_covariance(self, x: Any) -> Tensor:
         """Return the covariance J A^-1 J' of all the linearised outputs at `x`, [N C, N C], without noise."""
-        return JointOutputs(self._quadratic, x).covariance()
+        return JointOutputs(self.quadratic, x).covariance()
 
     def sample_outputs(self, x: Any, n: int, *, seed: int | None = None) -> Tensor:
         """Draw whole functions: the linearised outputs [n, N, ...], joint over the rows of `x`, without noise."""
         with seeded(seed, self.model.device):  # reading a loader draws numbers too
-            return JointOutputs(self._quadratic, x).sample(n, seed)
+            return JointOutputs(self.quadratic, x).sample(n, seed)
 
     def _measurements(self, x: Any) -> list[tuple[float, Measurements]]:
         """Return what `select` needs: the possible measurements at `x`, of each model with its weight."""
-        return [(1.0, Measurements.of_network(self._quadratic, x, self._info.typical_sigma))]
+        return [(1.0, Measurements.of_network(self.quadratic, x, self.info.typical_sigma))]
 
     @differentiable()
     def update(
@@ -283,26 +284,26 @@ class LaplacePosterior(PosteriorWithParameters):
         """
         check_optimizer(optimizer)
         if optimizer == "auto":
-            optimizer = self._method.optimizer or "auto"
-        call = {"optimizer": optimizer, "posterior": self._quadratic.checksum}
-        structure = as_structure(self._method.structure)
+            optimizer = self.method.optimizer or "auto"
+        call = {"optimizer": optimizer, "posterior": self.quadratic.checksum}
+        structure = as_structure(self.method.structure)
         with (
             synchronized(data, seed, self.model.device, call),
             progress_bar("Updating", progress, unit=" rounds") as bar,
         ):
             problem = read_problem(self.model, data)
             info = self._info_with_history
-            quadratic, info = add_rows(self._quadratic, info, problem, structure, optimizer, bar.update)
-        return LaplacePosterior(quadratic, self._method, info)
+            quadratic, info = add_rows(self.quadratic, info, problem, structure, optimizer, bar.update)
+        return LaplacePosterior(quadratic, self.method, info)
 
     def _summary(self) -> tuple[str, dict[str, str]]:
-        quadratic = self._quadratic
-        info = self._info
+        quadratic = self.quadratic
+        info = self.info
         lines = {"curvature": f"{quadratic.curvature_type.description}, {quadratic.curvature.description}"}
         if quadratic.curvature_type.is_exact:
             lines["curvature"] += f", {self.clipped} negative eigenvalues clipped"
         if info.reason is not None:
-            lines["structure"] = f'"{as_structure(self._method.structure).name}" was chosen: {info.reason}'
+            lines["structure"] = f'"{as_structure(self.method.structure).name}" was chosen: {info.reason}'
         lines["weights"] = "as given"
         if info.optimizer is not None:
             lines["weights"] = f"by {info.optimizer}, {outcome(info.weights_converged)}"
@@ -327,9 +328,9 @@ class LaplacePosterior(PosteriorWithParameters):
     def _likelihood_summary(self) -> dict[str, str]:
         likelihood = self.model.likelihood
         betas = self.model.betas
-        lines = {name: f"{value:.4g}" for name, value in likelihood.parameter_values().items()}
-        chi_square, dof = reduced_chi_square(self._quadratic)
-        if likelihood.needs_sigma:
+        lines = {name: f"{getattr(likelihood, name):.4g}" for name in likelihood.tuned_parameters}
+        chi_square, dof = reduced_chi_square(self.quadratic)
+        if needs_sigma(likelihood):
             lines["beta"] = "inf (sigma is all the noise)"
             lines["reduced chi-square"] = f"{chi_square:.3g} on {dof:,.1f} degrees of freedom"
         elif likelihood.has_beta:
@@ -339,13 +340,13 @@ class LaplacePosterior(PosteriorWithParameters):
 
     def to_state(self) -> State:
         """Return the state, in which the curvature is not factorised, so that it can still be tuned and updated."""
-        quadratic = self._quadratic
+        quadratic = self.quadratic
         statistics = quadratic.statistics
         return (
             super().to_state()
             | self._info_with_history.to_state()
             | {
-                "method": self._method,
+                "method": self.method,
                 "fast_layers": [layer.name for layer in quadratic.curvature.jacobians.layers],
                 "curvature": quadratic.curvature.to_state(),
                 "misfit": [statistics.total, statistics.count, statistics.rows, statistics.chi_square],
@@ -368,7 +369,7 @@ class LaplacePosterior(PosteriorWithParameters):
             use_eigenvalues=state["spectral"],
         )
         posterior = cls(quadratic, method, FitInfo.from_state(state))
-        posterior._seconds = state["seconds"]
+        posterior.provenance.seconds = state["seconds"]
         return posterior
 
 

@@ -47,10 +47,10 @@ def tune(
         raise TypeError("evidence must be lb.Evidence(...). Pass data by keyword: validation= or leave_one_out=.")
     if evidence is not None and evidence.learn:
         raise ValueError("tune keeps the curvature, which learn= would change. Pass it to fit, in Laplace(tune=).")
-    fixed = (evidence or posterior._method.tune or Evidence()).fixed
-    quadratic = posterior._quadratic
+    fixed = (evidence or posterior.method.tune or Evidence()).fixed
+    quadratic = posterior.quadratic
     device = posterior.model.device
-    converged = posterior._info.hyperparameters_converged
+    converged = posterior.info.hyperparameters_converged
     rounds: tuple[Round, ...] = ()
     if leave_one_out is not None:
         with synchronized(leave_one_out, 0, device, quadratic.checksum):
@@ -68,34 +68,34 @@ def tune(
         converged = True
         rounds = (Round.of("tune", quadratic),)
     else:
-        quadratic, converged, rounds = posterior._method._tune(quadratic, fixed, posterior._problem)
+        quadratic, converged, rounds = posterior.method.tune_expansion(quadratic, fixed, posterior.provenance.problem)
         check_hyperparameters(quadratic, converged, fixed)
         calibration = _calibration_after_tuning(posterior, quadratic)
-    earlier = posterior._info.history
+    earlier = posterior.info.history
     if not earlier and quadratic.use_eigenvalues:  # tuning has found those, so they are the cheaper way
-        earlier = (Round.of("mode", posterior._quadratic.for_many_values()),)
+        earlier = (Round.of("mode", posterior.quadratic.for_many_values()),)
     history = (*(earlier or posterior.history), *rounds)
-    info = replace(posterior._info, history=history, hyperparameters_converged=converged, calibration=calibration)
+    info = replace(posterior.info, history=history, hyperparameters_converged=converged, calibration=calibration)
     if validation is None and leave_one_out is None:
         info = info.after_tuning(quadratic, fixed)
         if "beta" in fixed and not quadratic.model.groups:  # then nothing has changed
             info = replace(info, calibration=posterior.calibration)
-    tuned = LaplacePosterior(quadratic, posterior._method, info, posterior._problem)
-    tuned._seconds = posterior._seconds
+    tuned = LaplacePosterior(quadratic, posterior.method, info, posterior.provenance.problem)
+    tuned.provenance.seconds = posterior.provenance.seconds
     return tuned
 
 
 def _expansion_for_beta(posterior: LaplacePosterior, fixed: tuple[str, ...]) -> Step:
     """Return a function that brings an expansion up to date with a new beta. Refuse if that needs missing rows."""
-    if "beta" not in names_without_formula(posterior._quadratic, fixed):
+    if "beta" not in names_without_formula(posterior.quadratic, fixed):
         return lambda quadratic: quadratic
-    return posterior._method._expansion_from_rows(posterior._problem, ["beta"])
+    return posterior.method.expansion_from_rows(posterior.provenance.problem, ["beta"])
 
 
 def _calibration_after_tuning(posterior: LaplacePosterior, tuned: LocalQuadratic) -> Calibration:
     """Return the temperature that a fit would give. Without the training rows, keep one that still holds."""
-    if posterior._problem is not None:
-        return posterior._method._calibration(tuned, posterior._problem)
+    if posterior.provenance.problem is not None:
+        return posterior.method.calibration(tuned, posterior.provenance.problem)
     if posterior.calibration.temperature == 1:
         return UNCALIBRATED
     if torch.allclose(tuned.model.alpha, posterior.alpha, rtol=0.01):

@@ -11,7 +11,6 @@ from torch.nn import functional
 from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.likelihoods.base import match_axes
 from laplacebnn.likelihoods.classification import ClassLikelihood, ClassMixture, format_labels
-from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 
@@ -38,10 +37,6 @@ class Bernoulli(ClassLikelihood):
             )
         return y
 
-    def describe_targets(self, output: Tensor) -> str:
-        shape = tuple(output.shape[1:])
-        return "2 classes" if shape == (1,) else f"labels of shape {shape}"
-
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
         return functional.logsigmoid(output * (2 * y - 1)).flatten(1).sum(1)
 
@@ -52,16 +47,12 @@ class Bernoulli(ClassLikelihood):
     def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
         return DiagonalSqrt((output.sigmoid() * (-output).sigmoid()).sqrt())
 
-    def covariance_block(self, output: Tensor) -> int:
-        return 1
-
     def class_table(self, probs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         return torch.stack([1 - probs.flatten(), probs.flatten()], 1), labels.flatten().long()
 
-    def predictive(
-        self, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
-    ) -> OutputMixture:
-        return BernoulliMixture(self, means, covariances, calibration)
+    @property
+    def mixture(self) -> type[OutputMixture]:
+        return BernoulliMixture
 
 
 class BernoulliMixture(ClassMixture):

@@ -10,7 +10,6 @@ from torch.distributions import Distribution
 from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.classification import ClassLikelihood, ClassMixture, format_labels
-from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 
@@ -81,9 +80,6 @@ class Categorical(ClassLikelihood):
     def counted(self, y: Tensor) -> Tensor:
         return y != self.ignore_index
 
-    def describe_targets(self, output: Tensor) -> str:
-        return f"{output.shape[-1]} classes"
-
     def log_probs(self, output: Tensor, y: Tensor) -> Tensor:
         counted = self.counted(y)
         return output.log_softmax(-1).gather(-1, (y * counted)[..., None]).squeeze(-1).where(counted, 0)
@@ -109,10 +105,9 @@ class Categorical(ClassLikelihood):
         counted = self.counted(labels)
         return probs[counted], labels[counted]
 
-    def predictive(
-        self, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
-    ) -> OutputMixture:
-        return CategoricalMixture(self, means, covariances, calibration)
+    @property
+    def mixture(self) -> type[OutputMixture]:
+        return CategoricalMixture
 
 
 def _labels_of_one_hot(y: Tensor, classes: int) -> Tensor:

@@ -1,7 +1,7 @@
 """What the likelihoods for classes share. The network outputs logits."""
 
 import math
-from collections.abc import Sequence
+from abc import abstractmethod
 from typing import Any
 
 import torch
@@ -10,40 +10,36 @@ from torch import Tensor, distributions
 from laplacebnn.core.random import redirected
 from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.general.calibration import (
-    UNCALIBRATED,
-    Calibration,
-    HeldOut,
-    held_out_loss,
-    minimize_on_log_scale,
-)
 from laplacebnn.likelihoods.general.mixture import OutputMixture
-from laplacebnn.likelihoods.general.statistics import LossStatistics
 
 
 class ClassLikelihood(Likelihood):
     """The base class of `Bernoulli` and `Categorical`."""
 
     is_classification = True
-    can_calibrate = True
-
-    def explains_little(self, fitted: LossStatistics, constant: LossStatistics) -> bool:
-        """Return whether a fit removes less than half of the cross-entropy of a constant output."""
-        return bool(fitted.total.sum() > constant.total.sum() / 2)
+    #: Whether each logit is a label of its own, with the two classes 0 and 1.
+    one_logit_per_label = False
 
     def counted(self, y: Tensor) -> Tensor:
         """Return which labels count towards the likelihood."""
         return torch.ones_like(y, dtype=torch.bool)
+
+    @abstractmethod
+    def class_table(self, probs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Flatten `probs` [..., classes] and `labels` to [n, classes] and [n], keeping the labels that count."""
+
+    def without_idle_shift(self, change: Tensor, output: Tensor) -> Tensor:
+        """Return a change in the logits less any part of it that leaves the probabilities as they are."""
+        return change
 
     def weighted_class_table(self, probs: Tensor, y: Targets) -> tuple[Tensor, Tensor, Tensor]:
         """Return `class_table`, and the weight [n] of each label."""
         labels = y.values
         return *self.class_table(probs, labels), y.entry_weights[self.counted(labels)].double()
 
-    def predictive(
-        self, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
-    ) -> OutputMixture:
-        return ClassMixture(self, means, covariances, calibration)
+    @property
+    def mixture(self) -> type[OutputMixture]:
+        return ClassMixture
 
 
 class ClassMixture(OutputMixture):
@@ -54,18 +50,6 @@ class ClassMixture(OutputMixture):
 
     likelihood: ClassLikelihood
     by_quadrature = (*OutputMixture.by_quadrature, "probs", "sample")
-
-    @classmethod
-    def fit_calibration(
-        cls, batches: Sequence[HeldOut], temperature_bounds: tuple[float, float]
-    ) -> tuple[Calibration, float]:
-        """Fit a temperature by maximum likelihood."""
-
-        def loss_at(temperature: float) -> float:
-            return held_out_loss(batches, Calibration(temperature))
-
-        temperature, loss = minimize_on_log_scale(loss_at, *temperature_bounds)
-        return Calibration(temperature), loss
 
     def _logits(self) -> Tensor:
         return self.calibration.temperature * self.means
@@ -141,3 +125,8 @@ def format_labels(labels: Tensor) -> str:
     """List the distinct labels, for an error message."""
     values = [f"{value:g}" for value in labels.double().unique().tolist()]
     return ", ".join(values if len(values) <= 6 else [*values[:3], "...", *values[-2:]])
+
+
+def has_separate_labels(likelihood: Likelihood) -> bool:
+    """Return whether each output is the logit of a label of its own."""
+    return isinstance(likelihood, ClassLikelihood) and likelihood.one_logit_per_label

@@ -2,29 +2,24 @@
 
 import copy
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
-from scipy import optimize, special
+from scipy import special
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
 from laplacebnn.core.random import normal_like, redirected
 from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.data.targets import Targets
-from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt, IdentitySqrt
 from laplacebnn.likelihoods.general.mixture import DRAWS, OutputMixture
 from laplacebnn.likelihoods.general.quadrature import invert_cdf, student_log_prob
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.general.tails import by_scipy
-from laplacebnn.likelihoods.noise import NoiseLikelihood
-
-#: The range of a calibration's degrees of freedom. At the upper end the tails are taken as Gaussian.
-LEAST_DOF = 3.0
-MOST_DOF = 1000.0
+from laplacebnn.likelihoods.noise import NoiseLikelihood, needs_sigma
 
 
 @loadable_option
@@ -40,9 +35,7 @@ class Gaussian(NoiseLikelihood):
     """
 
     elementwise = True
-    can_calibrate = True
-    error_is_linear_in_beta = True
-    may_lack_scatter = True
+    is_gaussian = True
 
     def distribution(self, output: Tensor) -> Distribution:
         return distributions.Normal(output, self.beta_like(output).rsqrt(), validate_args=False)
@@ -83,69 +76,18 @@ class Gaussian(NoiseLikelihood):
     def error_per_beta(self, output: Tensor, y: Tensor, index: int) -> Tensor:
         return 0.5 * (output - y).reshape(-1, self.n_betas)[:, index].square().sum()
 
-    def with_error(self, statistics: LossStatistics, error: Tensor) -> LossStatistics:
-        # Each output's sum of squares changes by the same factor.
-        shares = statistics.total.clamp(min=1e-200)
-        shift = (error - self.error(statistics)) * shares / (self.betas(error.device) @ shares)
-        return replace(statistics, total=statistics.total + shift)
-
     def sum_of_squares(self, statistics: LossStatistics) -> Tensor:
         return 2 * statistics.total
 
-    def explains_little(self, fitted: LossStatistics, constant: LossStatistics) -> bool:
-        """Return whether a fit explains less than half of the variance."""
-        if not fitted.hold_at_any_beta:
-            return super().explains_little(fitted, constant)
-        return bool(fitted.total.sum() > constant.total.sum() / 2)
-
-    def predictive(
-        self, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
-    ) -> OutputMixture:
-        return GaussianMixture(self, means, covariances, calibration)
+    @property
+    def mixture(self) -> type[OutputMixture]:
+        return GaussianMixture
 
 
 class GaussianMixture(OutputMixture):
     """Each component is a Gaussian over the targets or, once calibrated, a Student-t of the same shape."""
 
     by_quadrature = ()
-
-    @classmethod
-    def fit_calibration(
-        cls, batches: Sequence[HeldOut], temperature_bounds: tuple[float, float]
-    ) -> tuple[Calibration, float]:
-        """Fit a Student-t's scale and degrees of freedom by maximum likelihood."""
-        terms = []
-        squares = []
-        for mixture, y in batches:
-            assert isinstance(mixture, GaussianMixture)
-            if not y.options:
-                terms.append((*mixture.distances(y.values), mixture.dim))
-                squares.append(terms[-1][0].mean(0) / mixture.dim)
-            else:
-                squares.append(
-                    ((y.values - mixture.means) / mixture._scales(y.sigma)).square().mean(0)[y.entry_weights > 0]
-                )
-        n_targets = sum(float(y.entry_weights.sum()) for _, y in batches)
-        is_plain = len(terms) == len(batches)
-
-        def mean_loss(point: Sequence[float]) -> float:
-            log_spread, inverse_dof = point
-            if not is_plain:
-                return held_out_loss(batches, Calibration(spread=math.exp(log_spread), dof=1 / inverse_dof)) / n_targets
-            total = 0.0
-            for distance, log_det, dim in terms:
-                scaled = distance / math.exp(log_spread)
-                log_probs = student_log_prob(scaled, log_det + dim * log_spread, dim, 1 / inverse_dof)
-                total += float((log_probs.logsumexp(0) - math.log(len(log_probs))).sum())
-            return -total / n_targets
-
-        typical = torch.cat(squares).median()
-        start = math.log(max(2 * float(typical), 1e-12))
-        bounds = [(start - 25, start + 25), (1 / MOST_DOF, 1 / LEAST_DOF)]
-        log_spread, inverse_dof = optimize.minimize(mean_loss, [start, 0.1], bounds=bounds).x
-        dof = math.inf if inverse_dof < 1.01 / MOST_DOF else 1 / float(inverse_dof)
-        calibration = Calibration(spread=math.exp(log_spread), dof=dof)
-        return calibration, held_out_loss(batches, calibration)
 
     def rescaled(self, shift: Tensor, scale: Tensor) -> OutputMixture:
         """Return the distribution of shift + scale y, for a linearised mixture. Both are [C]."""
@@ -172,7 +114,7 @@ class GaussianMixture(OutputMixture):
 
     def noise_variances(self) -> Tensor:
         """Return 1/beta, in the shape of `means`."""
-        if self.likelihood.needs_sigma:
+        if needs_sigma(self.likelihood):
             return self.means.new_zeros((), dtype=torch.float64).expand(self.means.shape)
         betas = self.likelihood.betas(self.means.device)[None] if self.betas is None else self.betas
         if betas.ndim == 2:
@@ -243,17 +185,17 @@ class GaussianMixture(OutputMixture):
             log_probs = log_probs + tails.where(limits, 0).flatten(2).sum(2)
         return log_probs.logsumexp(0) - math.log(len(self.means))
 
-    def _scales(self, sigma: Tensor | None = None) -> Tensor:
+    def scales(self, sigma: Tensor | None = None) -> Tensor:
         """Return each component's scale of each target, in the shape of `means`."""
         variances = self.calibration.spread * (self.component_variances() + self.noise_variances())
         return (variances if sigma is None else variances + sigma.square()).sqrt()
 
     def cdf(self, y: Targets) -> Tensor:
-        return _cdf((y.values - self.means) / self._scales(y.sigma), self.calibration.dof).mean(0)
+        return _cdf((y.values - self.means) / self.scales(y.sigma), self.calibration.dof).mean(0)
 
     def quantile(self, level: float) -> Tensor:
         dof = self.calibration.dof
-        scales = self._scales()
+        scales = self.scales()
         standard = special.ndtri(level) if dof == math.inf else special.stdtrit(dof, level)
         quantiles = self.means + scales * float(standard)
         if len(quantiles) == 1:

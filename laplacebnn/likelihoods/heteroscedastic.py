@@ -8,8 +8,8 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution
 
 from laplacebnn.core.saving.serialize import loadable_option
+from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.likelihoods.general.quadrature import covariance_sqrt, invert_cdf, sobol_normal, student_log_prob
@@ -35,8 +35,8 @@ class HeteroscedasticGaussian(Likelihood):
     def by_output(self, by_target: Tensor, output: Tensor) -> Tensor:
         return by_target if by_target.shape[-1] == 1 else torch.cat([by_target, by_target], -1)
 
-    def with_sigma(self, sigma: Tensor) -> Likelihood:
-        return _WithSigma(sigma)
+    def given(self, targets: Targets) -> Likelihood:
+        return self if targets.sigma is None else _WithSigma(targets.sigma)
 
     def log_tail(self, output: Tensor, y: Tensor, upper: Tensor) -> Tensor:
         return _log_tail(self.distribution(output.double()), y, upper)
@@ -56,10 +56,9 @@ class HeteroscedasticGaussian(Likelihood):
         log_variance = output.chunk(2, -1)[1]
         return DiagonalSqrt(torch.cat([(-log_variance / 2).exp(), torch.full_like(log_variance, 0.5**0.5)], -1))
 
-    def predictive(
-        self, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
-    ) -> OutputMixture:
-        return HeteroscedasticMixture(self, means, covariances, calibration)
+    @property
+    def mixture(self) -> type[OutputMixture]:
+        return HeteroscedasticMixture
 
 
 class _WithSigma(Likelihood):

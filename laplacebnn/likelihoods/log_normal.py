@@ -10,10 +10,10 @@ from torch.distributions import Distribution
 from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.gaussian import Gaussian, GaussianMixture
-from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt, IdentitySqrt
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.likelihoods.general.statistics import LossStatistics
+from laplacebnn.likelihoods.general.tails import TINY
 from laplacebnn.likelihoods.noise import NoiseLikelihood
 
 
@@ -31,11 +31,11 @@ class LogNormal(NoiseLikelihood):
     """
 
     elementwise = True
-    error_is_linear_in_beta = True
-    may_lack_scatter = True
+    is_gaussian = True
+    transform = distributions.ExpTransform()
 
     @property
-    def _of_logs(self) -> Gaussian:
+    def of_logs(self) -> Gaussian:
         """The likelihood of ln y."""
         gaussian = object.__new__(Gaussian)
         vars(gaussian).update(beta=self.beta)  # which may be a tensor, with a known sigma
@@ -53,29 +53,23 @@ class LogNormal(NoiseLikelihood):
             )
         return y
 
-    def on_output_scale(self, y: Tensor) -> Tensor:
-        return y.log()
-
-    def on_target_scale(self, values: Tensor) -> Tensor:
-        return values.exp()
-
     def log_probs(self, output: Tensor, y: Tensor) -> Tensor:
-        return self._of_logs.log_probs(output, y.log()) - y.log()
+        return self.of_logs.log_probs(output, y.log()) - y.log()
 
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
         return LogNormal.log_probs(self, output, y).flatten(1).sum(1)
 
     def score(self, output: Tensor, y: Tensor) -> Tensor:
-        return self._of_logs.score(output, y.log())
+        return self.of_logs.score(output, y.log())
 
     def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
         return IdentitySqrt(output)
 
     def cdf(self, output: Tensor, y: Tensor) -> Tensor:
-        return self._of_logs.cdf(output, y.clamp(min=0).log())
+        return self.of_logs.cdf(output, y.clamp(min=0).log())
 
     def log_tail(self, output: Tensor, y: Tensor, upper: Tensor) -> Tensor:
-        return self._of_logs.log_tail(output, y.log(), upper)
+        return self.of_logs.log_tail(output, y.log(), upper)
 
     def statistics(self, output: Tensor, y: Tensor) -> LossStatistics:
         return self.weighted_statistics(output, y, torch.ones_like(y, dtype=torch.float64))
@@ -83,27 +77,20 @@ class LogNormal(NoiseLikelihood):
     def weighted_statistics(self, output: Tensor, y: Tensor, weight: Tensor) -> LossStatistics:
         """Return the statistics of ln y. In `rows` is the sum of ln y, which is minus the log Jacobian."""
         log_jacobian = (weight * y.double().log()).sum().reshape(1)
-        return replace(self._of_logs.weighted_statistics(output, y.log(), weight), rows=[log_jacobian])
+        return replace(self.of_logs.weighted_statistics(output, y.log(), weight), rows=[log_jacobian])
 
     def error(self, statistics: LossStatistics) -> Tensor:
-        return self._of_logs.error(statistics) + torch.cat(statistics.rows).sum()
+        return self.of_logs.error(statistics) + torch.cat(statistics.rows).sum()
 
     def error_per_beta(self, output: Tensor, y: Tensor, index: int) -> Tensor:
-        return self._of_logs.error_per_beta(output, y.log(), index)
-
-    def with_error(self, statistics: LossStatistics, error: Tensor) -> LossStatistics:
-        return self._of_logs.with_error(statistics, error - torch.cat(statistics.rows).sum())
+        return self.of_logs.error_per_beta(output, y.log(), index)
 
     def sum_of_squares(self, statistics: LossStatistics) -> Tensor:
-        return self._of_logs.sum_of_squares(statistics)
+        return self.of_logs.sum_of_squares(statistics)
 
-    def explains_little(self, fitted: LossStatistics, constant: LossStatistics) -> bool:
-        return self._of_logs.explains_little(fitted, constant)
-
-    def predictive(
-        self, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
-    ) -> OutputMixture:
-        return LogNormalMixture(self, means, covariances, calibration)
+    @property
+    def mixture(self) -> type[OutputMixture]:
+        return LogNormalMixture
 
 
 class LogNormalMixture(OutputMixture):
@@ -114,7 +101,7 @@ class LogNormalMixture(OutputMixture):
 
     @property
     def _of_logs(self) -> GaussianMixture:
-        mixture = GaussianMixture(self.likelihood._of_logs, self.means, self.covariances, self.calibration)
+        mixture = GaussianMixture(self.likelihood.of_logs, self.means, self.covariances, self.calibration)
         mixture.betas = self.betas
         return mixture
 
@@ -127,7 +114,10 @@ class LogNormalMixture(OutputMixture):
     def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
         noise = self._of_logs.noise_variances()
         variances = self.component_variances().double()
-        means = (self.means + (variances + noise) / 2).exp()
+        return self._moments_about((self.means + (variances + noise) / 2).exp(), variances, noise)
+
+    def _moments_about(self, means: Tensor, variances: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return `_moments`, given each component's mean of y, and its variances of the output and of the noise."""
         mean = means.mean(0)
         epistemic = means.square() * variances.expm1() + (means - mean).square()
         aleatoric = means.square() * variances.exp() * noise.expm1()
@@ -161,13 +151,11 @@ class LogNormalMixture(OutputMixture):
 
 #: The cap on a variance of ln y where it enters a moment, which keeps that finite far from the data.
 LARGEST_VARIANCE = 50.0
-#: What stands for a target of 0 or less, under a logarithm.
-SMALLEST = 1e-300
 
 
 def logarithms(y: Targets) -> Targets:
     """Return the targets on the log scale. A sigma in the units of y becomes the relative error sigma / y."""
-    values = y.values.double().clamp(min=SMALLEST)
+    values = y.values.double().clamp(min=TINY)
     return y.with_values(values.log()) if y.sigma is None else y.with_values(values.log(), sigma=y.sigma / values)
 
 
@@ -179,10 +167,9 @@ class LogScale(LogNormal):
     def targets(self, y: Tensor, output: Tensor) -> Tensor:
         return NoiseLikelihood.targets(self, y, output)
 
-    def predictive(
-        self, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
-    ) -> OutputMixture:
-        return LogScaleMixture(self, means, covariances, calibration)
+    @property
+    def mixture(self) -> type[OutputMixture]:
+        return LogScaleMixture
 
 
 class LogScaleMixture(LogNormalMixture):
@@ -192,14 +179,10 @@ class LogScaleMixture(LogNormalMixture):
         """The mean is that at the most probable weights. Their uncertainty would raise it without bound."""
         noise = (self.calibration.variance_factor * self._of_logs.noise_variances()).clamp(max=LARGEST_VARIANCE)
         variances = (self.calibration.variance_factor * self.component_variances().double()).clamp(max=LARGEST_VARIANCE)
-        means = (self.means + noise / 2).exp()
-        mean = means.mean(0)
-        epistemic = means.square() * variances.expm1() + (means - mean).square()
-        aleatoric = means.square() * variances.exp() * noise.expm1()
-        return mean, epistemic.mean(0), aleatoric.mean(0)
+        return self._moments_about((self.means + noise / 2).exp(), variances, noise)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        return super().log_prob(y.clamp(min=SMALLEST)).where((y > 0).all(1), -math.inf)
+        return super().log_prob(y.clamp(min=TINY)).where((y > 0).all(1), -math.inf)
 
     def log_prob_of_targets(self, y: Targets) -> Tensor:
         is_impossible = (y.values <= 0) & y.is_measured & (y.entry_weights > 0)

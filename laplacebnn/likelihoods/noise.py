@@ -2,20 +2,25 @@
 
 import copy
 import math
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
+from torch.distributions.transforms import Transform, identity_transform
 
 from laplacebnn.core.errors import positive_values
-from laplacebnn.likelihoods.base import Likelihood, match_axes
-from laplacebnn.likelihoods.general.fisher import fisher_information
+from laplacebnn.data.targets import Targets
+from laplacebnn.likelihoods.base import Likelihood, has_own_log_prob, match_axes
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 
 #: A start that suits standardised targets. A beta that is this very object was not given by the user.
 DEFAULT_BETA = 10.0
+
+#: alpha and beta stay between the inverse of this and this.
+LARGEST = 1e30
 
 
 @dataclass(frozen=True)
@@ -27,11 +32,18 @@ class NoiseLikelihood(Likelihood):
     """
 
     beta: Any = DEFAULT_BETA
-    error_is_linear_in_beta = False
+    #: Whether the user left beta out.
+    beta_is_default = False
+    #: Whether the noise is Gaussian, so that -ln p is beta times a sum of squares, plus a constant. Only then may beta
+    #: be infinite, to say that the targets' sigma is all the noise.
+    is_gaussian = False
+    #: The map from the scale on which the noise is added to that of the targets.
+    transform: ClassVar[Transform] = identity_transform
+    _formulas = (*Likelihood._formulas, "is_gaussian", "weighted_statistics", "error_per_beta", "sum_of_squares")
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "beta_is_default", self.beta is DEFAULT_BETA)
-        if self.may_lack_scatter and self.needs_sigma:
+        if self.is_gaussian and self.needs_sigma:
             object.__setattr__(self, "beta", math.inf)
             return
         beta = positive_values("beta", self.beta)
@@ -40,7 +52,7 @@ class NoiseLikelihood(Likelihood):
         object.__setattr__(self, "beta", beta)
 
     @property
-    def needs_sigma(self) -> bool:  # type: ignore[override]
+    def needs_sigma(self) -> bool:
         return isinstance(self.beta, float) and self.beta == math.inf
 
     @property
@@ -58,6 +70,13 @@ class NoiseLikelihood(Likelihood):
         NoiseLikelihood.__post_init__(likelihood)
         return likelihood
 
+    def hyperparameters(self) -> dict[str, Any]:
+        return ({"beta": self.beta} if self.has_beta else {}) | super().hyperparameters()
+
+    def with_hyperparameters(self, values: Mapping[str, Any]) -> Self:
+        likelihood = super().with_hyperparameters({name: value for name, value in values.items() if name != "beta"})
+        return likelihood.with_beta(values["beta"]) if "beta" in values else likelihood
+
     def betas(self, device: torch.device) -> Tensor:
         if self.needs_sigma:
             return super().betas(device)
@@ -65,23 +84,21 @@ class NoiseLikelihood(Likelihood):
 
     def beta_like(self, tensor: Tensor) -> Tensor:
         """Return beta with the dtype and device of `tensor`, ready to broadcast over outputs."""
-        if isinstance(self.beta, Tensor):  # from `with_sigma`
+        if isinstance(self.beta, Tensor):  # from `given`
             return self.beta
         if self.n_betas == 1:
             return tensor.new_full((), self.beta)  # a copy from the host would wait for the device
         return tensor.new_tensor(self.beta)
 
-    def with_sigma(self, sigma: Tensor) -> Likelihood:
-        """Return a copy whose beta is a tensor, with each target's own precision 1 / (sigma^2 + 1/beta)."""
+    def given(self, targets: Targets) -> Likelihood:
+        """With a sigma, return a copy whose beta is each target's own precision 1 / (sigma^2 + 1/beta)."""
+        sigma = targets.sigma
+        if sigma is None:
+            return self
         scatter = sigma.new_full((), 1 / self.beta) if self.n_betas == 1 else self.beta_like(sigma).reciprocal()
         likelihood = copy.copy(self)
         object.__setattr__(likelihood, "beta", scatter.addcmul(sigma, sigma).reciprocal_())
         return likelihood
-
-    def hessian_sqrt_with_sigma(self, output: Tensor, y: Tensor, sigma: Tensor) -> HessianSqrt:
-        noisier: Any = self.with_sigma(sigma)
-        share = noisier.beta / self.betas(output.device).to(output)
-        return self.hessian_sqrt(output, y).scaled(share.sqrt().expand(output.shape).flatten(1))
 
     def bind(self, output: Tensor, y: Tensor) -> Likelihood:
         if self.n_betas not in (1, output.shape[-1]):
@@ -104,26 +121,12 @@ class NoiseLikelihood(Likelihood):
         # Each beta needs a direction of its own. `check_curvature` has seen that the outputs are independent.
         return DiagonalSqrt((with_beta.diagonal().view(output.shape) / self.beta_like(output)).sqrt())
 
-    def check_curvature(self, output: Tensor, y: Tensor) -> None:
-        super().check_curvature(output, y)
-        if type(self).hessian_sqrt is not NoiseLikelihood.hessian_sqrt:
-            return
-        name = type(self).__name__
-        if self.n_betas > 1 and self.distribution(output).event_shape:
-            raise ValueError(f"The distribution of {name} joins its outputs, so it takes one beta and not several.")
-        information = fisher_information(self.distribution, output, y)
-        sharper = self.with_beta(4 * self.betas(output.device))
-        if (fisher_information(sharper.distribution, output, y) - 4 * information).norm() > 0.2 * information.norm():
-            raise ValueError(
-                f"{name} inherits a beta, but the scale of its distribution is not self.beta ** -0.5. "
-                "Use that scale, or subclass lb.Likelihood, which has no beta."
-            )
-
     def statistics(self, output: Tensor, y: Tensor) -> LossStatistics:
         total = 0 * output.double().reshape(-1, self.n_betas).sum(0)  # zero, unless an output is NaN
         return LossStatistics(total, torch.full_like(total, y.numel() // self.n_betas), [torch.stack([output, y])])
 
     def weighted_statistics(self, output: Tensor, y: Tensor, weight: Tensor) -> LossStatistics:
+        """Return `statistics` with a weight on each target, in the shape of `y`."""
         if type(self).statistics is not NoiseLikelihood.statistics:
             raise ValueError(f"{type(self).__name__} has its own statistics, so Targets need its weighted_statistics.")
         total = 0 * output.double().reshape(-1, self.n_betas).sum(0)
@@ -140,11 +143,12 @@ class NoiseLikelihood(Likelihood):
     def _log_likelihood(self, output: Tensor, y: Tensor, weight: Tensor | None = None) -> Tensor:
         if weight is None:
             return self.log_prob(output, y)
-        if self.has_own_log_prob or self.distribution(output[:1]).event_shape:  # then a row has only one weight
+        if has_own_log_prob(self) or self.distribution(output[:1]).event_shape:  # then a row has only one weight
             return self.log_prob(output, y) * weight.flatten(1)[:, 0]
         return self.log_probs(output, y) * weight
 
     def error_per_beta(self, output: Tensor, y: Tensor, index: int) -> Tensor:
+        """Return the term of -ln p(y | w) that beta number `index` multiplies, up to a constant."""
         if self.n_betas > 1:
             raise ValueError(f'{type(self).__name__} has no formula for each beta\'s Hessian. Use curvature="ggn".')
         return -self.log_prob(output, y).sum() / self.beta_like(output)
@@ -162,3 +166,41 @@ class NoiseLikelihood(Likelihood):
             behind = self.with_beta(betas * (-step * direction).exp()).error(statistics)
             derivatives.append((ahead - behind) / (2 * step))
         return (statistics.count + 2 * torch.stack(derivatives)) / betas
+
+    def best_betas(self, statistics: LossStatistics) -> Tensor:
+        """Return N / `sum_of_squares`, the most likely betas [n_betas]. For other noise it is one step of EM."""
+        return (statistics.count / self.sum_of_squares(statistics)).nan_to_num(1.0).clamp(1 / LARGEST, LARGEST)
+
+
+def as_noise(likelihood: Likelihood) -> NoiseLikelihood:
+    """Return a likelihood that is known to have additive noise, as that class."""
+    assert isinstance(likelihood, NoiseLikelihood)
+    return likelihood
+
+
+def needs_sigma(likelihood: Likelihood) -> bool:
+    """Return whether the targets' known sigma is all their noise."""
+    return isinstance(likelihood, NoiseLikelihood) and likelihood.needs_sigma
+
+
+def has_default_beta(likelihood: Likelihood) -> bool:
+    return isinstance(likelihood, NoiseLikelihood) and likelihood.beta_is_default
+
+
+def has_gaussian_noise(likelihood: Likelihood) -> bool:
+    return isinstance(likelihood, NoiseLikelihood) and likelihood.is_gaussian
+
+
+def target_transform(likelihood: Likelihood) -> Transform:
+    """Return the map from outputs with their noise to targets."""
+    return likelihood.transform if isinstance(likelihood, NoiseLikelihood) else identity_transform
+
+
+def with_error(likelihood: Likelihood, statistics: LossStatistics, error: Tensor) -> LossStatistics:
+    """Return statistics of the same rows, shifted so that they give this `error`."""
+    change = error - likelihood.error(statistics)
+    if not has_gaussian_noise(likelihood):
+        return replace(statistics, total=statistics.total + change / len(statistics.total))
+    # Each output's sum of squares changes by the same factor.
+    shares = statistics.total.clamp(min=1e-200)
+    return replace(statistics, total=statistics.total + change * shares / (likelihood.betas(error.device) @ shares))

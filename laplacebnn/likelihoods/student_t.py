@@ -11,7 +11,6 @@ from torch.distributions import Distribution
 from laplacebnn.core.errors import check_positive
 from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.data.targets import Targets
-from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.likelihoods.general.quadrature import (
@@ -93,10 +92,9 @@ class StudentT(NoiseLikelihood):
         squares, weights = _squares_and_weights(statistics)
         return (weights * (self.dof + 1) * squares / (self.dof + self.beta_like(squares) * squares)).sum(0)
 
-    def predictive(
-        self, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
-    ) -> OutputMixture:
-        return StudentTMixture(self, means, covariances, calibration)
+    @property
+    def mixture(self) -> type[OutputMixture]:
+        return StudentTMixture
 
 
 def _squares_and_weights(statistics: LossStatistics) -> Tensor:

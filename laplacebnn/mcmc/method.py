@@ -18,7 +18,9 @@ from laplacebnn.mcmc.diagnostics import effective_size, folded_effective_size, r
 from laplacebnn.mcmc.posterior import ChainDiagnostics, HMCPosterior
 from laplacebnn.model.joints import make_log_joint
 from laplacebnn.model.log_joint import LogJoint
-from laplacebnn.optimize.whitening import Whitening, find_whitening, nearest_bulk
+from laplacebnn.optimize.density_whitening import nearest_bulk
+from laplacebnn.optimize.starting import find_whitening
+from laplacebnn.optimize.whitening import Whitening
 
 FEWEST_CHAINS = 4
 WARMUP = 400

@@ -104,5 +104,5 @@ class HMCPosterior(EmpiricalPosterior):
         posterior = cls(
             model, state["draws"], health, state["converged"], state["history"].tolist(), state.get("statistics")
         )
-        posterior._seconds = state["seconds"]
+        posterior.provenance.seconds = state["seconds"]
         return posterior

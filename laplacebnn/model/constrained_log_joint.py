@@ -10,6 +10,7 @@ from laplacebnn.core.errors import warn
 from laplacebnn.data.batch import Batch
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.general.terms import terms_of
+from laplacebnn.likelihoods.noise import has_gaussian_noise
 from laplacebnn.model.model import Model
 from laplacebnn.model.network_log_joint import NetworkLogJoint
 from laplacebnn.model.problem import Problem
@@ -45,7 +46,7 @@ class ConstrainedLogJoint(NetworkLogJoint):
         model = self.model
         likelihood = model.likelihood
         dof = model.noise_dof
-        is_gaussian = likelihood.error_is_linear_in_beta and statistics.hold_at_any_beta
+        is_gaussian = has_gaussian_noise(likelihood) and statistics.hold_at_any_beta
         if not (is_gaussian and len(model.betas) == 1 and self.n_batches == 1):
             self.model = model.with_noise_dof(math.inf)
             if dof < FEW_DOF:

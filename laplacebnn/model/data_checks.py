@@ -10,6 +10,7 @@ from torch import Tensor
 from laplacebnn.core.errors import warn
 from laplacebnn.data.weights import ALL_ZERO
 from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.noise import NoiseLikelihood, target_transform
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 
@@ -76,8 +77,7 @@ class DataMoments:
     def of(cls, problem: Problem) -> "DataMoments":
         x = problem.example_batch.x
         likelihood = problem.model.likelihood
-        has_noise = likelihood.has_beta or likelihood.needs_sigma
-        wanted = {"x": isinstance(x, Tensor) and x.is_floating_point(), "y": has_noise}
+        wanted = {"x": isinstance(x, Tensor) and x.is_floating_point(), "y": isinstance(likelihood, NoiseLikelihood)}
 
         def term(batch: Any) -> list[Any]:
             is_plain = batch.y.weight is None
@@ -87,7 +87,7 @@ class DataMoments:
                 sums[0] = _power_sums(batch.x, by_row)
             if wanted["y"]:
                 by_target = None if is_plain else batch.y.entry_weights
-                sums[1] = _power_sums(likelihood.on_output_scale(batch.y.values), by_target)
+                sums[1] = _power_sums(target_transform(likelihood).inv(batch.y.values), by_target)
             return sums
 
         sums = zip(wanted, problem.sum(term))

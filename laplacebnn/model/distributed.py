@@ -63,7 +63,7 @@ def _model_facts(model: Model) -> dict[str, Any]:
             (parameter.name, 0 if parameter.index is None else crc32(parameter.index)) for parameter in network.slices
         ],
         "weights": crc32(model.weights, *module.parameters()),
-        "likelihood": (type(model.likelihood).__name__, model.betas.tolist(), model.likelihood.parameter_values()),
+        "likelihood": (type(model.likelihood).__name__, model.likelihood.hyperparameters()),
         "prior": (model.groups, crc32(model.prior_precision, negated_prior_mean)),
         "named priors": model.named_priors and float(model.named_priors.error(model.weights)),
     }

@@ -21,7 +21,8 @@ from laplacebnn.data.graphs import Graph
 from laplacebnn.data.inputs import Inputs, as_tensor, check_finite, map_inputs, tensors_of
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.gaussian import Gaussian
-from laplacebnn.likelihoods.noise import DEFAULT_BETA
+from laplacebnn.likelihoods.general.state import likelihood_state, restore_likelihood
+from laplacebnn.likelihoods.noise import DEFAULT_BETA, as_noise, has_default_beta, needs_sigma
 from laplacebnn.model.base import BaseModel
 from laplacebnn.networks.formula import FormulaNetwork, as_network
 from laplacebnn.networks.last_layer import last_registered_layer, last_run_layers
@@ -137,7 +138,7 @@ class Model(BaseModel):
     def beta(self) -> float | Tensor | None:
         """The noise precision: a number, one per output, or None where the likelihood has none."""
         if not self.likelihood.has_beta:
-            return math.inf if self.likelihood.needs_sigma else None
+            return math.inf if needs_sigma(self.likelihood) else None
         betas = self.betas
         return betas if len(betas) > 1 else float(betas)
 
@@ -175,7 +176,7 @@ class Model(BaseModel):
                 raise ValueError("Every parameter of this model has a prior of its own, so it has no alpha.")
             changes["prior"] = (prior or self.prior).with_alpha(alpha)
         if beta is not None:
-            changes["likelihood"] = self.likelihood.with_beta(beta)
+            changes["likelihood"] = self.likelihood.with_hyperparameters({"beta": beta})
             changes["noise_dof"] = math.inf
         model = self._with(**changes)
         if prior is None:
@@ -420,6 +421,12 @@ class Model(BaseModel):
         return [entry for name, shape in shapes.items() for entry in entry_names(name, shape)]
 
     @property
+    def point_order(self) -> list[int]:
+        if self._named is None or self.is_unconstrained:
+            return list(range(self.dim))
+        return torch.cat([self._named.others, self._named.indices[self._named.sampling.positions]]).tolist()
+
+    @property
     def point_names(self) -> list[str]:
         names = self.entry_names
         if self._named is None or self.is_unconstrained:
@@ -471,7 +478,7 @@ class Model(BaseModel):
 
     def to_state(self) -> State:
         state = super().to_state() | network_state(self._function, self._weights, self._example)
-        state |= self.likelihood.to_state()
+        state |= likelihood_state(self.likelihood)
         state |= {"prior": self.prior, "columns": self._columns, "replicated": PickleOnly(self.replicated)}
         if self.pending_subset is not None:
             state["pending_subset"] = self.pending_subset
@@ -482,7 +489,7 @@ class Model(BaseModel):
             state["named"] = {
                 "priors": priors_to_state(self.prior.parameters),
                 "noise_dof": self.noise_dof,
-                "default_beta": self.likelihood.beta_is_default,
+                "default_beta": has_default_beta(self.likelihood),
             }
         if self._guess is not None:
             can_correct = self._guess.can_correct and not self._has_new_weights()
@@ -493,11 +500,11 @@ class Model(BaseModel):
     def from_state(cls, state: State, user_code: UserCode) -> Self:
         model = object.__new__(cls)
         model._function = restore_network(state, user_code)
-        likelihood = Likelihood.from_state(state, user_code)
+        likelihood = restore_likelihood(state, user_code)
         prior = state["prior"]
         if named := state.get("named"):
             prior = dataclasses.replace(prior, parameters=priors_from_state(named["priors"], user_code))
-            likelihood = likelihood.with_beta(DEFAULT_BETA) if named["default_beta"] else likelihood
+            likelihood = as_noise(likelihood).with_beta(DEFAULT_BETA) if named["default_beta"] else likelihood
             vars(model)["noise_dof"] = float(named["noise_dof"])
         vars(model)["pending_subset"] = state.get("pending_subset")
         model._function.rows_interact = state.get("rows_interact", False)

@@ -12,9 +12,11 @@ from laplacebnn.core.checks import differ, nearby
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.targets import Targets
+from laplacebnn.likelihoods.general.reading import check_shapes
 from laplacebnn.likelihoods.general.reestimation import StencilStep, beta_ceiling, sigma_sums
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.general.terms import terms_of
+from laplacebnn.likelihoods.noise import as_noise
 from laplacebnn.model.log_joint import LogJoint, chains_within
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
@@ -101,8 +103,7 @@ class NetworkLogJoint(LogJoint):
         first, *rest = (self.problem.statistics(likelihood, point) for point in points.detach())
         statistics = sum(rest, first)
         if statistics.hold_at_any_beta:
-            beta = statistics.count / likelihood.sum_of_squares(statistics)
-            self.model = self.model.replace(beta=beta.nan_to_num(nan=1.0, posinf=1e30))
+            self.model = self.model.replace(beta=as_noise(likelihood).best_betas(statistics))
             return
         for _ in range(NEWTON_STEPS):
             self.model = self.model.replace(beta=self._newton_step_on_beta(points.detach()))
@@ -157,7 +158,7 @@ class NetworkLogJoint(LogJoint):
         """Return ln p(y | output) [S, n], given the outputs [S, n, ...] at S points."""
         likelihood = self.model.likelihood
         if len(y.shape) > 2 or output.ndim > 3:  # only then can the shapes differ from the example batch's
-            likelihood.check_shapes(output[0], y.values)
+            check_shapes(likelihood, output[0], y.values)
         return terms_of(likelihood, y.repeated(len(output))).log_prob(output.flatten(0, 1)).view(len(output), -1)
 
     def _batch_grad(self, points: Tensor, batch: Batch) -> list[Tensor]:

@@ -18,7 +18,7 @@ from laplacebnn.data.batch import Batch, concatenate, content_hash, row_shapes
 from laplacebnn.data.dataset import Data
 from laplacebnn.data.inputs import Inputs, check_finite, row_size, tensors_of
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.general.reading import check_has_noise, read_targets
+from laplacebnn.likelihoods.general.reading import check_curvature, check_has_noise, check_shapes, read_targets
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.model import Model
@@ -103,9 +103,9 @@ class Problem:
         example_y = first.y.map(lambda tensor: tensors_of(example_rows(tensor, whole))[0])
         self.example_batch = Batch(example_rows(first.x, whole), example_y)
         self.example_output = output
-        model.likelihood.parameter_values()  # refuses those that are not positive
-        model.likelihood.check_shapes(output, self.example_batch.y.values)
-        model.likelihood.check_curvature(output, self.example_batch.y.values)
+        model.likelihood.hyperparameters()  # refuses those that are not positive
+        check_shapes(model.likelihood, output, self.example_batch.y.values)
+        check_curvature(model.likelihood, output, self.example_batch.y.values)
         self.network_info = trace_network(model.function, model.weights, self.example_batch.x)
         if not (whole or model.function.is_formula):
             sample = data.example_rows(sample_size(model.function, self.row_numel))
@@ -234,7 +234,7 @@ class Problem:
     def output(self, likelihood: Likelihood, batch: Batch) -> Tensor:
         """Run the network at the weights that it is using, and check the output's shape against the targets."""
         output = self.network.run(batch.x)
-        likelihood.check_shapes(output, batch.y.values)
+        check_shapes(likelihood, output, batch.y.values)
         return output
 
     def statistics(self, likelihood: Likelihood, weights: Tensor) -> LossStatistics:

@@ -12,6 +12,7 @@ from laplacebnn.curvature.products import Matvec
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures.square_root import SquareRootCurvature
 from laplacebnn.likelihoods.general.statistics import LossStatistics
+from laplacebnn.likelihoods.noise import needs_sigma, with_error
 from laplacebnn.model.model import Model
 from laplacebnn.optimize.objective import Objective
 
@@ -61,10 +62,10 @@ class SequentialObjective(Objective):
             one_beta_each = torch.ones_like(previous.curvature_scale).diag()
             terms = torch.stack([(previous.curvature.matvec(step, betas) * step).sum() for betas in one_beta_each])
             statistics = replace(statistics, total=statistics.total + terms / 2)
-        if statistics.chi_square and model.likelihood.needs_sigma:
+        if statistics.chi_square and needs_sigma(model.likelihood):
             rise = 2 * (error - model.likelihood.error(statistics))
             statistics = replace(statistics, chi_square=[*statistics.chi_square, torch.stack([rise, 0 * rise])])
-        return model.likelihood.with_error(statistics, error)
+        return with_error(model.likelihood, statistics, error)
 
     def holds_whole_ggn(self, quadratic: LocalQuadratic) -> bool:
         # A sum of two curvatures has one scale, so the earlier one must be linear in beta too.

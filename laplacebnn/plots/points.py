@@ -10,6 +10,7 @@ from torch import Tensor
 from laplacebnn.core.errors import check_count
 from laplacebnn.data.targets import Targets, as_targets, variable_names
 from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.noise import target_transform
 from laplacebnn.plots.arguments import as_matrix, to_numpy
 
 
@@ -42,7 +43,7 @@ def draw_points(ax: Axes, x: Tensor, y: Targets, likelihood: Likelihood, baselin
         to_numpy(x[measured]), to_numpy((values - baseline)[measured]), ".", color="black", markersize=4, label="data"
     )
     if y.sigma is not None:
-        ends = likelihood.on_target_scale(likelihood.on_output_scale(values) + torch.stack([-y.sigma, y.sigma]))
+        ends = target_transform(likelihood)(target_transform(likelihood).inv(values) + torch.stack([-y.sigma, y.sigma]))
         ax.vlines(to_numpy(x[measured]), *to_numpy((ends - baseline)[:, measured]), color="black", linewidth=0.7)
     for limits, marker, label in ((y.left_censored, "v", "at most"), (y.right_censored, "^", "at least")):
         shown = None if limits is None else limits & (y.entry_weights > 0)

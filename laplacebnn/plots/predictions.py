@@ -14,6 +14,7 @@ from torch import Tensor
 from laplacebnn.core.errors import check_count
 from laplacebnn.data.inputs import class_indices, column_names
 from laplacebnn.data.targets import Targets, as_targets, variable_names
+from laplacebnn.likelihoods.classification import has_separate_labels
 from laplacebnn.plots import canvas
 from laplacebnn.plots.arguments import as_matrix, to_numpy, unpack_xy
 from laplacebnn.plots.canvas import BLUE
@@ -167,7 +168,7 @@ def _covering_grid(points: ndarray, margin: float, resolution: int) -> ndarray:
 def _class_probabilities(view: FittedView, grid: ndarray, names: Sequence[str] | None) -> ndarray:
     """Return each class's probability on the grid, [resolution, resolution, classes]."""
     probs = to_numpy(view.predictive(grid.reshape(-1, 2), names).probs).reshape(*grid.shape[:2], -1)
-    if view.model.likelihood.one_logit_per_label:
+    if has_separate_labels(view.model.likelihood):
         if probs.shape[2] > 1:
             raise ValueError(f"Contours need one label a row, and this model predicts {probs.shape[2]}.")
         probs = np.concatenate([1 - probs, probs], 2)

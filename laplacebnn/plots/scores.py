@@ -10,6 +10,7 @@ from numpy import ndarray
 
 from laplacebnn.core.errors import check_choice, check_count
 from laplacebnn.data.inputs import class_indices
+from laplacebnn.likelihoods.classification import has_separate_labels
 from laplacebnn.plots import canvas
 from laplacebnn.plots.arguments import to_numpy, unpack_xy
 from laplacebnn.plots.canvas import BLUE, GREY
@@ -61,7 +62,7 @@ class ReliabilityCurve(NamedTuple):
 def _accuracy_curve(view: FittedView, x: Any, y: Any, bins: int) -> ReliabilityCurve:
     """Return the accuracy of the most probable class, in each bin of its probability."""
     predictive = view.predictive(x)
-    if view.classes is not None and not view.model.likelihood.one_logit_per_label:
+    if view.classes is not None and not has_separate_labels(view.model.likelihood):
         y = class_indices(y, view.classes.tolist())
     counts, confidence, accuracy = reliability(*labelled_probs(predictive, y), bins)
     return ReliabilityCurve(to_numpy(counts), to_numpy(confidence), to_numpy(accuracy))

@@ -15,16 +15,26 @@ from laplacebnn.curvature.operator import MAX_BACKWARD_PASSES
 from laplacebnn.curvature.products import check_input_derivatives
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.inputs import Inputs, count_rows
-from laplacebnn.likelihoods.base import LARGEST_COVARIANCE_BLOCK, Likelihood
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.classification import ClassLikelihood, has_separate_labels
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import IdentitySqrt
-from laplacebnn.likelihoods.general.mixture import OutputMixture, check_finite_outputs
+from laplacebnn.likelihoods.general.mixture import OutputMixture, check_finite_outputs, mixture_of
 from laplacebnn.networks.inspection.tracing import example_rows
 from laplacebnn.prediction.input_batches import InputBatches
 from laplacebnn.prediction.predictive import CompactBatch, Predictive, predict_in_batches
 
 #: A product with a Jacobian holds about this many tensors of the outputs' size.
 PRODUCT_COPIES = 8
+
+#: With more classes or outputs than this, a prediction has their variances and not their covariance.
+LARGEST_COVARIANCE_BLOCK = 300
+
+
+def covariance_block(likelihood: Likelihood, output: Tensor) -> int:
+    """Return how many neighbouring outputs a prediction needs the joint covariance of."""
+    is_joint = output.shape[-1] <= LARGEST_COVARIANCE_BLOCK and not has_separate_labels(likelihood)
+    return output.shape[-1] if is_joint else 1
 
 
 def linearised_inputs(quadratic: LocalQuadratic, x: Any, grad_enabled: bool) -> InputBatches:
@@ -94,19 +104,19 @@ def mixture_from_jacobian(
     likelihood = quadratic.model.likelihood
     if isinstance(jacobian, ProductJacobian):
         return _mixture(likelihood, output, _covariance_by_products(quadratic, output, jacobian), calibration)
-    block_size = likelihood.covariance_block(output)
+    block_size = covariance_block(likelihood, output)
     return _mixture(likelihood, output, quadratic.precision.output_covariance(jacobian, block_size), calibration)
 
 
 def _covariance_by_products(quadratic: LocalQuadratic, output: Tensor, jacobian: ProductJacobian) -> Tensor:
     """Return the blocks [n, G, g, g] of J Z'Z J', without holding more than one product at a time."""
     likelihood = quadratic.model.likelihood
-    block_size = likelihood.covariance_block(output)
+    block_size = covariance_block(likelihood, output)
     if jacobian.count > LARGEST_COVARIANCE_BLOCK and not likelihood.is_classification:
         block_size = 1  # so few directions say little about the covariances of so many pixels
     total = output.new_zeros(())
     for tangent in jacobian.tangents(quadratic.precision.directions):
-        if block_size == 1:
+        if block_size == 1 and isinstance(likelihood, ClassLikelihood):
             tangent = likelihood.without_idle_shift(tangent, output)
         blocks = tangent.reshape(len(output), -1, block_size, 1)
         total = torch.addcmul(total, blocks, blocks.mT)
@@ -115,7 +125,7 @@ def _covariance_by_products(quadratic: LocalQuadratic, output: Tensor, jacobian:
 
 def _mixture(likelihood: Likelihood, output: Tensor, blocks: Tensor, calibration: Calibration) -> OutputMixture:
     """Return the predictive distribution of a batch, given its output and the blocks [..., g, g] of its covariance."""
-    return likelihood.predictive(output[None], blocks.reshape(1, len(output), -1, *blocks.shape[-2:]), calibration)
+    return mixture_of(likelihood, output[None], blocks.reshape(1, len(output), -1, *blocks.shape[-2:]), calibration)
 
 
 def _compact_if_possible(
@@ -125,7 +135,7 @@ def _compact_if_possible(
     likelihood = quadratic.model.likelihood
     with torch.no_grad():
         output, jacobian = quadratic.curvature.jacobians(quadratic.model.weights, x, IdentitySqrt)
-        block_size = likelihood.covariance_block(output)
+        block_size = covariance_block(likelihood, output)
         factored = quadratic.precision.factored_output_covariance(jacobian) if block_size > 1 else None
         if factored is None:
             return mixture_from_jacobian(quadratic, output, jacobian, calibration)

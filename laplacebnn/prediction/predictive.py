@@ -19,8 +19,10 @@ from laplacebnn.core.saving.serialize import State, Stateful, UserCode
 from laplacebnn.data.inputs import Inputs, byte_size, count_rows, map_inputs, tensors_of
 from laplacebnn.data.targets import Targets, as_targets
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.general.mixture import OutputMixture
-from laplacebnn.likelihoods.general.reading import check_has_noise, read_targets
+from laplacebnn.likelihoods.general.mixture import OutputMixture, mixture_of
+from laplacebnn.likelihoods.general.reading import check_has_noise, check_shapes, read_targets
+from laplacebnn.likelihoods.general.state import likelihood_state, restore_likelihood
+from laplacebnn.likelihoods.noise import needs_sigma
 from laplacebnn.prediction.input_batches import InputBatches
 
 #: Beyond this many bytes, a batch whose mixture is far larger than its inputs is computed again when it is needed.
@@ -113,7 +115,7 @@ class Predictive(Immutable, Stateful):
                     part = mixture.take(slice(start, start + step))
                     if y is not None:
                         arguments = (y[done : done + part.rows],)
-                        self._likelihood.check_shapes(part.means[0], arguments[0].values)
+                        check_shapes(self._likelihood, part.means[0], arguments[0].values)
                     with redirected_if_foreign(part):
                         result = getattr(part, method)(*arguments)
                     yield result.to(self._example.dtype) if result.is_floating_point() else result
@@ -189,7 +191,7 @@ class Predictive(Immutable, Stateful):
         out. Other weights do not scale the result, so use them in an average.
         """
         y = self._read(y)
-        if self._likelihood.needs_sigma and self._chunks[0].mixture().covariances is None:
+        if needs_sigma(self._likelihood) and self._chunks[0].mixture().covariances is None:
             check_has_noise(self._likelihood, y)  # sampled outputs alone have no density
         return self._compute("log_prob_of", y=y)
 
@@ -238,14 +240,14 @@ class Predictive(Immutable, Stateful):
         mixtures = (_copied(chunk.mixture(), Tensor.clone) for chunk in self._chunks)
         batches = [(mixture.means, mixture.covariances, mixture.calibration, mixture.betas) for mixture in mixtures]
         entries = {"batches": batches, "example": self._example, "progress": self._progress}
-        return super().to_state() | self._likelihood.to_state() | entries
+        return super().to_state() | likelihood_state(self._likelihood) | entries
 
     @classmethod
     def from_state(cls, state: State, user_code: UserCode) -> Self:
-        likelihood = Likelihood.from_state(state, user_code)
+        likelihood = restore_likelihood(state, user_code)
         chunks = []
         for means, covariances, calibration, betas in state["batches"]:
-            mixture = likelihood.predictive(means, covariances, calibration)
+            mixture = mixture_of(likelihood, means, covariances, calibration)
             mixture.betas = betas
             chunks.append(Chunk.of(mixture))
         return cls(likelihood, chunks, state["example"], state["progress"])

@@ -17,7 +17,7 @@ from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.saving.serialize import State
 from laplacebnn.data.inputs import Inputs
 from laplacebnn.likelihoods.general.calibration import Calibration
-from laplacebnn.likelihoods.general.mixture import OutputMixture
+from laplacebnn.likelihoods.general.mixture import OutputMixture, mixture_of
 from laplacebnn.model.base import BaseModel
 from laplacebnn.model.joints import make_log_joint
 from laplacebnn.model.log_joint import LogJoint
@@ -183,7 +183,7 @@ def sampled_predictive(
                 check(model, network, weights, batch)
                 check = None
             with torch.set_grad_enabled(needs_graph):
-                return model.likelihood.predictive(network(weights, batch), None, calibration)
+                return mixture_of(model.likelihood, network(weights, batch), None, calibration)
 
         row_numel = inputs.row_numel + samples * inputs.example_output[0].numel()
         return predict_in_batches(model.likelihood, inputs, predict, row_numel, progress)

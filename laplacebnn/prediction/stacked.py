@@ -10,6 +10,7 @@ from laplacebnn.core.random import uniform
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.saving.serialize import State, Stateful, UserCode
 from laplacebnn.data.targets import Targets
+from laplacebnn.likelihoods.classification import has_separate_labels
 from laplacebnn.likelihoods.general.fisher import support_of
 from laplacebnn.likelihoods.general.quadrature import invert_cdf
 from laplacebnn.prediction.predictive import Predictive
@@ -107,7 +108,7 @@ class StackedPredictive(Predictive):
         return self._average(excess).clamp(min=0)
 
     def _label_entropy(self, probs: Tensor) -> Tensor:
-        if self._likelihood.one_logit_per_label:
+        if has_separate_labels(self._likelihood):
             probs = torch.cat([probs, 1 - probs], 1)
         return torch.special.entr(probs).sum(1)
 

@@ -18,7 +18,9 @@ from laplacebnn.model.base import BaseModel
 from laplacebnn.model.joints import make_log_joint
 from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.model.model import Model
-from laplacebnn.optimize.whitening import DESCENT_STEPS, Whitening, find_whitening
+from laplacebnn.optimize.model_whitening import DESCENT_STEPS
+from laplacebnn.optimize.starting import find_whitening
+from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.variational.auxiliary import AuxiliaryApproximation, auxiliary_bound
 from laplacebnn.variational.family import Approximation, Family
 from laplacebnn.variational.flows import FlowFamily, Planar, Radial
@@ -108,7 +110,7 @@ class VI(Method):
         if untrained is not None:
             elbo = _undo_training_unless_better(q, log_joint, untrained, elbo)
         posterior = VariationalPosterior(log_joint.model, self.family, q, q.mean(), run, elbo)
-        posterior._problem = log_joint.problem
+        posterior.provenance.problem = log_joint.problem
         if run.converged:
             check_fit("VI", log_joint, posterior._draw, q.whitening.loc, UNDERFITTING_REMEDY)
         return posterior

@@ -57,7 +57,7 @@ class VariationalPosterior(SampledPosterior):
 
     def elbo(self, *, samples: int = 1000, seed: int | None = 0, data: Any = None) -> float:
         """Return a Monte Carlo estimate of a lower bound on ln Z, over all the training rows, or those of `data`."""
-        return training_log_joint(self.model, self._problem, data).elbo(self._q.draw, samples, seed)
+        return training_log_joint(self.model, self.provenance.problem, data).elbo(self._q.draw, samples, seed)
 
     def log_prob(self, weights: Any) -> Tensor:
         """Return ln q at points of shape [..., P]. A flow finds it by a numerical inverse."""
@@ -147,7 +147,7 @@ class VariationalPosterior(SampledPosterior):
             q.base = GivenBase(_base_from_state(state, user_code), model, state["centre"])
         run = Run(tuple(state["history"].tolist()), state["converged"])
         posterior = cls(model, state["family"], q, state["centre"], run, state["elbo"])
-        posterior._seconds = state["seconds"]
+        posterior.provenance.seconds = state["seconds"]
         return posterior
 
 

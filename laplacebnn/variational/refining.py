@@ -9,7 +9,8 @@ from laplacebnn.core.posterior import Posterior
 from laplacebnn.core.random import redirected
 from laplacebnn.model.base import BaseModel
 from laplacebnn.model.log_joint import LogJoint
-from laplacebnn.optimize.whitening import MAX_DENSE_WEIGHTS, Whitening
+from laplacebnn.optimize.model_whitening import MAX_DENSE_WEIGHTS
+from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.variational.flows import Base, Flow, FlowApproximation, FlowFamily
 
 #: The base's mean and standard deviations come from this many draws, or fewer if they would hold too many numbers.

@@ -14,7 +14,8 @@ from laplacebnn.core.saving.serialize import State, UserCode, loadable_option, r
 from laplacebnn.diagnostics.underfitting import check_fit
 from laplacebnn.model.joints import make_log_joint
 from laplacebnn.model.log_joint import LogJoint
-from laplacebnn.optimize.whitening import Whitening, find_whitening
+from laplacebnn.optimize.starting import find_whitening
+from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.prediction.sampled import EmpiricalPosterior
 from laplacebnn.variational.training import Schedule, check_options, cooling_steps, train
 
@@ -65,7 +66,7 @@ class SVGDPosterior(EmpiricalPosterior):
     def from_state(cls, state: State, user_code: UserCode) -> Self:
         model = restore(state["model"], user_code)
         posterior = cls(model, state["points"], state["converged"], state["history"].tolist())
-        posterior._seconds = state["seconds"]
+        posterior.provenance.seconds = state["seconds"]
         return posterior
 
 
@@ -111,7 +112,7 @@ class SVGD(Method):
 
         run = train("SVGD", [([u], 1.0)], objective, self._schedule(log_joint), progress)
         posterior = SVGDPosterior(log_joint.model, whitening(u), run.converged, run.history)
-        posterior._problem = log_joint.problem
+        posterior.provenance.problem = log_joint.problem
         if run.converged:
             check_fit("SVGD", log_joint, posterior._draw, whitening.loc, "Lower learning_rate, or use Laplace or HMC.")
         return posterior

@@ -60,7 +60,7 @@ def test_only_a_plain_perceptron_goes_without_hooks(hooked, monkeypatch):
         net[0].register_forward_hook(lambda module, args, output: 2 * output)
     monkeypatch.delattr(provider, "perceptron_blocks" if hooked else "record_blocks")
     post = lb.fit(lb.Model(net, lb.Categorical()), (x, labels), AS_GIVEN)
-    assert not post._quadratic.curvature.jacobians.other_parameters
+    assert not post.quadratic.curvature.jacobians.other_parameters
     curvature = reference.gauss_newton(net, x, reference.cross_entropy(labels))
     covariance = torch.linalg.inv(curvature + torch.eye(len(curvature)))
     close(post.covariance(), covariance)

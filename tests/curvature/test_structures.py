@@ -171,7 +171,7 @@ def test_a_beta_per_output(name, structure):
     covariance = torch.linalg.inv(curvature(betas) + post.model.prior_precision.diag())
     close(post.covariance(), covariance)
     close(post.predictive(c.x_test).output_variance.flatten(1), reference.output_variance(c.net, c.x_test, covariance))
-    close(post._quadratic.gamma_by_beta, [(covariance @ curvature(one)).trace() for one in betas.diag()])
+    close(post.quadratic.gamma_by_beta, [(covariance @ curvature(one)).trace() for one in betas.diag()])
 
 
 @pytest.mark.parametrize("structure", STRUCTURES)
@@ -250,4 +250,4 @@ def test_any_convolution_has_autograds_diagonal(kernel, stride, dilation, paddin
     net, y = convolutional(layer, layer(x)[0].numel()).double(), randn(3, 3, seed=1)
     post = fit(lb.Model(net, lb.Gaussian(1.0)), (x, y), "diag")
     close(post.covariance().diagonal(), 1 / (1 + reference.jacobian(net, x)[1].square().sum((0, 1))))
-    assert not post._quadratic.curvature.jacobians.other_parameters
+    assert not post.quadratic.curvature.jacobians.other_parameters

@@ -249,9 +249,9 @@ def test_stacking_finds_the_share_of_a_mixture():
 
 def test_copies_share_a_fold_and_replicates_do_not():
     x = torch.arange(20.0, dtype=torch.float64).repeat(16)[:, None]
-    copies = Folds.of(distinct_rows(x, x))
+    copies = Folds.of(distinct_rows(x, lb.Targets(x)))
     assert ((copies.training_weight == 0).sum(0) == 1).all() and copies.training_weight.max() == 1
-    replicates = Folds.of(distinct_rows(x, (torch.arange(320) < 160).long()))
+    replicates = Folds.of(distinct_rows(x, lb.Targets((torch.arange(320) < 160).long())))
     assert replicates.training_weight.shape == (8, 40) and (replicates.training_weight == 7).all()
 
 
@@ -260,5 +260,7 @@ def test_the_share_of_a_members_error_that_is_chance():
     common, own = 3**0.5 * randn(4000, 1, seed=0), randn(8, 4000, 1, seed=1)
     output = torch.cat([own, torch.zeros_like(own)], -1)
     trained = torch.arange(8)[:, None] != torch.arange(4000) % 8
-    assert 0.25 <= _chance_share(output, Rows(common, common), trained) < 0.33  # large errors count a little less
-    assert _chance_share(0 * output, Rows(common, common), trained) < 1e-9
+    assert (
+        0.25 <= _chance_share(output, Rows(common, lb.Targets(common)), trained) < 0.33
+    )  # large errors count a little less
+    assert _chance_share(0 * output, Rows(common, lb.Targets(common)), trained) < 1e-9

@@ -28,7 +28,7 @@ def test_agrees_with_netlab(case):
     method = lb.Laplace(curvature="exact", optimizer=None, tune=None)
     post = lb.fit(lb.Model(net, likelihood, prior), (case["x"], case["y"]), method)
     pred = post.predictive(case["x_test"])
-    stepped = MacKayUpdate()(post._quadratic).model
+    stepped = MacKayUpdate()(post.quadratic).model
     found = {
         "hessian_eigenvalues": post.eigenvalues.flip(0) / (post.beta or 1),
         "gamma": post.gamma.sum(),

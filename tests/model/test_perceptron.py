@@ -120,7 +120,9 @@ def assert_log_joint_agrees_with_autograd(model, data, is_fast):
     x, y = problem.data.full_batch
     points = (model.weights + 0.3 * torch.randn(3, model.dim, dtype=model.dtype)).requires_grad_()
     prior = torch.distributions.Normal(0.0, model.prior_precision.rsqrt()).log_prob(points).sum(1)
-    values = prior + torch.stack([model.likelihood.log_prob(problem.network(point, x), y).sum() for point in points])
+    values = prior + torch.stack(
+        [model.likelihood.log_prob(problem.network(point, x), y.values).sum() for point in points]
+    )
     (gradients,) = torch.autograd.grad(values.sum(), points)
     for chosen in (slice(None), slice(1)):
         value, gradient = log_joint.value_and_grad(points[chosen])

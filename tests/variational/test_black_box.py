@@ -7,7 +7,7 @@ from torch.distributions import Normal, Poisson, constraints
 
 import laplacebnn as lb
 from laplacebnn.model.joints import make_log_joint
-from laplacebnn.optimize.whitening import find_whitening
+from laplacebnn.optimize.starting import find_whitening
 from laplacebnn.variational.objectives import score_function
 from tests.densities import site_terms
 from tests.problems import close

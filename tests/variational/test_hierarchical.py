@@ -8,7 +8,7 @@ from torch.distributions import constraints
 
 import laplacebnn as lb
 from laplacebnn.model.joints import make_log_joint
-from laplacebnn.optimize.whitening import find_whitening
+from laplacebnn.optimize.starting import find_whitening
 from laplacebnn.variational import GaussianProcess, Hierarchical
 from laplacebnn.variational.auxiliary import Reverse, auxiliary_bound
 from laplacebnn.variational.hierarchical import ProcessPrior

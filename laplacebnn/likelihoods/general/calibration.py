@@ -1,19 +1,9 @@
 """Corrections to a predictive distribution that are fitted to rows it has not seen."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-from scipy import optimize
-
-from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.saving.serialize import loadable_option
-from laplacebnn.data.targets import Targets
-
-if TYPE_CHECKING:
-    from laplacebnn.likelihoods.general.mixture import OutputMixture
 
 
 @loadable_option
@@ -49,39 +39,3 @@ class Calibration:
 
 
 UNCALIBRATED = Calibration()
-
-
-class HeldOut(NamedTuple):
-    """The prediction for a batch of rows that it has not seen, and their targets."""
-
-    mixture: "OutputMixture"
-    y: Targets
-
-
-def calibrated(batches: Sequence[HeldOut], calibration: Calibration) -> Iterator[HeldOut]:
-    """Yield the batches under `calibration`, in parts that are small enough to evaluate."""
-    for mixture, y in batches:
-        step = batch_rows(mixture.row_numel("log_prob"), y.device)
-        for start in range(0, mixture.rows, step):
-            rows = slice(start, start + step)
-            part = mixture.take(rows)
-            part.calibration = calibration
-            yield HeldOut(part, y[rows])
-
-
-def held_out_loss(batches: Sequence[HeldOut], calibration: Calibration) -> float:
-    """Return the negative log-likelihood of all the batches under `calibration`, or infinity if it is NaN."""
-    total = 0.0
-    for mixture, y in calibrated(batches, calibration):
-        total -= float((mixture.log_prob_of(y) * y.row_weights).sum(dtype=torch.float64))
-    return total if math.isfinite(total) else math.inf
-
-
-def minimize_on_log_scale(function: Callable[[float], float], low: float, high: float) -> tuple[float, float]:
-    """Return the minimiser of `function` between two positive bounds, to a few percent, and the minimum."""
-    result = optimize.minimize_scalar(
-        lambda log: min(function(math.exp(log)), 1e100),
-        bounds=(math.log(low), math.log(high)),
-        options={"xatol": 0.03},
-    )
-    return math.exp(result.x), float(result.fun)

@@ -4,14 +4,15 @@ import copy
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from laplacebnn.core.random import integers, normal, redirected
 from laplacebnn.data.targets import Targets
-from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration, HeldOut, held_out_loss
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.fisher import support_of
 from laplacebnn.likelihoods.general.quadrature import (
     NODES,
@@ -22,9 +23,6 @@ from laplacebnn.likelihoods.general.quadrature import (
     sobol_normal,
 )
 from laplacebnn.likelihoods.general.terms import terms_of
-
-if TYPE_CHECKING:
-    from laplacebnn.likelihoods.base import Likelihood
 
 #: The number of draws behind a Monte Carlo estimate.
 DRAWS = 256
@@ -69,7 +67,7 @@ class OutputMixture:
     betas: Tensor | None = None
 
     def __init__(
-        self, likelihood: "Likelihood", means: Tensor, covariances: Tensor | None, calibration: Calibration
+        self, likelihood: Likelihood, means: Tensor, covariances: Tensor | None, calibration: Calibration
     ) -> None:
         check_finite_outputs(means, covariances)
         self.likelihood = likelihood
@@ -85,16 +83,9 @@ class OutputMixture:
             return first
         means = torch.cat([member.means for member in members])
         covariances = torch.cat([member.covariances for member in members if member.covariances is not None])
-        mixture = first.likelihood.predictive(means, covariances, first.calibration)
+        mixture = mixture_of(first.likelihood, means, covariances, first.calibration)
         mixture.betas = torch.stack([member.likelihood.betas(means.device) for member in members])
         return mixture
-
-    @classmethod
-    def fit_calibration(
-        cls, batches: Sequence[HeldOut], temperature_bounds: tuple[float, float]
-    ) -> tuple[Calibration, float]:
-        """Return the calibration with the least loss on held-out batches, and that loss. By default there is none."""
-        return UNCALIBRATED, held_out_loss(batches, UNCALIBRATED)
 
     @property
     def rows(self) -> int:
@@ -211,8 +202,7 @@ class OutputMixture:
         """Return each target's own probability of being at most its value, with its sigma."""
         outputs, weights = self._quadrature_rule(NODES // 4)
         y = y.repeated(len(outputs))
-        likelihood = self.likelihood if y.sigma is None else self.likelihood.with_sigma(y.sigma.double())
-        below = likelihood.cdf(outputs.flatten(0, 1), y.values.double())
+        below = self.likelihood.given(y.cast(torch.float64)).cdf(outputs.flatten(0, 1), y.values.double())
         return torch.tensordot(weights, below.unflatten(0, (len(outputs), -1)), 1)
 
     def _factorises_over_blocks(self, block_size: int) -> bool:
@@ -309,3 +299,10 @@ class OutputMixture:
         except NotImplementedError:
             return information, -conditional.mean(0)
         return information, entropies.reshape(DRAWS, self.rows, -1).sum(2).mean(0)
+
+
+def mixture_of(
+    likelihood: Likelihood, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
+) -> OutputMixture:
+    """Return the distribution of the targets, given Gaussians over the outputs as `OutputMixture` describes."""
+    return (likelihood.mixture or OutputMixture)(likelihood, means, covariances, calibration)

@@ -9,8 +9,10 @@ from laplacebnn.core.checks import differ, fixed_noise
 from laplacebnn.data.inputs import check_finite
 from laplacebnn.data.target_options import MISSING_REMEDY
 from laplacebnn.data.targets import Targets, is_by_row
-from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.general.fisher import support_of
+from laplacebnn.likelihoods.base import Likelihood, has_own_log_prob
+from laplacebnn.likelihoods.classification import has_separate_labels
+from laplacebnn.likelihoods.general.fisher import fisher_information, support_of
+from laplacebnn.likelihoods.noise import NoiseLikelihood, needs_sigma
 
 
 def read_targets(likelihood: Likelihood, y: Targets, output: Tensor, first_row: int = 0) -> Targets:
@@ -26,8 +28,9 @@ def read_targets(likelihood: Likelihood, y: Targets, output: Tensor, first_row: 
     if y.may_have_gaps and "sigma" in fields:
         fields["sigma"] = fields["sigma"].where(fields["weight"] > 0, 1)
     targets = Targets.unchecked(values, fields, y.may_have_gaps)
-    if targets.sigma is not None:
-        likelihood.with_sigma(output.new_ones(()))  # refuses a likelihood with no noise
+    if not fields:
+        return targets
+    likelihood.given(targets[:1])  # refuses an option that the likelihood cannot use
     if targets.censored is not None:
         _check_has_tails(likelihood, output)
     if targets.needs_each_term:
@@ -37,7 +40,7 @@ def read_targets(likelihood: Likelihood, y: Targets, output: Tensor, first_row: 
 
 def check_has_noise(likelihood: Likelihood, y: Targets, first_row: int = 0) -> None:
     """Refuse a target that has no sigma, if sigma is all the noise that the likelihood has."""
-    if not likelihood.needs_sigma:
+    if not needs_sigma(likelihood):
         return
     lacks_noise = y.entry_weights > 0
     if y.sigma is not None:
@@ -47,6 +50,61 @@ def check_has_noise(likelihood: Likelihood, y: Targets, first_row: int = 0) -> N
         raise ValueError(
             f"beta={math.inf} says that sigma is all the noise, but row {row} has no sigma above 0. "
             "Pass lb.Targets(y, sigma=...), or give a finite beta."
+        )
+
+
+def check_shapes(likelihood: Likelihood, output: Tensor, y: Tensor) -> None:
+    """Refuse targets that would broadcast against the output instead of matching it."""
+    expected = likelihood.target_shape(output)
+    if y.shape != expected:
+        raise ValueError(
+            f"Each row of y has shape {tuple(y.shape[1:])}, but the network's output of shape "
+            f"{tuple(output.shape[1:])} calls for {tuple(expected[1:])} under {type(likelihood).__name__}. "
+            "Change the number of outputs, or the targets."
+        )
+
+
+def describe_targets(likelihood: Likelihood, output: Tensor) -> str:
+    """Return a phrase, such as "3 classes", that is the same for all likelihoods of one task."""
+    shape = tuple(output.shape[1:])
+    if has_separate_labels(likelihood):
+        return "2 classes" if shape == (1,) else f"labels of shape {shape}"
+    if likelihood.is_classification:
+        return f"{shape[-1]} classes"
+    support = support_of(likelihood.distribution(output))
+    kind = "counts" if support is not None and support.is_discrete else "real targets"
+    return f"{kind} of shape {tuple(likelihood.target_shape(output)[1:])}"
+
+
+def check_curvature(likelihood: Likelihood, output: Tensor, y: Tensor) -> None:
+    """Refuse a subclass whose curvature would be silently wrong, such as one with a piecewise linear `log_prob`."""
+    if has_own_log_prob(likelihood):
+        _check_has_curvature(likelihood, output, y)
+    if isinstance(likelihood, NoiseLikelihood) and type(likelihood).hessian_sqrt is NoiseLikelihood.hessian_sqrt:
+        _check_beta_is_precision(likelihood, output, y)
+
+
+def _check_has_curvature(likelihood: Likelihood, output: Tensor, y: Tensor) -> None:
+    # Outputs near the targets are tried too, since a robust loss is flat only in its tails.
+    near = y.to(output) + 1e-3 if y.shape == output.shape else torch.zeros_like(output)
+    varies = not torch.equal(likelihood.log_prob(output, y), likelihood.log_prob(near, y))
+    if varies and not any(likelihood.hessian_sqrt(trial, y).diagonal().any() for trial in (output, near)):
+        raise ValueError(
+            f"The log_prob of {type(likelihood).__name__} has no second derivative in the outputs, so it gives no "
+            "error bars. Leave log_prob out, and let `distribution` return the matching distribution."
+        )
+
+
+def _check_beta_is_precision(likelihood: NoiseLikelihood, output: Tensor, y: Tensor) -> None:
+    name = type(likelihood).__name__
+    if likelihood.n_betas > 1 and likelihood.distribution(output).event_shape:
+        raise ValueError(f"The distribution of {name} joins its outputs, so it takes one beta and not several.")
+    information = fisher_information(likelihood.distribution, output, y)
+    sharper = likelihood.with_beta(4 * likelihood.betas(output.device))
+    if (fisher_information(sharper.distribution, output, y) - 4 * information).norm() > 0.2 * information.norm():
+        raise ValueError(
+            f"{name} inherits a beta, but the scale of its distribution is not likelihood.beta ** -0.5. "
+            "Use that scale, or subclass lb.Likelihood, which has no beta."
         )
 
 
@@ -81,7 +139,7 @@ def _check_has_tails(likelihood: Likelihood, output: Tensor) -> None:
     """Refuse censoring under a likelihood with no cdf that autograd can differentiate."""
     name = type(likelihood).__name__
     message = f"left_censored and right_censored need a cdf with a gradient, and {name} has none."
-    if likelihood.is_classification or likelihood.has_own_log_prob:
+    if likelihood.is_classification or has_own_log_prob(likelihood):
         raise ValueError(f"{message} Leave them out, or use a likelihood such as Gaussian().")
     with torch.enable_grad():
         variable = output.detach().clone().requires_grad_()
@@ -94,9 +152,9 @@ def _check_has_tails(likelihood: Likelihood, output: Tensor) -> None:
 
 def _check_separable(likelihood: Likelihood, y: Targets, output: Tensor) -> None:
     """Refuse to treat the targets of a row apart, unless each has a term and outputs of its own."""
-    if y.shape[1:].numel() == 1 and not likelihood.has_own_log_prob:
+    if y.shape[1:].numel() == 1 and not has_own_log_prob(likelihood):
         return
-    if likelihood.has_own_log_prob or not _has_separate_terms(likelihood, y.values, output):
+    if has_own_log_prob(likelihood) or not _has_separate_terms(likelihood, y.values, output):
         raise ValueError(
             f"Under {type(likelihood).__name__} a row's targets have no terms of their own, as it has its own log_prob "
             "or joins its outputs. So it takes only one weight for each row, and no sigma or censoring."

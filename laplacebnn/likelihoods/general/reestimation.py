@@ -34,19 +34,9 @@ class StencilStep:
 
     def __init__(self, likelihood: Likelihood, name: str, device: torch.device) -> None:
         self.name = name
-        if name == "beta":
-            self.value = likelihood.betas(device)
-        else:
-            self.value = torch.tensor([getattr(likelihood, name)], dtype=torch.float64, device=device)
-        self.likelihoods = [self.set(likelihood, self.value * math.exp(SPACING * k)) for k in range(-2, 3)]
-
-    def set(self, likelihood: Likelihood, value: Tensor) -> Likelihood:
-        """Return the likelihood with this value of the parameter."""
-        return (
-            likelihood.with_beta(value)
-            if self.name == "beta"
-            else likelihood.with_parameters(**{self.name: float(value)})
-        )
+        self.value = torch.tensor(likelihood.hyperparameters()[name], dtype=torch.float64, device=device).reshape(-1)
+        values = [self.value * math.exp(SPACING * k) for k in range(-2, 3)]
+        self.likelihoods = [likelihood.with_hyperparameters({name: value}) for value in values]
 
     def terms(self, y: Targets) -> list[Terms]:
         """Return a batch's terms at each of the five values, in float64."""

@@ -4,25 +4,23 @@ A weight, a known error and a limit enter here and nowhere else, so no structure
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from laplacebnn.data.targets import Targets
+from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.fisher import derivatives, matrix_sqrt
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.statistics import LossStatistics
-
-if TYPE_CHECKING:
-    from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.noise import NoiseLikelihood, target_transform, with_error
 
 
-def terms_of(likelihood: "Likelihood", y: Targets) -> "Terms":
+def terms_of(likelihood: Likelihood, y: Targets) -> "Terms":
     """Return the terms of targets that `read_targets` has prepared."""
     if not y.options:
         return Terms(likelihood, y.values)
-    if y.sigma is None and y.censored is None:
+    if y.options.keys() == {"weight"}:
         return WeightedTerms(likelihood, y)
     return MeasuredTerms(likelihood, y)
 
@@ -30,7 +28,7 @@ def terms_of(likelihood: "Likelihood", y: Targets) -> "Terms":
 class Terms:
     """The terms ln p(y | output) of plain targets. The methods are those of `Likelihood`, without `y`."""
 
-    def __init__(self, likelihood: "Likelihood", values: Tensor) -> None:
+    def __init__(self, likelihood: Likelihood, values: Tensor) -> None:
         self.likelihood = likelihood
         self.values = values
 
@@ -63,7 +61,9 @@ class Terms:
         return self.likelihood.statistics(output, self.values)
 
     def error_per_beta(self, output: Tensor, index: int) -> Tensor:
-        return self.likelihood.error_per_beta(output, self.values, index)
+        if isinstance(self.likelihood, NoiseLikelihood):
+            return self.likelihood.error_per_beta(output, self.values, index)
+        return -self.log_prob(output).sum()
 
     @torch.enable_grad()
     def gradient_sqrt(self, output: Tensor) -> HessianSqrt:
@@ -76,7 +76,7 @@ class Terms:
 class WeightedTerms(Terms):
     """The terms w ln p(y | output). The curvature of each is multiplied by its w too."""
 
-    def __init__(self, likelihood: "Likelihood", targets: Targets) -> None:
+    def __init__(self, likelihood: Likelihood, targets: Targets) -> None:
         super().__init__(likelihood, targets.values)
         self.targets = targets
         self.weight = targets.weight
@@ -117,7 +117,7 @@ class WeightedTerms(Terms):
         return hessian_sqrt.scaled(self.likelihood.by_output(factor.sqrt(), output).expand(output.shape).flatten(1))
 
     def statistics(self, output: Tensor) -> LossStatistics:
-        if self.likelihood.has_beta or self.likelihood.needs_sigma:
+        if isinstance(self.likelihood, NoiseLikelihood):
             return self.likelihood.weighted_statistics(self._harmless(output), self.values, self.targets.entry_weights)
         total = -self.log_prob(output).sum(dtype=torch.float64).reshape(1)
         return LossStatistics(total, self.targets.entry_weights.sum(dtype=torch.float64).reshape(1))
@@ -138,9 +138,9 @@ class MeasuredTerms(WeightedTerms):
     no target to take an expectation over.
     """
 
-    def __init__(self, likelihood: "Likelihood", targets: Targets) -> None:
+    def __init__(self, likelihood: Likelihood, targets: Targets) -> None:
         super().__init__(likelihood, targets)
-        self._with_sigma = likelihood if targets.sigma is None else likelihood.with_sigma(targets.sigma)
+        self._given = likelihood.given(targets)
         self._censored = targets.censored
 
     def _log_tails(self, output: Tensor) -> Tensor:
@@ -148,25 +148,28 @@ class MeasuredTerms(WeightedTerms):
         assert self._censored is not None
         right = self.targets.right_censored
         upper = torch.zeros_like(self._censored) if right is None else right
-        return self._with_sigma.log_tail(output, self.values, upper).where(self._censored, 0)
+        return self._given.log_tail(output, self.values, upper).where(self._censored, 0)
 
     def _unweighted_log_probs(self, output: Tensor) -> Tensor:
-        terms = self._with_sigma.log_probs(output, self.values)
+        terms = self._given.log_probs(output, self.values)
         return terms if self._censored is None else self._log_tails(output).where(self._censored, terms)
 
     def score(self, output: Tensor) -> Tensor:
         if self._censored is None:
-            return self._weighted(self._with_sigma.score(self._harmless(output), self.values))
+            return self._weighted(self._given.score(self._harmless(output), self.values))
         with torch.enable_grad():
             output = output.detach().requires_grad_()
             return torch.autograd.grad(self._log_probs(output).sum(), output)[0]
 
     def hessian_sqrt(self, output: Tensor) -> HessianSqrt:
         output = self._harmless(output)
-        if self.targets.sigma is None:
+        if self.targets.sigma is not None and isinstance(self._given, NoiseLikelihood):
+            # B leaves out the factor beta, so it takes each target's share of that.
+            share = self._given.beta / self.likelihood.betas(output.device).to(output)
             measured = self.likelihood.hessian_sqrt(output, self.values)
+            measured = measured.scaled(share.sqrt().expand(output.shape).flatten(1))
         else:
-            measured = self.likelihood.hessian_sqrt_with_sigma(output, self.values, self.targets.sigma)
+            measured = self._given.hessian_sqrt(output, self.values)
         if self._censored is not None:
             measured = self._with_limits(self._scaled(measured, (~self._censored).to(output), output), output)
         return self._scaled(measured, self.weight, output)
@@ -191,7 +194,7 @@ class MeasuredTerms(WeightedTerms):
         empty = WeightedTerms(likelihood, no_rows).statistics(output[:1])
         count = weight.reshape(-1, len(empty.count)).sum(0, dtype=torch.float64)
         statistics = replace(empty, count=count, chi_square=[self._chi_square(output)])
-        return likelihood.with_error(statistics, -self._log_probs(output).sum(dtype=torch.float64))
+        return with_error(likelihood, statistics, -self._log_probs(output).sum(dtype=torch.float64))
 
     def _chi_square(self, output: Tensor) -> Tensor:
         """Return the sum of the squared residuals in units of sigma, and their number, over the values with one."""
@@ -200,5 +203,5 @@ class MeasuredTerms(WeightedTerms):
             return output.new_zeros(2, dtype=torch.float64)
         counted = (sigma > 0) if self._censored is None else (sigma > 0) & ~self._censored
         weight = self.targets.entry_weights * counted
-        squares = ((self.likelihood.on_output_scale(self.values) - output) / sigma).square().where(weight > 0, 0)
+        squares = ((target_transform(self.likelihood).inv(self.values) - output) / sigma).square().where(weight > 0, 0)
         return torch.stack([weight * squares, weight]).flatten(1).sum(1, dtype=torch.float64)
