@@ -15,7 +15,6 @@ from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.subnetwork import with_subnetwork_chosen
 from laplacebnn.likelihoods.noise import has_default_beta
 from laplacebnn.model.base import BaseModel
-from laplacebnn.model.density import Density
 from laplacebnn.model.model import Model
 
 
@@ -57,7 +56,7 @@ def fit(
     with differentiable(), synchronized(data, seed, model.device, method), redirected_if_foreign(method):
         if isinstance(model, Model):
             model = with_subnetwork_chosen(model, data, progress)
-        if isinstance(model, Model) and not model.groups and not isinstance(method, Laplace):
+        if isinstance(model, Model) and not model.defaults.unit_scale and not isinstance(method, Laplace):
             model = _at_mode(model, data, progress)
         posterior = method.run(model, data, progress)
         if data is not None:
@@ -76,8 +75,9 @@ def _is_checked(posterior: Posterior, method: Method) -> bool:
     Laplace has a quicker test of its own for a curve, which examines each parameter's profile.
     """
     model = posterior.model
-    is_curve = isinstance(model, Model) and not model.groups
-    return posterior.converged and (isinstance(model, Density) or (is_curve and not isinstance(method, Laplace)))
+    if not isinstance(model, Model):
+        return posterior.converged
+    return posterior.converged and "approximation" in model.defaults.checks and not isinstance(method, Laplace)
 
 
 def _at_mode(model: Model, data: Any, progress: bool) -> Model:
@@ -86,4 +86,4 @@ def _at_mode(model: Model, data: Any, progress: bool) -> Model:
     fixed = (*model.likelihood.tuned_parameters, *(() if chooses_beta else ("beta",)))
     with collect_warnings():  # they are about Laplace's approximation, which is not the one asked for
         laplace: Any = Laplace(tune=Evidence(fixed=fixed)).run(model, data, progress)
-    return laplace.model.with_noise_dof(laplace.info.noise_dof)
+    return laplace.model.changed(noise_dof=laplace.info.noise_dof)

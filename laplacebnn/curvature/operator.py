@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -14,22 +14,29 @@ from laplacebnn.core.memory import check_memory, reuse_freed_memory
 from laplacebnn.core.random import integers, seeded
 from laplacebnn.curvature.jacobians.blocks import Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianNumel, JacobianProvider
+from laplacebnn.curvature.matrices import Curvature
 from laplacebnn.curvature.products import check_second_derivatives, curvature_product
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.types import CurvatureType, SampledFisher
 from laplacebnn.data.batch import Batch
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
 from laplacebnn.likelihoods.general.reading import check_shapes
+from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 
-if TYPE_CHECKING:
-    from laplacebnn.curvature.structures.base import Curvature, Structure
-
 MAX_BACKWARD_PASSES = 4096
 #: One product by autograd costs about as much as this many directions of a Jacobian, each a backward pass.
 DIRECTIONS_PER_VECTOR = 4
+
+
+class Computes(Protocol):
+    """What an operator asks of a `Structure`, which documents it."""
+
+    def check_operator(self, operator: "CurvatureOperator") -> None: ...
+
+    def compute(self, operator: "CurvatureOperator", model: Model) -> tuple[LossStatistics, Curvature]: ...
 
 
 class CurvatureOperator:
@@ -55,8 +62,8 @@ class CurvatureOperator:
         self,
         problem: Problem,
         curvature_type: CurvatureType,
-        structure: "Structure",
-        previous: "Curvature | None" = None,
+        structure: Computes,
+        previous: Curvature | None = None,
     ) -> None:
         model = problem.model
         example = problem.example_batch
@@ -66,11 +73,8 @@ class CurvatureOperator:
         self.previous = previous
         self.n_betas = len(model.betas)
         curvature_type.check_betas(self.n_betas)
-        structure.check_options(curvature_type, self.n_betas)
         if curvature_type.is_exact:
             problem.data.require_second_pass("the exact Hessian")
-        if structure.takes_many_passes:
-            problem.data.require_second_pass(type(structure).__name__)
 
         if previous is None:
             self.jacobians = JacobianProvider.verified(problem.network, model.weights, example.x)
@@ -82,7 +86,7 @@ class CurvatureOperator:
         self.n_directions = hessian_sqrt.count
         self._separable = hessian_sqrt.by_position(1) is not None
 
-        structure.check(self)
+        structure.check_operator(self)
         if curvature_type.is_exact:
             check_second_derivatives(problem, model)
 

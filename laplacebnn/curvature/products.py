@@ -1,16 +1,17 @@
-"""Products of the curvature with vectors, and the exact Hessian, by a perceptron's passes or by reverse mode.
+"""Products of the curvature with vectors, and the exact Hessian, by a network's passes.
 
 Forward mode is silently wrong on padded embeddings, and `torch.func.hessian` on affine normalisation layers.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from laplacebnn.core.autograd import gradient_of
 from laplacebnn.core.checks import agree, fixed_direction, ignore_vmap_warning
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.torch_compat import has_custom_backward
@@ -20,6 +21,7 @@ from laplacebnn.curvature.types import CurvatureType
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.inputs import Inputs, map_inputs
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
+from laplacebnn.likelihoods.general.reading import check_shapes
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
@@ -29,43 +31,22 @@ Matvec: TypeAlias = Callable[[Tensor], Tensor]
 HESSIAN_CHUNK = 8
 
 
-def _gradient(output: Tensor, source: Tensor, cotangent: Tensor | None = None, create_graph: bool = False) -> Tensor:
-    """Return the vector-Jacobian product, which is zero where `output` does not depend on `source`."""
-    if not output.requires_grad:
-        return torch.zeros_like(source)
-    return torch.autograd.grad(
-        output, source, cotangent, retain_graph=True, create_graph=create_graph, materialize_grads=True
-    )[0]
-
-
 def _hessian_product(problem: Problem, model: Model, weights: Tensor, batch: Batch, beta_index: int | None) -> Matvec:
     """Return v -> beta H v for a batch's exact Hessian or, given `beta_index`, the H v of that beta's outputs."""
     terms = terms_of(model.likelihood, batch.y)
-    output = problem.output(model.likelihood, batch)
+    output = problem.network.run(batch.x)
+    check_shapes(model.likelihood, output, batch.y.values)
     error = -terms.log_prob(output).sum() if beta_index is None else terms.error_per_beta(output, beta_index)
-    gradient = _gradient(error, weights, create_graph=True)
-    return lambda vector: _gradient(gradient, weights, vector)
+    gradient = gradient_of(error, weights, create_graph=True)
+    return lambda vector: gradient_of(gradient, weights, vector)
 
 
-def _gauss_newton_product(
-    problem: Problem, model: Model, curvature_type: CurvatureType, weights: Tensor, batch: Batch
-) -> Matvec:
+def _gauss_newton_product(problem: Problem, model: Model, curvature_type: CurvatureType, batch: Batch) -> Matvec:
     """Return v -> beta J'BB'J v for a batch."""
-    forward = problem.forward_pass(weights, batch)
-    output = forward.output if forward else problem.output(model.likelihood, batch)
-    hessian_sqrt = curvature_type.hessian_sqrt(terms_of(model.likelihood, batch.y), output.detach())
-    scale = curvature_type.scale(model).to(output).expand(output.shape[1:]).flatten()
-    if forward:
-        return lambda vector: forward.vjp(hessian_sqrt.matvec(forward.jvp(vector)) * scale)
-    # J'u is linear in u, so its derivative by u gives J v.
-    cotangent = torch.zeros_like(output, requires_grad=True)
-    vjp = _gradient(output, weights, cotangent, create_graph=True)
-
-    def product(vector: Tensor) -> Tensor:
-        jvp = _gradient(vjp, cotangent, vector).flatten(1)
-        return _gradient(output, weights, (hessian_sqrt.matvec(jvp) * scale).view(output.shape))
-
-    return product
+    found = problem.linearise(model.likelihood, model.weights, batch, plain_kernels=True)
+    hessian_sqrt = curvature_type.hessian_sqrt(terms_of(model.likelihood, batch.y), found.output)
+    scale = curvature_type.scale(model).to(found.output).expand(found.output.shape[1:]).flatten()
+    return lambda vector: found.vjp(hessian_sqrt.matvec(found.jvp(vector).flatten(1)) * scale)
 
 
 def _product_by_jacobian(
@@ -87,7 +68,7 @@ def curvature_product(
 ) -> Iterator[Matvec]:
     """Yield v -> beta H v over all rows, in float64, for one vector [P] or several [S, P].
 
-    The network keeps the model's weights until the context ends.
+    For the exact Hessian, the network keeps the model's weights until the context ends.
     """
     weights = model.weights.requires_grad_()
 
@@ -96,7 +77,7 @@ def curvature_product(
             return _hessian_product(problem, model, weights, batch, None)
         if problem.network_info.custom_backward:
             return _product_by_jacobian(jacobians, model, curvature_type, batch)
-        return _gauss_newton_product(problem, model, curvature_type, weights, batch)
+        return _gauss_newton_product(problem, model, curvature_type, batch)
 
     def for_each(product: Matvec, vectors: Tensor) -> Tensor:
         return product(vectors) if vectors.ndim == 1 else torch.stack([product(vector) for vector in vectors])
@@ -104,7 +85,7 @@ def curvature_product(
     def product_by_batches(vectors: Tensor) -> Tensor:
         return problem.sum(lambda batch: [for_each(batch_product(batch), vectors)], copies=3)[0]
 
-    with problem.network.use_weights(weights, plain_kernels=True):
+    with problem.network.use_weights(weights, plain_kernels=True) if curvature_type.is_exact else nullcontext():
         product: Matvec = product_by_batches
         table = problem.data.full_batch
         if table is not None and len(table.y) <= 4 * batch_rows(problem.row_numel, weights.device):
@@ -194,7 +175,7 @@ def check_input_derivatives(model: Model, example_inputs: Inputs) -> None:
     step = torch.finfo(weights.dtype).eps ** (1 / 3)
     expected = (weight_gradient(step) - weight_gradient(-step)) / (2 * step)
     try:
-        found = _gradient(weight_gradient(zero, create_graph=True), zero, expected)
+        found = gradient_of(weight_gradient(zero, create_graph=True), zero, expected)
     except RuntimeError:
         found = torch.full_like(zero, torch.nan)
     if not (found - expected @ expected).abs() <= 10 * step * (expected @ expected):

@@ -1,23 +1,22 @@
 """The quadratic expansion of the error about some weights, and the evidence that follows from it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from laplacebnn.curvature.matrices import Curvature, PosteriorPrecision
 from laplacebnn.curvature.types import CurvatureType
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
-from laplacebnn.priors.named import PriorExpansion
-
-if TYPE_CHECKING:
-    from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision
+from laplacebnn.priors.gaussian import PriorExpansion
 
 #: The cached properties of a `LocalQuadratic` that do not depend on alpha or beta.
-_SAME_AT_ALL_VALUES = ("squared_weights", "_eigenvalues", "named_expansion", "_named_error")
+_SAME_AT_ALL_VALUES = ("squared_weights", "_eigenvalues", "prior_expansion")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +37,7 @@ class LocalQuadratic:
 
     model: Model
     statistics: LossStatistics
-    curvature: "Curvature"
+    curvature: Curvature
     curvature_type: CurvatureType
     use_eigenvalues: bool = False
     stale_scale: Tensor | None = None
@@ -51,6 +50,13 @@ class LocalQuadratic:
         vars(other).update({name: value for name, value in vars(self).items() if name in _SAME_AT_ALL_VALUES})
         return other
 
+    def with_hyperparameters(self, values: Mapping[str, Tensor]) -> "LocalQuadratic":
+        """Return the expansion at the same weights, with these values of some of `model.hyperparameters()`."""
+        other = self.at(values.get("alpha"), values.get("beta"))
+        if values.keys() <= {"alpha", "beta"}:
+            return other
+        return other.with_likelihood(other.model.with_hyperparameters(values).likelihood, other.curvature_scale)
+
     def with_weights(self, weights: Tensor, statistics: LossStatistics) -> "LocalQuadratic":
         """Return the expansion about other weights, for a model whose curvature does not depend on them."""
         other = replace(self, model=self.model.replace(weights=weights), statistics=statistics)
@@ -59,13 +65,12 @@ class LocalQuadratic:
 
     def with_likelihood(self, likelihood: Likelihood, stale_scale: Tensor) -> "LocalQuadratic":
         """Return the expansion with other parameters of the likelihood, for which it has to be computed again."""
-        return replace(self, model=self.model.with_likelihood(likelihood), stale_scale=stale_scale)
+        return replace(self, model=self.model.changed(likelihood=likelihood), stale_scale=stale_scale)
 
     def kept(self) -> "LocalQuadratic":
         """Return the expansion as a posterior keeps it."""
-        if not self.curvature.is_costly:
-            return self
-        return replace(self, curvature=self.curvature.kept_at(self.model.prior_precision, self.curvature_scale))
+        kept = self.curvature.kept_at(self.model.prior_precision, self.curvature_scale)
+        return self if kept is self.curvature else replace(self, curvature=kept)
 
     @property
     def is_stale(self) -> bool:
@@ -73,7 +78,9 @@ class LocalQuadratic:
 
     def for_many_values(self) -> "LocalQuadratic":
         """Return the same expansion, set up to be evaluated at many hyperparameters."""
-        use_eigenvalues = len(self.model.groups) == len(self.curvature_scale) == 1 and not self.model.named_priors
+        use_eigenvalues = (
+            len(self.model.groups) == len(self.curvature_scale) == 1 and self.model.weight_prior.is_diagonal
+        )
         use_eigenvalues = use_eigenvalues and "eigenvalues" not in self.curvature.lacks
         return self if use_eigenvalues == self.use_eigenvalues else replace(self, use_eigenvalues=use_eigenvalues)
 
@@ -84,27 +91,20 @@ class LocalQuadratic:
 
     @cached_property
     @torch.inference_mode(False)  # a later prediction may need these tensors in a graph
-    def precision(self) -> "PosteriorPrecision":
+    def precision(self) -> PosteriorPrecision:
         """A = diag(alpha) + beta H (PRML 5.166), factorised."""
         return self.factor(self.model.prior_precision)
 
-    def factor(self, diagonal: Tensor) -> "PosteriorPrecision":
+    def factor(self, diagonal: Tensor) -> PosteriorPrecision:
         """Factorise A with this diagonal [P] in the place of alpha."""
-        if self.model.named_priors is None:
+        if self.prior_expansion is None:
             return self.curvature.factor(diagonal, self.curvature_scale)
-        return self.curvature.factor_with_named_priors(self.model, self.named_expansion, diagonal, self.curvature_scale)
+        return self.curvature.factor_with_block(self.model, self.prior_expansion, diagonal, self.curvature_scale)
 
     @cached_property
-    def named_expansion(self) -> PriorExpansion:
-        """The expansion of the named priors' term of E."""
-        named = self.model.named_priors
-        assert named is not None
-        return named.expand(self.model.weights, named.laplace)
-
-    @cached_property
-    def _named_error(self) -> float:
-        named = self.model.named_priors
-        return 0.0 if named is None else float(named.error(self.model.weights))
+    def prior_expansion(self) -> PriorExpansion | None:
+        """What the prior adds to diag(alpha), if anything."""
+        return self.model.weight_prior.expand(self.model.weights)
 
     def matvec(self, vector: Tensor) -> Tensor:
         """Return beta H v, for one vector [P]."""
@@ -113,19 +113,21 @@ class LocalQuadratic:
     @cached_property
     def squared_weights(self) -> Tensor:
         """w'w of each group, with w measured from the prior's mean."""
-        return self.model.grouping.sum(self.model.offset(self.model.weights).double().square())
+        return self.model.weight_prior.grouping.sum(
+            self.model.weight_prior.offset(self.model.weights).double().square()
+        )
 
     @cached_property
     def error(self) -> float:
         """E of PRML 5.176, with the likelihood's constants."""
         assert not self.is_stale
         error = self.model.likelihood.error(self.statistics) + self.model.alpha @ self.squared_weights / 2
-        return float(error) + self._named_error
+        return float(error) + (self.prior_expansion.error if self.prior_expansion else 0.0)
 
     @property
     def checksum(self) -> str:
         """A checksum of the error and the curvature, to compare across ranks."""
-        if self.curvature.is_costly:
+        if "log_prob" in self.curvature.lacks:  # it may have no `matvec`
             return f"error {self.error:.9g}, gamma {float(self.gamma.sum()):.9g}"
         ones = self.model.prior_precision.new_ones(self.model.dim)
         return f"error {self.error:.9g}, curvature {float(self.matvec(ones).sum()):.9g}"
@@ -147,13 +149,11 @@ class LocalQuadratic:
         if self.use_eigenvalues:
             total = self._gamma_and_log_det_ratio[0]
             return total, total
-        if len(self.model.groups) == 1 and self.model.named_priors is None:
+        if len(self.model.groups) == 1 and self.prior_expansion is None:
             by_beta = self.precision.gamma_by_beta()
             return by_beta.sum().clamp(min=0).reshape(1), by_beta
         by_weight, by_beta = self.precision.gamma()
-        by_group = self.model.grouping.sum(by_weight).clamp(min=0)
-        named = self.model.named_priors
-        return by_group if named is None else torch.cat([by_group, by_weight[named.indices]]), by_beta
+        return self.model.weight_prior.gammas(by_weight), by_beta
 
     @property
     def gamma(self) -> Tensor:
@@ -161,13 +161,8 @@ class LocalQuadratic:
         return self._gammas[0][: len(self.model.groups)]
 
     @property
-    def named_gamma(self) -> Tensor:
-        """The same for each entry of the named parameters."""
-        return self._gammas[0][len(self.model.groups) :]
-
-    @property
     def all_gammas(self) -> Tensor:
-        """`gamma`, followed by `named_gamma`."""
+        """`gamma`, followed by that of each weight in no group."""
         return self._gammas[0]
 
     @property

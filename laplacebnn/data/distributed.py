@@ -43,10 +43,10 @@ class Shard:
         if distributed.get_rank(group) < 0:
             raise ValueError("This process is not in the group, so it can hold no Shard of it.")
         self.data = data
-        self._communicator = Communicator(group)
+        self.communicator = Communicator(group)
 
     def __repr__(self) -> str:
-        return f"Shard(rank {self._communicator.rank} of {self._communicator.size})"
+        return f"Shard(rank {self.communicator.rank} of {self.communicator.size})"
 
 
 def _common_seed(communicator: Communicator, seed: int | None) -> int:
@@ -75,7 +75,7 @@ def synchronized(data: Any, seed: int | None, device: torch.device, options: Any
         with seeded(seed, device):
             yield
         return
-    communicator = data._communicator
+    communicator = data.communicator
     with communicator.propagate_errors():
         _check_same_options(communicator, options)
         with seeded(_common_seed(communicator, seed), device):
@@ -91,7 +91,7 @@ def check_agreement(data: Any, weights: Tensor) -> None:
     if not isinstance(data, Shard):
         return
     stride = 1 + len(weights) // MAX_COMPARED_WEIGHTS
-    first, *others = data._communicator.all_gather(weights[::stride])
+    first, *others = data.communicator.all_gather(weights[::stride])
     tolerance = torch.finfo(first.dtype).eps ** 0.5 * first.norm()
     if any((other - first).norm() > tolerance for other in others):
         raise RuntimeError(OUT_OF_STEP)

@@ -7,11 +7,12 @@ from laplacebnn.core.errors import ConvergenceWarning, warn
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.types import SampledFisher
 from laplacebnn.data.inputs import Inputs, take_rows
+from laplacebnn.evidence.updates import chosen
 from laplacebnn.likelihoods.general.mixture import mixture_of
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 from laplacebnn.networks.batched import BatchedNetwork
-from laplacebnn.optimize.base import OptimizeResult
+from laplacebnn.optimize.base import Optimizer, OptimizeResult
 
 #: The rows and samples by which `check_linearity` judges.
 CHECKED_ROWS = 32
@@ -22,19 +23,12 @@ NONLINEAR_SHARE = 0.5
 SATURATED_SHARE = 0.9
 
 
-def check_mode(result: OptimizeResult) -> None:
-    """Warn if the search for w_MAP did not converge."""
-    if not result.converged and not result.quadratic.model.groups:
-        warn(
-            f"The search did not converge: about {result.remaining:.3g} nats remain. Try a start nearer to the answer, "
-            "or give priors or bounds to parameters that run away. A solver in the function needs a tight tolerance.",
-            ConvergenceWarning,
-        )
-    elif not result.converged:
+def check_mode(result: OptimizeResult, advice: str = Optimizer.advice) -> None:
+    """Warn if the search for w_MAP did not converge. `advice` is its optimiser's."""
+    if not result.converged:
         warn(
             f"The search for w_MAP did not converge: the gradient norm is {result.gradient_norm:.3g}, and about "
-            f"{result.remaining:.3g} nats remain. Raise the optimizer's max_steps, standardise the data, or try "
-            "another optimizer.",
+            f"{result.remaining:.3g} nats remain. {advice}",
             ConvergenceWarning,
         )
 
@@ -47,9 +41,9 @@ def check_hyperparameters(quadratic: LocalQuadratic, converged: bool, fixed: tup
             "See the history, and raise Evidence(max_rounds=).",
             ConvergenceWarning,
         )
-    if not quadratic.model.groups:  # Student-t intervals allow for a poorly determined beta
+    if "gamma" not in quadratic.model.defaults.checks:  # Student-t intervals allow for a poorly determined beta
         return
-    if "alpha" not in fixed and not quadratic.squared_weights.any():
+    if "alpha" in chosen(quadratic.model, fixed) and not quadratic.squared_weights.any():
         warn("The weights equal the prior's mean, so they say nothing about alpha, which was left as given.")
     if not quadratic.model.likelihood.has_beta or "beta" in fixed:
         return

@@ -11,10 +11,10 @@ from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures.named import NamedPrecision
 from laplacebnn.curvature.structures.square_root import SquareRootCurvature
 from laplacebnn.curvature.truncation import TruncatedGaussian
-from laplacebnn.likelihoods.general.statistics import LossStatistics
-from laplacebnn.model.model import Model
+from laplacebnn.model.problem import Problem
 from laplacebnn.optimize.least_squares import PointObjective, search
 from laplacebnn.optimize.objective import Objective
+from laplacebnn.priors.product import ProductPrior, as_product
 
 #: The data do not determine a direction whose singular value is below this, in a Jacobian with unit columns.
 SINGULAR = 1e-8
@@ -36,11 +36,13 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(names[:_MAX_NAMES_SHOWN] + ["..."] * (len(names) > _MAX_NAMES_SHOWN))
 
 
-def check_enough_points(model: Model, statistics: LossStatistics, chooses_beta: bool) -> None:
+def check_enough_points(problem: Problem, chooses_beta: bool) -> None:
     """Refuse fewer targets than flat parameters, or just as many if the noise is to be estimated from them too."""
-    named = model.named_priors
-    if named is None:
+    model = problem.model
+    named = model.weight_prior
+    if not isinstance(named, ProductPrior) or problem.data.one_shot:
         return
+    statistics = problem.statistics(model.likelihood, model.weights)
     flat = [name for prior in named.priors if prior.distribution is None for name in prior.entry_names]
     count = float(statistics.count.sum())
     needs_spare = chooses_beta and statistics.hold_at_any_beta
@@ -53,8 +55,8 @@ def check_enough_points(model: Model, statistics: LossStatistics, chooses_beta: 
 
 def check_named_parameters(quadratic: LocalQuadratic, objective: Objective | None) -> None:
     """Check the named parameters of a fit. `objective` is given if the weights are at its mode."""
-    named = quadratic.model.named_priors
-    if named is None:
+    named = quadratic.model.weight_prior
+    if not isinstance(named, ProductPrior):
         return
     precision = quadratic.precision
     assert isinstance(precision, NamedPrecision)
@@ -75,7 +77,7 @@ def check_named_parameters(quadratic: LocalQuadratic, objective: Objective | Non
             f"{_listed(names[on_bound].tolist())} ended on a bound, where the error bars and the evidence are only "
             "rough. Widen the bound, fix the parameter there, or use lb.HMC()."
         )
-    if objective is None or quadratic.model.groups or undetermined.any() or on_bound.any():
+    if objective is None or "profile" not in quadratic.model.defaults.checks or undetermined.any() or on_bound.any():
         return
     skewed = _far_from_gaussian(PointObjective(objective, quadratic.model), gaussian)
     if skewed:
@@ -87,14 +89,13 @@ def check_named_parameters(quadratic: LocalQuadratic, objective: Objective | Non
 
 def _undetermined(quadratic: LocalQuadratic, precision: NamedPrecision) -> np.ndarray:
     """Return whether each named coordinate takes part in a direction along which no output changes."""
-    named = quadratic.model.named_priors
-    assert named is not None
+    named = as_product(quadratic.model.weight_prior)
     if not isinstance(quadratic.curvature, SquareRootCurvature):
         # Beside a network, only a flat prior can leave a parameter without an error bar.
         is_flat = torch.cat(
             [torch.full((p.shape.numel(),), p.distribution is None, device="cpu") for p in named.priors]
         )
-        return (is_flat & (quadratic.named_gamma.cpu() < 0.9))[named.laplace.positions.cpu()].numpy()
+        return (is_flat & (quadratic.all_gammas[len(named.alpha) :].cpu() < 0.9))[named.laplace.positions.cpu()].numpy()
     rows = precision.to_points(quadratic.curvature.rows(quadratic.curvature_scale)).cpu().numpy()
     norms = np.linalg.norm(rows, axis=0)
     if quadratic.statistics.count.sum() < len(norms):  # then the priors are meant to decide

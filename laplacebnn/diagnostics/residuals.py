@@ -9,11 +9,11 @@ from torch import Tensor
 from laplacebnn.core.errors import FitWarning, warn
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch, content_hash
+from laplacebnn.evidence.updates import chosen
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.likelihoods.noise import has_gaussian_noise, needs_sigma, target_transform
 from laplacebnn.model.data_checks import FAR_FROM_UNIT, RESIDUAL_ROWS
 from laplacebnn.model.problem import Problem
-from laplacebnn.networks.wide import Wide
 
 #: A sign counts only if it lies this many standard errors from what chance would give.
 SIGNIFICANT = 3.5
@@ -36,14 +36,14 @@ class NoSignalWarning(FitWarning):
 def check_residuals(problem: Problem, quadratic: LocalQuadratic, fixed: tuple[str, ...], searched: bool) -> None:
     """Check a fit by the evidence. `fixed` names what it held, and `searched` says that it found the weights too."""
     model = quadratic.model
-    chose_prior_and_weights = searched and "alpha" not in fixed and bool(model.groups)
+    chose_prior_and_weights = searched and "alpha" in chosen(model, fixed)
     if problem.example_output.ndim != 2 or not (model.likelihood.has_beta or chose_prior_and_weights):
         return
     sample = problem.sample_outputs(model.weights, RESIDUAL_ROWS)
     if sample is None:
         return
     batch, output = sample
-    has_weight_per_column = problem.linear and not isinstance(problem.network.module, Wide)
+    has_weight_per_column = problem.linear and "small columns" in model.defaults.checks
     if chose_prior_and_weights and has_weight_per_column and isinstance(batch.x, Tensor) and batch.x.ndim == 2:
         _check_small_columns(batch.x.double(), terms_of(model.likelihood, batch.y).score(output).double())
     if not model.likelihood.has_beta:

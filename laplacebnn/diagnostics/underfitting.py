@@ -164,7 +164,7 @@ def _held_out(model: Model, problem: Problem, fitted: LossStatistics) -> LossSta
         problem.data.full_batch is None
         or problem.data.rows < FOLDS
         or problem.network.rows_interact
-        or not model.groups
+        or "predictions" not in model.defaults.checks
     ):
         return None
     splits = (_split(problem, fold) for fold in range(FOLDS))

@@ -1,8 +1,7 @@
-"""Parameters of a network that the evidence learns as hyperparameters, and the evidence's gradient in them."""
+"""Parameters of a network that the evidence learns as hyperparameters, and the evidence's gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,90 +11,84 @@ from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
 from laplacebnn.likelihoods.general.terms import terms_of
+from laplacebnn.likelihoods.noise import as_noise
 from laplacebnn.model.data_checks import DataMoments
 from laplacebnn.model.model import Model
-from laplacebnn.networks.wide import Wide
-from laplacebnn.priors.named import NamedPriors
+from laplacebnn.networks.subsets import as_free
+from laplacebnn.priors.hyperparameter import Hyperparameter, with_hyperprior
 from laplacebnn.priors.prior import find_named
 
 
 def learned_names(model: Model, patterns: Sequence[str] | None) -> list[str]:
     """Return the names of the parameters that match `Evidence(learn=)`, or for None the network's own choice."""
-    module = model.function.module
     if patterns is None:
-        return list(module.hyperparameters) if isinstance(module, Wide) else []
-    names = [name for name, _ in module.named_parameters()]
+        return list(model.defaults.learn)
+    names = [name for name, _ in model.function.module.named_parameters()]
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in names):
             raise ValueError(f"learn={pattern!r} matches no parameter. They are: {', '.join(names)[:300]}.")
     return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 
-class Hyperparameters:
-    """The learned parameters, as one unconstrained vector. A parameter's named prior is its hyperprior.
+class LearnedParameters:
+    """The parameters of a network that `learn=` names. One's own prior is its hyperprior.
 
     Attributes
     ----------
     model : Model
         The model without them among its weights. Its network is a private copy, which `assign` changes in place.
+    tensors : dict of Tensor
+        They themselves, by name.
     """
 
     def __init__(self, model: Model, names: list[str]) -> None:
-        if model.function.is_formula or all(parameter.name in names for parameter in model.function.slices):
+        weights = [parameter for parameter in model.function.slices if parameter.name not in names]
+        if model.function.has_few_weights or not weights:
             raise ValueError("learn= needs a network with other weights to infer. Leave some of them out of it.")
-        named = find_named(model.prior.parameters, model.function)
-        self._given_priors = {parameter.name: prior for parameter, prior in named.items()}
-        self.model = model.with_own_module(frozen=names)
-        self._slices = self.model.function.with_free(dict.fromkeys(names)).slices
-        self._tensors = [parameter.value for parameter in self._slices]
+        self._priors = {own.name: prior for own, prior in find_named(model.prior.parameters, model.function).items()}
+        self.model = model.with_free(as_free(weights), shares_module=False)
+        self.tensors = {own.name: own.value for own in self.model.function.with_free(dict.fromkeys(names)).slices}
 
-    def start_from(self, moments: DataMoments) -> Tensor:
-        """Return the first vector. A wide network takes it, and its hyperpriors, from the data's moments."""
-        priors: dict[str, Any] = self._given_priors
-        module = self.model.function.module
-        #: Whether the network asks for weak hyperpriors on alpha and beta too.
-        self.guards_few_rows = isinstance(module, Wide)
-        if isinstance(module, Wide) and moments.inputs is not None:
+    def start_from(self, moments: DataMoments) -> dict[str, Hyperparameter]:
+        """Return them as hyperparameters. A network whose `Defaults` have a `start` first suits them to the data."""
+        priors = self._priors
+        start = self.model.defaults.start
+        if start is not None and moments.inputs is not None:
             y_mean = 0.0 if moments.targets is None else moments.targets.mean
-            priors = module.start_from(moments.inputs.mean, moments.inputs.variance.sqrt(), y_mean) | priors
-        values = torch.cat([tensor.flatten() for tensor in self._tensors]).double()
-        self._priors = NamedPriors({own: priors.get(own.name) for own in self._slices}, len(values))
-        self._priors.check_start(values)
-        point = self._priors.unconstrain(values[None])[0][0]
-        #: How far each coordinate may be expected to move.
-        self.sizes = torch.where(self._priors.sampling.is_mapped, 1, point.abs().where(point != 0, 1))
-        if isinstance(module, Wide) and moments.targets is not None:
-            self.sizes = self.sizes.where(self._priors.sampling.is_mapped, moments.target_variance**0.5 or 1.0)
-        return point
+            priors = (
+                start(self.model.function.module, moments.inputs.mean, moments.inputs.variance.sqrt(), y_mean) | priors
+            )
+        return {name: with_hyperprior(name, tensor, priors.get(name)) for name, tensor in self.tensors.items()}
 
     @torch.no_grad()
-    def assign(self, point: Tensor) -> None:
-        values = self._priors.constrain(point[None])[0][0]
-        for parameter in self._slices:
-            parameter.value.copy_(values[parameter.span].view_as(parameter.value))
-
-    def value_and_grad(
-        self, point: Tensor, operator: CurvatureOperator, quadratic: LocalQuadratic
-    ) -> tuple[float, Tensor]:
-        """Return the log hyperprior, and the gradient of that plus the log evidence.
-
-        The network must hold `point`, and `quadratic` must be at w_MAP, where E is stationary in the weights.
-        """
-        for tensor in self._tensors:
-            tensor.requires_grad_(True)
-        try:
-            by_values = evidence_gradient(operator, quadratic, self._tensors)
-        finally:
-            for tensor in self._tensors:
-                tensor.requires_grad_(False)
-        point = point.detach().requires_grad_()
-        values, log_det = self._priors.constrain(point[None])
-        log_prior = (self._priors.log_prob(values) + log_det)[0]
-        (gradient,) = torch.autograd.grad(values[0] @ by_values + log_prior, point)
-        return float(log_prior.detach()), gradient
+    def assign(self, values: Mapping[str, Tensor]) -> None:
+        for name, tensor in self.tensors.items():
+            tensor.copy_(values[name])
 
 
-def evidence_gradient(operator: CurvatureOperator, quadratic: LocalQuadratic, tensors: list[Tensor]) -> Tensor:
+def evidence_gradient(
+    quadratic: LocalQuadratic, operator: CurvatureOperator, names: Collection[str], tensors: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Return the log evidence's gradient at w_MAP, by "alpha" or "beta" if `names` has them, and by the `tensors`.
+
+    By their logarithms it is (gamma - alpha w'w) / 2 and (N - gamma - beta sum (y - t)^2) / 2 (PRML 3.89 and 3.94).
+    """
+    model = quadratic.model
+    gradients = {}
+    if "alpha" in names:
+        gradients["alpha"] = (quadratic.gamma / model.alpha - quadratic.squared_weights) / 2
+    if "beta" in names:
+        squares = as_noise(model.likelihood).sum_of_squares(quadratic.statistics)
+        gradients["beta"] = ((quadratic.statistics.count - quadratic.gamma_by_beta) / model.betas - squares) / 2
+    try:
+        by_tensor = _by_network_tensors(operator, quadratic, [tensor.requires_grad_() for tensor in tensors.values()])
+    finally:
+        for tensor in tensors.values():
+            tensor.requires_grad_(False)
+    return gradients | dict(zip(tensors, by_tensor))
+
+
+def _by_network_tensors(operator: CurvatureOperator, quadratic: LocalQuadratic, tensors: list[Tensor]) -> list[Tensor]:
     """Return the log evidence's gradient by the network's `tensors` (Immer et al. 2021).
 
     The gradient of ln det A is that of tr(A^-1 beta H) with A^-1 held fixed, so no factorisation is differentiated.
@@ -118,10 +111,10 @@ def evidence_gradient(operator: CurvatureOperator, quadratic: LocalQuadratic, te
         if not objective.requires_grad:
             raise ValueError("No gradient reaches the parameters that learn= names. Name some that the network uses.")
         gradients = torch.autograd.grad(objective, tensors, materialize_grads=True)
-        return [torch.cat([gradient.flatten() for gradient in gradients]).double()]
+        return [gradient.double().clone() for gradient in gradients]
 
     problem = operator.problem
     row_numel = (
         2 * operator.n_directions * (quadratic.precision.numel_per_output + operator.jacobian_numel.per_direction)
     )
-    return problem.sum(term, copies=2 + row_numel // problem.row_numel)[0]
+    return problem.sum(term, copies=2 + row_numel // problem.row_numel)

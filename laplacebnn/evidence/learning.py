@@ -7,31 +7,24 @@ import numpy as np
 import torch
 from scipy import optimize
 from torch import Tensor
+from torch.distributions import LogNormal
 
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.evidence import safeguards
-from laplacebnn.evidence.hyperparameters import Hyperparameters
-from laplacebnn.evidence.loop import Evidence, Round, evidence_loop
+from laplacebnn.evidence.hyperparameters import LearnedParameters, evidence_gradient
+from laplacebnn.evidence.loop import Round, evidence_loop
 from laplacebnn.evidence.stages import EvidenceFit, EvidenceResult
-from laplacebnn.evidence.updates import MacKayUpdate
-from laplacebnn.likelihoods.noise import as_noise, has_gaussian_noise, needs_sigma
+from laplacebnn.evidence.updates import MacKayUpdate, chosen
+from laplacebnn.likelihoods.noise import has_gaussian_noise, needs_sigma
 from laplacebnn.model.data_checks import DataMoments
 from laplacebnn.model.model import Model
-from laplacebnn.optimize.base import Callback, Optimizer
 from laplacebnn.optimize.objective import Objective
+from laplacebnn.priors.hyperparameter import Hyperparameter, HyperparameterVector
 
-#: L-BFGS stops once a step gains less than this many nats, or this many for each target.
-LEAST_GAIN = 1e-3
-LEAST_GAIN_PER_TARGET = 1e-4
-#: The length of its first step, and the furthest that a hyperparameter may move, in units of its size.
-FIRST_LENGTH = 1.0
+#: L-BFGS stops once a step gains less than this many nats for each target, of which it counts at least 10.
+LEAST_GAIN = 1e-4
+#: The furthest that it may move a hyperparameter, in units of its size.
 FURTHEST = 100.0
-#: The prior's and the noise's variance stay between these multiples of the targets'.
-PRIOR_RANGE = (1e-4, 1e4)
-NOISE_RANGE = (1e-7, 10.0)
-#: On few rows they would run to those ends, so a wide network has log-normal hyperpriors: a median and a spread.
-PRIOR_HYPERPRIOR = (1.0, 1.5)
-NOISE_HYPERPRIOR = (3e-3, 2.5)
 #: Rprop's first step as a share of a hyperparameter's size, its longest, and its factors (Riedmiller and Braun 1993).
 FIRST_STEP = 0.1
 LONGEST_STEP = 0.5
@@ -41,101 +34,101 @@ SHRINKAGE = 0.5
 LARGEST_FALL = 1.0
 
 
-class LearningFit:
-    """Fits the weights, alpha, beta and the learned hyperparameters, and keeps the `history` of its rounds."""
+class _Variance(NamedTuple):
+    """What is assumed of 1/alpha or 1/beta, in units of the targets' variance.
 
-    def __init__(
-        self,
-        hyperparameters: Hyperparameters,
-        objective: Objective,
-        optimizer: Optimizer,
-        options: Evidence,
-        moments: DataMoments,
-        callback: Callback,
-    ) -> None:
-        self._hyperparameters = hyperparameters
-        self._objective = objective
-        self._optimizer = optimizer
-        self._options = options
-        self._moments = moments
-        self._callback = callback
-        self.history: list[Round] = []
+    It stays between `least` and `most`. On few rows it would run to those ends, so a wide network gives it a log-normal
+    hyperprior with this `median` and `spread`, and this `start`.
+    """
 
-    def run(self) -> EvidenceResult:
-        start = self._hyperparameters.start_from(self._moments)
-        quadratic = self._objective.expand(self._objective.problem.model)
+    least: float
+    most: float
+    median: float
+    spread: float
+    start: float
+
+
+VARIANCES = {"alpha": _Variance(1e-4, 1e4, 1.0, 1.5, 1.0), "beta": _Variance(1e-7, 10.0, 3e-3, 2.5, 1 / 30)}
+
+
+class LearningFit(EvidenceFit):
+    """Fits the weights, alpha, beta and a network's learned parameters, and keeps the `history` of its rounds."""
+
+    def learn(self, learned: LearnedParameters) -> EvidenceResult:
+        hyperparameters = learned.start_from(self._moments)
+        quadratic = self._objective.expand(self._problem.model)
         likelihood = quadratic.model.likelihood
-        is_gaussian = self._moments.targets is not None and has_gaussian_noise(likelihood)
         has_closed_form = (
             self._objective.linear
-            and is_gaussian
+            and has_gaussian_noise(likelihood)
             and self._objective.holds_whole_ggn(quadratic)
-            and quadratic.model.named_priors is None
+            and quadratic.prior_expansion is None
             and (quadratic.statistics.hold_at_any_beta or (needs_sigma(likelihood) and not self._has_limits()))
         )
-        result = self._by_lbfgs(start, quadratic) if has_closed_form else self._by_rprop(start)
+        result = (self._by_lbfgs if has_closed_form else self._by_rprop)(learned, hyperparameters)
         self.history.append(Round.of("mode", result.mode.quadratic))
         return result
 
     def _has_limits(self) -> bool:
-        return bool(
-            self._objective.problem.sum(
-                lambda batch: [batch.tensors[-1].double().new_tensor(batch.y.censored is not None)]
-            )[0]
-        )
+        (count,) = self._problem.sum(lambda batch: [batch.y.values.new_tensor(batch.y.censored is not None)])
+        return bool(count)
+
+    def _sizes(self, vector: HyperparameterVector) -> Tensor:
+        """Return how far each coordinate may be expected to move."""
+        sizes = vector.start.abs().where(vector.start != 0, 1)
+        if self._problem.model.defaults.start is not None and self._moments.targets is not None:
+            sizes = torch.full_like(sizes, self._moments.target_variance**0.5 or 1.0)  # they are biases of the outputs
+        return sizes.where(~vector.is_mapped, 1)
 
     # A linear model with Gaussian noise, whose evidence and gradient are exact
 
-    def _by_lbfgs(self, start: Tensor, quadratic: LocalQuadratic) -> EvidenceResult:
-        """Maximise over the hyperparameters, in units of their sizes, and the logarithms of alpha and beta."""
-        hyperparameters = self._hyperparameters
-        if not hyperparameters.guards_few_rows:  # then nothing is known of where alpha and beta should start
-            quadratic = (
-                EvidenceFit(self._objective, self._optimizer, self._options, self._moments, self._callback)
-                .run()
-                .mode.quadratic
-            )
-        precisions = _LogPrecisions(
-            quadratic.model, self._options.fixed, self._moments, hyperparameters.guards_few_rows
-        )
-        model = quadratic.model
-        count = float(quadratic.statistics.count.sum())
+    def _by_lbfgs(self, learned: LearnedParameters, hyperparameters: dict[str, Hyperparameter]) -> EvidenceResult:
+        """Maximise over the learned parameters, in units of their sizes, and the logarithms of alpha and beta."""
+        model = self._problem.model
+        if model.defaults.start is None:  # then nothing is known of where alpha and beta should start
+            model = self.run().mode.quadratic.model
+            self.history.clear()
+        precisions, bounds = _precisions(model, self._options.fixed, self._moments)
+        vector = HyperparameterVector(hyperparameters | precisions)
+        sizes = self._sizes(vector)
         losses: list[float] = []
         scale = 0.0
+        count = 0.0
 
-        def move_to(vector: np.ndarray) -> tuple[Tensor, Tensor]:
+        def move_to(steps: np.ndarray) -> Tensor:
             nonlocal model
-            steps, logs = start.new_tensor(vector).split([len(start), len(precisions.start)])
-            point = start + hyperparameters.sizes * steps
-            hyperparameters.assign(point)
-            model = precisions.assign(model, logs)
-            return point, logs
+            point = vector.start + sizes * sizes.new_tensor(steps)
+            values = vector.values(point)
+            learned.assign(values)
+            model = model.with_hyperparameters({name: values[name] for name in precisions})
+            return point
 
-        def loss_and_grad(vector: np.ndarray) -> tuple[float, np.ndarray]:
-            nonlocal model, scale
-            point, logs = move_to(vector)
+        def loss_and_grad(steps: np.ndarray) -> tuple[float, np.ndarray]:
+            nonlocal model, scale, count
+            point = move_to(steps)
             at_mode = self._at_mode(model)
             model = at_mode.model
-            log_prior, gradient = hyperparameters.value_and_grad(point, self._objective.operator, at_mode)
-            log_hyperprior, by_logs = precisions.value_and_grad(at_mode, logs)
+            count = float(at_mode.statistics.count.sum())
+            by_value = evidence_gradient(at_mode, self._objective.operator, precisions, learned.tensors)
+            log_prior, gradient = vector.value_and_grad(point, by_value)
             self.history.append(Round.of("learn", at_mode))
             self._callback()
-            gradient = torch.cat([gradient * hyperparameters.sizes, by_logs])
-            # Within bounds, scipy's first step is the gradient itself, so the loss is scaled to make that step short.
-            scale = scale or max(1.0, float(gradient.norm()) / FIRST_LENGTH)
-            return -(at_mode.log_evidence + log_prior + log_hyperprior) / scale, -gradient.cpu().numpy() / scale
+            gradient = gradient * sizes
+            # Within bounds, scipy's first step is the gradient itself, so the loss is scaled to give that length 1.
+            scale = scale or max(1.0, float(gradient.norm()))
+            return -(at_mode.log_evidence + log_prior) / scale, -gradient.cpu().numpy() / scale
 
         def stop_if_level(intermediate_result: optimize.OptimizeResult) -> None:
             losses.append(intermediate_result.fun * scale)
-            if len(losses) > 2 and losses[-3] - losses[-1] < 2 * max(LEAST_GAIN, LEAST_GAIN_PER_TARGET * count):
+            if len(losses) > 2 and losses[-3] - losses[-1] < 2 * LEAST_GAIN * max(10, count):
                 raise StopIteration
 
         result = optimize.minimize(
             loss_and_grad,
-            np.concatenate([np.zeros(len(start)), precisions.start.cpu().numpy()]),
+            np.zeros(len(sizes)),
             jac=True,
             method="L-BFGS-B",
-            bounds=[(-FURTHEST, FURTHEST)] * len(start) + precisions.bounds,
+            bounds=[(-FURTHEST, FURTHEST)] * (len(sizes) - len(bounds)) + bounds,
             callback=stop_if_level,
             options={"maxiter": self._options.max_rounds, "maxcor": 20, "gtol": 0, "ftol": 0},
         )
@@ -153,16 +146,14 @@ class LearningFit:
 
     # Any other model
 
-    def _by_rprop(self, start: Tensor) -> EvidenceResult:
+    def _by_rprop(self, learned: LearnedParameters, hyperparameters: dict[str, Hyperparameter]) -> EvidenceResult:
         """From an ordinary fit, step by the signs of the gradient, which is too rough here for a line search."""
         objective = self._objective
-        first = EvidenceFit(objective, self._optimizer, self._options, self._moments, self._callback)
-        quadratic = first.run().mode.quadratic
-        self.history = first.history[:-1]
+        quadratic = self.run().mode.quadratic
+        self.history.pop()
         search = self._optimizer.start(objective, self._callback)
-        ceiling = safeguards.beta_ceiling(objective.problem.model, self._moments)
-        mackay = MacKayUpdate(self._options.fixed, ceiling, objective.problem)
-        rprop = _Rprop(self._hyperparameters, objective, mackay, start)
+        vector = HyperparameterVector(hyperparameters)
+        rprop = _Rprop(learned, vector, self._sizes(vector), objective, self._update)
         _, levelled = evidence_loop(
             quadratic,
             optimize=lambda current: search.minimize(current, safeguards.loose_tolerance(current)).quadratic,
@@ -171,7 +162,7 @@ class LearningFit:
             stop=rprop.has_levelled,
             max_rounds=self._options.max_rounds,
         )
-        self._hyperparameters.assign(rprop.best.point)
+        learned.assign(vector.values(rprop.best.point))
         return EvidenceResult(search.minimize(objective.expand_ggn(rprop.best.model)), levelled)
 
 
@@ -189,17 +180,27 @@ class _Rprop:
 
     best: _Visit
 
-    def __init__(self, hyperparameters: Hyperparameters, objective: Objective, mackay: MacKayUpdate, start: Tensor):
-        self._hyperparameters = hyperparameters
+    def __init__(
+        self,
+        learned: LearnedParameters,
+        vector: HyperparameterVector,
+        sizes: Tensor,
+        objective: Objective,
+        mackay: MacKayUpdate,
+    ):
+        self._learned = learned
+        self._vector = vector
+        self._sizes = sizes
         self._objective = objective
         self._mackay = mackay
-        self._point = start
-        self._steps = FIRST_STEP * hyperparameters.sizes
-        self._signs = torch.zeros_like(start)
+        self._point = vector.start
+        self._steps = FIRST_STEP * sizes
+        self._signs = torch.zeros_like(sizes)
         self._best_scores: list[float] = []
 
     def has_levelled(self, quadratic: LocalQuadratic) -> bool:
-        log_prior, gradient = self._hyperparameters.value_and_grad(self._point, self._objective.operator, quadratic)
+        by_value = evidence_gradient(quadratic, self._objective.operator, (), self._learned.tensors)
+        log_prior, gradient = self._vector.value_and_grad(self._point, by_value)
         self._latest = _Visit(self._point, quadratic.model, quadratic.log_evidence + log_prior, gradient)
         if not self._best_scores or self._latest.score > self.best.score:
             self.best = self._latest
@@ -219,52 +220,32 @@ class _Rprop:
             model = visit.model
             self._steps = SHRINKAGE * self._steps
             self._signs = visit.gradient.sign()
-        self._point = visit.point + self._steps.minimum(LONGEST_STEP * self._hyperparameters.sizes) * self._signs
-        self._hyperparameters.assign(self._point)
+        self._point = visit.point + self._steps.minimum(LONGEST_STEP * self._sizes) * self._signs
+        self._learned.assign(self._vector.values(self._point))
         return self._objective.expand_ggn(model)
 
 
-class _LogPrecisions:
-    """The logarithms of those alphas and betas that are not fixed, each times the targets' variance."""
-
-    def __init__(self, model: Model, fixed: tuple[str, ...], moments: DataMoments, has_hyperpriors: bool) -> None:
-        assert moments.targets is not None
-        self._tunes_alpha = "alpha" not in fixed
-        self._tunes_beta = "beta" not in fixed and model.likelihood.has_beta
-        self._counts = [len(model.groups) * self._tunes_alpha, len(model.betas) * self._tunes_beta]
-        variance = moments.target_variance or 1.0
-        by_beta = moments.targets.variance if len(model.betas) > 1 else model.betas.new_full((1,), variance)
-        self._units = self._joined(torch.full_like(model.alpha, variance), by_beta.where(by_beta > 0, variance))
-
-        def for_each(of_alpha: float, of_beta: float) -> Tensor:
-            return self._joined(torch.full_like(model.alpha, of_alpha), torch.full_like(model.betas, of_beta))
-
-        least, most = (-for_each(*ends).log() for ends in reversed(list(zip(PRIOR_RANGE, NOISE_RANGE))))
-        self._centres = -for_each(PRIOR_HYPERPRIOR[0], NOISE_HYPERPRIOR[0]).log()
-        self._spreads = for_each(PRIOR_HYPERPRIOR[1], NOISE_HYPERPRIOR[1])
-        self.start = for_each(1.0, 30.0).log()
-        if not has_hyperpriors:
-            # The features of a user's own network have any size, and so has alpha.
-            self._spreads = torch.full_like(self._spreads, math.inf)
-            given = (self._joined(model.alpha, model.betas) * self._units).log()
-            self.start = given.minimum(for_each(1e4, 1 / NOISE_RANGE[0]).log())  # at alpha = inf nothing has a gradient
-            least[: self._counts[0]] = -60
-            most[: self._counts[0]] = 60
-        self.bounds = list(zip(least.tolist(), most.tolist()))
-
-    def _joined(self, of_alpha: Tensor, of_beta: Tensor) -> Tensor:
-        return torch.cat([of_alpha[: self._counts[0]], of_beta[: self._counts[1]]])
-
-    def assign(self, model: Model, logs: Tensor) -> Model:
-        alpha, beta = (logs.exp() / self._units).split(self._counts)
-        return model.replace(alpha=alpha if self._tunes_alpha else None, beta=beta if self._tunes_beta else None)
-
-    def value_and_grad(self, quadratic: LocalQuadratic, logs: Tensor) -> tuple[float, Tensor]:
-        """Return the log hyperprior, and the gradient of that plus the log evidence (PRML 3.89 and 3.94)."""
-        model = quadratic.model
-        by_alpha = quadratic.gamma - model.alpha * quadratic.squared_weights
-        by_beta = quadratic.statistics.count - quadratic.gamma_by_beta
-        if self._tunes_beta:
-            by_beta = by_beta - model.betas * as_noise(model.likelihood).sum_of_squares(quadratic.statistics)
-        z = (logs - self._centres) / self._spreads
-        return -float(z @ z) / 2, self._joined(by_alpha, by_beta) / 2 - z / self._spreads
+def _precisions(
+    model: Model, fixed: tuple[str, ...], moments: DataMoments
+) -> tuple[dict[str, Hyperparameter], list[tuple[float, float]]]:
+    """Return alpha and beta, where they are not fixed, and how far the logarithm of each entry may fall and rise."""
+    assert moments.targets is not None
+    precisions = {}
+    bounds = []
+    for name, value in chosen(model, fixed).items():
+        assumed = VARIANCES[name]
+        unit = torch.full_like(value, moments.target_variance or 1.0)
+        if name == "beta" and len(value) > 1:
+            unit = moments.targets.variance.where(moments.targets.variance > 0, unit)
+        lowest = 1 / (assumed.most * unit)
+        highest = 1 / (assumed.least * unit)
+        if model.defaults.start is not None:
+            hyperprior = LogNormal(-(assumed.median * unit).log(), assumed.spread)
+            precisions[name] = Hyperparameter(1 / (assumed.start * unit), hyperprior=hyperprior)
+        else:
+            precisions[name] = Hyperparameter(value.minimum(highest))  # at alpha = inf nothing has a gradient
+            if name == "alpha":  # the features of a user's own network have any size
+                lowest = math.exp(-60) / unit
+                highest = math.exp(60) / unit
+        bounds += (torch.stack([lowest, highest], 1) / precisions[name].value[:, None]).log().tolist()
+    return precisions, bounds

@@ -19,7 +19,7 @@ from laplacebnn.prediction.linearised import covariance_numel, linearised_mixtur
 
 
 def names_without_formula(quadratic: LocalQuadratic, fixed: tuple[str, ...]) -> list[str]:
-    """Return the parameters of the likelihood that are to be chosen, and that need a pass over the rows for it."""
+    """Return the likelihood's parameters that are not fixed, and that only a pass over the rows can re-estimate."""
     likelihood = quadratic.model.likelihood
     names = list(likelihood.tuned_parameters)
     if likelihood.has_beta and not quadratic.statistics.hold_at_any_beta:
@@ -28,7 +28,7 @@ def names_without_formula(quadratic: LocalQuadratic, fixed: tuple[str, ...]) -> 
 
 
 def reestimate(quadratic: LocalQuadratic, problem: Problem, names: list[str]) -> tuple[Likelihood, Tensor]:
-    """Return the likelihood after one step on each named parameter, and about what that makes of `curvature_scale`."""
+    """Take one Newton step on each named parameter. Return the new likelihood, and a guess of its `curvature_scale`."""
     model = quadratic.model
     stencils = [StencilStep(model.likelihood, name, model.device) for name in names]
 

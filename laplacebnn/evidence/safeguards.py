@@ -12,7 +12,7 @@ from torch.nn import functional
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch
 from laplacebnn.evidence.loop import Step
-from laplacebnn.evidence.updates import MacKayUpdate, hyperparameters, log_change, with_hyperparameters
+from laplacebnn.evidence.updates import MacKayUpdate, chosen, log_change
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.likelihoods.noise import LARGEST, has_default_beta, has_gaussian_noise
@@ -52,14 +52,14 @@ Record: TypeAlias = Callable[[str, LocalQuadratic], None]
 
 def beta_ceiling(model: Model, moments: DataMoments) -> float:
     """Return the largest beta to allow. On data with no noise, beta would rise until rounding decides the fit."""
-    if not model.groups:  # a formula can be right to its last digits
+    if not model.defaults.unit_scale:  # a formula can be right to its last digits
         return (50 * torch.finfo(model.dtype).eps) ** -2 / (moments.target_mean_square or 1.0)
     return min(LARGEST, 1e10 / (moments.target_mean_square or 1.0))
 
 
 def first_beta(model: Model, moments: DataMoments) -> Model:
     """Return a formula with a first beta in its targets' units, and so high that no prior pulls it off its start."""
-    if model.groups or not model.likelihood.has_beta or moments.targets is None:
+    if model.defaults.unit_scale or not model.likelihood.has_beta or moments.targets is None:
         return model
     variance = moments.targets.variance.where(moments.targets.variance > 0, moments.targets.mean_square)
     variance = variance if len(variance) == len(model.betas) else variance.mean().expand(len(model.betas))
@@ -72,7 +72,7 @@ def first_beta(model: Model, moments: DataMoments) -> Model:
 
 def tied_rounds(problem: Problem) -> int:
     """Return for how many rounds the inputs share one alpha."""
-    return TIED_ROUNDS if problem.model.grouping.n_inputs > 1 and not problem.linear else 0
+    return TIED_ROUNDS if problem.model.weight_prior.grouping.n_inputs > 1 and not problem.linear else 0
 
 
 def tie_input_alphas(update: MacKayUpdate, rounds: int) -> Step:
@@ -85,7 +85,7 @@ def tie_input_alphas(update: MacKayUpdate, rounds: int) -> Step:
     def tied_update(quadratic: LocalQuadratic) -> LocalQuadratic:
         if next(calls) >= rounds:
             return update(quadratic)
-        inputs = slice(quadratic.model.grouping.n_inputs)
+        inputs = slice(quadratic.model.weight_prior.grouping.n_inputs)
         gamma = quadratic.gamma.clone()
         squared_weights = quadratic.squared_weights.clone()
         gamma[inputs] = gamma[inputs].sum()
@@ -97,16 +97,18 @@ def tie_input_alphas(update: MacKayUpdate, rounds: int) -> Step:
 
 def shorten_by_secant(update: MacKayUpdate) -> Step:
     """Return an update that shortens each step by a secant estimate. At fixed weights the plain rule overshoots."""
-    last_change: Tensor | float = math.nan
-    last_step: Tensor | float = math.nan
+    last: dict[str, tuple[Tensor, Tensor]] = {}
 
     def shortened_update(quadratic: LocalQuadratic) -> LocalQuadratic:
-        nonlocal last_change, last_step
-        change = log_change(quadratic, update(quadratic))
-        step = (last_step / (last_change - change)).nan_to_num(2 / 3).clamp(0.3, 1.0) * change
-        last_change = change
-        last_step = step
-        return with_hyperparameters(quadratic, hyperparameters(quadratic) * step.exp(), update.fixed)
+        changes = log_change(quadratic, update(quadratic))
+        values = chosen(quadratic.model, update.fixed)
+        for name, value in values.items():
+            change = changes[name]
+            last_change, last_step = last.get(name, (math.nan, math.nan))
+            step = (last_step / (last_change - change)).nan_to_num(2 / 3).clamp(0.3, 1.0) * change
+            last[name] = (change, step)
+            values[name] = value * step.exp()
+        return quadratic.with_hyperparameters(values)
 
     return shortened_update
 
@@ -182,10 +184,10 @@ def prune(result: OptimizeResult, minimize: Minimize, objective: Objective, reco
 def _hardly_needed_inputs(quadratic: LocalQuadratic) -> list[int]:
     """Return the groups of such inputs, sorted by the rise in E without them, when the other weights may adapt."""
     model = quadratic.model
-    offset = model.offset(model.weights).double()
+    offset = model.weight_prior.offset(model.weights).double()
     rises = {}
-    for group in (quadratic.gamma[: model.grouping.n_inputs] > 0.5).nonzero()[:, 0].tolist():
-        indices = (model.grouping.index == group).nonzero()[:, 0]
+    for group in (quadratic.gamma[: model.weight_prior.grouping.n_inputs] > 0.5).nonzero()[:, 0].tolist():
+        indices = (model.weight_prior.grouping.index == group).nonzero()[:, 0]
         covariance = quadratic.precision.solve(functional.one_hot(indices, model.dim).double())[:, indices]
         rises[group] = float(offset[indices] @ torch.linalg.solve(covariance, offset[indices])) / 2
     return sorted((group for group in rises if rises[group] < NEEDED_INPUT), key=rises.__getitem__)
@@ -194,14 +196,14 @@ def _hardly_needed_inputs(quadratic: LocalQuadratic) -> list[int]:
 def _without_inputs(model: Model, groups: list[int]) -> Model:
     alpha = model.alpha
     alpha[groups] = SWITCHED_OFF_ALPHA
-    dropped = torch.isin(model.grouping.index, model.grouping.index.new_tensor(groups))
-    return model.replace(alpha=alpha, weights=model.weights - model.offset(model.weights) * dropped)
+    dropped = torch.isin(model.weight_prior.grouping.index, model.weight_prior.grouping.index.new_tensor(groups))
+    return model.replace(alpha=alpha, weights=model.weights - model.weight_prior.offset(model.weights) * dropped)
 
 
 def retry_start(problem: Problem, result: OptimizeResult, fixed: tuple[str, ...], moments: DataMoments) -> Model | None:
     """Return a start with a weak prior and little noise if the fit collapsed to about a constant, or else None."""
     model = problem.model
-    alpha = None if "alpha" in fixed else RETRY_ALPHA
+    alpha = RETRY_ALPHA if "alpha" in chosen(model, fixed) else None
     beta = None
     if model.likelihood.has_beta and "beta" not in fixed:
         beta = torch.full_like(model.betas, RETRY_BETA / (moments.target_variance or 1.0))

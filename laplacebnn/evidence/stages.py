@@ -7,7 +7,7 @@ from typing import NamedTuple
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.evidence import safeguards
 from laplacebnn.evidence.loop import Evidence, Round, Step, evidence_loop
-from laplacebnn.evidence.updates import CONVERGED_CHANGE, FixedPointTest, MacKayUpdate
+from laplacebnn.evidence.updates import CONVERGED_CHANGE, FixedPointTest, MacKayUpdate, chosen
 from laplacebnn.model.data_checks import DataMoments
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
@@ -103,9 +103,9 @@ class EvidenceFit:
         """Find w_MAP from the best round, and try a firmer prior and fewer inputs."""
         minimize = partial(optimizer.minimize, tolerance=safeguards.loose_tolerance(best))
         result = minimize(best)
-        if "alpha" not in self._options.fixed:
+        if "alpha" in chosen(best.model, self._options.fixed):
             result = safeguards.climb(result, minimize, self._update, self._record)
-            if self._problem.model.grouping.n_inputs > 1 and best.curvature.is_full:
+            if self._problem.model.weight_prior.grouping.n_inputs > 1 and best.curvature.is_full:
                 result = safeguards.prune(result, minimize, self._objective, self._record)
         return result if result.converged else optimizer.minimize(result.quadratic)
 

@@ -12,6 +12,7 @@ from laplacebnn.evidence.likelihood_step import names_without_formula, reestimat
 from laplacebnn.evidence.loop import Step
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.noise import LARGEST, as_noise
+from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 
 #: The same for the beta of a formula, whose targets are in any units.
@@ -79,10 +80,10 @@ class MacKayUpdate:
         squares = as_noise(likelihood).sum_of_squares(quadratic.statistics)
         new = ((count - gamma) / squares).where(gamma < count, em_beta(old, count, gamma, squares))
         # A network that fits exactly says nothing about the noise. A formula that does shows that there is none.
-        return self._in_range(new.where(squares > 0, old) if quadratic.model.groups else new, quadratic)
+        return self._in_range(new.where(squares > 0, old) if quadratic.model.defaults.unit_scale else new, quadratic)
 
     def _in_range(self, beta: Tensor, quadratic: LocalQuadratic) -> Tensor:
-        largest = LARGEST if quadratic.model.groups else LARGEST_IN_ANY_UNITS
+        largest = LARGEST if quadratic.model.defaults.unit_scale else LARGEST_IN_ANY_UNITS
         return beta.clamp(1 / largest, min(largest, self.beta_ceiling))
 
 
@@ -94,38 +95,23 @@ def em_beta(old: Tensor, count: Tensor, gamma: Tensor, squares: Tensor) -> Tenso
     return count / (squares + gamma / old)
 
 
-def hyperparameters(quadratic: LocalQuadratic) -> Tensor:
-    """Return the alphas, the betas and then the likelihood's other parameters, as one vector."""
-    model = quadratic.model
-    others = model.betas.new_tensor([getattr(model.likelihood, name) for name in model.likelihood.tuned_parameters])
-    return torch.cat([model.alpha, model.betas, others])
+def chosen(model: Model, fixed: tuple[str, ...]) -> dict[str, Tensor]:
+    """Return the values of the model's hyperparameters that are not `fixed`."""
+    return {name: own.value for name, own in model.hyperparameters().items() if name not in fixed}
 
 
-def with_hyperparameters(quadratic: LocalQuadratic, values: Tensor, fixed: tuple[str, ...]) -> LocalQuadratic:
-    """Return the expansion at a vector like that of `hyperparameters`."""
-    likelihood = quadratic.model.likelihood
-    alpha, beta, others = values.split(
-        [len(quadratic.gamma), len(quadratic.model.betas), len(likelihood.tuned_parameters)]
-    )
-    quadratic = quadratic.at(alpha, beta if likelihood.has_beta and "beta" not in fixed else None)
-    if set(likelihood.tuned_parameters) <= set(fixed):
-        return quadratic
-    likelihood = quadratic.model.likelihood.with_hyperparameters(
-        dict(zip(likelihood.tuned_parameters, others.tolist()))
-    )
-    return quadratic.with_likelihood(likelihood, quadratic.curvature_scale)
-
-
-def log_change(old: LocalQuadratic, new: LocalQuadratic) -> Tensor:
-    return (hyperparameters(new) / hyperparameters(old)).log()
+def log_change(old: LocalQuadratic, new: LocalQuadratic) -> dict[str, Tensor]:
+    """Return the change in the logarithm of each hyperparameter."""
+    after = new.model.hyperparameters()
+    return {name: (after[name].value / own.value).log() for name, own in old.model.hyperparameters().items()}
 
 
 def largest_change(old: LocalQuadratic, new: LocalQuadratic) -> float:
     """Return the largest change of a log hyperparameter, apart from the alphas that are rising to infinity."""
     change = log_change(old, new)
-    alpha_change = change[: len(old.gamma)]
-    alpha_change[(old.gamma < FADING_GAMMA) & (alpha_change > 0)] = 0
-    return float(change.abs().max())
+    if "alpha" in change:
+        change["alpha"][(old.gamma < FADING_GAMMA) & (change["alpha"] > 0)] = 0
+    return float(torch.cat([*change.values(), old.gamma.new_zeros(1)]).abs().max())
 
 
 class FixedPointTest:

@@ -12,6 +12,7 @@ from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures.named import NamedPrecision
 from laplacebnn.curvature.truncation import TruncatedGaussian
 from laplacebnn.prediction.parameters import DerivedFunction, NamedValues, defined_draws, flattened, summarise_draws
+from laplacebnn.priors.product import as_product
 
 #: The step of a derived quantity's differences, in standard deviations.
 STEP = 1e-3
@@ -33,16 +34,19 @@ class NamedMarginal:
 
     def __init__(self, quadratic: LocalQuadratic, dof: float) -> None:
         precision = quadratic.precision
-        assert isinstance(precision, NamedPrecision) and quadratic.model.named_priors is not None
+        assert isinstance(precision, NamedPrecision) and quadratic.prior_expansion is not None
         self._model = quadratic.model
-        self._named = quadratic.model.named_priors
+        self._named = as_product(quadratic.model.weight_prior)
         self._gaussian = precision.named_gaussian
         self._dof = dof
         #: A square root [K, size] of the covariance of the values, to first order.
-        self._root = quadratic.named_expansion.tangent @ self._gaussian.root
+        self._root = quadratic.prior_expansion.tangent @ self._gaussian.root
+
+    def _by_name(self, entries: Tensor) -> NamedValues:
+        return self._model.function.with_constants(self._named.split(entries))
 
     def _named_values(self, points: Tensor) -> NamedValues:
-        return self._model.of_named_entries(self._named.laplace.constrain(points)[0])
+        return self._by_name(self._named.laplace.constrain(points)[0])
 
     def draws(self, count: int) -> NamedValues:
         """Return draws that are the same on every call."""
@@ -75,7 +79,7 @@ class NamedMarginal:
         # Between two bounds, no spread is wider than that of the uniform prior.
         std[coordinates.positions] = std[coordinates.positions].minimum((coordinates.high - coordinates.low) / 12**0.5)
         ends = coordinates.constrain(self._interval(level))[0].sort(0).values
-        names, columns = flattened(self._model.of_named_entries(torch.stack([estimate, std, *ends])))
+        names, columns = flattened(self._by_name(torch.stack([estimate, std, *ends])))
         columns = columns.cpu()
         is_free = torch.tensor([name in set(self._named.entry_names) for name in names], device="cpu")
         columns[1, ~is_free] = 0

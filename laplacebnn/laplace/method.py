@@ -15,11 +15,12 @@ from laplacebnn.curvature.types import as_curvature_type
 from laplacebnn.diagnostics.fit import check_hyperparameters, check_mode, check_sampled_rank, check_structure
 from laplacebnn.diagnostics.named import check_enough_points, check_named_parameters
 from laplacebnn.diagnostics.residuals import check_chi_square, check_residuals, gamma_share
-from laplacebnn.evidence.hyperparameters import Hyperparameters, learned_names
+from laplacebnn.evidence.hyperparameters import LearnedParameters, learned_names
 from laplacebnn.evidence.learning import LearningFit
 from laplacebnn.evidence.likelihood_step import names_without_formula
 from laplacebnn.evidence.loop import Evidence, Round, Step
-from laplacebnn.evidence.stages import EvidenceFit, tune_at_fixed_weights
+from laplacebnn.evidence.stages import tune_at_fixed_weights
+from laplacebnn.evidence.updates import chosen
 from laplacebnn.laplace.density import fit_density
 from laplacebnn.laplace.fit_info import FitInfo
 from laplacebnn.laplace.posterior import LaplacePosterior
@@ -92,40 +93,38 @@ class Laplace(Method):
                 raise ValueError('A Density has no layers or rows to give a structure. Use structure="full".')
             return fit_density(DensityLogJoint(model, data), search=self.optimizer is not None)
         names = [] if self.tune is None or self.optimizer is None else learned_names(model, self.tune.learn)
-        hyperparameters = Hyperparameters(model, names) if names else None
-        problem = read_problem(hyperparameters.model if hyperparameters else model, data)
+        learned = LearnedParameters(model, names) if names else None
+        problem = read_problem(learned.model if learned else model, data)
         given = as_structure(self.structure)
         choice = given.choose(problem, as_curvature_type(self.curvature), searches=self.optimizer is not None)
         if choice.structure is given:
-            return self.fit_problem(problem, hyperparameters, progress)
+            return self.fit_problem(problem, learned, progress)
         curvature = (
             self.curvature if choice.curvature_type is as_curvature_type(self.curvature) else choice.curvature_type
         )
         method = replace(self, structure=choice.structure.name, curvature=curvature)
-        posterior = method.fit_problem(problem, hyperparameters, progress)
+        posterior = method.fit_problem(problem, learned, progress)
         info = replace(posterior.info, reason=choice.reason)
         return LaplacePosterior(posterior.quadratic, method, info, posterior.provenance.problem)
 
-    def fit_problem(
-        self, problem: Problem, hyperparameters: Hyperparameters | None, progress: bool
-    ) -> LaplacePosterior:
+    def fit_problem(self, problem: Problem, learned: LearnedParameters | None, progress: bool) -> LaplacePosterior:
         structure = as_structure(self.structure)
         structure.check_model(problem.model)
         self._check_noise(problem)
         if self.optimizer is None:
             return self._fit_at_given_weights(problem, progress)
         if not structure.guides_a_search:
-            return self._fit_after_search(problem, hyperparameters, progress)
-        return self._fit_weights(problem, as_optimizer(self.optimizer, problem), hyperparameters, progress)
+            return self._fit_after_search(problem, learned, progress)
+        return self._fit_weights(problem, as_optimizer(self.optimizer, problem), learned, progress)
 
     def _fit_after_search(
-        self, problem: Problem, hyperparameters: Hyperparameters | None, progress: bool
+        self, problem: Problem, learned: LearnedParameters | None, progress: bool
     ) -> LaplacePosterior:
         """Find the weights, alpha and beta with the structure that "auto" takes, and then compute this one there."""
         self._operator(problem)  # refuses what is too large, before the search
         choice = as_structure("auto").choose(problem, as_curvature_type(self.curvature), searches=True)
         guide = replace(self, structure=choice.structure, curvature=choice.curvature_type, calibrate=False)
-        found = guide.fit_problem(problem, hyperparameters, progress)
+        found = guide.fit_problem(problem, learned, progress)
         problem = found.provenance.problem
         assert problem is not None
         quadratic = self._operator(problem).expand(found.model)
@@ -134,25 +133,20 @@ class Laplace(Method):
         return LaplacePosterior(quadratic, self, replace(found.info, calibration=calibration), problem)
 
     def _check_noise(self, problem: Problem) -> None:
-        """Check that a model with named parameters has a noise level, or enough points to estimate one."""
+        """Check that the model has a noise level, or enough points to estimate one."""
         model = problem.model
-        if model.named_priors is None:
-            return
-        chooses_beta = model.likelihood.has_beta and self.tune is not None and "beta" not in self.tune.fixed
-        if not problem.data.one_shot:
-            check_enough_points(model, problem.statistics(model.likelihood, model.weights), chooses_beta)
-        if has_default_beta(model.likelihood) and not chooses_beta and not model.groups:
+        chooses_beta = self.tune is not None and "beta" in chosen(model, self.tune.fixed)
+        check_enough_points(problem, chooses_beta)
+        if has_default_beta(model.likelihood) and not (chooses_beta or model.defaults.unit_scale):
             warn("beta is held at its default, which knows nothing of the targets' units. Give it, as Gaussian(beta).")
 
     def _fit_weights(
-        self, problem: Problem, optimizer: Optimizer, hyperparameters: Hyperparameters | None, progress: bool
+        self, problem: Problem, optimizer: Optimizer, learned: LearnedParameters | None, progress: bool
     ) -> LaplacePosterior:
         problem.data.require_second_pass("the search for w_MAP")
         self._operator(problem)  # refuses what is too large, before the rows are read
-        # A last layer's inputs cannot be cached while hyperparameters change them.
-        objective = Objective(
-            self._operator(problem.with_data(problem.data.cached()) if hyperparameters else problem.cached())
-        )
+        # A last layer's inputs cannot be cached while learned parameters change them.
+        objective = Objective(self._operator(problem.with_data(problem.data.cached()) if learned else problem.cached()))
         moments = DataMoments.of(objective.problem)
         if objective.problem.has_hidden_units:
             moments.check_scale()
@@ -164,13 +158,12 @@ class Laplace(Method):
                 tuned = True
             else:
                 moments.check_targets_vary(problem.model.likelihood)
-                arguments = (objective, optimizer, self.tune, moments, bar.update)
-                evidence_fit = LearningFit(hyperparameters, *arguments) if hyperparameters else EvidenceFit(*arguments)
-                mode, tuned = evidence_fit.run()
+                evidence_fit = LearningFit(objective, optimizer, self.tune, moments, bar.update)
+                mode, tuned = evidence_fit.learn(learned) if learned else evidence_fit.run()
                 history = evidence_fit.history
-                guarded = ("alpha", "beta") if hyperparameters and hyperparameters.guards_few_rows else ()
+                guarded = ("alpha", "beta") if learned and problem.model.defaults.start else ()
                 check_hyperparameters(mode.quadratic, tuned, self.tune.fixed + guarded)
-        check_mode(mode)
+        check_mode(mode, optimizer.advice)
         check_named_parameters(mode.quadratic, objective if mode.converged else None)
         info = FitInfo(tuple(history), tuned).after_search(optimizer, mode)
         return self._posterior(mode.quadratic, info, objective.problem)
@@ -192,7 +185,7 @@ class Laplace(Method):
         if self.tune is not None:
             quadratic, tuned, history = self.tune_expansion(quadratic, self.tune.fixed, problem)
             check_hyperparameters(quadratic, tuned, self.tune.fixed)
-        elif not (quadratic.curvature.is_full or quadratic.curvature.is_costly):
+        elif not quadratic.curvature.is_full:
             quadratic = quadratic.for_many_values()  # such a structure has its eigenvalues at hand
             history = (Round.of("mode", quadratic),)
         check_named_parameters(quadratic, None)
@@ -224,7 +217,8 @@ class Laplace(Method):
 
     def calibration(self, quadratic: LocalQuadratic, problem: Problem) -> Calibration:
         """Return the temperature, if any, of a posterior whose alpha the evidence has chosen."""
-        if not (self.calibrate and quadratic.model.likelihood.is_classification and quadratic.model.groups):
+        model = quadratic.model
+        if not (self.calibrate and model.likelihood.is_classification and "confidence" in model.defaults.checks):
             return UNCALIBRATED
         # At a true mode with the whole curvature, some loss of confidence is MacKay's moderation and is right.
         is_textbook = self.optimizer is not None and quadratic.curvature.is_full

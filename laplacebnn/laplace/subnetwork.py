@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from laplacebnn.curvature.operator import CurvatureOperator
-from laplacebnn.curvature.structures.auto import MOST_DIRECTIONS
-from laplacebnn.curvature.structures.diag import Diagonal
-from laplacebnn.curvature.types import GGN, SampledFisher
+from laplacebnn.curvature.structures.auto import diagonal_operator
+from laplacebnn.curvature.types import SampledFisher
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.model.model import Model
 
@@ -19,8 +17,7 @@ def with_subnetwork_chosen(model: Model, data: Any, progress: bool) -> Model:
     problem.data.require_second_pass("choosing the most uncertain weights")
     problem.data.progress = progress
     model = problem.model
-    many_outputs = problem.example_output[0].numel() > MOST_DIRECTIONS and len(model.betas) == 1
-    quadratic = CurvatureOperator(problem, SampledFisher() if many_outputs else GGN(), Diagonal()).expand(model)
+    quadratic = diagonal_operator(problem, SampledFisher.samples).expand(model)
     quadratic.statistics.check_finite()
     order = quadratic.precision.variances().argsort(descending=True, stable=True)
-    return model.without_pending_subset().restrict(order[: subset.n])
+    return model.changed(pending_subset=None).restrict(order[: subset.n])

@@ -1,4 +1,4 @@
-"""The log joint of a perceptron's hidden layers, with a linear output layer under Gaussian noise integrated out.
+"""The log joint of a plain network's hidden layers, with a linear output layer under Gaussian noise integrated out.
 
 The output layer's weights are the stiffest directions of the posterior, and they absorb most of what a small change
 in the hidden units does to the outputs. Without them, HMC can take far longer steps.
@@ -16,7 +16,8 @@ from laplacebnn.data.inputs import Inputs
 from laplacebnn.likelihoods.gaussian import Gaussian
 from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.model.network_log_joint import NetworkLogJoint
-from laplacebnn.networks.perceptron import ForwardPass, Perceptron
+from laplacebnn.networks.fastest import FastestPass
+from laplacebnn.networks.passes import LayeredPass
 
 #: Beyond this many units under the output layer, the factorisation in each step costs more than it gains.
 MOST_FEATURES = 256
@@ -27,10 +28,10 @@ class CollapsedLogJoint(LogJoint):
 
     nonlinear = True
 
-    def __init__(self, whole: NetworkLogJoint, perceptron: Perceptron, head: nn.Linear, x: Inputs, y: Tensor) -> None:
+    def __init__(self, whole: NetworkLogJoint, passes: FastestPass, head: nn.Linear, x: Inputs, y: Tensor) -> None:
         self.model = whole.model
         self.problem = whole.problem
-        self._perceptron = perceptron
+        self._passes = passes
         self._x = x
         self._y = y.double()
         self._outputs = head.out_features
@@ -47,15 +48,20 @@ class CollapsedLogJoint(LogJoint):
     @classmethod
     def of(cls, whole: LogJoint) -> "CollapsedLogJoint | None":
         """Return the collapsed form of a log joint, or None if it has none."""
-        if type(whole) is not NetworkLogJoint or not whole.nonlinear:
+        if type(whole) is not NetworkLogJoint or not (whole.nonlinear and whole.has_gaussian_prior):
             return None
         model = whole.model
         problem = whole.problem
         batch = problem.data.full_batch
-        if problem.perceptron is None or batch is None or batch.y.options:
+        forward = problem.passes.written_out(whole.start, problem.example_batch.x)
+        if forward is None or batch is None or batch.y.options:
             return None
-        head = problem.perceptron.layers[-1].module
-        if type(model.likelihood) is not Gaussian or len(model.betas) > 1 or model.offset(0 * whole.start).any():
+        head, _ = forward.last_layer()
+        if (
+            type(model.likelihood) is not Gaussian
+            or len(model.betas) > 1
+            or model.weight_prior.offset(0 * whole.start).any()
+        ):
             return None
         if not isinstance(head, nn.Linear) or head.in_features > MOST_FEATURES:
             return None
@@ -63,14 +69,15 @@ class CollapsedLogJoint(LogJoint):
         if is_free != [((head, "weight"),), ((head, "bias"),)]:
             return None
         return (
-            cls(whole, problem.perceptron, head, batch.x, batch.y.values)
+            cls(whole, problem.passes, head, batch.x, batch.y.values)
             if len(batch.y) <= batch_rows(problem.row_numel, model.device)
             else None
         )
 
-    def _regress(self, points: Tensor) -> tuple[ForwardPass, Tensor, Tensor, Tensor]:
+    def _regress(self, points: Tensor) -> tuple[LayeredPass, Tensor, Tensor, Tensor]:
         """Return the pass, its features [S, H + 1, n], and the output layer's Cholesky factor and mean."""
-        forward = self._perceptron(functional.pad(points, (0, self.model.dim - self._size)), self._x)
+        forward = self._passes.written_out(functional.pad(points, (0, self.model.dim - self._size)), self._x)
+        assert forward is not None
         features = functional.pad(forward.last_layer()[1].mT.double(), (0, 0, 0, 1), value=1.0)
         precision = torch.baddbmm(self._head_alpha.diag(), features, features.mT, alpha=self._beta)
         lower, _ = torch.linalg.cholesky_ex(precision)  # it fails only on a path that has diverged, and is rejected

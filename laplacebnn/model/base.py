@@ -1,6 +1,7 @@
 """What the inference methods need of a `Model` or a `Density`, so that they need not tell the two apart."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from laplacebnn.core.posterior import Immutable
 from laplacebnn.core.saving.serialize import Stateful
-from laplacebnn.priors.support import Range
+from laplacebnn.priors.gaussian import WeightPrior
+from laplacebnn.priors.support import Range, Support
 
 
 class BaseModel(Immutable, Stateful):
@@ -20,6 +22,8 @@ class BaseModel(Immutable, Stateful):
 
     #: Whether a posterior of this model can predict targets from inputs.
     has_predictive: bool
+    #: The map between points and values.
+    space: Support | WeightPrior
     #: Whether a posterior's summary lists parameters by name.
     has_named_parameters = False
     #: Whether the user's own functions of those take numpy arrays.
@@ -50,21 +54,22 @@ class BaseModel(Immutable, Stateful):
     @property
     def unconstrained_dim(self) -> int:
         """The length of a point. It is less than `dim` on a simplex."""
-        return self.dim
+        return self.space.size
 
     @property
     def discrete_ranges(self) -> list[Range]:
         """The range of each discrete coordinate. These come last in a point."""
-        return []
+        return list(self.space.ranges)
 
     @property
     def is_unconstrained(self) -> bool:
         """Whether points and values are the same, so that `constrain` changes nothing."""
-        return True
+        return self.space.is_unconstrained
 
     def has_same_points(self, other: "BaseModel") -> bool:
         """Return whether a point is known to stand for the same value in `other` as in this model."""
-        return other.is_unconstrained
+        # A Laplace posterior's covariance is that of the weights, whatever their ranges.
+        return self.is_unconstrained and other.is_unconstrained
 
     def by_name(self, vector: Tensor) -> Any:
         """Split vectors [..., P] by the names of the unknowns. Where they have no names, return the vectors."""
@@ -76,9 +81,15 @@ class BaseModel(Immutable, Stateful):
         """The name of each entry of a vector of values."""
 
     @property
+    def point_order(self) -> Sequence[int]:
+        """The index of the value that each entry of a point stands for."""
+        return self.space.order[: self.space.size]
+
+    @property
     def point_names(self) -> list[str]:
         """The name of the value that each entry of a point stands for."""
-        return self.entry_names
+        names = self.entry_names
+        return [names[index] for index in self.point_order]
 
     @abstractmethod
     def named_values(self, values: Tensor) -> dict[str, Tensor]:
@@ -86,11 +97,11 @@ class BaseModel(Immutable, Stateful):
 
     def constrain(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Return the values [S, dim] of points [S, unconstrained_dim], and the map's log determinant [S]."""
-        return points, points.new_zeros(len(points))
+        return self.space.constrain(points)
 
     def unconstrain(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """Return the points of values [S, dim], and whether each value [S] is inside the support."""
-        return values, torch.ones(len(values), dtype=torch.bool, device=values.device)
+        return self.space.unconstrain(values)
 
     def can_be_saved(self) -> bool:
         return False

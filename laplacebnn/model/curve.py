@@ -15,12 +15,8 @@ from laplacebnn.core.runtime import differentiable
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.model.model import Model
 from laplacebnn.networks.formula import Formula, check_argument_names
-from laplacebnn.priors.distributions import typical_values
-from laplacebnn.priors.named import Bounded, NamedPrior, check_prior_type
+from laplacebnn.priors.named import Bounded, check_prior_type, starting_inside
 from laplacebnn.priors.prior import Prior
-
-#: A start on an end of its prior's range moves inside by this share of the way to a typical value.
-NUDGE = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +87,7 @@ def curve(
             raise ValueError(f"The start of {name!r} must be finite numbers, but it is {parameter.start!r}.")
         if not parameter.fixed:
             priors[name] = _with_bounds(name, parameter, start.shape)
-            start = _off_the_ends(start, NamedPrior(name, priors[name], start.shape, start.device))
+            start = starting_inside(name, priors[name], start)
         tensors[name] = nn.Parameter(start, requires_grad=not parameter.fixed)
     if not priors:
         raise ValueError("The curve has no parameter that is not fixed, so there is nothing to infer.")
@@ -122,14 +118,3 @@ def _with_bounds(name: str, parameter: Parameter, shape: torch.Size) -> Any:
     if not (low < high).all():
         raise ValueError(f"The bounds of {name!r} must have low below high, but they are {parameter.bounds!r}.")
     return Bounded(parameter.prior, low.clone(), high.clone())
-
-
-def _off_the_ends(start: Tensor, prior: NamedPrior) -> Tensor:
-    """Move a start just inside the range of a distribution that has a density at that end, as `HalfNormal` has at 0."""
-    on_an_end = (start == prior.low) | (start == prior.high)
-    if prior.distribution is None or not on_an_end.any():
-        return start
-    if not (prior.log_prob(start.reshape(1, -1)) > -math.inf or (prior.high - prior.low).isfinite().all()):
-        return start
-    typical = (typical_values(prior.distribution) - start).abs().median().minimum(prior.high - prior.low)
-    return start + NUDGE * typical * on_an_end * torch.where(start == prior.low, 1, -1)

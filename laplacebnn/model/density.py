@@ -12,7 +12,7 @@ from laplacebnn.core.random import redirected_if_random, seeded
 from laplacebnn.core.saving.serialize import PickleOnly, State, UserCode, user_object
 from laplacebnn.data.inputs import as_tensor, check_finite
 from laplacebnn.model.base import BaseModel
-from laplacebnn.priors.support import Range, Support
+from laplacebnn.priors.support import Support
 
 #: A file holds the log density at these offsets from the start, to recognise the density that is passed back.
 _CHECK_OFFSETS = (0.0, 0.15, 0.3)
@@ -43,6 +43,7 @@ class Density(BaseModel):
 
     kind = "density"
     has_predictive = False
+    space: Support
     _names: tuple[str, ...] | None = None
 
     def __init__(
@@ -100,18 +101,6 @@ class Density(BaseModel):
         return f"a density in {self.dim} dimensions"
 
     @property
-    def unconstrained_dim(self) -> int:
-        return self.space.size
-
-    @property
-    def discrete_ranges(self) -> list[Range]:
-        return self.space.ranges
-
-    @property
-    def is_unconstrained(self) -> bool:
-        return self.space.is_unconstrained
-
-    @property
     def starts(self) -> Tensor:
         """The starting points [n, unconstrained_dim]."""
         return self._starts.clone()
@@ -124,10 +113,6 @@ class Density(BaseModel):
     @property
     def entry_names(self) -> list[str]:
         return list(self.names)
-
-    @property
-    def point_names(self) -> list[str]:
-        return [self.names[coordinate] for coordinate in self.space.order[: self.space.size]]
 
     @property
     def has_named_parameters(self) -> bool:  # type: ignore[override]
@@ -148,12 +133,6 @@ class Density(BaseModel):
 
     def has_same_points(self, other: BaseModel) -> bool:
         return isinstance(other, Density) and other.space is self.space
-
-    def constrain(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        return self.space.constrain(points)
-
-    def unconstrain(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        return self.space.unconstrain(values)
 
     def copies_on(self, device: torch.device) -> dict[int, Any]:
         """Share the user's function with the copy. The function must itself accept points on `device`."""
@@ -211,10 +190,10 @@ class Density(BaseModel):
         """Rebuild a pickled density. For a file, check and return the density that was passed to `load`."""
         if "arguments" in state:
             density = Density(dim=state["dim"], **state["arguments"])
-            density._starts = state["starts"]
+            vars(density)["_starts"] = state["starts"]
             return density
         density = user_object(state, user_code, "density", "the lb.Density that was fitted")
-        if not (isinstance(density, Density) and density._matches(state)):
+        if not (isinstance(density, Density) and density.matches(state)):
             raise ValueError(f"density= is not the lb.Density in {state['dim']} dimensions that was fitted.")
         return density
 
@@ -224,7 +203,7 @@ class Density(BaseModel):
         with seeded(0, self.device):
             return self.unconstrained_log_prob(points)
 
-    def _matches(self, state: State) -> bool:
+    def matches(self, state: State) -> bool:
         """Return whether this density has the saved sizes and, up to rounding, the saved values."""
         points = state["points"]
         if self.dim != state["dim"] or self.unconstrained_dim != points.shape[1]:

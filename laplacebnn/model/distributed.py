@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from laplacebnn.core.checks import differ
+from laplacebnn.core.devices import copy_to_device
 from laplacebnn.core.errors import warn
 from laplacebnn.core.random import cpu_generator, seeded
 from laplacebnn.core.saving.serialize import crc32
@@ -30,7 +31,7 @@ def read_problem(model: Model, source: Any) -> Problem:
     if not isinstance(source, Shard):
         return Problem(model, source)
     local_source = as_loader(source.data, is_shard=True)
-    communicator = source._communicator
+    communicator = source.communicator
     with communicator.propagate_errors():
         return _sharded_problem(_common_model(model, communicator), local_source, communicator)
 
@@ -55,7 +56,7 @@ def _model_facts(model: Model) -> dict[str, Any]:
     network = model.function
     module = network.module
     tensors = (*module.named_parameters(), *module.named_buffers())
-    negated_prior_mean = model.offset(torch.zeros_like(model.weights))
+    negated_prior_mean = model.weight_prior.offset(torch.zeros_like(model.weights))
     return {
         "network's layers": [(name, value.shape, value.dtype) for name, value in tensors],
         "kind of device": network.device.type,
@@ -65,7 +66,7 @@ def _model_facts(model: Model) -> dict[str, Any]:
         "weights": crc32(model.weights, *module.parameters()),
         "likelihood": (type(model.likelihood).__name__, model.likelihood.hyperparameters()),
         "prior": (model.groups, crc32(model.prior_precision, negated_prior_mean)),
-        "named priors": model.named_priors and float(model.named_priors.error(model.weights)),
+        "named priors": float(model.weight_prior.value_and_grad(model.weights.double())[0]),
     }
 
 
@@ -76,7 +77,10 @@ def _common_model(model: Model, communicator: Communicator) -> Model:
     if all(communicator.all_gather(model.replicated)):
         # DistributedDataParallel would broadcast rank 0's buffers, such as BatchNorm's, at its next call. Do the same.
         buffers_by_rank = communicator.all_gather(buffers if communicator.rank == 0 else None)
-        return model.with_buffers(buffers_by_rank[0])
+        model = copy_to_device(model, model.device, model.copies_on(model.device)) if buffers else model
+        for own, given in zip(model.function.module.buffers(), buffers_by_rank[0]):
+            own.copy_(given)
+        return model
     _check_same_facts(communicator, {"network's buffers": crc32(*buffers)})
     return model
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from laplacebnn.core.random import seeded
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.model.constrained_log_joint import ConstrainedLogJoint
 from laplacebnn.model.data_checks import DataMoments
 from laplacebnn.model.density import Density
 from laplacebnn.model.density_log_joint import DensityLogJoint
@@ -20,9 +19,8 @@ def make_log_joint(model: Model | Density, data: Any, batch_size: int | None = N
     """Return the log joint of a model. `data` is what `fit` takes, or the `Problem` of an earlier fit."""
     if isinstance(model, Density):
         return DensityLogJoint(model, data)
-    kind = NetworkLogJoint if model.named_priors is None else ConstrainedLogJoint
     if isinstance(data, Problem):
-        return kind(model, data, batch_size)
+        return NetworkLogJoint(model, data, batch_size)
     # A loader draws from the generator, which must not make the fit differ from one on the same rows as tensors.
     with seeded(0, model.device):
         problem = read_problem(model, data)
@@ -30,4 +28,4 @@ def make_log_joint(model: Model | Density, data: Any, batch_size: int | None = N
         problem = problem.cached()
         if problem.has_hidden_units:
             DataMoments.of(problem).check_scale()
-        return kind(problem.model, problem, batch_size)
+        return NetworkLogJoint(problem.model, problem, batch_size)

@@ -2,26 +2,23 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from laplacebnn.core.checks import differ, nearby
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.data.batch import Batch
-from laplacebnn.data.targets import Targets
-from laplacebnn.likelihoods.general.reading import check_shapes
 from laplacebnn.likelihoods.general.reestimation import StencilStep, beta_ceiling, sigma_sums
 from laplacebnn.likelihoods.general.statistics import LossStatistics
-from laplacebnn.likelihoods.general.terms import terms_of
+from laplacebnn.likelihoods.general.terms import Terms, terms_of
 from laplacebnn.likelihoods.noise import as_noise
 from laplacebnn.model.log_joint import LogJoint, chains_within
 from laplacebnn.model.model import Model
+from laplacebnn.model.noise_integral import Integral, beta_integral
 from laplacebnn.model.problem import Problem
 from laplacebnn.networks.batched import BatchedNetwork
-from laplacebnn.networks.perceptron import ForwardPass
 
 #: The numbers in the activations of a default minibatch, below which a step costs little more than its overhead.
 STEP_NUMEL = 2**14
@@ -40,18 +37,22 @@ _BatchTerm = Callable[[Tensor, Batch], list[Tensor]]
 
 
 class NetworkLogJoint(LogJoint):
-    """ln p(y | w) + ln p(w) of a `Model` on its training rows."""
+    """ln p(y | w) + ln p(w) of a `Model` on its training rows, over the points of its prior.
+
+    Where the model has a `noise_dof`, beta is integrated out.
+    """
 
     problem: Problem
-    has_gaussian_prior = True
 
     @differentiable()
     def __init__(self, model: Model, problem: Problem, batch_size: int | None = None) -> None:
         self.model = model
         self.problem = problem
-        self.start = model.weights
+        self._prior = model.weight_prior
+        self.has_gaussian_prior = self._prior.is_diagonal
+        self.start = self._prior.starting_point(model.weights)
         self.nonlinear = problem.has_hidden_units
-        self._network = BatchedNetwork(problem.network, self.start, problem.example_batch.x, problem.row_numel)
+        self._network = BatchedNetwork(problem.network, model.weights, problem.example_batch.x, problem.row_numel)
         if batch_size is None:
             batch_size = max(MIN_BATCH_ROWS, STEP_NUMEL // problem.row_numel)
         if problem.network.rows_interact:
@@ -62,51 +63,64 @@ class NetworkLogJoint(LogJoint):
         self.cheap_points = 2 * STEP_NUMEL // self.activation_numel
         if self._network.is_batched:
             self.free_chains = chains_within(FREE_NUMEL / (problem.data.rows * problem.row_numel))
-        self._alpha = model.prior_precision.to(self.start)
         self._minibatches = problem.data.minibatches(rows)
+
+        self._beta_integral: Integral | None = None
+        if model.noise_dof < math.inf:
+            statistics = problem.statistics(model.likelihood, model.weights)
+            self._beta_integral = beta_integral(model, statistics, has_minibatches=self.n_batches > 1)
+            if self._beta_integral is None:
+                self.model = model.changed(noise_dof=math.inf)
 
     @torch.no_grad()
     def log_prob(self, points: Tensor, *, minibatch: bool = False) -> Tensor:
-        return self.log_likelihood(points, minibatch=minibatch) + self._prior_value_and_grad(points)[0]
+        def term(weights: Tensor, batch: Batch) -> list[Tensor]:
+            output = self._network(weights, batch.x)
+            return [_sum_by_point(self._terms(output, batch), output)]
 
-    @torch.no_grad()
-    def log_likelihood(self, weights: Tensor, *, minibatch: bool = False) -> Tensor:
-        """Return ln p(y | w) [S] at weights [S, P]."""
-
-        def term(chunk: Tensor, batch: Batch) -> list[Tensor]:
-            return [self._log_likelihood(chunk, batch)]
-
-        chunks = weights.to(self.start).split(MAX_STACKED_POINTS)
-        return torch.cat([self._sum_over_rows(term, chunk, minibatch)[0] for chunk in chunks])
+        prior = self._prior.at(points.to(self.start))
+        chunks = prior.weights.split(MAX_STACKED_POINTS)
+        log_likelihood = torch.cat([self._sum_over_rows(term, chunk, minibatch)[0] for chunk in chunks])
+        if self._beta_integral is not None:
+            log_likelihood, _ = self._beta_integral(log_likelihood)
+        return log_likelihood + prior.log_prob()
 
     def value_and_grad(self, points: Tensor, *, minibatch: bool = False) -> tuple[Tensor, Tensor]:
-        log_likelihood, gradient = self.likelihood_value_and_grad(points, minibatch=minibatch)
-        log_prior, prior_gradient = self._prior_value_and_grad(points.detach())
-        return log_likelihood + log_prior, gradient.add_(prior_gradient)
+        prior = self._prior.at(points)
+        log_likelihood, gradient = self.likelihood_value_and_grad(prior.weights, minibatch=minibatch)
+        if self._beta_integral is not None:
+            log_likelihood, factor = self._beta_integral(log_likelihood)
+            gradient = gradient * factor[:, None]
+        return log_likelihood + prior.log_prob(), prior.pull_back(gradient)
 
     def grad(self, points: Tensor) -> Tensor:
-        (gradient,) = self._sum_over_rows(self._batch_grad, points, minibatch=False)
-        return gradient.addcmul_(self.model.offset(points.detach()), self._alpha, value=-1)
+        if self._beta_integral is not None:
+            return self.value_and_grad(points)[1]
+        prior = self._prior.at(points)
+        (gradient,) = self._sum_over_rows(partial(self._batch_grad, with_value=False), prior.weights, minibatch=False)
+        return prior.pull_back(gradient)
 
     def likelihood_value_and_grad(self, points: Tensor, *, minibatch: bool = False) -> tuple[Tensor, Tensor]:
-        value, gradient = self._sum_over_rows(self._batch_value_and_grad, points, minibatch)
+        gradient, value = self._sum_over_rows(self._batch_grad, points.detach(), minibatch)
         return value, gradient
 
     def kl_to_prior(self, mean: Tensor, variances: Tensor, half_log_det: Tensor) -> Tensor:
         precision = self.model.prior_precision
-        offset = self.model.offset(mean)
+        offset = self._prior.offset(mean)
         expected_squares = (torch.addcmul(variances, offset, offset) * precision).sum()
         return 0.5 * expected_squares - half_log_det - 0.5 * (len(precision) + precision.log().sum())
 
     def fit_beta(self, points: Tensor) -> None:
         likelihood = self.model.likelihood
-        first, *rest = (self.problem.statistics(likelihood, point) for point in points.detach())
+        self._beta_integral = None
+        weights, _ = self._prior.constrain(points.detach())
+        first, *rest = (self.problem.statistics(likelihood, vector) for vector in weights)
         statistics = sum(rest, first)
         if statistics.hold_at_any_beta:
             self.model = self.model.replace(beta=as_noise(likelihood).best_betas(statistics))
             return
         for _ in range(NEWTON_STEPS):
-            self.model = self.model.replace(beta=self._newton_step_on_beta(points.detach()))
+            self.model = self.model.replace(beta=self._newton_step_on_beta(weights))
 
     @torch.no_grad()
     def _newton_step_on_beta(self, points: Tensor) -> Tensor:
@@ -124,11 +138,12 @@ class NetworkLogJoint(LogJoint):
     @torch.no_grad()
     def monitored(self, points: Tensor) -> Tensor:
         """With hidden units, return some outputs on training rows, since symmetric copies of a network share them."""
+        weights, _ = self._prior.constrain(points)
         if not self.nonlinear:
-            return points
-        outputs = self._network(points, self.problem.data.example_rows(MONITORED_ROWS).x).flatten(1)
+            return weights
+        outputs = self._network(weights, self.problem.data.example_rows(MONITORED_ROWS).x).flatten(1)
         stride = max(1, outputs.shape[1] // MONITORED_OUTPUTS)
-        return outputs[:, ::stride]
+        return torch.cat([outputs[:, ::stride], weights[:, self._prior.precision == 0]], 1)
 
     @torch.no_grad()
     def predictive_fit(self, points: Tensor) -> tuple[Tensor, LossStatistics]:
@@ -137,7 +152,13 @@ class NetworkLogJoint(LogJoint):
 
         def term(batch: Batch) -> list[Any]:
             output = self._network(points, batch.x)
-            by_row = self._log_likelihood_by_row(output, batch.y.unweighted()).double().logsumexp(0)
+            by_row = (
+                self._terms(output, batch._replace(y=batch.y.unweighted()))
+                .log_prob(output.flatten(0, 1))
+                .view(len(output), -1)
+                .double()
+                .logsumexp(0)
+            )
             error = -(by_row - math.log(len(points))) @ batch.y.row_weights.double()
             return [error, terms_of(likelihood, batch.y).statistics(output.mean(0))]
 
@@ -150,74 +171,23 @@ class NetworkLogJoint(LogJoint):
             return self.problem.data.estimate(lambda batch: term(points, batch), self._minibatches)
         return self.problem.sum(lambda batch: term(points, batch), copies=min(len(points), MAX_STACKED_POINTS))
 
-    def _log_likelihood(self, points: Tensor, batch: Batch) -> Tensor:
-        """Return ln p(y | w) [S] of one batch."""
-        return self._log_likelihood_by_row(self._network(points, batch.x), batch.y).sum(1, dtype=torch.float64)
+    def _terms(self, output: Tensor, batch: Batch) -> Terms:
+        """Return the terms of a batch's outputs [S, n, ...] at S points, which they take flattened to [S n, ...]."""
+        self.problem.check_output(self.model.likelihood, output[0], batch)
+        return terms_of(self.model.likelihood, batch.y.repeated(len(output)))
 
-    def _log_likelihood_by_row(self, output: Tensor, y: Targets) -> Tensor:
-        """Return ln p(y | output) [S, n], given the outputs [S, n, ...] at S points."""
-        likelihood = self.model.likelihood
-        if len(y.shape) > 2 or output.ndim > 3:  # only then can the shapes differ from the example batch's
-            check_shapes(likelihood, output[0], y.values)
-        return terms_of(likelihood, y.repeated(len(output))).log_prob(output.flatten(0, 1)).view(len(output), -1)
+    def _batch_grad(self, weights: Tensor, batch: Batch, with_value: bool = True) -> list[Tensor]:
+        """Return the gradient [S, P] of one batch's ln p(y | w), and then its value [S]."""
+        if len(weights) == 1 and self.problem.passes.is_written_out:  # in fewer operations, for VI's one draw
+            if not with_value:
+                return [self.problem.grad(self.model.likelihood, weights[0], batch)[None]]
+            value, gradient = self.problem.value_and_grad(self.model.likelihood, weights[0], batch)
+            return [gradient[None], value[None]]
+        output, vjp = self._network.linearise(weights, batch.x)
+        terms = self._terms(output, batch)
+        gradient = vjp(terms.score(output.flatten(0, 1)).view(output.shape))
+        return [gradient, _sum_by_point(terms, output)] if with_value else [gradient]
 
-    def _batch_grad(self, points: Tensor, batch: Batch) -> list[Tensor]:
-        if len(points) == 1:
-            return [self.problem.grad(self.model.likelihood, points[0], batch).unsqueeze(0)]
-        if forward := self.problem.forward_pass(points, batch):
-            return [self._backpropagate(forward, batch)]
-        return self._autograd_value_and_grad(points, batch)[1:]
 
-    def _batch_value_and_grad(self, points: Tensor, batch: Batch) -> list[Tensor]:
-        if len(points) == 1:
-            return [part.unsqueeze(0) for part in self.problem.value_and_grad(self.model.likelihood, points[0], batch)]
-        if forward := self.problem.forward_pass(points, batch):
-            values = self._log_likelihood_by_row(forward.output, batch.y).sum(1, dtype=torch.float64)
-            return [values, self._backpropagate(forward, batch)]
-        return self._autograd_value_and_grad(points, batch)
-
-    def _backpropagate(self, forward: ForwardPass, batch: Batch) -> Tensor:
-        output = forward.output
-        scores = terms_of(self.model.likelihood, batch.y.repeated(len(output))).score(output.flatten(0, 1))
-        return forward.vjp(scores.view(output.shape))
-
-    def _stacked_value_and_grad(self, points: Tensor, batch: Batch) -> list[Tensor]:
-        points = points.detach().requires_grad_()
-        values = self._log_likelihood(points, batch)
-        (gradient,) = torch.autograd.grad(values.sum(), points)
-        return [values.detach(), gradient]
-
-    def _looped_value_and_grad(self, points: Tensor, batch: Batch) -> list[Tensor]:
-        values, gradients = zip(*(self.problem.value_and_grad(self.model.likelihood, point, batch) for point in points))
-        return [torch.stack(values), torch.stack(gradients)]
-
-    @cached_property
-    def _autograd_value_and_grad(self) -> _BatchTerm:
-        """The stacked gradient if it is right on the example batch, or else the slower loop over points.
-
-        It is wrong, for one, where a checkpointed block reads its weights again in the backward pass.
-        """
-        weights = self.model.weights
-        points = torch.stack([weights, 0.9 * weights, 0.8 * weights + 0.01])
-        if self.problem.network.is_formula:
-            points = nearby(weights)
-        _, expected = self._looped_value_and_grad(points, self.problem.example_batch)
-        try:
-            _, found = self._stacked_value_and_grad(points, self.problem.example_batch)
-        except RuntimeError:
-            return self._looped_value_and_grad
-        return (
-            self._looped_value_and_grad
-            if differ(expected.nan_to_num(0, 0, 0), found.nan_to_num(0, 0, 0))
-            else self._stacked_value_and_grad
-        )
-
-    def _prior_value_and_grad(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        offset = self.model.offset(points)
-        gradient = offset * -self.model.prior_precision
-        return (gradient * offset).sum(1) / 2 + self._log_prior_at_mean, gradient
-
-    @cached_property
-    def _log_prior_at_mean(self) -> Tensor:
-        precision = self.model.prior_precision
-        return (precision[precision > 0] / (2 * math.pi)).log().sum() / 2
+def _sum_by_point(terms: Terms, output: Tensor) -> Tensor:
+    return terms.log_prob(output.flatten(0, 1)).view(len(output), -1).sum(1, dtype=torch.float64)

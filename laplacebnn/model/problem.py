@@ -21,12 +21,14 @@ from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.reading import check_curvature, check_has_noise, check_shapes, read_targets
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.general.terms import terms_of
+from laplacebnn.model.binding import bound, for_inputs, with_last_layer_confirmed
 from laplacebnn.model.model import Model
+from laplacebnn.networks.fastest import FastestPass
 from laplacebnn.networks.inspection.independence import check_rows_independent, sample_size
 from laplacebnn.networks.inspection.next_token import check_labels_shifted
 from laplacebnn.networks.inspection.tracing import InputCast, example_rows, find_input_cast, trace_network
 from laplacebnn.networks.last_layer import example_features, features
-from laplacebnn.networks.perceptron import ForwardPass, Perceptron
+from laplacebnn.networks.passes import Pass
 
 FEW_ROWS = 4096
 
@@ -77,8 +79,6 @@ class Problem:
     example_output : Tensor
         The network's output on them, at the starting weights.
     network_info : NetworkInfo
-    perceptron : Perceptron or None
-        The fast path, if the network has one.
     """
 
     def __init__(self, model: Model, source: Any, columns: tuple[str, ...] | None = None) -> None:
@@ -86,12 +86,12 @@ class Problem:
         data.columns = data.columns or columns
         check_columns(model, data.columns)
 
-        model = model.for_inputs(data.first.x, data.columns)
+        model = for_inputs(model, data.first.x, data.columns)
         whole = data.keeps_batches = model.function.rows_interact
         cast, output = find_input_cast(model.function, model.weights, data.first.x)
         example_inputs = cast(example_rows(data.first.x, whole))
-        model = model.with_last_layer_confirmed(example_inputs)
-        model = model.bind(model.likelihood.bind(output, data.first.y.values), data.columns, example_inputs)
+        model = with_last_layer_confirmed(model, example_inputs)
+        model = bound(model, model.likelihood.bind(output, data.first.y.values), data.columns, example_inputs)
         if model.function.class_dim != -1:
             output = model.function(model.weights, example_inputs)
         data.prepare = _PrepareBatch(cast, model.likelihood, output, data.columns)
@@ -107,7 +107,7 @@ class Problem:
         check_shapes(model.likelihood, output, self.example_batch.y.values)
         check_curvature(model.likelihood, output, self.example_batch.y.values)
         self.network_info = trace_network(model.function, model.weights, self.example_batch.x)
-        if not (whole or model.function.is_formula):
+        if not whole:
             sample = data.example_rows(sample_size(model.function, self.row_numel))
             check_rows_independent(model.function, model.weights, sample.x)
             check_labels_shifted(model.function, model.weights, model.likelihood, sample)
@@ -155,7 +155,7 @@ class Problem:
             return None
         problem = self.with_data(data)
         problem.example_batch = Batch(example, self.example_batch.y)
-        for outdated in ("perceptron", "row_numel"):
+        for outdated in ("passes", "row_numel"):
             vars(problem).pop(outdated, None)
         problem.network_info = replace(self.network_info, row_numel=2 * self.example_output[0].numel())
         return problem
@@ -163,7 +163,9 @@ class Problem:
     @cached_property
     def linear(self) -> bool:
         """Whether the outputs are linear in the free weights, as a second difference along one direction shows."""
-        if not self.model.groups:  # a step could leave a parameter's range, and nothing depends on the answer
+        if (
+            not self.model.defaults.may_have_hidden_units
+        ):  # a step could leave a parameter's range, and nothing depends on the answer
             return False
         weights = self.model.weights
         step = fixed_noise(weights, len(weights))
@@ -176,20 +178,12 @@ class Problem:
 
     @property
     def has_hidden_units(self) -> bool:
-        """Whether this is a nonlinear network, with its symmetries and many modes, and not a formula."""
-        return bool(self.model.groups) and not self.linear
+        """Whether this is a nonlinear network, with its symmetries and many modes."""
+        return self.model.defaults.may_have_hidden_units and not self.linear
 
     @cached_property
-    def perceptron(self) -> Perceptron | None:
-        return Perceptron.of(self.network, self.model.weights, self.example_batch.x)
-
-    def forward_pass(self, weights: Tensor, batch: Batch) -> ForwardPass | None:
-        """Run the batch by the fast path, or return None if there is none for it."""
-        if self.perceptron is None or not self.perceptron.accepts(batch.x):
-            return None
-        if batch.y.shape[1:] != self.example_batch.y.shape[1:]:  # the general path refuses these by name
-            return None
-        return self.perceptron(weights.detach() if weights.requires_grad else weights, batch.x)
+    def passes(self) -> FastestPass:
+        return FastestPass(self.network, self.model.weights, self.example_batch.x)
 
     @cached_property
     def row_numel(self) -> int:
@@ -231,11 +225,16 @@ class Problem:
         with torch.no_grad():
             return batch, torch.cat([self.network(weights, piece.x) for piece in pieces])
 
-    def output(self, likelihood: Likelihood, batch: Batch) -> Tensor:
-        """Run the network at the weights that it is using, and check the output's shape against the targets."""
-        output = self.network.run(batch.x)
-        check_shapes(likelihood, output, batch.y.values)
-        return output
+    def linearise(self, likelihood: Likelihood, weights: Tensor, batch: Batch, plain_kernels: bool = False) -> Pass:
+        """Return the batch's pass at weights [P], once its output is seen to match the targets."""
+        found = self.passes(weights, batch.x, plain_kernels)
+        self.check_output(likelihood, found.output, batch)
+        return found
+
+    def check_output(self, likelihood: Likelihood, output: Tensor, batch: Batch) -> None:
+        """Refuse targets that do not match the output. Those of the example's shapes are known to."""
+        if output.shape[1:] != self.example_output.shape[1:] or batch.y.shape[1:] != self.example_batch.y.shape[1:]:
+            check_shapes(likelihood, output, batch.y.values)
 
     def statistics(self, likelihood: Likelihood, weights: Tensor) -> LossStatistics:
         """Return the loss statistics of all rows at these weights."""
@@ -246,28 +245,19 @@ class Problem:
         return self.sum(term)[0]
 
     def output_at(self, likelihood: Likelihood, weights: Tensor, batch: Batch) -> Tensor:
-        """Return the output at these weights, with no graph."""
-        if forward := self.forward_pass(weights, batch):
-            return forward.output
-        with torch.no_grad(), self.network.use_weights(weights):
-            return self.output(likelihood, batch)
+        """Return the output at weights [P], with no graph."""
+        output = self.passes.output(weights, batch.x)
+        self.check_output(likelihood, output, batch)
+        return output
 
     def value_and_grad(self, likelihood: Likelihood, weights: Tensor, batch: Batch) -> list[Tensor]:
         """Return ln p(y | w) of one batch, and its gradient [P]."""
         terms = terms_of(likelihood, batch.y)
-        if forward := self.forward_pass(weights, batch):
-            value = terms.log_prob(forward.output).sum(dtype=torch.float64)
-            return [value, forward.vjp(terms.score(forward.output)).to(weights.dtype)]
-        weights = weights.detach().requires_grad_()
-        with self.network.use_weights(weights):
-            value = terms.log_prob(self.output(likelihood, batch)).sum(dtype=torch.float64)
-            weights.grad = None  # the forward pass may have called backward() itself
-            value.backward()  # a reentrant checkpoint refuses autograd.grad
-        assert weights.grad is not None
-        return [value.detach(), weights.grad]
+        found = self.linearise(likelihood, weights, batch)
+        value = terms.log_prob(found.output).sum(dtype=torch.float64)
+        return [value, found.vjp(terms.score(found.output)).to(weights.dtype)]
 
     def grad(self, likelihood: Likelihood, weights: Tensor, batch: Batch) -> Tensor:
         """Return the gradient [P] of ln p(y | w) of one batch."""
-        if forward := self.forward_pass(weights, batch):
-            return forward.vjp(terms_of(likelihood, batch.y).score(forward.output)).to(weights.dtype)
-        return self.value_and_grad(likelihood, weights, batch)[1]
+        found = self.linearise(likelihood, weights, batch)
+        return found.vjp(terms_of(likelihood, batch.y).score(found.output)).to(weights.dtype)

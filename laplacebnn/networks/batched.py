@@ -1,14 +1,18 @@
 """Running a network at many weight vectors at once."""
 
+from collections.abc import Callable
+from functools import cached_property, partial
+
 import torch
 from torch import Tensor
 
-from laplacebnn.core.checks import differ, ignore_vmap_warning, nearby
+from laplacebnn.core.checks import differ, fixed_noise, ignore_vmap_warning
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.data.inputs import Inputs, count_rows
+from laplacebnn.networks.fastest import FastestPass
 from laplacebnn.networks.last_layer import example_features, features
 from laplacebnn.networks.network import FEATURES, Network
-from laplacebnn.networks.perceptron import Perceptron
+from laplacebnn.networks.passes import AutogradPass
 
 
 class BatchedNetwork:
@@ -31,17 +35,18 @@ class BatchedNetwork:
     def __init__(self, network: Network, weights: Tensor, example_x: Inputs, row_numel: int) -> None:
         self.network = network
         self._row_numel = row_numel
+        self._example = (weights, example_x)
         head_inputs = None if _is_features(example_x) else example_features(network, weights, example_x)
         self._computes_features = head_inputs is not None
         if head_inputs is not None:
             example_x = head_inputs
-        self._perceptron = Perceptron.of(network, weights, example_x)
-        self._vmap_works = self._perceptron is None and self._vmap_agrees_with_loop(weights, example_x)
+        self._fastest = FastestPass(network, weights, example_x)
+        self._vmap_works = not self._fastest.is_written_out and self._vmap_agrees_with_loop(weights, example_x)
 
     @property
     def is_batched(self) -> bool:
         """Whether many weight vectors run as one call, and not in a loop."""
-        return self._perceptron is not None or self._vmap_works
+        return self._fastest.is_written_out or self._vmap_works
 
     def __call__(self, weights: Tensor, x: Inputs) -> Tensor:
         """Return the outputs [S, n, ...] at `weights` [S, P], for n rows of inputs."""
@@ -50,20 +55,49 @@ class BatchedNetwork:
             if not _is_features(x):
                 return self._by_loop(weights, x)
         chunk_size = batch_rows(count_rows(x) * self._row_numel, weights.device)
-        if self._perceptron is not None and self._perceptron.accepts(x):
-            outputs = [self._perceptron(chunk, x).output for chunk in weights.split(chunk_size)]
-        elif self._vmap_works and min(chunk_size, len(weights)) > 1:
-            outputs = [self._by_vmap(chunk, x) for chunk in weights.split(chunk_size)]
-        else:
-            return self._by_loop(weights, x)
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        passes = (self._fastest.written_out(chunk, x) for chunk in weights.split(chunk_size))
+        if outputs := [found.output for found in passes if found]:
+            return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        if self._vmap_works and min(chunk_size, len(weights)) > 1:
+            return torch.cat([self._by_vmap(chunk, x) for chunk in weights.split(chunk_size)])
+        return self._by_loop(weights, x)
+
+    def linearise(self, weights: Tensor, x: Inputs) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """Return the outputs [S, n, ...] at `weights` [S, P], and the map from u of that shape to J'u [S, P]."""
+        if len(weights) > 1 and (found := self._fastest.written_out(weights, x)):
+            return found.output, found.vjp
+        if len(weights) > 1 and self._stacked_gradient_works:
+            stacked = AutogradPass(partial(self, x=x), weights)
+            return stacked.output, lambda u: self.network.mended(stacked.vjp(u), weights, x, u)
+        return self._linearise_each(weights, x)
+
+    def _linearise_each(self, weights: Tensor, x: Inputs) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        passes = [self._fastest(vector, x) for vector in weights]
+
+        def vjp(cotangents: Tensor) -> Tensor:
+            gradients = torch.stack([found.vjp(cotangent) for found, cotangent in zip(passes, cotangents)])
+            return self.network.mended(gradients.to(weights), weights, x, cotangents)
+
+        return torch.stack([found.output for found in passes]), vjp
+
+    @cached_property
+    def _stacked_gradient_works(self) -> bool:
+        """It does not, for one, where a checkpointed block reads its weights again in the backward pass."""
+        weights, x = self._example
+        weights = self.network.trial_weights(weights)
+        output, vjp = self._linearise_each(weights, x)
+        cotangents = fixed_noise(output, *output.shape)
+        try:
+            found = AutogradPass(partial(self, x=x), weights).vjp(cotangents)
+        except RuntimeError:
+            return False
+        found = self.network.mended(found, weights, x, cotangents)
+        return not differ(vjp(cotangents).nan_to_num(0, 0, 0), found.nan_to_num(0, 0, 0))
 
     @torch.no_grad()
     def _vmap_agrees_with_loop(self, weights: Tensor, example_x: Inputs) -> bool:
         # Three vectors for the three example rows, since some batching rules go wrong only when those sizes match.
-        weights = (
-            nearby(weights) if self.network.is_formula else torch.stack([weights, weights.roll(1), weights.roll(2)])
-        )
+        weights = self.network.trial_weights(weights)
         try:
             expected = self._by_loop(weights, example_x)
             found = self._by_vmap(weights, example_x)

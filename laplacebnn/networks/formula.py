@@ -11,11 +11,15 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
+from laplacebnn.core.checks import nearby
 from laplacebnn.core.errors import ignore_warning
 from laplacebnn.core.torch_compat import own_parameters, set_parameter
-from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows, tensors_of
+from laplacebnn.data.inputs import Inputs, check_finite, count_rows, map_inputs, take_rows, tensors_of
+from laplacebnn.likelihoods.general.hessian_sqrt import IdentitySqrt
+from laplacebnn.networks.defaults import NETWORK, PARAMETRIC, Defaults
 from laplacebnn.networks.differences import Differenced, central_differences
-from laplacebnn.networks.network import Network, without_zero_parameters
+from laplacebnn.networks.network import Directions, Network, without_zero_parameters
+from laplacebnn.networks.passes import AutogradPass
 
 #: The function is tried out on at most this many rows, if it can run on a part of them.
 TRIED_ROWS = 2**16
@@ -109,6 +113,7 @@ class FormulaNetwork(Network):
 
     module: Formula
     is_formula = True
+    has_few_weights = True
     row_shape: tuple[int, ...] | None = None
     casts_integers = True
     _broadcasts = False
@@ -116,6 +121,29 @@ class FormulaNetwork(Network):
     @property
     def name(self) -> str:
         return repr(self.module)
+
+    @property
+    def description(self) -> str:
+        return f"the curve {self.name}"
+
+    @property
+    def uses_numpy(self) -> bool:  # type: ignore[override]
+        return self.module.uses_numpy
+
+    def defaults(self, all_named: bool) -> Defaults:
+        return PARAMETRIC._replace(takes_other_optimizers=False) if all_named else NETWORK
+
+    def check_kind_of_inputs(self, x: Inputs) -> None:
+        """Accept any inputs. A formula's rows may affect each other without being a graph."""
+
+    def trial_weights(self, weights: Tensor) -> Tensor:
+        return nearby(weights)
+
+    def with_constants(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        count = len(next(iter(values.values())))
+        with self.use_weights(self.starting_weights()):
+            everything = dict(own_parameters(self.module))
+        return {name: values.get(name, own.expand(count, *own.shape)) for name, own in everything.items()}
 
     def _inputs(self, x: Inputs) -> Inputs:
         """Return a copy of `x` as the function takes it. It may then work in place."""
@@ -149,8 +177,21 @@ class FormulaNetwork(Network):
             )
         return output.reshape(rows, 1) if output.ndim < 2 else output
 
-    def jacobian(self, weights: Tensor, x: Inputs, create_graph: bool = False) -> tuple[Tensor, Tensor]:
-        """Return the output [n, ...] and its Jacobian [n, C, P]. With `create_graph`, both have a gradient by `x`."""
+    def jacobian(
+        self, weights: Tensor, x: Inputs, directions: Directions, create_graph: bool = False, rows: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Take it on all the rows, which costs no more."""
+        output, jacobian = self._plain_jacobian(weights, x, create_graph)
+        return output, jacobian if directions is IdentitySqrt else directions(output.detach()).times(jacobian)
+
+    def mended(self, gradients: Tensor, weights: Tensor, x: Inputs, cotangents: Tensor) -> Tensor:
+        if not gradients.sum().isfinite():
+            for row in (cotangents.flatten(1).isfinite().all(1) & ~gradients.isfinite().all(1)).nonzero()[:, 0]:
+                gradients[row] = cotangents[row].flatten() @ self._plain_jacobian(weights[row], x)[1].flatten(0, 1)
+        return gradients
+
+    def _plain_jacobian(self, weights: Tensor, x: Inputs, create_graph: bool = False) -> tuple[Tensor, Tensor]:
+        """Return the output [n, ...] and its Jacobian [n, C, P]."""
         if self.module.uses_numpy:
             return self._jacobian_by_differences(weights, x)
         if self._broadcasts and not create_graph and count_rows(x) > 1:
@@ -188,19 +229,10 @@ class FormulaNetwork(Network):
             for a, b in zip(found, (output, jacobian))
         )
 
-    @torch.enable_grad()
     def _jacobian_by_autograd(self, weights: Tensor, x: Inputs, create_graph: bool) -> tuple[Tensor, Tensor]:
-        weights = weights.detach().requires_grad_()
-        output = self(weights, x)
-        columns = [torch.zeros_like(output)] * len(weights)
-        if output.requires_grad:
-            # J'u is linear in u, so the gradient by u of each of its entries is a column of J.
-            u = torch.zeros_like(output, requires_grad=True)
-            (product,) = torch.autograd.grad((output * u).sum(), weights, create_graph=True, materialize_grads=True)
-            options: dict[str, Any] = {"retain_graph": True, "create_graph": create_graph, "materialize_grads": True}
-            columns = [torch.autograd.grad(entry, u, **options)[0] for entry in product]
-        jacobian = torch.stack(columns).view(len(weights), len(output), -1).permute(1, 2, 0)
-        return output if create_graph else output.detach(), jacobian
+        found = AutogradPass(partial(self, x=x), weights, create_graph)
+        columns = torch.stack(list(found.columns()))
+        return found.output, columns.view(len(weights), len(found.output), -1).permute(1, 2, 0)
 
     @torch.no_grad()
     def _jacobian_by_differences(self, weights: Tensor, x: Inputs) -> tuple[Tensor, Tensor]:
@@ -228,27 +260,33 @@ class FormulaNetwork(Network):
 
     # Learning about the function from the data
 
-    def for_inputs(self, weights: Tensor, x: Inputs) -> "FormulaNetwork":
+    def for_inputs(self, weights: Tensor, x: Inputs, columns: tuple[str, ...] | None = None) -> "FormulaNetwork":
         """Try the function on the training inputs, refuse it if it is faulty, and return a network that suits it."""
+        for tensor in tensors_of(x):
+            check_finite(tensor, "x", 0, columns)
         network = copy.copy(self)
-        if network.row_shape is None and isinstance(x, Tensor):
-            network.row_shape = tuple(x.shape[1:])
-        x, output = network._first_run(weights, x)
+        network.learn_from(weights, x)
+        return network
+
+    def learn_from(self, weights: Tensor, x: Inputs) -> None:
+        """Find how to call the function and how to differentiate it, in place."""
+        if self.row_shape is None and isinstance(x, Tensor):
+            self.row_shape = tuple(x.shape[1:])
+        x, output = self._first_run(weights, x)
         if not output.isfinite().all():
             row = int((~output.isfinite()).flatten(1).any(1).nonzero()[0])
             raise ValueError(f"{self.name} is NaN or infinite at its start, at row {row}. Change the start, or x.")
-        network.rows_interact = self.rows_interact or network._rows_interact(weights, x)
-        if network.rows_interact and not torch.equal(output, network(weights, x)):
+        self.rows_interact = self.rows_interact or self._rows_interact(weights, x)
+        if self.rows_interact and not torch.equal(output, self(weights, x)):
             raise ValueError(f"{self.name} gives other values each time. Remove the randomness, or seed it.")
         if not self.module.uses_numpy:
-            stride = 1 if network.rows_interact else max(1, count_rows(x) // DIFFERENCED_ROWS)
+            stride = 1 if self.rows_interact else max(1, count_rows(x) // DIFFERENCED_ROWS)
             x = take_rows(x, slice(None, None, stride))
-            weights = without_zero_parameters(network, weights)
+            weights = without_zero_parameters(self, weights)
             with ignore_warning("Converting a tensor with requires_grad=True"):
-                output, jacobian = network._jacobian_by_autograd(weights, x, create_graph=False)
-            network._check_gradient(weights, x, jacobian.flatten(0, 1))
-            network._broadcasts = network._can_broadcast(weights, x, output, jacobian)
-        return network
+                output, jacobian = self._jacobian_by_autograd(weights, x, create_graph=False)
+            self._check_gradient(weights, x, jacobian.flatten(0, 1))
+            self._broadcasts = self._can_broadcast(weights, x, output, jacobian)
 
     def _first_run(self, weights: Tensor, x: Inputs) -> tuple[Inputs, Tensor]:
         """Find a way to call the function, and return the rows that it ran on and its output."""

@@ -4,11 +4,11 @@ import copy
 import inspect
 import re
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import reduce
-from typing import Any
+from functools import partial, reduce
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -23,12 +23,18 @@ from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.torch_compat import UnfusedWeightNorm, may_use_weight_norm, set_parameter
 from laplacebnn.data.graphs import Graph
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows
+from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
+from laplacebnn.networks.defaults import NETWORK, PARAMETRIC, Defaults
 from laplacebnn.networks.inspection.module_checks import check_module, is_quantised, quantised_hint
+from laplacebnn.networks.passes import AutogradPass
 
 # Running a network swaps weights into a module and switches global kernels, so only one thread may do so at a time.
 _LOCK = threading.RLock()
 #: Inputs of the form ``{FEATURES: tensor}`` skip the frozen layers and go straight to `Network.head`.
 FEATURES = "input of the head"
+
+#: Chooses each row's directions, given the network's output.
+Directions: TypeAlias = Callable[[Tensor], HessianSqrt]
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,6 +148,9 @@ class Network:
     """
 
     is_formula = False
+    uses_numpy = False
+    #: Whether it has so few weights, for its rows, that its Jacobian is best taken whole, by `jacobian`.
+    has_few_weights = False
     rows_interact = False
 
     def __init__(self, module: nn.Module, free: Mapping[str, Tensor | None] | None = None) -> None:
@@ -165,6 +174,7 @@ class Network:
         self.slices = _find_slices(self.module, free)
         self.size = self.slices[-1].span.stop
         self.class_dim = -1
+        self.has_user_classes = has_user_classes(module)
         self._has_recurrence = any(isinstance(submodule, nn.RNNBase) for submodule in module.modules())
         self._has_attention = any(isinstance(submodule, nn.MultiheadAttention) for submodule in module.modules())
         self._has_weight_norm = may_use_weight_norm(module)
@@ -186,8 +196,29 @@ class Network:
         network.size = network.slices[-1].span.stop
         return network
 
-    def for_inputs(self, weights: Tensor, x: Inputs) -> "Network":
-        """Return a network that shares this module, and suits these training inputs."""
+    def defaults(self, all_named: bool) -> Defaults:
+        """Return what a fit is to assume. `all_named` says that every free parameter has a prior of its own."""
+        has_hidden_layer = sum(parameter.value.ndim >= 2 for parameter in self.slices) > 1
+        if all_named and not has_hidden_layer:
+            return PARAMETRIC
+        return getattr(self.module, "laplacebnn_defaults", NETWORK)
+
+    def check_kind_of_inputs(self, x: Inputs) -> None:
+        """Refuse a graph if the network was fitted on rows, and rows if it was fitted on a graph."""
+        if isinstance(x, Graph) != self.rows_interact:
+            fitted_on = "a graph" if self.rows_interact else "rows"
+            raise ValueError(f"The model was fitted on {fitted_on}, so x must be that too.")
+
+    def trial_weights(self, weights: Tensor) -> Tensor:
+        """Return three clearly different vectors [3, P], at which to check a fast path."""
+        return torch.stack([weights, weights.roll(1), weights.roll(2)])
+
+    def with_constants(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return the named parameters' values [S, ...], with any fixed ones that a posterior is to list too."""
+        return values
+
+    def for_inputs(self, weights: Tensor, x: Inputs, columns: tuple[str, ...] | None = None) -> "Network":
+        """Return a network that shares this module, and suits these training inputs, which have these `columns`."""
         if isinstance(x, Graph) == self.rows_interact:
             return self
         network = copy.copy(self)
@@ -206,6 +237,10 @@ class Network:
     @property
     def name(self) -> str:
         return type(self.module).__name__
+
+    @property
+    def description(self) -> str:
+        return f"a {self.name}"
 
     @property
     def device(self) -> torch.device:
@@ -356,6 +391,34 @@ class Network:
         """Return the output [rows, ...] at `weights` [P]."""
         with self.use_weights(weights):
             return self.run(x)
+
+    def linearise(
+        self, weights: Tensor, x: Inputs, create_graph: bool = False, plain_kernels: bool = True
+    ) -> AutogradPass:
+        """Return the pass of `x` at `weights` [P]. Without `plain_kernels` it is quicker, and may have no `jvp`."""
+        use_weights = partial(self.use_weights, plain_kernels=plain_kernels)
+
+        def output(variable: Tensor) -> Tensor:
+            with use_weights(variable):
+                return self.run(x)
+
+        return AutogradPass(output, weights, create_graph, use_weights if self.has_user_classes else nullcontext)
+
+    def jacobian(
+        self, weights: Tensor, x: Inputs, directions: Directions, create_graph: bool = False, rows: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the output [n, ...], and its whole Jacobian [r, K, P] on these `rows`, by default all.
+
+        `directions` maps the output to the B that holds each row's K directions. With `create_graph`, both results
+        have a gradient by `x`.
+        """
+        found = self.linearise(weights, x, create_graph)
+        rows = torch.arange(len(found.output), device=self.device) if rows is None else rows
+        return found.output, found.jacobian(directions(found.output.detach()).dense()[rows], rows)
+
+    def mended(self, gradients: Tensor, weights: Tensor, x: Inputs, cotangents: Tensor) -> Tensor:
+        """Return autograd's J'u [S, P] at weights [S, P], with any NaN replaced that has a finite value."""
+        return gradients
 
 
 def has_user_classes(module: nn.Module) -> bool:

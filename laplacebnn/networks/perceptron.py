@@ -14,6 +14,7 @@ from laplacebnn.core.torch_compat import calls_hooks
 from laplacebnn.data.inputs import Inputs
 from laplacebnn.networks.activations import WRITTEN_OUT, Activation
 from laplacebnn.networks.network import FEATURES, Network, ParameterSlice, without_zero_parameters
+from laplacebnn.networks.passes import LayeredPass
 
 #: In eval mode these return their input.
 _IDENTITIES = (nn.Identity, nn.Dropout)
@@ -96,7 +97,7 @@ class Perceptron:
     def of(cls, network: Network, weights: Tensor, example_x: Inputs) -> "Perceptron | None":
         """Return the network as a perceptron if it is one and agrees with autograd on the example, or else None."""
         perceptron = cls.unchecked(network, weights, example_x)
-        if perceptron is None or not perceptron._agrees_with_autograd(weights, example_x):
+        if perceptron is None or not perceptron.agrees_with_autograd(weights, example_x):
             return None
         return perceptron
 
@@ -116,16 +117,14 @@ class Perceptron:
             layers = _layers(network, [layer for layer in chain if not _is_flatten(layer)])
         return None if layers is None else cls(network, layers, example_x)
 
-    @torch.enable_grad()
-    def _agrees_with_autograd(self, weights: Tensor, example_x: Inputs) -> bool:
+    def agrees_with_autograd(self, weights: Tensor, example_x: Inputs) -> bool:
         weights = without_zero_parameters(self.network, weights.detach())
         found = self(weights, example_x)
-        variable = weights.clone().requires_grad_()
-        output = self.network(variable, example_x)
-        if output.shape != found.output.shape or differ(output.detach(), found.output):
+        reference = self.network.linearise(weights, example_x, plain_kernels=False)
+        if reference.output.shape != found.output.shape or differ(reference.output, found.output):
             return False
-        cotangent = fixed_noise(output, *output.shape)
-        (expected,) = torch.autograd.grad((output * cotangent).sum(), variable)
+        cotangent = fixed_noise(found.output, *found.output.shape)
+        expected = reference.vjp(cotangent)
         pieces = zip(self.network.split(found.vjp(cotangent)), self.network.split(expected))
         return all(agree(piece, expected_piece, expected.norm()) for piece, expected_piece in pieces)
 
@@ -142,7 +141,7 @@ class Perceptron:
         return dict(zip(self.network.slices, weights.split_with_sizes(self._sizes, -1)))
 
 
-class ForwardPass:
+class ForwardPass(LayeredPass):
     """A perceptron's activations on n rows, from which the products of its Jacobian J follow.
 
     Attributes
@@ -172,11 +171,9 @@ class ForwardPass:
         return _product(x, matrix.mT, layer.bias and layer.bias.at(pieces))
 
     def vjp(self, cotangent: Tensor) -> Tensor:
-        """Return J'u [..., P] for u [..., n, C], by back-propagation."""
         return self._gradient(cotangent, self._tape)
 
     def vjp_below_last_layer(self, cotangent: Tensor) -> Tensor:
-        """Return the same product for the last layer's input, by the weights of the layers below it."""
         return self._gradient(cotangent, self._tape[:-1])
 
     def _gradient(self, cotangent: Tensor, tape: _Tape) -> Tensor:
@@ -200,9 +197,8 @@ class ForwardPass:
             if layer is not self._tape[0][0]:
                 gradient = _product(gradient, self._matrices[layer.module])
 
-    def jvp(self, vectors: Tensor) -> Tensor:
-        """Return J v [..., n, C] for v [..., P], by forward propagation."""
-        pieces = self._perceptron.split(vectors)
+    def jvp(self, vector: Tensor) -> Tensor:
+        pieces = self._perceptron.split(vector)
         tangent = None
         for layer, x, output in self._tape:
             if isinstance(layer, _Nonlinear):
@@ -221,15 +217,10 @@ class ForwardPass:
         return tangent
 
     def last_layer(self) -> tuple[nn.Module, Tensor]:
-        """Return the module that gave the output, and its input."""
         layer, x, _ = self._tape[-1]
         return layer.module, x
 
     def layer_gradients(self, directions: Tensor) -> dict[nn.Module, tuple[Tensor, Tensor]]:
-        """Return the input [n, I] of each linear layer with free weights, and the gradients [n, K, O] at its output.
-
-        The gradients are those of each row's outputs along its `directions` [n, K, C], at one vector of weights.
-        """
         found = {}
         gradients = directions
         for layer, x, output in reversed(self._tape):

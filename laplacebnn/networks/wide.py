@@ -10,6 +10,7 @@ from torch.distributions import Distribution, LogNormal
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.random import integers, seeded
+from laplacebnn.networks.defaults import NETWORK, Defaults
 
 #: The features are those of a Matérn kernel of this smoothness.
 SMOOTHNESS = 2.5
@@ -18,6 +19,15 @@ SMOOTHNESS = 2.5
 TYPICAL_SCALE = 1.0
 #: The standard deviation of its logarithm.
 SCALE_SPREAD = 1.5
+
+
+@torch.no_grad()
+def _start_from(module: "Wide", x_mean: Tensor, x_std: Tensor, y_mean: Tensor | float) -> dict[str, Distribution]:
+    """Set the hyperparameters to suit data with these moments, and return their hyperpriors by name."""
+    module.center.copy_(x_mean)
+    module.scales.copy_(TYPICAL_SCALE * len(x_std) ** 0.5 * x_std.where(x_std > 0, x_mean.abs().where(x_mean != 0, 1)))
+    module.output.bias.copy_(y_mean)
+    return {"scales": LogNormal(module.scales.double().log(), SCALE_SPREAD)}
 
 
 class Wide(nn.Module):
@@ -31,8 +41,10 @@ class Wide(nn.Module):
         Its bias is the value to which predictions return far from the data.
     """
 
-    #: The parameters that the evidence learns, unless `Evidence(learn=)` names others.
-    hyperparameters = ("scales", "output.bias")
+    #: Its features need no scaling, and hyperpriors keep alpha and beta determined on few rows.
+    laplacebnn_defaults = Defaults(
+        learn=("scales", "output.bias"), start=_start_from, checks=NETWORK.checks - {"small columns"}
+    )
     center: Tensor
     frequencies: Tensor
 
@@ -59,16 +71,6 @@ class Wide(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.of_phases(self.phases(x))
-
-    @torch.no_grad()
-    def start_from(self, x_mean: Tensor, x_std: Tensor, y_mean: Tensor | float) -> dict[str, Distribution]:
-        """Set the hyperparameters to suit data with these moments, and return their hyperpriors by name."""
-        self.center.copy_(x_mean)
-        self.scales.copy_(
-            TYPICAL_SCALE * len(x_std) ** 0.5 * x_std.where(x_std > 0, x_mean.abs().where(x_mean != 0, 1))
-        )
-        self.output.bias.copy_(y_mean)
-        return {"scales": LogNormal(self.scales.double().log(), SCALE_SPREAD)}
 
 
 def wide(inputs: int, outputs: int, features: int = 1024, seed: int | None = 0) -> nn.Module:

@@ -11,6 +11,7 @@ from laplacebnn.optimize.lbfgs import LBFGS
 from laplacebnn.optimize.least_squares import LevenbergMarquardt
 
 OPTIMIZERS = {"cg": CG(), "lbfgs": LBFGS(), "adam": Adam()}
+_DEFAULT_ONLY = {"least_squares": LevenbergMarquardt()}
 
 
 def check_optimizer(option: Any) -> None:
@@ -20,15 +21,12 @@ def check_optimizer(option: Any) -> None:
 
 def as_optimizer(option: str | Optimizer, problem: Problem) -> Optimizer:
     """Return the object that `Laplace(optimizer=option)` stands for on this problem."""
-    if not problem.model.groups:
-        if option != "auto":
-            raise ValueError('A curve has its own search, which suits parameters in any units. Use optimizer="auto".')
-        return LevenbergMarquardt()
-    if isinstance(option, Optimizer):
-        return option
+    defaults = problem.model.defaults
     if option == "auto":
-        return automatic_optimizer(problem)
-    return OPTIMIZERS[option]
+        return automatic_optimizer(problem) if defaults.optimizer is None else _DEFAULT_ONLY[defaults.optimizer]
+    if not defaults.takes_other_optimizers:
+        raise ValueError('A curve has its own search, which suits parameters in any units. Use optimizer="auto".')
+    return option if isinstance(option, Optimizer) else OPTIMIZERS[option]
 
 
 def automatic_optimizer(problem: Problem) -> Optimizer:

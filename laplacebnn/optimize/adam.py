@@ -77,11 +77,8 @@ class AdamState(GaussNewtonState):
         self._weights.copy_(weights)
         for step in range(self.options.steps):
             gradient = self.objective.minibatch_grad(model, self._weights, self._batches)
-            named = model.named_priors
-            before = None if named is None else self._weights[named.indices]
-            self._adam.step([gradient], rate * (1 + math.cos(math.pi * step / self.options.steps)) / 2)
-            if named is not None and before is not None and not named.error(self._weights).isfinite():
-                self._weights[named.indices] = before  # the step left a prior's range
+            with model.weight_prior.kept_inside(self._weights):
+                self._adam.step([gradient], rate * (1 + math.cos(math.pi * step / self.options.steps)) / 2)
         if not self._weights.isfinite().all():
             raise FloatingPointError(f"Adam diverged at a rate of {rate:g}. Pass a lower lb.Adam(learning_rate=).")
         return self._weights.clone()

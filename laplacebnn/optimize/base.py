@@ -42,6 +42,8 @@ class Optimizer(ABC):
 
     description: str
     max_steps: int
+    #: What the user can do about a search that did not converge.
+    advice = "Raise the optimizer's max_steps, standardise the data, or try another optimizer."
 
     @abstractmethod
     def start(self, objective: Objective, callback: Callback) -> OptimizerState:

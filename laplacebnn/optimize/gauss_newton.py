@@ -10,8 +10,8 @@ from torch import Tensor
 
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.saving.serialize import loadable_option
+from laplacebnn.curvature.matrices import PosteriorPrecision
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.curvature.structures.base import PosteriorPrecision
 from laplacebnn.model.model import Model
 from laplacebnn.optimize.base import TOLERANCE, Callback, Optimizer, OptimizeResult, OptimizerState
 from laplacebnn.optimize.objective import Objective
@@ -153,10 +153,10 @@ class GaussNewtonState(OptimizerState):
         damping = (floor * alpha).clamp_(min=self.damping)
         if not (self.damping or floor):
             return damping, quadratic.precision
-        if named := quadratic.model.named_priors:
-            # A named parameter is in the user's units, so its step is damped in proportion to its size.
-            sizes = quadratic.model.weights.abs().maximum(self.objective.problem.model.weights.abs())[named.indices]
-            damping[named.indices] /= sizes.where(sizes > 0, 1).square()
+        start = self.objective.problem.model
+        damping = quadratic.model.weight_prior.in_own_units(
+            damping, lambda: quadratic.model.weights.abs().maximum(start.weights.abs())
+        )
         return damping, quadratic.factor(alpha + damping)
 
     def _damped_step(self, quadratic: LocalQuadratic, gradient: Tensor, floor: float) -> _DampedStep:
@@ -174,8 +174,8 @@ class GaussNewtonState(OptimizerState):
     ) -> Tensor:
         """Return (beta H + diag(diagonal))^-1 g for the whole Gauss-Newton H, which the structure may not keep."""
         is_exact = self.objective.holds_whole_ggn(quadratic) and not self.matrix_free
-        # The first step of conjugate gradients would be the last. Only the factorisation has the named priors in it.
-        if (is_exact and not self.objective.linear) or quadratic.model.named_priors is not None:
+        # The first step of conjugate gradients would be the last. Only the factorisation has a prior's dense block.
+        if (is_exact and not self.objective.linear) or quadratic.prior_expansion is not None:
             return preconditioner.solve(gradient[None])[0]
         with self.objective.ggn_matvec(quadratic, self.matrix_free) as matvec:
             return conjugate_gradients(
@@ -191,6 +191,7 @@ class GaussNewtonState(OptimizerState):
     ) -> tuple[Tensor, PosteriorPrecision]:
         """Take the step, or a shorter one if E would rise, and adapt the damping. Return the weights and that A."""
         model = quadratic.model
+        least_alpha = min(model.alpha.tolist(), default=0.0)
         rounding = 10 * torch.finfo(model.dtype).eps * (1 + abs(start.value))
         for _ in range(MAX_REJECTIONS):
             step, damping, precision = damped
@@ -198,7 +199,7 @@ class GaussNewtonState(OptimizerState):
             if predicted_decrease <= rounding:
                 return start.point - step, precision
             actual_decrease = start.value - self.objective.value(model, start.point - step)
-            self.damping = float((damping if model.named_priors is None else damping[model.named_priors.others]).min())
+            self.damping = max(self.damping, floor * least_alpha)
             if actual_decrease > 0:
                 if actual_decrease > 0.75 * predicted_decrease:
                     self.damping *= 1 / 3
@@ -208,7 +209,7 @@ class GaussNewtonState(OptimizerState):
             if self.objective.linear:  # the direction is Newton's, and a flat prior would give damping no scale
                 damped = damped._replace(step=step / 4)
             else:
-                self.damping = max(4 * self.damping, float(model.alpha.min()) / 10)
+                self.damping = max(4 * self.damping, least_alpha / 10)
                 damped = self._damped_step(quadratic, start.gradient, floor)
         return start.point, damped.precision
 

@@ -18,6 +18,7 @@ from laplacebnn.curvature.structures.square_root import positive_root
 from laplacebnn.model.model import Model
 from laplacebnn.optimize.base import TOLERANCE, Callback, Optimizer, OptimizeResult, OptimizerState
 from laplacebnn.optimize.objective import Objective
+from laplacebnn.priors.product import as_product
 
 #: The search goes on until a step would gain less than this many nats: to 1e-7 standard deviations.
 FINEST_TOLERANCE = 1e-14
@@ -152,10 +153,9 @@ class PointObjective:
     """E of a model whose every parameter has a named prior, over the coordinates of its Laplace approximation."""
 
     def __init__(self, objective: Objective, model: Model) -> None:
-        assert model.named_priors is not None
         self._objective = objective
         self._model = model
-        self._named = model.named_priors
+        self._named = as_product(model.weight_prior)
         self.coordinates = self._named.laplace
         self.bounds = (self.coordinates.low.cpu().numpy(), self.coordinates.high.cpu().numpy())
         self.start = self.coordinates.unconstrain(model.weights.double()[None])[0][0].cpu().numpy()
@@ -172,7 +172,7 @@ class PointObjective:
         weights = self.weights(point)
         value, magnitude, gradient, root = self._objective.linearise(self._model, weights)
         if self._named.has_distributions and math.isfinite(value):
-            expansion = self._named.expand(weights, self.coordinates)
+            expansion = self._named.expand(weights)
             gradient = gradient @ expansion.tangent
             root = torch.cat([root @ expansion.tangent, positive_root(expansion.hessian.nan_to_num(0, 0, 0))])
         rounding = 4 * torch.finfo(self._model.dtype).eps * magnitude
@@ -187,6 +187,10 @@ class LevenbergMarquardt(Optimizer):
     description = "Levenberg-Marquardt"
     #: The most steps in all the rounds of a fit.
     max_steps = 3000
+    advice = (
+        "Try a start nearer to the answer, or give priors or bounds to parameters that run away. "
+        "A solver in the function needs a tight tolerance."
+    )
 
     def start(self, objective: Objective, callback: Callback) -> OptimizerState:
         return LevenbergMarquardtState(objective, callback, self.max_steps)

@@ -68,16 +68,8 @@ class Objective:
         return operator.expand(model)
 
     def _prior_term(self, model: Model, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the prior's term of E, and its gradient."""
-        if model.named_priors is not None and not model.groups:
-            return model.named_priors.error_and_grad(weights)
-        offset = model.offset(weights)
-        gradient = model.prior_precision * offset
-        error = gradient.dot(offset) / 2
-        if model.named_priors is None:
-            return error, gradient
-        named_error, named_gradient = model.named_priors.error_and_grad(weights)
-        return error + named_error, gradient + named_gradient
+        """Return the term of E that stands beside these rows', and its gradient."""
+        return model.weight_prior.value_and_grad(weights)
 
     def value(self, model: Model, weights: Tensor) -> float:
         statistics = self.problem.statistics(model.likelihood, weights)

@@ -27,17 +27,15 @@ class SequentialObjective(Objective):
         super().__init__(operator)
         self._previous = replace(previous, curvature=previous.curvature.clipped(previous.curvature_scale))
         self._previous_weights = previous.model.weights.double()
+        self._previous_prior = previous.model.weight_prior.value_and_grad(self._previous_weights)
 
     def _prior_term(self, model: Model, weights: Tensor) -> tuple[Tensor, Tensor]:
+        # The prior stays exact. At the earlier mode its slope balanced that of the earlier rows.
         step = weights - self._previous_weights
-        gradient = self._previous.matvec(step) + model.prior_precision * step
-        error = self._previous.error + gradient @ step / 2
-        if model.named_priors is None:
-            return error, gradient
-        # The named priors stay exact. At the earlier mode their slope balanced that of the earlier rows.
-        named_error, named_gradient = model.named_priors.error_and_grad(weights)
-        before, slope = model.named_priors.error_and_grad(self._previous_weights)
-        return error + named_error - before - slope @ step, gradient + named_gradient - slope
+        error, gradient = super()._prior_term(model, weights)
+        before, slope = self._previous_prior
+        of_rows = self._previous.matvec(step)
+        return self._previous.error + (of_rows / 2 - slope) @ step + (error - before), of_rows + (gradient - slope)
 
     def linearise(self, model: Model, weights: Tensor) -> tuple[float, float, Tensor, Tensor]:
         error, magnitude, gradient, root = super().linearise(model, weights)

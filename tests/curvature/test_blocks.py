@@ -58,7 +58,7 @@ def test_only_a_plain_perceptron_goes_without_hooks(hooked, monkeypatch):
     net = lb.mlp(2, (4, 3), 3, seed=0)
     if hooked:
         net[0].register_forward_hook(lambda module, args, output: 2 * output)
-    monkeypatch.delattr(provider, "perceptron_blocks" if hooked else "record_blocks")
+    monkeypatch.delattr(provider, "written_out_blocks" if hooked else "record_blocks")
     post = lb.fit(lb.Model(net, lb.Categorical()), (x, labels), AS_GIVEN)
     assert not post.quadratic.curvature.jacobians.other_parameters
     curvature = reference.gauss_newton(net, x, reference.cross_entropy(labels))

@@ -1,7 +1,8 @@
 import torch
 
 from laplacebnn.curvature.jacobians.blocks import grouped_product
-from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision, Structure
+from laplacebnn.curvature.matrices import Curvature, PosteriorPrecision
+from laplacebnn.curvature.structures.base import Structure
 
 
 class Isotropic(Structure):

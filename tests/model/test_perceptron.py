@@ -116,7 +116,7 @@ class Tempered(lb.Gaussian):
 def assert_log_joint_agrees_with_autograd(model, data, is_fast):
     log_joint = make_log_joint(model, data)
     problem = log_joint.problem
-    assert (problem.perceptron is not None) == is_fast
+    assert problem.passes.is_written_out == is_fast
     x, y = problem.data.full_batch
     points = (model.weights + 0.3 * torch.randn(3, model.dim, dtype=model.dtype)).requires_grad_()
     prior = torch.distributions.Normal(0.0, model.prior_precision.rsqrt()).log_prob(points).sum(1)

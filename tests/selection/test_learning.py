@@ -9,8 +9,7 @@ from torch import nn
 from torch.distributions import LogNormal, MultivariateNormal
 
 import laplacebnn as lb
-from laplacebnn.evidence.hyperparameters import Hyperparameters
-from laplacebnn.model.data_checks import DataMoments
+from laplacebnn.evidence.hyperparameters import LearnedParameters, evidence_gradient
 from laplacebnn.model.problem import Problem
 
 LEARN = lb.Laplace(tune=lb.Evidence(learn="scales"))
@@ -48,17 +47,17 @@ def test_the_evidences_gradient_agrees_with_finite_differences(rows):
     x, y = data(rows)
     y = torch.cat([y, y.square()], 1)
     network = Scaled(12, frozen=True, outputs=2)
-    hyperparameters = Hyperparameters(lb.Model(network, lb.Gaussian([20.0, 3.0]), lb.Prior(0.7)), ["scales"])
-    problem = Problem(hyperparameters.model, (x, y))
-    point = hyperparameters.start_from(DataMoments.of(problem))
+    learned = LearnedParameters(lb.Model(network, lb.Gaussian([20.0, 3.0]), lb.Prior(0.7)), ["scales"])
+    problem = Problem(learned.model, (x, y))
     method = lb.Laplace(tune=None)
-    weights = lb.fit(hyperparameters.model, (x, y), method).model.weights
+    weights = lb.fit(learned.model, (x, y), method).model.weights
     operator = method._operator(problem)
-    _, gradient = hyperparameters.value_and_grad(
-        point, operator, operator.expand(problem.model.replace(weights=weights))
-    )
-    for slope, step in zip(gradient, 1e-5 * torch.eye(3).double()):
-        ahead, behind = (closed_form(network, x, y, point + sign * step, 0.7, [20, 3]) for sign in (1, -1))
+    quadratic = operator.expand(problem.model.replace(weights=weights))
+    gradient = evidence_gradient(quadratic, operator, ("alpha", "beta"), learned.tensors)
+    point = torch.cat([learned.tensors["scales"], problem.model.alpha, problem.model.betas])
+    slopes = torch.cat([gradient[name] for name in ("scales", "alpha", "beta")])
+    for slope, step in zip(slopes, 1e-5 * torch.eye(6).double()):
+        ahead, behind = (closed_form(network, x, y, *(point + sign * step).split([3, 1, 2])) for sign in (1, -1))
         assert float(slope) == pytest.approx((ahead - behind) / 2e-5, rel=1e-5)
 
 

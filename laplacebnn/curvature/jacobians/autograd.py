@@ -5,17 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from laplacebnn.core.autograd import inner_product
 from laplacebnn.core.checks import ignore_vmap_warning
 from laplacebnn.data.inputs import Inputs, map_inputs, take_rows
 from laplacebnn.networks.network import Network, ParameterSlice
-
-
-def inner_product(output: Tensor, direction: Tensor) -> Tensor:
-    """Return the scalar whose gradient is the product of `direction` with the Jacobian of `output`.
-
-    Passing `direction` to autograd as `grad_outputs` would do the same, but imports sympy, which takes half a second.
-    """
-    return (output * direction.reshape(output.shape)).sum()
 
 
 def _replace_pieces(

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from laplacebnn.core.autograd import inner_product
 from laplacebnn.core.checks import fixed_noise
-from laplacebnn.curvature.jacobians.autograd import autograd_vjp, inner_product
 from laplacebnn.data.inputs import Inputs
 from laplacebnn.networks.network import Network
 
@@ -34,23 +34,13 @@ class ProductJacobian:
         return self
 
     def tangents(self, vectors: Tensor) -> Iterator[Tensor]:
-        """Yield J v in the shape of the output, for each of the vectors [S, P]."""
-        weights = self._weights.detach().requires_grad_()
-        with torch.enable_grad(), self._network.use_weights(weights, plain_kernels=True):
-            output = self._network.run(self._x)
-            # J'u is linear in u, so its derivative by u gives J v. Forward mode is wrong on some layers.
-            u = fixed_noise(output, *output.shape).requires_grad_()
-            (vjp,) = torch.autograd.grad(inner_product(output, u), weights, create_graph=True)
+        """Yield J v in the shape of the output, for each of the vectors [S, P]. The graph lasts only that long."""
+        found = self._network.linearise(self._weights, self._x, self._create_graph)
         for index, vector in enumerate(vectors):
-            with torch.enable_grad():
-                product = inner_product(vjp, vector.to(vjp))
-                tangent = torch.zeros_like(u)
-                if product.requires_grad:
-                    (tangent,) = torch.autograd.grad(
-                        product, u, retain_graph=True, create_graph=self._create_graph, materialize_grads=True
-                    )
-            if index == 0:
-                _check_tangent(tangent, u, product)
+            tangent = found.jvp(vector)
+            if index == 0 and self._network.has_user_classes:
+                u = fixed_noise(tangent, *tangent.shape)
+                _check_tangent(tangent, u, found.vjp(u) @ vector.to(u))
             yield tangent
 
     def jvp(self, vectors: Tensor) -> Tensor:
@@ -59,9 +49,8 @@ class ProductJacobian:
 
     def vjp(self, vectors: Tensor) -> Tensor:
         """Return J'u [S, P] for vectors [S, n, C]."""
-        directions = vectors.transpose(0, 1).to(self.output)
-        network = self._network
-        return autograd_vjp(network, self._weights, network.slices, self._x, directions, self._create_graph).to(vectors)
+        found = self._network.linearise(self._weights, self._x, self._create_graph, plain_kernels=self._create_graph)
+        return torch.stack([found.vjp(vector.to(self.output)) for vector in vectors]).to(vectors)
 
 
 def _check_tangent(tangent: Tensor, u: Tensor, product: Tensor) -> None:
@@ -72,25 +61,3 @@ def _check_tangent(tangent: Tensor, u: Tensor, product: Tensor) -> None:
             "The network has a custom backward pass with no derivative, which the error bars of so many "
             "outputs need. Predict by sampled weights, with samples=."
         )
-
-
-def jacobian_of_joined_rows(
-    network: Network, weights: Tensor, x: Inputs, directions: Tensor, rows: Tensor, create_graph: bool
-) -> Tensor:
-    """Return the Jacobian [r, K, P] of some `rows` along `directions` [n, K, C], where the rows affect each other.
-
-    Each direction of each row then takes a backward pass through the whole batch, or each weight one product.
-    """
-    count = directions.shape[1]
-    if len(weights) < len(rows) * count / 2:
-        products = ProductJacobian(network, weights, x, create_graph)
-        units = torch.ones_like(weights).diag()
-        columns = [directions[rows] @ tangent.flatten(1)[rows, :, None] for tangent in products.tangents(units)]
-        return torch.cat(columns, 2)
-    weights = weights.detach().requires_grad_()
-    with torch.enable_grad(), network.use_weights(weights, plain_kernels=create_graph):
-        projected = (directions[rows] @ network.run(x).flatten(1)[rows, :, None]).flatten()
-        gradients = [
-            torch.autograd.grad(entry, weights, retain_graph=True, create_graph=create_graph)[0] for entry in projected
-        ]
-    return torch.stack(gradients).view(len(rows), count, -1)

@@ -12,20 +12,17 @@ from laplacebnn.core.torch_compat import has_hooks
 from laplacebnn.curvature.jacobians.autograd import autograd_vjp, jacobian_by_rows, jacobian_by_vmap
 from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, HeadBlock, ImageHeadBlock, Jacobian, LayerBlock
 from laplacebnn.curvature.jacobians.layers import Layer, find_layers, weight_indices
-from laplacebnn.curvature.jacobians.products import jacobian_of_joined_rows
 from laplacebnn.curvature.jacobians.recording import (
     SHAPE_ERRORS,
     BlocksByLayer,
-    Directions,
     FastResult,
-    perceptron_blocks,
     record_blocks,
+    written_out_blocks,
 )
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows, tensors_of
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt, IdentitySqrt
-from laplacebnn.networks.formula import FormulaNetwork
-from laplacebnn.networks.network import Network, ParameterSlice, has_user_classes, without_zero_parameters
-from laplacebnn.networks.perceptron import Perceptron
+from laplacebnn.networks.fastest import unchecked_pass
+from laplacebnn.networks.network import Directions, Network, ParameterSlice, without_zero_parameters
 
 #: When to compare the fast path with autograd.
 _Check: TypeAlias = Literal["always", "never", "if needed"]
@@ -76,7 +73,7 @@ class JacobianProvider:
         self.layers = [layer for layer in layers or find_layers(network) if layer.name in fast]
         covered = {parameter for layer in self.layers for parameter in layer.slices}
         self.other_parameters = [parameter for parameter in network.slices if parameter not in covered]
-        self._has_user_code = has_user_classes(network.module) or has_hooks(network.module)
+        self._has_user_code = network.has_user_classes or has_hooks(network.module)
         self._vmap_works = True
         self._numel_cache: dict[Any, JacobianNumel] = {}
 
@@ -143,17 +140,11 @@ class JacobianProvider:
         rows : Tensor, optional
             Where the rows affect each other, the indices of those whose Jacobian is wanted.
         """
-        if isinstance(self.network, FormulaNetwork):
-            output, values = self.network.jacobian(weights, x, create_graph)
-            return output, self._as_one_block(_along(directions(output.detach()), values))
-        if self.network.rows_interact:
-            with torch.set_grad_enabled(create_graph):
-                output = self.network(weights, x)
-            rows = torch.arange(len(output), device=output.device) if rows is None else rows
-            along = directions(output.detach()).dense()
-            return output, self._as_one_block(
-                jacobian_of_joined_rows(self.network, weights, x, along, rows, create_graph)
-            )
+        if self.network.has_few_weights or self.network.rows_interact:
+            output, values = self.network.jacobian(weights, x, directions, create_graph, rows)
+            block = DenseBlock(self.indices[0], values[:, :, None])
+            return output, Jacobian([block], len(values), values.shape[1], values.dtype)
+
         output, hessian_sqrt, fast_blocks = self._fast(weights, x, directions, create_graph, check="if needed")
         blocks = []
         for layer in self.layers:
@@ -168,13 +159,10 @@ class JacobianProvider:
             return output, Jacobian(blocks, len(blocks[0].a), blocks[0].hessian_sqrt.count, weights.dtype)
         return output, Jacobian(blocks, len(output), hessian_sqrt.count, weights.dtype)
 
-    def _as_one_block(self, values: Tensor) -> Jacobian:
-        return Jacobian([DenseBlock(self.indices[0], values[:, :, None])], len(values), values.shape[1], values.dtype)
-
     def dense(self, weights: Tensor, x: Inputs) -> tuple[Tensor, Tensor]:
         """Return the output on a batch, and its Jacobian [n, C, P] in float64, with the weights in their own order."""
-        if isinstance(self.network, FormulaNetwork):
-            return self.network.jacobian(weights, x)
+        if self.network.has_few_weights:
+            return self.network.jacobian(weights, x, IdentitySqrt)
         output, jacobian = self(weights.to(self.network.dtype), x, IdentitySqrt)
         return output, jacobian.matrix()[..., jacobian.order.argsort()]
 
@@ -184,11 +172,13 @@ class JacobianProvider:
         """Take the fast path on a batch. If it is checked, drop the blocks of layers that disagree with autograd."""
         if count_rows(x) == 1:
             return self._fast_on_one_row(weights, x, directions, create_graph, check)
-        perceptron = None if create_graph else Perceptron.unchecked(self.network, weights, x)
-        if perceptron is None:
+        # A block with no bias keeps its input as it is, and must not share the caller's memory.
+        copies_inputs = not all(layer.bias for layer in self.layers)
+        forward = None if create_graph else unchecked_pass(self.network, weights, x, copies_inputs)
+        if forward is None:
             result = record_blocks(self.network, self.layers, weights, x, directions, create_graph)
         else:
-            result = perceptron_blocks(perceptron, self.layers, weights, x, directions)
+            result = written_out_blocks(forward, self.layers, directions)
         if result.blocks and self._should_check(check, result.blocks):
             return result._replace(blocks=self._correct_blocks(result, weights, x))
         return result
@@ -283,11 +273,6 @@ class JacobianProvider:
             if not layer.has_kronecker_factors:  # its dense block is made from the gradient at its output
                 per_direction += len(layer.slices[0].value)
         return JacobianNumel(inputs, per_direction, diagonal_workspace, positions=1)
-
-
-def _along(hessian_sqrt: HessianSqrt, jacobian: Tensor) -> Tensor:
-    """Return B'J [n, K, P] for a Jacobian [n, C, P]."""
-    return jacobian if isinstance(hessian_sqrt, IdentitySqrt) else hessian_sqrt.dense() @ jacobian
 
 
 def _shapes(x: Inputs) -> tuple[torch.Size, ...]:

@@ -10,17 +10,15 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from laplacebnn.core.autograd import inner_product
 from laplacebnn.core.torch_compat import in_place_count, inside_transform
-from laplacebnn.curvature.jacobians.autograd import inner_product
 from laplacebnn.curvature.jacobians.blocks import Block, HeadBlock, ImageHeadBlock, LayerBlock
 from laplacebnn.curvature.jacobians.layers import Convolution, Layer, Linear
-from laplacebnn.data.inputs import Inputs, map_inputs
+from laplacebnn.data.inputs import Inputs
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
-from laplacebnn.networks.network import Network
-from laplacebnn.networks.perceptron import Perceptron
+from laplacebnn.networks.network import Directions, Network
+from laplacebnn.networks.passes import LayeredPass
 
-#: Chooses each row's directions, given the network's output.
-Directions: TypeAlias = Callable[[Tensor], HessianSqrt]
 BlocksByLayer: TypeAlias = dict[Layer, list[Block]]
 #: What a layer's formulas raise if a subclass has other shapes or dtypes than the torch layer that it extends.
 SHAPE_ERRORS = (RuntimeError, ValueError, IndexError)
@@ -72,12 +70,8 @@ def record_blocks(
 
 
 @torch.no_grad()
-def perceptron_blocks(
-    perceptron: Perceptron, layers: list[Layer], weights: Tensor, x: Inputs, directions: Directions
-) -> FastResult:
-    """Return what `record_blocks` would, by a perceptron's written-out passes. Nothing can be differentiated."""
-    # A block with no bias keeps its input as it is, and must not share the caller's memory.
-    forward = perceptron(weights, x if all(layer.bias for layer in layers) else map_inputs(Tensor.clone, x))
+def written_out_blocks(forward: LayeredPass, layers: list[Layer], directions: Directions) -> FastResult:
+    """Return what `record_blocks` would, from a written-out pass. Nothing can be differentiated."""
     with torch.enable_grad():  # a likelihood may find its directions by autograd
         hessian_sqrt = directions(forward.output)
     blocks: BlocksByLayer = {}

@@ -1,12 +1,13 @@
 """Choosing the best structure that fits the memory and a sensible time."""
 
 from laplacebnn.core.errors import TooLargeError
+from laplacebnn.curvature.matrices import Curvature
 from laplacebnn.curvature.operator import CurvatureOperator
-from laplacebnn.curvature.structures.base import Choice, Curvature, Structure
+from laplacebnn.curvature.structures.base import Choice, Structure
 from laplacebnn.curvature.structures.diag import Diagonal
 from laplacebnn.curvature.structures.full import Full
 from laplacebnn.curvature.structures.kron import Kronecker
-from laplacebnn.curvature.types import CurvatureType, SampledFisher
+from laplacebnn.curvature.types import GGN, CurvatureType, SampledFisher
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
@@ -25,10 +26,7 @@ UNCOUNTED_ROWS = 50_000
 class _Measuring(Diagonal):
     """Refuses nothing, so that its operator can tell the sizes of any job."""
 
-    def check_options(self, curvature_type: CurvatureType, n_betas: int) -> None:
-        pass
-
-    def check(self, operator: CurvatureOperator) -> None:
+    def check_operator(self, operator: CurvatureOperator) -> None:
         pass
 
 
@@ -42,7 +40,7 @@ class Automatic(Structure):
         """Accept every option, as the full structure does."""
 
     def choose(self, problem: Problem, curvature_type: CurvatureType, searches: bool) -> Choice:
-        if curvature_type.is_exact or problem.model.named_priors is not None:
+        if curvature_type.is_exact or not problem.model.weight_prior.is_diagonal:
             return Choice(Full(), curvature_type, "only the full structure suits this model and curvature")
         sizes = CurvatureOperator(problem, curvature_type, _Measuring())
         reasons = []
@@ -91,3 +89,9 @@ def _kronecker_operations(sizes: CurvatureOperator) -> float:
     """Return the cost of the factors' eigenvectors. Forming the factors costs about what any structure's pass does."""
     factored = [layer for layer in sizes.jacobians.layers if layer.has_kronecker_factors]
     return sum(side**3 for layer in factored for indices in layer.indices for side in indices.shape)
+
+
+def diagonal_operator(problem: Problem, samples: int) -> CurvatureOperator:
+    """Return the operator of a rough, diagonal curvature. For very many outputs it takes `samples` directions."""
+    has_many_outputs = problem.example_output[0].numel() > MOST_DIRECTIONS and len(problem.model.betas) == 1
+    return CurvatureOperator(problem, SampledFisher(samples) if has_many_outputs else GGN(), Diagonal())

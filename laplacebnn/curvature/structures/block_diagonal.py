@@ -14,7 +14,7 @@ from laplacebnn.core.random import normal
 from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import FactoredCovariance, HeadBlock, Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
-from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision
+from laplacebnn.curvature.matrices import Curvature, PosteriorPrecision
 from laplacebnn.model.model import Model
 
 

@@ -8,8 +8,9 @@ from torch import Tensor
 from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.matrices import Curvature
 from laplacebnn.curvature.operator import CurvatureOperator
-from laplacebnn.curvature.structures.base import Curvature, Structure
+from laplacebnn.curvature.structures.base import Structure
 from laplacebnn.curvature.structures.block_diagonal import BlockDiagonal, CurvatureBlock, Eigenbasis
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from laplacebnn.core.random import normal
 from laplacebnn.curvature.jacobians.blocks import Jacobian, grouped_product
-from laplacebnn.curvature.structures.base import PosteriorPrecision
+from laplacebnn.curvature.matrices import PosteriorPrecision
 
 
 class DirectionsPrecision(PosteriorPrecision):

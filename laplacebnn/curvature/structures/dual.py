@@ -14,13 +14,9 @@ from laplacebnn.core.random import normal
 from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, Jacobian, LayerBlock, grouped_product
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.matrices import Curvature, PosteriorPrecision
 from laplacebnn.curvature.operator import CurvatureOperator
-from laplacebnn.curvature.structures.base import (
-    WORKING_COPIES,
-    Curvature,
-    PosteriorPrecision,
-    cholesky_of_identity_plus,
-)
+from laplacebnn.curvature.structures.base import WORKING_COPIES, cholesky_of_identity_plus
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, Jacobian, LayerBlock
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.matrices import Curvature
 from laplacebnn.curvature.operator import CurvatureOperator
-from laplacebnn.curvature.structures.base import Curvature
 from laplacebnn.curvature.structures.block_diagonal import BlockDiagonal, CurvatureBlock, Eigenbasis
 from laplacebnn.curvature.structures.diag import DiagonalBlock
 from laplacebnn.curvature.structures.kron import Kronecker
@@ -26,7 +26,7 @@ class EigenvalueCorrected(Kronecker):
 
     def check(self, operator: CurvatureOperator) -> None:
         super().check(operator)
-        index = operator.problem.model.grouping.index
+        index = operator.problem.model.weight_prior.grouping.index
         for layer in operator.jacobians.layers:
             if layer.has_kronecker_factors and any(len(index[own[0]].unique()) > 1 for own in layer.indices):
                 raise ValueError(

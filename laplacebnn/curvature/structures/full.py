@@ -10,15 +10,10 @@ from laplacebnn.core.random import normal
 from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import Jacobian, grouped_product, split_by_beta, symmetric_product
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.matrices import Curvature, PosteriorPrecision
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.products import exact_hessian
-from laplacebnn.curvature.structures.base import (
-    WORKING_COPIES,
-    Curvature,
-    PosteriorPrecision,
-    Structure,
-    cholesky_of_identity_plus,
-)
+from laplacebnn.curvature.structures.base import WORKING_COPIES, Structure, cholesky_of_identity_plus
 from laplacebnn.curvature.structures.dual import DualCurvature, compute_dual, dual_bytes, dual_size
 from laplacebnn.curvature.structures.named import DenseCurvature, ToPoints, with_ridge
 from laplacebnn.curvature.structures.square_root import (
@@ -40,10 +35,12 @@ class Full(Structure):
 
     name = "full"
     is_full = True
-    takes_named_priors = True
 
     def check_options(self, curvature_type: CurvatureType, n_betas: int) -> None:
         """Accept every option."""
+
+    def check_model(self, model: Model) -> None:
+        """Accept every model."""
 
     def check(self, operator: CurvatureOperator) -> None:
         size = operator.problem.network.size
@@ -62,10 +59,10 @@ class Full(Structure):
             statistics = operator.problem.statistics(model.likelihood, model.weights)
             order = operator.jacobians.order
             hessians = exact_hessian(operator.problem, model)
-            if not model.groups:
+            if _keeps_square_root(operator):
                 return statistics, SquareRootCurvature(operator.jacobians, positive_root(hessians))
             return statistics, FullCurvature(operator.jacobians, hessians[:, order][:, :, order], indefinite=True)
-        if not model.groups:
+        if _keeps_square_root(operator):
             return compute_square_root(operator, model)
         if _dual_is_smaller(operator):
             return compute_dual(operator, model)
@@ -82,11 +79,17 @@ class Full(Structure):
         return FullCurvature(jacobians, state["matrices"], state["indefinite"])
 
 
+def _keeps_square_root(operator: CurvatureOperator) -> bool:
+    if operator.previous is None:
+        return operator.problem.model.defaults.square_root
+    return isinstance(operator.previous, SquareRootCurvature)
+
+
 def _dual_is_smaller(operator: CurvatureOperator) -> bool:
     if operator.expected_rows is None or operator.curvature_type.is_exact:
         return False
     # The dual form needs each weight's prior variance, which a flat prior lacks.
-    if isinstance(operator.previous, FullCurvature) or operator.problem.model.named_priors is not None:
+    if isinstance(operator.previous, FullCurvature) or not operator.problem.model.weight_prior.is_diagonal:
         return False
     return dual_size(operator) < operator.problem.network.size
 

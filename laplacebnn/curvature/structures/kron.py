@@ -11,8 +11,9 @@ from laplacebnn.core.memory import check_memory
 from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import Jacobian, LayerBlock
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.matrices import Curvature
 from laplacebnn.curvature.operator import CurvatureOperator
-from laplacebnn.curvature.structures.base import WORKING_COPIES, Curvature, Structure
+from laplacebnn.curvature.structures.base import WORKING_COPIES, Structure
 from laplacebnn.curvature.structures.block_diagonal import BlockDiagonal, CurvatureBlock, Eigenbasis
 from laplacebnn.curvature.structures.diag import DiagonalBlock
 from laplacebnn.likelihoods.general.statistics import LossStatistics

@@ -12,8 +12,9 @@ from laplacebnn.core.memory import check_memory
 from laplacebnn.core.saving.serialize import State, loadable_option
 from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.matrices import Curvature
 from laplacebnn.curvature.operator import CurvatureOperator
-from laplacebnn.curvature.structures.base import Curvature, Structure
+from laplacebnn.curvature.structures.base import Structure
 from laplacebnn.curvature.structures.dual import DualCurvature, concatenate_jacobians
 from laplacebnn.curvature.types import CurvatureType
 from laplacebnn.likelihoods.general.statistics import LossStatistics

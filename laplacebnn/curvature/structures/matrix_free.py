@@ -17,8 +17,9 @@ from laplacebnn.core.random import integers, normal, seeded
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.saving.serialize import State, crc32
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.matrices import Curvature, PosteriorPrecision
 from laplacebnn.curvature.operator import CurvatureOperator
-from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision, Structure
+from laplacebnn.curvature.structures.base import Structure
 from laplacebnn.curvature.structures.diag import Diagonal
 from laplacebnn.curvature.structures.directions import DirectionsPrecision
 from laplacebnn.curvature.structures.kron import Kronecker

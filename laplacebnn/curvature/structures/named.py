@@ -11,10 +11,12 @@ from torch import Tensor
 from laplacebnn.core.checks import fixed_noise
 from laplacebnn.core.random import normal
 from laplacebnn.curvature.jacobians.blocks import Jacobian, grouped_product
-from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision
+from laplacebnn.curvature.matrices import Curvature, PosteriorPrecision
 from laplacebnn.curvature.truncation import TruncatedGaussian
 from laplacebnn.model.model import Model
-from laplacebnn.priors.named import Coordinates, PriorExpansion
+from laplacebnn.priors.coordinates import Coordinates
+from laplacebnn.priors.gaussian import PriorExpansion
+from laplacebnn.priors.product import as_product
 
 #: Turns derivatives [..., P] by the weights into derivatives by the coordinates of a point.
 ToPoints: TypeAlias = Callable[[Tensor], Tensor]
@@ -40,11 +42,10 @@ class DenseCurvature(Curvature):
     def upper_factor(self, to_points: ToPoints, diagonal: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
         """Return a triangular U with U'U = beta H + diag(d) over the points, and d: `diagonal` with a ridge."""
 
-    def factor_with_named_priors(
+    def factor_with_block(
         self, model: Model, expansion: PriorExpansion, prior_precision: Tensor, betas: Tensor
     ) -> "NamedPrecision":
-        assert model.named_priors is not None
-        return NamedPrecision(self, model, model.named_priors.laplace, expansion, prior_precision, betas)
+        return NamedPrecision(self, model, as_product(model.weight_prior).laplace, expansion, prior_precision, betas)
 
 
 class NamedPrecision(PosteriorPrecision):
@@ -62,10 +63,9 @@ class NamedPrecision(PosteriorPrecision):
         prior_precision: Tensor,
         betas: Tensor,
     ) -> None:
-        assert model.named_priors is not None
         self._curvature = curvature
         self._model = model
-        self._named = model.named_priors
+        self._named = as_product(model.weight_prior)
         self._coordinates = coordinates
         self._expansion = expansion
         self._betas = betas
@@ -131,7 +131,10 @@ class NamedPrecision(PosteriorPrecision):
         return gaussian.log_mass(fixed_noise(self.upper, MASS_DRAWS, len(gaussian.center)))
 
     def log_det_ratio(self) -> Tensor:
-        """Return ln det A less the Gaussian prior's, and less what makes it the log of an integral over the rest."""
+        """Return ln det A - ln det diag(alpha) - size ln(2 pi) - 2 `log_mass`, so that the evidence keeps its form.
+
+        alpha covers only the Gaussian weights. For the `size` named coordinates, E has their priors' normalisers.
+        """
         log_det = 2 * self.upper.diagonal().abs().log().sum()
         log_prior = self._model.prior_precision[self._named.others].log().sum()
         return (

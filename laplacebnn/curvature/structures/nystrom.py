@@ -14,8 +14,9 @@ from laplacebnn.core.random import seeded
 from laplacebnn.core.saving.serialize import State, loadable_option
 from laplacebnn.curvature.jacobians.blocks import Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.matrices import Curvature, PosteriorPrecision
 from laplacebnn.curvature.operator import CurvatureOperator
-from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision, Structure, cholesky_of_identity_plus
+from laplacebnn.curvature.structures.base import Structure, cholesky_of_identity_plus
 from laplacebnn.curvature.structures.directions import DirectionsPrecision
 from laplacebnn.curvature.types import CurvatureType, mixed_at_random
 from laplacebnn.data.batch import Batch

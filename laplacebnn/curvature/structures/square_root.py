@@ -11,8 +11,8 @@ from torch import Tensor
 from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import Jacobian, split_by_beta
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.curvature.matrices import Curvature, PosteriorPrecision
 from laplacebnn.curvature.operator import CurvatureOperator
-from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision
 from laplacebnn.curvature.structures.named import DenseCurvature, ToPoints, with_ridge
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model

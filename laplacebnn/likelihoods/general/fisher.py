@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution, kl_divergence
 
+from laplacebnn.core.autograd import gradient_of
 from laplacebnn.core.random import redirected, seeded
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
@@ -69,14 +70,8 @@ def derivatives(function: Callable[[Tensor], Tensor], output: Tensor) -> tuple[T
     """Return the gradients [rows, C] and Hessians [rows, C, C] of a sum with one term for each row of `output`."""
     variable = output.detach().clone().requires_grad_()
 
-    def gradient_of(value: Tensor, create_graph: bool = False) -> Tensor:
-        if not value.requires_grad:
-            return torch.zeros_like(variable).flatten(1)
-        gradient = torch.autograd.grad(value, variable, None, True, create_graph, materialize_grads=True)[0]
-        return gradient.flatten(1)
-
-    gradient = gradient_of(function(variable), create_graph=True)
-    return gradient.detach(), torch.stack([gradient_of(entry) for entry in gradient.sum(0)], 1)
+    gradient = gradient_of(function(variable), variable, create_graph=True).flatten(1)
+    return gradient.detach(), torch.stack([gradient_of(entry, variable).flatten(1) for entry in gradient.sum(0)], 1)
 
 
 def _fisher_from_divergence(distribution_of: DistributionOf, output: Tensor) -> Tensor | None:

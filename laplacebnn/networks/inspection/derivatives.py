@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from laplacebnn.core.torch_compat import in_forward_mode, leaves_in_graph
 from laplacebnn.data.inputs import Inputs
-from laplacebnn.networks.network import Network, has_user_classes
+from laplacebnn.networks.network import Network
 
 #: The functions that run a backward pass from their first argument. `torch.func.grad` and `jacrev` call them too.
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
@@ -41,7 +41,7 @@ def last_uses_before_derivatives(network: Network, example_x: Inputs) -> list[in
 
     Later is larger, and never is -1. Call it inside `network.use_weights`.
     """
-    if not has_user_classes(network.module):
+    if not network.has_user_classes:
         return None
     with _UseRecorder() as recorder:
         network.run(example_x)
@@ -83,7 +83,7 @@ def check_derivatives_keep_graph(network: Network, leaves: list[Tensor], example
 
     The Jacobian would miss that term, even if gradients reach every weight by other paths.
     """
-    if not has_user_classes(network.module):
+    if not network.has_user_classes:
         return
     with network.use_weights(leaves):
         with _DerivativeScaler(leaves, []) as scaler:

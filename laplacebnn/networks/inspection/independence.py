@@ -10,7 +10,7 @@ from laplacebnn.core.memory import batch_rows
 from laplacebnn.data.inputs import RAGGED_REMEDY, Inputs, count_rows, map_inputs, take_rows, tensors_of
 from laplacebnn.networks.inspection.module_checks import quantised_hint
 from laplacebnn.networks.inspection.tracing import EXAMPLE_ROWS, example_rows
-from laplacebnn.networks.network import Network, has_user_classes, without_zero_parameters
+from laplacebnn.networks.network import Network, without_zero_parameters
 
 #: The most rows among which neighbours are sought. Their number is also held to a quarter of a batch.
 MAX_SAMPLE_ROWS = 512
@@ -20,13 +20,15 @@ MAX_PAIRS = 8
 
 def sample_size(network: Network, row_numel: int) -> int:
     """Return how many rows to take for the checks of a network that needs `row_numel` numbers for each."""
-    if not has_user_classes(network.module):
+    if not network.has_user_classes:
         return EXAMPLE_ROWS
     return max(EXAMPLE_ROWS, min(MAX_SAMPLE_ROWS, batch_rows(4 * row_numel, network.device)))
 
 
 def check_rows_independent(network: Network, weights: Tensor, x: Inputs) -> None:
     """Refuse a network whose output for a row of `x` changes with the rest of the batch, or from call to call."""
+    if network.is_formula:  # it has been tried on all its rows
+        return
     first = example_rows(x)
     with torch.no_grad(), network.use_weights(without_zero_parameters(network, weights)):
         mixes = _outputs_change(network, first, [1, 2])
@@ -35,7 +37,7 @@ def check_rows_independent(network: Network, weights: Tensor, x: Inputs) -> None
             with suppress(Exception):  # a network may refuse that row in any way
                 mixes = _outputs_change(network, map_inputs(_with_first_row_halved, first), [1, 2])
         # torch's own layers mix all rows or none. The user's code may join only a few, or sort them.
-        if not mixes and has_user_classes(network.module):
+        if not mixes and network.has_user_classes:
             x = x if count_rows(x) > EXAMPLE_ROWS else first
             pairs = _likely_neighbours(x)
             # Run one row of each pair, in reverse order. The two that repeat have a neighbour even if no other has.

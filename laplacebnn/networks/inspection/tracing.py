@@ -218,7 +218,7 @@ def _trace(network: Network, leaves: list[Tensor], example_x: Inputs) -> _Trace:
             if not isinstance(module, torch.jit.ScriptModule):
                 hooks.enter_context(module.register_forward_hook(record))
         output = network.run(example_x)
-    if network.is_formula:  # no hook sees inside it, and it has a few operations for each parameter
+    if network.has_few_weights:  # no hook sees inside it, and it has a few operations for each parameter
         saved_sizes = [4 * len(network.slices) * output.numel()]
     # The graph keeps every activation that needs a gradient. Of the others, one input and one output exist at a time.
     numel = max(output.numel(), sum(saved_sizes) + 2 * max(temporary_sizes))

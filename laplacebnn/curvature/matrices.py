@@ -1,0 +1,142 @@
+"""What a structure keeps of the curvature H, and A = diag(alpha) + beta H factorised.
+
+Vectors are the rows of float64 tensors [S, P]. H never includes beta. With one beta for each output it is kept as one
+term for each, so `betas` is always a tensor [n_betas].
+"""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from laplacebnn.core.random import redirected_if_foreign, seeded
+from laplacebnn.core.saving.serialize import State
+from laplacebnn.curvature.jacobians.blocks import FactoredCovariance, Jacobian
+from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.model.model import Model
+from laplacebnn.priors.gaussian import PriorExpansion
+
+PREDICTION_DRAWS = 32
+
+
+NEEDS_FULL = (
+    "A named parameter's error bar depends on its correlations with all the other weights, which this structure drops. "
+    'Use structure="full", and restrict the model if it is too large.'
+)
+
+
+class PosteriorPrecision(ABC):
+    """A = diag(alpha) + beta H, factorised."""
+
+    #: The numbers that `output_covariance` holds for each output of each row, beyond the Jacobian.
+    numel_per_output = 0
+    #: The number of `directions`, if they are all that it keeps.
+    n_directions: int | None = None
+
+    @cached_property
+    def directions(self) -> Tensor:
+        """Z [S, P] with Z'Z about A^-1, by which very many outputs are predicted. By default they are fixed draws."""
+        with seeded(0, self.variances().device), redirected_if_foreign(self):
+            return self.sample(PREDICTION_DRAWS) / PREDICTION_DRAWS**0.5
+
+    @abstractmethod
+    def log_det_ratio(self) -> Tensor:
+        """Return ln det A - ln det diag(alpha)."""
+
+    @abstractmethod
+    def gamma(self) -> tuple[Tensor, Tensor]:
+        """Return the diagonal [P] of A^-1 beta H, and the trace [n_betas] of each beta's term.
+
+        Only the diagonal's sum over a prior group is used, so its entries may be spread evenly within a group.
+        """
+
+    def gamma_by_beta(self) -> Tensor:
+        """Return the second result of `gamma` alone, which a structure may find with less work."""
+        return self.gamma()[1]
+
+    @abstractmethod
+    def solve(self, vectors: Tensor) -> Tensor:
+        """Return A^-1 v, from [S, P] to [S, P]."""
+
+    @abstractmethod
+    def sample(self, count: int) -> Tensor:
+        """Draw from N(0, A^-1), [count, P]."""
+
+    @abstractmethod
+    def variances(self) -> Tensor:
+        """Return the diagonal of A^-1, [P]."""
+
+    @abstractmethod
+    def output_covariance(self, jacobian: Jacobian, block_size: int) -> Tensor:
+        """Return the diagonal blocks [n, K / block_size, block_size, block_size] of each row's J A^-1 J'."""
+
+    def factored_output_covariance(self, jacobian: Jacobian) -> FactoredCovariance | None:
+        """Return each row's J A^-1 J' in factored form if it has one, for the plain Jacobian of the outputs."""
+        return None
+
+
+class Curvature(ABC):
+    """What a structure keeps of H.
+
+    Attributes
+    ----------
+    jacobians : JacobianProvider
+        The operator's provider. Predictions use it too, so that their Jacobians have the same blocks.
+    description : str
+        For the posterior's summary.
+    is_full : bool
+        Whether nothing of H is dropped.
+    lacks : tuple of str
+        What its posterior cannot give, among "log_evidence", "eigenvalues" and "log_prob".
+    is_costly : bool
+        Whether each `factor` takes passes over the data, so that a search should try few values.
+    """
+
+    jacobians: JacobianProvider
+    description: str
+    is_full = False
+    lacks: tuple[str, ...] = ()
+    is_costly = False
+
+    @abstractmethod
+    def factor(self, prior_precision: Tensor, betas: Tensor) -> PosteriorPrecision:
+        """Factorise A, given the alpha [P] of each weight."""
+
+    @abstractmethod
+    def eigenvalues(self, betas: Tensor) -> Tensor:
+        """Return the eigenvalues of beta H, in any order. Negative ones are clipped, and zeros may be left out."""
+
+    @abstractmethod
+    def matvec(self, vectors: Tensor, betas: Tensor) -> Tensor:
+        """Return beta H v, from [S, P] to [S, P]."""
+
+    @abstractmethod
+    def __add__(self, other: Any) -> "Curvature":
+        """Return the curvature of both sets of rows. `other` comes from the same structure."""
+
+    def factor_with_block(
+        self, model: Model, expansion: PriorExpansion, prior_precision: Tensor, betas: Tensor
+    ) -> PosteriorPrecision:
+        """Factorise A together with the dense block of the prior's `expansion`."""
+        raise ValueError(NEEDS_FULL)
+
+    def kept_at(self, prior_precision: Tensor, betas: Tensor) -> "Curvature":
+        """Return the curvature that a posterior at these values is to keep, and to save."""
+        return self
+
+    def unclipped_eigenvalues(self, betas: Tensor) -> Tensor:
+        """Return the eigenvalues of beta H, with any negative ones."""
+        return self.eigenvalues(betas)
+
+    def clipped(self, betas: Tensor) -> "Curvature":
+        """Return this curvature with its negative eigenvalues set to zero for good."""
+        return self
+
+    def warnings(self, model: Model, betas: Tensor) -> list[str]:
+        """Return the reasons, if any, why this structure may give wrong error bars for this model."""
+        return []
+
+    def to_state(self) -> State:
+        """Return what the structure's `restore` needs. Without the two, a posterior cannot be saved or pickled."""
+        raise TypeError(f"{type(self).__name__} has no to_state, so this posterior cannot be saved.")
