@@ -9,9 +9,9 @@ from torch import Tensor
 
 from laplacebnn.checking import verdict_label
 from laplacebnn.core.devices import CPU
-from laplacebnn.core.errors import ConvergenceWarning, collect_warnings, warn
+from laplacebnn.core.errors import ConvergenceWarning, collect_warnings, ignore_warning, warn
 from laplacebnn.core.memory import batch_rows
-from laplacebnn.core.posterior import Posterior, Provenance
+from laplacebnn.core.posterior import Posterior
 from laplacebnn.core.runtime import differentiable, progress_bar
 from laplacebnn.core.table import Table
 from laplacebnn.data.base import BaseData
@@ -32,23 +32,21 @@ from laplacebnn.prediction.scores import calibration_error, coverage, labelled_p
 Predictions: TypeAlias = dict[str, Tensor]
 
 
-class _AsPosterior:
-    """A fitted estimator, with the parts of a posterior's interface that `compare` uses."""
+def _is_estimator(fitted: Any) -> bool:
+    return hasattr(fitted, "posteriors_")
 
-    provenance = Provenance()
 
-    def __init__(self, estimator: Any) -> None:
-        self._estimator = estimator
-        self.columns = estimator._columns
-        self.converged = all(member.converged for member in estimator.posteriors_)
-
-    def predictive(self, x: Any, progress: bool) -> Predictive:
-        return self._estimator._predictive_of_table(x)
+def _predict(fitted: Any, x: Any, progress: bool) -> Predictive:
+    """Return the predictive of one batch, whose column names have been checked and dropped."""
+    if not _is_estimator(fitted):
+        return fitted.predictive(x, progress=progress)
+    with ignore_warning("X does not have valid feature names"):
+        return fitted.predictive(x)
 
 
 def _with_class_indices(data: Any, estimators: list[Any]) -> Any:
     """Return the data with the labels that classifiers were fitted on replaced by their indices."""
-    classes = {tuple(estimator.classes_.tolist()) for estimator in estimators if estimator._has_class_labels}
+    classes = {tuple(estimator.classes_.tolist()) for estimator in estimators if estimator.has_class_labels}
     if not classes:
         return data
     if len(classes) > 1:
@@ -64,16 +62,16 @@ def _with_class_indices(data: Any, estimators: list[Any]) -> Any:
 
 def _describe_task(name: str, posterior: Any, x: Any) -> str:
     """Return a phrase for what this posterior predicts at `x`, such as "3 classes"."""
-    if not isinstance(posterior, Posterior | _AsPosterior) or not hasattr(posterior, "predictive"):
+    if not (_is_estimator(posterior) or (isinstance(posterior, Posterior) and posterior.model.has_predictive)):
         raise ValueError(
             f"{name!r} is not the posterior of a Model, so it has no task to predict. Pass lb.fit's results, or "
             "fitted estimators."
         )
     try:
-        predictive = posterior.predictive(x, progress=False)
+        predictive = _predict(posterior, x, progress=False)
     except ValueError as error:
         raise ValueError(f"{name!r} cannot predict these inputs, so it may be of a different task: {error}") from error
-    return describe_targets(predictive._likelihood, predictive._example)
+    return describe_targets(predictive.likelihood, predictive.example_output)
 
 
 def _rows_interact(posteriors: Mapping[str, Any]) -> bool:
@@ -94,11 +92,11 @@ def _check_one_task(tasks: Mapping[str, str]) -> None:
 
 def _batch_predictions(predictive: Predictive, y: Targets) -> Predictions:
     predictions = {"log_prob": predictive.log_prob(y), "row_weight": y.row_weights.double()}
-    if predictive._likelihood.is_classification:
+    if predictive.likelihood.is_classification:
         predictions["probs"], predictions["labels"], predictions["weight"] = labelled_probs(predictive, y)
     else:
         predictions["covered"], predictions["weight"] = coverage(predictive, y, 0.95)
-        y = predictive._read(y)
+        y = predictive.read_targets(y)
         predictions["y"] = y.values.flatten()
         predictions["measured"] = predictions["weight"] * y.is_measured.flatten()
         predictions["mean"] = predictive.mean.flatten()
@@ -111,7 +109,7 @@ def _predict_all(posteriors: Mapping[str, Any], rows: Data, progress: bool) -> d
     batches: dict[str, list[Predictions]] = {name: [] for name in posteriors}
     for x, y in rows.batches(batch_rows(row_size(rows.first.x), CPU)):
         for name, posterior in posteriors.items():
-            batches[name].append(_batch_predictions(posterior.predictive(x, progress=progress), y))
+            batches[name].append(_batch_predictions(_predict(posterior, x, progress), y))
     return {name: {key: torch.cat([batch[key] for batch in own]) for key in own[0]} for name, own in batches.items()}
 
 
@@ -122,19 +120,21 @@ def _scores(predictions: Predictions) -> dict[str, Any]:
         scores["accuracy"] = weighted_mean((predictions["probs"].argmax(1) == predictions["labels"]).double(), weight)
         scores["calibration_error"] = calibration_error(predictions["probs"], predictions["labels"], weight)
     else:
-        scores["rmse"] = (
-            weighted_mean((predictions["mean"] - predictions["y"]).square(), predictions["measured"]) ** 0.5
-        )
+        squares = (predictions["mean"] - predictions["y"]).square()
+        scores["rmse"] = weighted_mean(squares, predictions["measured"]) ** 0.5
         scores["coverage"] = weighted_mean(predictions["covered"], weight)
     return scores
 
 
-def _log_normaliser(posterior: Any) -> dict[str, Any]:
-    """Return the columns for a posterior's estimate of ln Z, if it has one."""
-    for attribute, kind in (("log_evidence", "evidence"), ("final_elbo", "ELBO")):
-        if isinstance(posterior, Posterior) and posterior._has_evidence and hasattr(posterior, attribute):
-            return {"ln_z": getattr(posterior, attribute), "kind": kind}
-    return {"ln_z": None, "kind": None}
+def _about_fit(fitted: Any) -> dict[str, Any]:
+    """Return the columns that do not depend on the test rows."""
+    row = dict.fromkeys(["ln_z", "kind", "seconds", "converged", "verdict"])
+    if _is_estimator(fitted):
+        return row | {"converged": all(member.converged for member in fitted.posteriors_)}
+    for attribute, kind in (("final_elbo", "ELBO"), ("log_evidence", "evidence")):
+        if fitted._has_evidence and hasattr(fitted, attribute):
+            row |= {"ln_z": getattr(fitted, attribute), "kind": kind}
+    return row | {"seconds": fitted.provenance.seconds, "converged": fitted.converged, "verdict": verdict_label(fitted)}
 
 
 def _divergence(reference: Predictions, other: Predictions) -> float:
@@ -159,6 +159,8 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
         enters `log_likelihood` and `coverage`, and `rmse` leaves out their limits.
     reference : str, optional
         The name of the posterior to measure the others against, usually HMC's.
+    progress : bool
+        Show a bar once a prediction has lasted more than a moment.
 
     Returns
     -------
@@ -172,18 +174,26 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
         - `verdict` of `check` on its training rows: "ok", "FAILS" or "unjudged". An estimator has none.
         - `distance`, given a reference: the mean KL divergence from its prediction of a target to this one's.
           Numbers are compared by their means and variances.
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = 2 * x + 0.1 * torch.sin(50 * x)
+    >>> post = lb.fit(lb.Model(lb.mlp(1, (), 1, seed=0)), (x, y))
+    >>> table = lb.compare({"line": post}, (x, y))
+    >>> round(table["line"]["rmse"], 1), table["line"]["coverage"]
+    (0.1, 1.0)
     """
     if not isinstance(posteriors, Mapping) or not posteriors:
         raise TypeError('posteriors must be a dict of at least one name and posterior, such as {"laplace": post}.')
     if reference is not None and reference not in posteriors:
         raise ValueError(f"Unknown reference={reference!r}. Choose one of: {', '.join(map(repr, posteriors))}.")
-    estimators = {name: value for name, value in posteriors.items() if hasattr(value, "posteriors_")}
+    estimators = {name: value for name, value in posteriors.items() if _is_estimator(value)}
     data = _with_class_indices(data, list(estimators.values()))
-    posteriors = {**posteriors, **{name: _AsPosterior(estimator) for name, estimator in estimators.items()}}
     # An estimator reads a raw table itself. Batches are numbers, so there it is one of the others.
     is_table = isinstance(data, tuple | list) and len(data) == 2 and is_array(data[0])
     whole = {name: estimator.predictive(data[0]) for name, estimator in estimators.items() if is_table}
-    tasks = {name: describe_targets(predictive._likelihood, predictive._example) for name, predictive in whole.items()}
+    tasks = {name: describe_targets(own.likelihood, own.example_output) for name, own in whole.items()}
     predictions = {}
     if others := {name: posterior for name, posterior in posteriors.items() if name not in whole}:
         rows = Data(data)
@@ -196,20 +206,26 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
     predictions |= {name: _batch_predictions(predictive, as_targets(data[1])) for name, predictive in whole.items()}
     table = {}
     for name, posterior in posteriors.items():
-        table[name] = _scores(predictions[name]) | _log_normaliser(posterior)
-        table[name] |= {"seconds": posterior.provenance.seconds, "converged": posterior.converged}
-        table[name]["verdict"] = verdict_label(posterior) if isinstance(posterior, Posterior) else None
+        table[name] = _scores(predictions[name]) | _about_fit(posterior)
         if reference is not None:
             table[name]["distance"] = _divergence(predictions[reference], predictions[name])
     note = ""
-    if reference is not None and not posteriors[reference].converged:
+    if reference is not None and not table[reference]["converged"]:
         note = f"The reference {reference!r} has not converged, so each distance is only a rough guide."
         warn(note, ConvergenceWarning)
     return Table("method", table, note)
 
 
 class Ranking(Table):
-    """A table, best first, with the fitted `posteriors` by name and the name of the `best`."""
+    """The table that `rank_models` returns, with the best model first.
+
+    Attributes
+    ----------
+    posteriors : dict of str to LaplacePosterior
+        Each model's fit, in the order of the rows.
+    best : str
+        The name of the model with the highest evidence.
+    """
 
     def __init__(self, rows: Mapping[str, dict[str, Any]], posteriors: dict[str, Any]) -> None:
         super().__init__("model", rows)
@@ -229,12 +245,31 @@ def rank_models(
 
     A flat prior without two bounds has no evidence, and is refused.
 
+    Parameters
+    ----------
+    models : dict of names to Model
+        They all predict the same targets.
+    data : as in `fit`
+        It is read once for each model, so it cannot be a one-shot iterator.
+    method : Laplace, default Laplace()
+    seed, progress
+        As in `fit`.
+
     Returns
     -------
     Ranking
         A row for each: `log_evidence`, how far it is `behind` the best, its posterior `probability` at equal prior
         odds, `gamma`, its number of `weights`, and whether it `converged`. Another start can move a network's evidence
         by several nats, so read small gaps as ties.
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = 2 * x + 0.1 * torch.sin(50 * x)
+    >>> line = lb.Model(lb.mlp(1, (), 1, seed=0))
+    >>> tight = lb.Model(lb.mlp(1, (), 1, seed=0), prior=lb.Prior(alpha=100.0))
+    >>> lb.rank_models({"line": line, "tight": tight}, (x, y), lb.Laplace(tune=None)).best
+    'line'
     """
     if not isinstance(models, Mapping) or not models or not all(isinstance(m, Model) for m in models.values()):
         raise TypeError('models must be a dict of names and lb.Model objects, such as {"small": lb.Model(net)}.')

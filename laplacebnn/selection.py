@@ -14,9 +14,6 @@ from laplacebnn.prediction.measurements import Measurements
 
 #: Beyond this many covariances between candidates and targets, a fixed random sample of the targets stands for all.
 MOST_COVARIANCES = 2**24
-FEWEST_TARGETS = 64
-#: A target's direction with less than this share of its largest variance, as the sum of logits has, is known already.
-KNOWN_SHARE = 1e-10
 
 
 def _half_log_det(matrices: Tensor) -> Tensor:
@@ -34,7 +31,8 @@ def _inverse_root(matrices: Tensor) -> Tensor:
     if matrices.shape[-1] == 1:
         return matrices.rsqrt().where(matrices > 0, 0)
     variances, directions = torch.linalg.eigh(matrices)
-    return variances.rsqrt().where(variances > KNOWN_SHARE * variances[..., -1:], 0)[..., None] * directions.mT
+    # A direction with hardly any variance, as the sum of the logits has, is known already.
+    return variances.rsqrt().where(variances > 1e-10 * variances[..., -1:], 0)[..., None] * directions.mT
 
 
 class _Design:
@@ -77,7 +75,7 @@ class _TargetedDesign(_Design):
         super().__init__(candidates, picks)
         device = self._covariances.device
         width = self._covariances.shape[1]
-        most = max(FEWEST_TARGETS // width, MOST_COVARIANCES // (len(candidates) * width**2), 1)
+        most = max(64 // width, MOST_COVARIANCES // (len(candidates) * width**2), 1)
         with seeded(0, device):
             chosen = permutation(len(targets), device)[:most].sort().values
         what = f"The covariances of {len(candidates):,} candidates with the targets"
@@ -125,21 +123,25 @@ def greedy_picks(designs: Sequence[tuple[float, _Design]], count: int) -> Iterat
 
 def designs_of(fitted: Any, candidates: Any, count: int, targets: Any) -> list[tuple[float, _Design]]:
     """Return a design for each model that `fitted` holds, with its weight."""
-    if not hasattr(fitted, "_measurements"):
+    source = getattr(fitted, "linearised", fitted)
+    if not hasattr(source, "measurements"):
         raise TypeError(f"select needs a Laplace posterior or a fitted estimator, not a {type(fitted).__name__}.")
-    weighted = fitted._measurements(candidates)
+    weighted = source.measurements(candidates)
     available = len(weighted[0][1])
     if count > available:
         raise ValueError(f"n is {count:,}, but there are only {available:,} candidates. Pick at most that many.")
     if targets is None:
         return [(weight, _Design(own, count)) for weight, own in weighted]
-    at_targets = weighted if targets is candidates else fitted._measurements(targets)
+    at_targets = weighted if targets is candidates else source.measurements(targets)
     return [(weight, _TargetedDesign(own, wanted, count)) for (weight, own), (_, wanted) in zip(weighted, at_targets)]
 
 
 @differentiable()
 def select(fitted: Any, candidates: Any, n: int, targets: Any = None, *, progress: bool = True) -> Any:
-    """Choose the n candidates whose measurement would tell the most. Each pick allows for those before it.
+    """Choose the n candidates whose measurement would tell the most. Each pick allows for the earlier picks.
+
+    A candidate's gain is ln det(I + G A^-1 G') / 2, where G is the Jacobian of its outputs in units of the noise. For
+    one output it is ln(1 + beta g'A^-1 g) / 2. A pick adds G'G to A, which needs no target and no new fit.
 
     Parameters
     ----------
@@ -148,15 +150,27 @@ def select(fitted: Any, candidates: Any, n: int, targets: Any = None, *, progres
     candidates : inputs, as for `predictive`
         Time and memory grow in proportion to them.
     n : int
+        How many to pick.
     targets : inputs, optional
         Choose what best informs the outputs at these inputs. To predict a pool well, pass the pool itself. By default
         the picks inform the weights as a whole, which draws them to the edges of the inputs. Where candidates times
         targets pass 16 million, a sample of the targets stands for all.
+    progress : bool
+        Show a bar once the work has lasted more than a moment.
 
     Returns
     -------
     Tensor if `candidates` is one, and otherwise an array
         n distinct indices into `candidates`, best first.
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = 2 * x + 0.1 * torch.sin(50 * x)
+    >>> post = lb.fit(lb.Model(lb.mlp(1, (), 1, seed=0)), (x, y))
+    >>> candidates = torch.tensor([[0.0], [0.5], [3.0], [-2.0]])
+    >>> lb.select(post, candidates, 2)
+    tensor([2, 3])
     """
     check_count("n", n)
     picks = greedy_picks(designs_of(fitted, candidates, n, targets), n)

@@ -16,8 +16,7 @@ from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.likelihoods.general.quadrature import student_log_prob
 
-#: The range of a calibration's degrees of freedom. At the upper end the tails are taken as Gaussian.
-LEAST_DOF = 3.0
+#: A calibration has from 3 to this many degrees of freedom. At the upper end the tails are taken as Gaussian.
 MOST_DOF = 1000.0
 
 
@@ -62,10 +61,18 @@ def can_calibrate(likelihood: Likelihood) -> bool:
     return issubclass(likelihood.mixture or OutputMixture, ClassMixture | GaussianMixture)
 
 
-def fit_calibration(batches: Sequence[HeldOut], temperatures: tuple[float, float]) -> tuple[Calibration, float]:
-    """Return the calibration with the least loss on these batches, and that loss in nats.
+def calibrate(batches: Sequence[HeldOut], temperatures: tuple[float, float]) -> tuple[Calibration, float]:
+    """Return the calibration with the least loss -sum_n ln p(y_n | x_n) on these batches, and the loss in nats.
 
-    Classes get a temperature within these bounds, Gaussian noise gets Student-t tails, and anything else nothing.
+    Classes get a temperature on their logits. Gaussian noise gets the spread and the tails of a Student-t. Any other
+    likelihood is left uncalibrated.
+
+    Parameters
+    ----------
+    batches : sequence of HeldOut
+        As `predict_rows` gives them. Any calibration that they hold is ignored.
+    temperatures : (float, float)
+        The lowest and the highest temperature to try.
     """
     mixture = batches[0].mixture
     if isinstance(mixture, GaussianMixture):
@@ -103,7 +110,7 @@ def _fit_tails(batches: Sequence[HeldOut]) -> tuple[Calibration, float]:
 
     typical = torch.cat(squares).median()
     start = math.log(max(2 * float(typical), 1e-12))
-    bounds = [(start - 25, start + 25), (1 / MOST_DOF, 1 / LEAST_DOF)]
+    bounds = [(start - 25, start + 25), (1 / MOST_DOF, 1 / 3)]
     log_spread, inverse_dof = optimize.minimize(mean_loss, [start, 0.1], bounds=bounds).x
     dof = math.inf if inverse_dof < 1.01 / MOST_DOF else 1 / float(inverse_dof)
     calibration = Calibration(spread=math.exp(log_spread), dof=dof)

@@ -1,31 +1,21 @@
 """Choosing alpha, beta and a calibration on held-out rows."""
 
-import math
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from laplacebnn.calibration.fitting import HeldOut, can_calibrate, fit_calibration, held_out_loss, minimize_on_log_scale
+from laplacebnn.calibration.fitting import HeldOut, calibrate, can_calibrate, held_out_loss, minimize_on_log_scale
+from laplacebnn.calibration.held_out import predict_rows
 from laplacebnn.core.memory import check_memory, memory_limit
-from laplacebnn.curvature.jacobians.blocks import Jacobian
-from laplacebnn.curvature.jacobians.products import ProductJacobian
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.data.targets import Targets
 from laplacebnn.evidence.loop import Step
 from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.general.reading import check_shapes
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.optimize.base import Callback
-from laplacebnn.prediction.linearised import (
-    covariance_block,
-    covariance_numel,
-    linearise,
-    mixture_from_jacobian,
-    predicts_by_products,
-)
+from laplacebnn.prediction.linearised import Linearised
+from laplacebnn.prediction.route import Route
 
 VALIDATION_TEMPERATURES = (0.1, 10.0)
 #: The loss often flattens as alpha grows and the error bars vanish. Losses this close, in nats over all the rows,
@@ -50,45 +40,36 @@ class ValidationSet:
     def __init__(self, quadratic: LocalQuadratic, data: Any, callback: Callback, expand: Step) -> None:
         model = quadratic.model
         problem = read_problem(model, data)
-        self._model = model
         self._problem = problem
-        self._quadratic = quadratic
         self._callback = callback
         self._expand = expand
+        self._route = route = Route.of_problem(quadratic, problem)
         example = problem.example_output[0]
         rows = problem.data.expected_rows or 0
-        self._by_products = predicts_by_products(quadratic, problem.example_batch.x, example.numel())
-        is_variances = self._by_products and not model.likelihood.is_classification
-        needed = 8 * rows * example.numel() * (1 if is_variances else covariance_block(model.likelihood, example))
+        is_variances = route.by_products and not model.likelihood.is_classification
+        needed = 8 * rows * example.numel() * (1 if is_variances else Linearised(quadratic).block_size(example))
         check_memory(needed, model.device, "The covariances of the validation rows", "Pass fewer rows.")
-        row_numel = problem.row_numel + covariance_numel(quadratic, problem.example_batch.x, example.numel())
-        self._batch_rows = problem.network.batch_rows(row_numel)
-        numel = quadratic.curvature.jacobians.numel(model.weights, problem.example_batch.x)
-        row_bytes = (numel.inputs + example.numel() * (numel.per_direction + 1)) * example.element_size()
-        has_room = self._by_products or rows * row_bytes < min(memory_limit(model.device) / 4, 2e9)
-        self._kept = list(self._jacobians()) if has_room else None
-
-    def _jacobians(self) -> Iterable[tuple[Tensor, Jacobian | ProductJacobian, Targets]]:
-        """Yield each batch's output, Jacobian and targets."""
-        for batch in self._problem.data.batches(self._batch_rows):
-            output, jacobian = linearise(self._quadratic, batch.x, self._by_products)
-            check_shapes(self._model.likelihood, output, batch.y.values)
-            yield output, jacobian, batch.y
+        row_bytes = (route.kept.inputs + example.numel() * (route.kept.per_direction + 1)) * example.element_size()
+        self._kept = []
+        if route.by_products or rows * row_bytes < min(memory_limit(model.device) / 4, 2e9):
+            self._kept = [(route.linearise(quadratic, x), y) for x, y in problem.data.batches(route.batch_rows)]
 
     @torch.no_grad()
     def trial(self, quadratic: LocalQuadratic, calibration: Calibration | None = None) -> Trial:
         """Return the loss at these hyperparameters, with the given calibration or else the best one."""
         if quadratic.is_stale:
             quadratic = self._expand(quadratic)
-        batches = [
-            HeldOut(mixture_from_jacobian(quadratic, output, jacobian), y)
-            for output, jacobian, y in self._kept or self._jacobians()
-        ]
+        linearised = Linearised(quadratic)
+        batches = [HeldOut(linearised.from_jacobian(*kept), y) for kept, y in self._kept]
+        if not batches:
+            batches = list(predict_rows(linearised, self._problem.data.batches(self._route.batch_rows), self._route))
+        for mixture, y in batches:
+            check_shapes(mixture.likelihood, mixture.means[0], y.values)
         batches = self._problem.data.all_gather(batches)
         self._callback()
         quadratic = replace(quadratic)  # a copy without the factorised A, which is large
         if calibration is None:
-            return Trial(quadratic, *fit_calibration(batches, VALIDATION_TEMPERATURES))
+            return Trial(quadratic, *calibrate(batches, VALIDATION_TEMPERATURES))
         return Trial(quadratic, calibration, held_out_loss(batches, calibration))
 
     def scan(self, quadratic: LocalQuadratic, name: str, decades: range) -> list[Trial]:
@@ -101,17 +82,17 @@ class ValidationSet:
                 trials[factor] = self.trial(quadratic.at(**{name: value * factor}))
             return trials[factor].loss
 
-        if self._by_products or quadratic.curvature.is_costly:
+        if self._route.by_products or quadratic.curvature.is_costly:
             # Each trial takes many passes, so go up or else down, by powers of ten, only while that gains.
-            decade = 0
+            power = 0
             for step in (1, -1):
-                while decade + step in decades and loss_at(10.0 ** (decade + step)) < loss_at(10.0**decade) - TIE:
-                    decade += step
-                if decade:
+                while power + step in decades and loss_at(10.0 ** (power + step)) < loss_at(10.0**power) - TIE:
+                    power += step
+                if power:
                     break
-            return [trials[factor] for factor in sorted(trials)]
-        best = min((10.0**decade for decade in decades), key=loss_at)
-        minimize_on_log_scale(loss_at, best / 10, best * 10)
+        else:
+            best = min((10.0**decade for decade in decades), key=loss_at)
+            minimize_on_log_scale(loss_at, best / 10, best * 10)
         return [trials[factor] for factor in sorted(trials)]
 
 
@@ -145,7 +126,7 @@ def tune_on_validation(
             best = min(validation.scan(best.quadratic, "beta", BETA_DECADES), key=lambda trial: trial.loss)
         if tune_alpha:
             best = widest_of_best(validation.scan(best.quadratic, "alpha", ALPHA_DECADES), given.loss)
-    if not best.loss < given.loss or not math.isfinite(best.loss):
+    if not best.loss < given.loss:
         return given
     if beta_from_spread:
         model = best.quadratic.model

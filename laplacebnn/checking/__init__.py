@@ -31,6 +31,14 @@ def check(posterior: Any, data: Any = None) -> Report:
     -------
     Report
         Where the posterior cannot be judged, `ok` is False and the verdict says why.
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = 2 * x + 0.1 * torch.sin(50 * x)
+    >>> post = lb.fit(lb.Model(lb.mlp(1, (), 1, seed=0)), (x, y))
+    >>> lb.check(post).ok
+    True
     """
     if not isinstance(posterior, Posterior):
         raise TypeError(f"check needs a result of lb.fit, not a {type(posterior).__name__}.")
@@ -73,9 +81,6 @@ def _of_chains(posterior: HMCPosterior) -> Report:
     )
     if posterior.converged:
         return Report(ok=True, verdict=f"The chains converged: {found} They may all have missed a mode.")
-    worst: tuple[str, ...] = ()
-    if health.judged == "coordinates":
-        worst = tuple(
-            posterior.model.entry_names[index] for index in posterior.r_hat.argsort(descending=True)[:3].tolist()
-        )
+    order = posterior.r_hat.argsort(descending=True)[:3].tolist() if health.judged == "coordinates" else []
+    worst = tuple(posterior.model.entry_names[index] for index in order)
     return Report(ok=False, verdict=f"The chains did not converge: {found}", worst=worst)

@@ -7,36 +7,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from laplacebnn.checking import pareto
+from laplacebnn.checking.pareto import reliable_below, smoothed
 from laplacebnn.checking.report import Report
 from laplacebnn.checking.stein import stein_test
 from laplacebnn.mcmc.chains import Chains
 from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.optimize.whitening import Whitening
 
-#: The draws at which the target is evaluated, and the fewest where that is costly.
-DRAWS = 4000
-FEWEST_DRAWS = 500
-#: They are evaluated this many at a time, for each chain that a batch makes nearly free.
-CHUNK_PER_CHAIN = 8
 #: The covariance comes from this many draws for each coordinate, up to this many coordinates.
 DRAWS_PER_COORDINATE = 50
 MOST_COORDINATES = 1000
-#: The most numbers that the draws may hold.
-DRAWN_NUMEL = 2**26
 #: An approximation fails if a standard deviation is off by this factor, or a mean by this many of them.
 WIDTH_FACTOR = 1.8
 LARGEST_SHIFT = 0.7
 #: Short chains see only part of an error, so less drift than that fails.
 DRIFT_FACTOR = 1.45
 LARGEST_DRIFT = 0.5
-TRANSITIONS = 24
-MOST_LEAPFROGS = 6
-#: They are run only on data of up to this many minibatches.
-MOST_BATCHES = 10
-#: Weights worth this share of their number are nearly equal. Their Pareto k then describes only their few levels.
-NEARLY_EQUAL = 0.99
-_UNSEEN = "No test can see a mode that it never visits."
 
 
 class _Fault(NamedTuple):
@@ -49,9 +35,10 @@ class _Fault(NamedTuple):
 def check_points(posterior: Any, log_joint: LogJoint) -> Report:
     """Judge the posterior by every test that it and its target allow."""
     size = len(log_joint.start)
-    count = max(FEWEST_DRAWS, min(DRAWS, int(250 * log_joint.free_chains / log_joint.n_batches)))
+    # The target is evaluated at fewer draws where it is costly, or where the draws would fill the memory.
+    count = max(500, min(4000, int(250 * log_joint.free_chains / log_joint.n_batches)))
     is_joint = size <= MOST_COORDINATES
-    count = min(max(count, 4 * size * is_joint), max(100, DRAWN_NUMEL // size))
+    count = min(max(count, 4 * size * is_joint), max(100, 2**26 // size))
     with torch.no_grad():
         points, log_q = posterior._points_and_log_q(count)
     if log_q is None and not log_joint.has_gradient:
@@ -60,7 +47,7 @@ def check_points(posterior: Any, log_joint: LogJoint) -> Report:
         verdict = f"{len(points)} particles cannot describe {size} dimensions. Use more of them, or HMC."
         return Report(ok=False, verdict=verdict)
 
-    chunks = points.split(CHUNK_PER_CHAIN * log_joint.free_chains)
+    chunks = points.split(8 * log_joint.free_chains)
     gradients = None
     if log_joint.has_gradient:
         log_p, gradients = (torch.cat(parts).double() for parts in zip(*map(log_joint.value_and_grad, chunks)))
@@ -68,20 +55,19 @@ def check_points(posterior: Any, log_joint: LogJoint) -> Report:
         log_p = torch.cat([log_joint.log_prob(chunk) for chunk in chunks])
     usable = log_p.isfinite() if gradients is None else log_p.isfinite() & gradients.isfinite().all(1)
     if usable.double().mean() < 0.99:
-        share = 1 - float(usable.double().mean())
-        return Report(
-            ok=False, verdict=f"The target is 0 or NaN at {share:.0%} of its draws. Pass support=, or use HMC."
-        )
+        verdict = f"The target is 0 or NaN at {1 - usable.double().mean():.0%} of its draws. Pass support=, or use HMC."
+        return Report(ok=False, verdict=verdict)
 
     report = Report(ok=True, verdict="")
     log_weights = None
     has_weights = False
     if log_q is not None:
         log_ratios = log_p.where(usable, -math.inf) - log_q
-        smoothed, k = pareto.smoothed(log_ratios.cpu().numpy())
+        smoothed_ratios, k = smoothed(log_ratios.cpu().numpy())
         effective_share = 1 / float(log_ratios.softmax(0).square().sum()) / len(points)
-        has_weights = k < pareto.reliable_below(len(points)) or effective_share > NEARLY_EQUAL
-        log_weights = log_p.new_tensor(smoothed)
+        # The Pareto k of nearly equal weights describes only their few levels.
+        has_weights = k < reliable_below(len(points)) or effective_share > 0.99
+        log_weights = log_p.new_tensor(smoothed_ratios)
         log_evidence = float(log_weights.logsumexp(0)) - math.log(len(points))
         report = replace(report, pareto_k=k, log_evidence=None if posterior.model.why_no_evidence else log_evidence)
 
@@ -90,7 +76,7 @@ def check_points(posterior: Any, log_joint: LogJoint) -> Report:
     if gradients is not None:
         whitening = _whitening(posterior, points.double(), is_joint)
         report, fault = _by_stein(report, posterior.model, points[usable].double(), gradients[usable], whitening)
-        has_chains = log_joint.n_batches <= MOST_BATCHES
+        has_chains = log_joint.n_batches <= 10  # every step of a chain reads all the minibatches
         faults.append(fault or (_by_chains(log_joint, points[usable], whitening) if has_chains else None))
     if log_weights is not None and has_weights:
         values, _ = posterior.model.constrain(points)
@@ -109,9 +95,8 @@ def _with_verdict(report: Report, fault: _Fault | None, has_weights: bool, conve
     doubt = "" if has_weights or report.log_evidence is None else " Pareto k is too high to trust the corrected ln Z."
     if fault is None:
         stopped = "" if converged else " That is so although its fit stopped early."
-        return replace(
-            report, verdict=f"Its means and standard deviations agree with its target's.{stopped}{doubt} {_UNSEEN}"
-        )
+        agreement = f"Its means and standard deviations agree with its target's.{stopped}{doubt}"
+        return replace(report, verdict=f"{agreement} No test can see a mode that it never visits.")
     order = fault.blame.argsort(descending=True)[:3]
     worst = tuple(fault.names[index] for index in order[fault.blame[order] >= fault.blame.max() / 2].tolist())
     verdict = f"{fault.description}, most in {', '.join(map(repr, worst))}. Use HMC, or a richer family.{doubt}"
@@ -164,17 +149,16 @@ def _by_chains(log_joint: LogJoint, points: Tensor, whitening: Whitening) -> _Fa
     """
     count = max(32, 2 * log_joint.free_chains)
     starts = points[torch.arange(count, device=points.device) % len(points)]
-    chains = Chains(log_joint, Whitening(whitening.loc.to(points), whitening.scale), starts, MOST_LEAPFROGS)
+    chains = Chains(log_joint, Whitening(whitening.loc.to(points), whitening.scale), starts, 6)
     chains.step_size = 1.5 * chains.step_size
     draws = []
-    for transition in range(TRANSITIONS):
+    for _ in range(24):
         acceptance = chains.advance().acceptance_rate
         # One step size for all, since a chain's own would depend on where it is, and bias it.
         chains.step_size = chains.step_size * (acceptance.mean() - 0.7).exp().to(points)
-        if transition >= TRANSITIONS // 2:
-            draws.append(chains.points)
+        draws.append(chains.points)
     model = log_joint.model
-    after, _ = model.constrain(torch.cat(draws))
+    after, _ = model.constrain(torch.cat(draws[len(draws) // 2 :]))
     weights = after.new_full((len(after),), 1 / len(after), dtype=torch.float64)
     return _moved(model, model.constrain(points)[0], after, weights, "Short chains of HMC from its draws")
 

@@ -6,9 +6,6 @@ import numpy as np
 from numpy import ndarray
 from scipy import special, stats
 
-#: Log weights that all lie within this of each other differ only by rounding, and have no tail.
-EQUAL_WEIGHTS = 1e-6
-
 
 def reliable_below(draws: int) -> float:
     """Return the tail index above which this many draws give no reliable estimate."""
@@ -18,7 +15,7 @@ def reliable_below(draws: int) -> float:
 def smoothed(log_weights: ndarray) -> tuple[ndarray, float]:
     """Return the log weights [S] with the largest replaced by quantiles of a fitted tail, and that tail's index k."""
     top = log_weights.max()
-    if top - log_weights.min() < EQUAL_WEIGHTS:
+    if top - log_weights.min() < 1e-6:  # they differ only by rounding, and have no tail
         return log_weights, 0.0
     weights = log_weights - top
     order = weights.argsort()

@@ -9,9 +9,6 @@ from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.problem import Problem
 
-#: About this many training rows are predicted, or fewer if they would have more outputs than this.
-ROWS = 1000
-OUTPUTS = 2**14
 _SCOPE = (
     "That does not test its error bars away from the data. For those, run a short HMC from its own weights, as "
     "lb.fit(posterior.model, data, lb.HMC(warmup=100, samples=100)), and pass both to lb.compare."
@@ -23,7 +20,8 @@ def check_predictions(posterior: Any, problem: Problem) -> Report:
     if not posterior.converged:
         return Report(ok=False, verdict="Its fit did not converge. See the warning that it gave.")
     model = posterior.model
-    batches = problem.sample(max(4, min(ROWS, OUTPUTS // problem.example_output[0].numel())))
+    # Fewer rows are predicted where each has many outputs.
+    batches = problem.sample(max(4, min(1000, 2**14 // problem.example_output[0].numel())))
     if not batches:
         return Report.unjudged("no training row could be sampled.")
     is_laplace = isinstance(posterior, LaplacePosterior)
@@ -31,10 +29,8 @@ def check_predictions(posterior: Any, problem: Problem) -> Report:
     loss = count = 0.0
     for batch in batches:
         at_mode = terms_of(model.likelihood, batch.y).log_prob(problem.output_at(model.likelihood, mode, batch)).sum()
-        predicted = (
-            posterior.predictive(batch.x, progress=False).log_prob(batch.y).double() @ batch.y.row_weights.double()
-        )
-        loss += float(at_mode - predicted)
+        log_probs = posterior.predictive(batch.x, progress=False).log_prob(batch.y)
+        loss += float(at_mode - log_probs.double() @ batch.y.row_weights.double())
         count += float(batch.y.entry_weights.sum())
     found = f"Its predictions of the training rows trail the mode's by {loss / count:.2f} nats a target"
     fails = loss > max(MAX_LOSS * count, CHANCE_NATS)

@@ -16,7 +16,9 @@ class Report:
     ok : bool
         Whether it passed. One that could not be judged has not.
     judged : bool
+        Whether any test could be applied.
     verdict : str
+        What was found, in words, with a remedy if it failed.
     worst : tuple of str
         The parameters that are furthest off, worst first.
     widths : (float, float) or None
@@ -25,7 +27,7 @@ class Report:
     pareto_k : float or None
         The tail index of the importance weights p/q. It is None where q has no density.
     log_evidence : float or None
-        ln Z, corrected by those weights. Trust it only if `pareto_k` is below 0.7.
+        ln Z, corrected by the importance weights. Trust it only if `pareto_k` is below 0.7.
     """
 
     ok: bool

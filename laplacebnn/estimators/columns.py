@@ -9,17 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
-from sklearn.preprocessing import OneHotEncoder
 
 from laplacebnn.core.errors import warn
 from laplacebnn.estimators.frames import DATE, Values, as_text, in_utc
 
-#: A category with more levels than this pools those seen fewer than `RARE` times, and all beyond `MOST_LEVELS`.
+#: A category with more levels than this pools any seen fewer than `RARE` times, and all beyond `MOST_LEVELS`.
 FEW_LEVELS = 12
 RARE = 3
 MOST_LEVELS = 200
 #: Text is an identifier or free text if it has this many levels for each row.
-DISTINCT_SHARE = 0.5
 NUMBER_AS_TEXT = re.compile(r"\s*[-+−<>(]?\s*[$€£¥]?\s*[-+−]?[.,]?\d[\d.,' \u00a0]*([eE][-+]?\d+)?\s*[%$€£¥)]?\s*")  # noqa: RUF001
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T].+)?")
 OTHER_DATE = re.compile(r"\d{1,4}([/-])(\d\d?|[A-Za-z]{3})\1\d{1,4}([ T].+)?|\d\d?\.\d\d?\.\d{4}( .+)?")
@@ -152,9 +150,7 @@ class CategoryColumn(Column):
         code_of = dict.fromkeys(self.pooled, len(self.levels)) | {level: i for i, level in enumerate(self.levels)}
         text = values.array if values.array.dtype == object else as_text(values.array.tolist())
         codes = np.array([code_of.get(level, -1) for level in text])
-        encoder = OneHotEncoder(categories=[np.arange(len(self.shares))], handle_unknown="ignore", sparse_output=False)
-        features = encoder.fit_transform(codes[:, None])
-        features[codes < 0] = self.shares
+        features = np.where(codes[:, None] < 0, self.shares, codes[:, None] == np.arange(len(self.shares)))
         return Encoded(features[:, : len(self.indicators)], codes < 0)
 
     def __str__(self) -> str:
@@ -188,7 +184,7 @@ def choose_column(values: Values) -> Column:
         return DateColumn.of(values)
     if not values.is_declared_category:
         _check_not_misread(values.name, levels)
-    if len(levels) > max(FEW_LEVELS, DISTINCT_SHARE * len(present)):
+    if len(levels) > max(FEW_LEVELS, 0.5 * len(present)):
         return _identifier(values.name, levels[0])
     return CategoryColumn.of(values)
 

@@ -27,15 +27,17 @@ from laplacebnn.estimators.preprocessing import Standardizer
 from laplacebnn.estimators.relevance import SHUFFLED_ROWS, Effects, novelty
 from laplacebnn.estimators.rows import distinct_rows
 from laplacebnn.estimators.scales import SCALES, Classes, Labels, Real, Scale
-from laplacebnn.estimators.stacking import Stack, Stacker
+from laplacebnn.estimators.stacking import Stacker
 from laplacebnn.laplace.posterior import LaplacePosterior
-from laplacebnn.likelihoods.general.calibration import Calibration
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.prediction.measurements import Measurements
+from laplacebnn.prediction.mixture import Mixture
 from laplacebnn.prediction.predictive import Predictive
 from laplacebnn.prediction.stacked import StackedPredictive
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Committee(StatefulEstimator, BaseEstimator):
     """The base class of the regressor and the classifier, which document its parameters."""
 
@@ -50,26 +52,15 @@ class Committee(StatefulEstimator, BaseEstimator):
     }
     separately_saved = ("posteriors_", "_deep", "_wide", "_wide_weight", "_encoder", "_scale", "_effects")
 
-    def __init__(
-        self,
-        hidden: Any = "auto",
-        *,
-        activation: str = "tanh",
-        n_members: int | None = None,
-        structure: Any = "auto",
-        calibrate: bool = True,
-        n_jobs: int | None = None,
-        verbose: bool = True,
-        random_state: Any = None,
-    ) -> None:
-        self.hidden = hidden
-        self.activation = activation
-        self.n_members = n_members
-        self.structure = structure
-        self.calibrate = calibrate
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.random_state = random_state
+    hidden: Any = "auto"
+    _: dataclasses.KW_ONLY
+    activation: str = "tanh"
+    n_members: int | None = None
+    structure: Any = "auto"
+    calibrate: bool = True
+    n_jobs: int | None = None
+    verbose: bool = True
+    random_state: Any = None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -103,26 +94,30 @@ class Committee(StatefulEstimator, BaseEstimator):
         stacker = Stacker(rows, self, check_random_state(self.random_state))
         self._scale = stacker.choose_scale(scales(rows.y))
 
-        stack = stacker.fit(self._scale)
-        self.posteriors_: list[LaplacePosterior] = list(stack.evidence.posteriors)
-        self.calibration_: Calibration = stack.evidence.calibration
-        self._deep = stack.deep
-        self._deep_weight = stack.deep_weight
-        self._wide = stack.wide
-        self._wide_weight = stack.wide_weight
-        self._ranges = None if stack.deep is None else (x.amin(0), x.amax(0))
+        evidence, other, weight = stacker.fit(self._scale)
+        self.posteriors_: list[LaplacePosterior] = list(evidence.posteriors)
+        self.calibration_: Calibration = evidence.calibration
+        self._deep = other if isinstance(other, DeepMembers) else None
+        self._deep_weight = weight if self._deep else 0.0
+        self._wide = other if isinstance(other, EvidenceMembers) else None
+        self._wide_weight = weight if self._wide else 0.0
+        self._ranges = None if self._deep is None else (x.amin(0), x.amax(0))
         self._effects = self._measure_effects(rows.x[stacker.order[:SHUFFLED_ROWS]])
 
     @property
-    def _stack(self) -> Stack:
-        evidence = EvidenceMembers(self.posteriors_, self.calibration_)
-        return Stack(evidence, self._deep, self._deep_weight, self._wide, self._wide_weight)
+    def _mixture(self) -> Mixture:
+        """The kinds of member that have any weight."""
+        kinds = (EvidenceMembers(self.posteriors_, self.calibration_), self._deep, self._wide)
+        weights = (1 - self._deep_weight - self._wide_weight, self._deep_weight, self._wide_weight)
+        used = [index for index, weight in enumerate(weights) if weight > 0]
+        return Mixture([kinds[index] for index in used], [weights[index] for index in used])
 
     @torch.no_grad()
     def _measure_effects(self, x: Any) -> Effects:
         """Return the kinds' effects, averaged with their weights."""
         arguments = (x, self._encoder.owners, len(self._encoder.columns), self._scale)
-        weighted = [[weight * part for part in kind.effects(*arguments)] for kind, weight in self._stack.kinds]
+        kinds = zip(self._mixture.members, self._mixture.weights)
+        weighted = [[weight * part for part in kind.effects(*arguments)] for kind, weight in kinds]
         return Effects(*(torch.stack(parts).sum(0) for parts in zip(*weighted)))
 
     # Results
@@ -145,48 +140,60 @@ class Committee(StatefulEstimator, BaseEstimator):
         return self._encoder(table)
 
     def standardise(self, X: Any) -> Tensor:
-        """Return X as the networks of `posteriors_` take it."""
+        """Return a table as the networks of `posteriors_` take it.
+
+        Parameters
+        ----------
+        X : data frame or array [rows, columns]
+
+        Returns
+        -------
+        Tensor [rows, features]
+            Standardised, in float64. A category, a date or a column with missing values gives several features.
+        """
         return self._features(X).x
 
-    def _novelty(self, features: Features) -> Tensor:
-        return novelty(features, self._encoder.owners, self._ranges)
-
     def predictive(self, X: Any) -> Predictive:
-        """Return the whole distribution of the targets, in the units of `fit`. Classes are indices into `classes_`."""
+        """Return the whole distribution of the targets, as a mixture over the members.
+
+        Parameters
+        ----------
+        X : data frame or array [rows, columns]
+            A frame's columns are matched to the fit's by name.
+
+        Returns
+        -------
+        Predictive
+            In the units of y. Classes are indices into `classes_`.
+        """
         return self._predictive(self._features(X))
 
     @on_cpu()
-    def _measurements(self, X: Any) -> list[tuple[float, Measurements]]:
+    def measurements(self, X: Any) -> list[tuple[float, Measurements]]:
         """Return what `select` needs: the possible measurements at X, of each member with its weight."""
-        x = self._features(X).x
-        return [(weight * share, own) for kind, weight in self._stack.kinds for share, own in kind.measurements(x)]
-
-    def _predictive_of_table(self, table: Any) -> Predictive:
-        """Return `predictive` of a table whose column names the caller has checked and dropped."""
-        columns = read_columns(table)
-        if len(columns) != self.n_features_in_:
-            raise ValueError(f"X has {len(columns)} columns, but the fit had {self.n_features_in_}.")
-        return self._predictive(self._encoder(columns))
+        return self._mixture.measurements(self.standardise(X))
 
     @on_cpu()
     def _predictive(self, features: Features, in_user_units: bool = True) -> Predictive:
         scale = self._scale
-        variances = self._novelty(features).square() @ self._effects.on_outputs
+        variances = novelty(features, self._encoder.owners, self._ranges).square() @ self._effects.on_outputs
 
         def finished(mixture: OutputMixture, rows: slice) -> OutputMixture:
             mixture = mixture.widened(variances[rows])
             return scale.in_user_units(mixture) if in_user_units else mixture
 
-        parts = []
-        for kind, _ in self._stack.kinds:
-            part = kind.predictive(features.x, bool(self.verbose))
-            parts.append(part._mapped(finished, scale.user_likelihood if in_user_units else None))
-        weights = [weight for _, weight in self._stack.kinds]
-        stops_at_zero = in_user_units and scale.stops_at_zero
-        return StackedPredictive(parts, weights, stops_at_zero) if len(parts) > 1 or stops_at_zero else parts[0]
+        predictive = self._mixture.predictive(features.x, bool(self.verbose))
+        predictive = predictive.mapped(finished, scale.user_likelihood if in_user_units else None)
+        stops_at_zero = in_user_units and scale.never_negative
+        return StackedPredictive([predictive], [1.0], stops_at_zero) if stops_at_zero else predictive
 
     @property
-    def _has_class_labels(self) -> bool:
+    def columns(self) -> tuple[str, ...] | None:
+        """The names of the columns of the training table, if it had any."""
+        return self._columns
+
+    @property
+    def has_class_labels(self) -> bool:
         """Whether y was one column of labels, for which `predictive` gives indices into `classes_`."""
         return hasattr(self, "classes_") and self._label_type is None
 
@@ -211,10 +218,7 @@ class Committee(StatefulEstimator, BaseEstimator):
 
     def to_state(self) -> State:
         check_is_fitted(self, "posteriors_")
-        scale = {
-            field.name: tuple(value) if isinstance(value := getattr(self._scale, field.name), tuple) else value
-            for field in dataclasses.fields(self._scale)
-        }
+        scale = {name: tuple(value) if isinstance(value, tuple) else value for name, value in vars(self._scale).items()}
         return super().to_state() | {
             "members": [posterior.to_state() for posterior in self.posteriors_],
             "deep": self._deep and self._deep.to_state(),
@@ -227,39 +231,36 @@ class Committee(StatefulEstimator, BaseEstimator):
     @classmethod
     @on_cpu()
     def from_state(cls, state: State, user_code: UserCode) -> Self:
-        fitted = dict(state["fitted"])
-        inputs = fitted.pop("inputs", None)
-        targets = fitted.pop("targets", None)
+        fitted = {name: value for name, value in state["fitted"].items() if name not in ("inputs", "targets")}
         estimator = super().from_state(state | {"fitted": fitted}, user_code)
-        estimator.posteriors_ = [restore(member, user_code) for member in state["members"]]
-        estimator._wide = None
-        estimator._wide_weight = 0.0
-        if state.get("wide"):
-            posterior, calibration, estimator._wide_weight = state["wide"]
-            estimator._wide = EvidenceMembers([restore(posterior, {})], calibration)
-        if inputs is not None:
-            estimator._complete_format_1(Standardizer(*inputs), targets)
-            return estimator
+        estimator.restore_members(state, user_code)
+        return estimator
+
+    def restore_members(self, state: State, user_code: UserCode) -> None:
+        """Read the entries that `to_state` adds to the parameters and the plain fitted attributes."""
+        self.posteriors_ = [restore(member, user_code) for member in state["members"]]
+        self._deep = state.get("deep") and DeepMembers.from_state(state["deep"])
+        posterior, calibration, self._wide_weight = state.get("wide") or (None, UNCALIBRATED, 0.0)
+        self._wide = posterior and EvidenceMembers([restore(posterior, {})], calibration)
+        if "inputs" in state["fitted"]:
+            self._complete_format_1(Standardizer(*state["fitted"]["inputs"]), state["fitted"].get("targets"))
+            return
         name, scale = state["scale"]
         if "standardizer" in scale:
             scale = scale | {"standardizer": Standardizer(*scale["standardizer"])}
-        estimator._deep = state["deep"] and DeepMembers.from_state(state["deep"])
-        estimator._encoder = Encoder.from_state(state["encoder"])
-        estimator._scale = SCALES[name](**scale)
-        estimator._effects = Effects(*state["effects"])
-        return estimator
+        self._encoder = Encoder.from_state(state["encoder"])
+        self._scale = SCALES[name](**scale)
+        self._effects = Effects(*state["effects"])
 
     def _complete_format_1(self, inputs: Standardizer, targets: Any) -> None:
         """Fill in what an estimator of format 1 lacks. Its columns are numbers, and its members of one kind."""
         names = self._columns or [f"x{index}" for index in range(len(inputs.mean))]
-        self._encoder = Encoder(
-            [NumberColumn(name, (mean,)) for name, mean in zip(names, inputs.mean.tolist())], inputs
-        )
+        columns = [NumberColumn(name, (mean,)) for name, mean in zip(names, inputs.mean.tolist())]
+        self._encoder = Encoder(columns, inputs)
         if targets is not None:
             self._scale = Real(len(targets[0]), Standardizer(*targets))
         else:
-            self._scale = (Classes if self._has_class_labels else Labels)(len(self.classes_))
-        self._deep = None
+            self._scale = (Classes if self.has_class_labels else Labels)(len(self.classes_))
         self._deep_weight = 0.0
         self._ranges = None
         effects = self._measure_effects(None)

@@ -1,17 +1,20 @@
 """Several small deep networks for a table, run as one batch. After RealMLP (Holzmüller et al. 2024)."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
 from laplacebnn.core.random import normal, uniform
 
 MEMBERS = 8
 WIDTH = 64
+#: The rows that are predicted at a time.
+BATCH = 512
 #: Each number gives this many waves, which are mixed down to `EMBEDDING` inputs (Gorishniy et al. 2022).
 WAVES = 16
 EMBEDDING = 4
@@ -19,8 +22,6 @@ EMBEDDING = 4
 FREQUENCIES = (0.1, 2.5)
 #: Beyond this many numbers, none is embedded.
 MOST_EMBEDDED = 128
-#: Inputs are clipped smoothly to this many interquartile ranges.
-CLIP = 3.0
 
 
 @dataclass(frozen=True)
@@ -78,9 +79,9 @@ class DeepNetworks:
         return type(self)(self.centre.to(dtype), self.spread.to(dtype), self.embedded, parameters)
 
     def scaled(self, x: Tensor) -> Tensor:
-        """Return the features as `first_inputs` takes them."""
+        """Return the features as `first_inputs` takes them: centred, and clipped smoothly to 3 interquartile ranges."""
         z = (x.to(self.centre) - self.centre) / self.spread
-        return z / (z / CLIP).hypot(z.new_ones(()))
+        return z / (z / 3.0).hypot(z.new_ones(()))
 
     @property
     def features_of_inputs(self) -> Tensor:
@@ -105,9 +106,12 @@ class DeepNetworks:
     def last_layer(self, last_inputs: Tensor) -> Tensor:
         return torch.baddbmm(self.parameters["bias 3"], last_inputs, self.parameters["weight 3"])
 
-    def hidden(self, z: Tensor) -> Tensor:
-        return self.last_inputs(self.first_layer(self.first_inputs(z)))
+    def in_batches(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the last layer's inputs [K, n, WIDTH + 1], the last being 1, and its outputs, for `BATCH` rows each."""
+        for batch in x.split(BATCH):
+            hidden = self.last_inputs(self.first_layer(self.first_inputs(self.scaled(batch))))
+            yield pad(hidden, (0, 1), value=1.0), self.last_layer(hidden)
 
     def __call__(self, z: Tensor) -> Tensor:
         """Return the outputs [K, n, outputs] for scaled features."""
-        return self.last_layer(self.hidden(z))
+        return self.last_layer(self.last_inputs(self.first_layer(self.first_inputs(z))))

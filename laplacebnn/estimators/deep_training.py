@@ -17,16 +17,10 @@ from laplacebnn.estimators.scales import Scale
 
 RATE = 0.01
 DECAY = 0.1
-STEPS_PER_ROW = 0.8
+#: The fewest and the most steps.
 STEPS = (600, 4000)
-#: Above this many rows, a batch has 256 rows and not 128.
-LONG_ROWS = 5000
-#: The folds are scored up to this many times, and the training stops after `PATIENCE` scores with no gain.
-CHECKS = 40
-LEAST_INTERVAL = 15
+#: The training stops after this many scores of the folds with no gain.
 PATIENCE = 10
-#: The most rows of a fold that are scored.
-CHECKED_ROWS = 1000
 #: The score is the best over these factors on the uncertainty, since the calibration will choose one.
 WIDENINGS = (1.0, 1.3, 1.7, 2.2)
 
@@ -48,7 +42,7 @@ class Folds(NamedTuple):
 
 
 def full_steps(rows: int) -> int:
-    return int(min(max(STEPS_PER_ROW * rows, STEPS[0]), STEPS[1]))
+    return int(min(max(0.8 * rows, STEPS[0]), STEPS[1]))
 
 
 def train(rows: Rows, scale: Scale, folds: Folds, steps: int, progress: bool) -> DeepNetworks:
@@ -63,8 +57,8 @@ def train(rows: Rows, scale: Scale, folds: Folds, steps: int, progress: bool) ->
     parameters = [tensor.requires_grad_() for tensor in networks.parameters.values()]
     decayed = [tensor.detach() for name, tensor in networks.parameters.items() if name.startswith(("weight", "mixing"))]
     optimizer = FusedAdam(parameters, beta2=0.95)
-    batches = _batches(folds.training_weight, min(len(z), 256 if len(z) > LONG_ROWS else 128))
-    interval = max(steps // CHECKS, LEAST_INTERVAL)
+    batches = _batches(folds.training_weight, min(len(z), 256 if len(z) > 5000 else 128))
+    interval = max(steps // 40, 15)  # the steps between two scores of the folds
     least_loss = math.inf
     best_step = 0
     for step in progress_bar("Deep networks", progress, range(1, steps + 1), total=steps, unit=" steps"):
@@ -98,8 +92,8 @@ def _once_each(y: Targets) -> Targets:
 
 
 def _checked_rows(folds: Folds, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Return equally many rows [K, m] of each fold, and their weights [K m]."""
-    count = min(len(weight) // MEMBERS, CHECKED_ROWS)
+    """Return equally many rows [K, m] of each fold, at most 1,000, and their weights [K m]."""
+    count = min(len(weight) // MEMBERS, 1000)
     shuffled = permutation(len(weight), weight.device)
     rows = torch.stack([shuffled[folds.of_row[shuffled] == fold][:count] for fold in range(MEMBERS)])
     return rows, (weight[rows] / weight.mean()).flatten()

@@ -15,9 +15,6 @@ from laplacebnn.estimators.columns import COLUMNS, Column, choose_column
 from laplacebnn.estimators.frames import Values
 from laplacebnn.estimators.preprocessing import Standardizer
 
-#: The scale of a feature that is 0 or 1. Its standard deviation would blow up a rare level.
-INDICATOR_SCALE = 0.5
-
 
 class Features(NamedTuple):
     """A table's features `x` [n, D], and which of its cells [n, columns] are `unknown` to the fit."""
@@ -42,7 +39,8 @@ class Encoder:
             raise ValueError("X has no column to learn from: each is empty, constant, an identifier or free text.")
         features = _encode(columns, table).x
         mean, scale = Standardizer.of(features, signed=True, weight=weight[:, None])
-        standardizer = Standardizer(mean, scale.where(~indicators, INDICATOR_SCALE * scale.sign()))
+        # Dividing a feature that is 0 or 1 by its standard deviation would blow up a rare level.
+        standardizer = Standardizer(mean, scale.where(~indicators, 0.5 * scale.sign()))
         return cls(columns, standardizer), standardizer.for_fitting(features)
 
     @property
@@ -63,7 +61,7 @@ class Encoder:
         return cls([COLUMNS[kind](**fields) for kind, fields in state["columns"]], Standardizer(*state["standardizer"]))
 
     def by_name(self, table: list[Values]) -> list[Values]:
-        """Return a frame's columns in the order of the fit. Those that the fit left out need not be there."""
+        """Return a frame's columns in the order of the fit. A column that the fit left out need not be there."""
         given = {values.name: values for values in table}
         names = {column.name for column in self.columns}
         faults = []

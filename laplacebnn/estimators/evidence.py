@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from laplacebnn.calibration.fitting import HeldOut, calibrated, fit_calibration
-from laplacebnn.calibration.held_out import TRAINING_TEMPERATURES, leave_one_out_mixture
+from laplacebnn.calibration.fitting import calibrate, calibrated
+from laplacebnn.calibration.held_out import TRAINING_TEMPERATURES, predict_rows
 from laplacebnn.core.checks import fixed_noise
-from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import check_count, warn
-from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.random import integers
 from laplacebnn.curvature.structures import as_structure
 from laplacebnn.data.batch import Batch
@@ -27,51 +25,39 @@ from laplacebnn.evidence.loop import Evidence
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
-from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.model.model import Model
 from laplacebnn.networks.mlp import mlp
 from laplacebnn.networks.wide import Wide, wide
 from laplacebnn.optimize.gauss_newton import CG
-from laplacebnn.prediction.linearised import covariance_numel, linearised_mixture, linearised_predictive
-from laplacebnn.prediction.measurements import Measurements
-from laplacebnn.prediction.predictive import Predictive
+from laplacebnn.prediction.linearised import Linearised
+from laplacebnn.prediction.mixture import Mixture
 from laplacebnn.priors.prior import Prior
 
 #: The members take these prior groups in turn.
 GROUPS = ("ard", "all", "tensor")
 #: A member whose log evidence trails the ARD member's by this many nats for each target is fitted again with ARD.
 TRAILING = 0.25
-ROWS_PER_COLUMN = 5
-BRIEF_STEPS = 5
-BRIEF_ROUNDS = 60
 
 
-@dataclass(frozen=True)
-class EvidenceMembers:
-    """The fitted evidence members, which predict standardised targets."""
+class EvidenceMembers(Mixture):
+    """The equal mixture of fitted evidence members, which predict standardised targets."""
 
-    posteriors: Sequence[LaplacePosterior]
-    calibration: Calibration
+    def __init__(self, posteriors: Sequence[LaplacePosterior], calibration: Calibration = UNCALIBRATED) -> None:
+        super().__init__([replace(post.linearised, calibration=calibration) for post in posteriors])
+        self.posteriors = posteriors
+        self.calibration = calibration
 
-    def predictive(self, x: Tensor, progress: bool) -> Predictive:
-        return linearised_predictive([post.quadratic for post in self.posteriors], x, progress, self.calibration)
-
-    def sample_functions(self, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Draw whole functions [count, n, C], and return them with the variance of the noise on each value."""
+    def sample_functions(self, x: Tensor, count: int) -> tuple[Tensor, ...]:
+        """Draw whole calibrated functions [count, n, C], and return them with the noise's variance on each value."""
         factor = self.calibration.variance_factor
-        members = integers(len(self.posteriors), count)
-        outputs = x.new_empty(count, len(x), self.posteriors[0].model.to_module()(x[:1]).shape[1])
-        noise = torch.empty_like(outputs)
-        for index, post in enumerate(self.posteriors):
-            if (own := members == index).any():
-                mean = post.model.to_module()(x)
-                draws = post.sample_outputs(x, int(own.sum()), seed=int(integers(2**31, 1)))
-                outputs[own] = mean + math.sqrt(factor) * (draws - mean)
-                noise[own] = factor / post.model.likelihood.betas(x.device)
-        return outputs, noise
 
-    def measurements(self, x: Tensor) -> list[tuple[float, Measurements]]:
-        return [(1 / len(self.posteriors), post._measurements(x)[0][1]) for post in self.posteriors]
+        def draw(member: Linearised, count: int) -> Tensor:
+            model = member.quadratic.model
+            mean = model.to_module()(x)
+            outputs = mean + math.sqrt(factor) * (member.sample_outputs(x, count, int(integers(2**31, 1))) - mean)
+            return torch.stack([outputs, (factor / model.betas).expand_as(outputs)], 1)
+
+        return self.draws(count, draw).unbind(1)
 
     def effects(self, x: Tensor | None, owners: Tensor, columns: int, scale: Scale) -> Effects:
         """Return the effects on the best network with ARD. One without has fitted a little chance in every column.
@@ -93,7 +79,7 @@ class EvidenceMembers:
 
 def is_long(rows: Rows) -> bool:
     """Return whether a table has enough rows for each column that a network cannot gain much by fitting chance."""
-    return len(rows.x) >= ROWS_PER_COLUMN * rows.x.shape[1]
+    return len(rows.x) >= 5 * rows.x.shape[1]
 
 
 def default_groups(scale: Scale, full_structure: bool) -> tuple[str, ...]:
@@ -103,17 +89,24 @@ def default_groups(scale: Scale, full_structure: bool) -> tuple[str, ...]:
     return ("ard", "all") if full_structure else ("all",)
 
 
-class EvidenceFit:
-    """Evidence members of some rows, which are fitted when they are asked for.
+@dataclass
+class MemberTrainer:
+    """Fits the `models` of some rows as they are asked for, and scores the `members` that it has so far.
 
     `options` has the estimator's `activation`, `n_members`, `structure`, `calibrate`, `n_jobs` and `verbose`.
     """
 
-    def __init__(self, rows: Rows, scale: Scale, hidden: Any, options: Any, random: np.random.RandomState) -> None:
-        self.rows = rows
-        self.scale = scale
-        self.options = options
-        self.members: list[Member] = []
+    rows: Rows
+    scale: Scale
+    options: Any
+    models: list[Model]
+    method: Laplace
+    learns_scales: bool = False
+    members: list[Member] = field(default_factory=list)
+
+    @classmethod
+    def of_networks(cls, rows: Rows, scale: Scale, hidden: Any, options: Any, random: np.random.RandomState) -> Self:
+        """Return the trainer of networks with these `hidden` layers, which take the prior groups in turn."""
 
         def new_network() -> Any:
             seed = random.randint(2**31 - 1)
@@ -126,29 +119,32 @@ class EvidenceFit:
 
         networks = [new_network()]
         weights = sum(parameter.numel() for parameter in networks[0].parameters())
-        smooth = options.activation != "relu"
         count, features = rows.x.shape
-        self.method: Laplace = choose_method(weights, count, features, scale.outputs, options.structure, smooth=smooth)
+        method = choose_method(weights, count, features, scale.outputs, options.structure, options.activation != "relu")
         if options.n_members is None:
-            groups = default_groups(scale, as_structure(self.method.structure).is_full)
+            groups = default_groups(scale, as_structure(method.structure).is_full)
         else:
             check_count("n_members", options.n_members)
             groups = (GROUPS * options.n_members)[: options.n_members]
         networks += [new_network() for _ in groups[1:]]
-        self.models = [Model(net, scale.likelihood, Prior(groups=name)) for net, name in zip(networks, groups)]
+        models = [Model(net, scale.likelihood, Prior(groups=name)) for net, name in zip(networks, groups)]
+        return cls(rows, scale, options, models, method)
 
-    def briefly(self) -> "EvidenceFit":
+    @classmethod
+    def of_wide(cls, rows: Rows, scale: Scale, options: Any) -> Self:
+        """Return the trainer of one wide network, which learns a length scale for each column."""
+        model = Model(wide(rows.x.shape[1], scale.outputs), scale.likelihood)
+        return cls(rows, scale, options, [model], Laplace(), learns_scales=True)
+
+    def cut_short(self) -> None:
         """Put a budget on the search, where only a rough fit is wanted."""
         if as_structure(self.method.structure).is_full and self.method.optimizer == "auto":
-            self.method = replace(
-                self.method, optimizer=CG(max_steps=BRIEF_STEPS), tune=Evidence(max_rounds=BRIEF_ROUNDS)
-            )
-        return self
+            self.method = replace(self.method, optimizer=CG(max_steps=5), tune=Evidence(max_rounds=60))
 
     def _fitted(self, models: list[Model]) -> list[Member]:
         return fit_members(models, self.rows[:2], self.method, self.options.n_jobs, bool(self.options.verbose))
 
-    def fit(self, count: int | None = None) -> "EvidenceFit":
+    def fit(self, count: int | None = None) -> Self:
         """Fit the members up to `count`, or all of them."""
         self.members += self._fitted(self.models[len(self.members) : count])
         if is_long(self.rows):
@@ -159,11 +155,8 @@ class EvidenceFit:
         """Replace each member that useless columns misled by a fit with the prior of the first, which has ARD."""
         prior = self.models[0].prior
         least = self.members[0].posterior.log_evidence - TRAILING * float(self.rows.y.entry_weights.sum())
-        trailing = [
-            index
-            for index, member in enumerate(self.members)
-            if self.models[index].prior.groups != prior.groups and member.posterior.log_evidence < least
-        ]
+        without_ard = [index for index in range(len(self.members)) if self.models[index].prior.groups != prior.groups]
+        trailing = [index for index in without_ard if self.members[index].posterior.log_evidence < least]
         for index, member in zip(trailing, self._fitted([self.models[i].replace(prior=prior) for i in trailing])):
             self.members[index] = member
 
@@ -177,10 +170,10 @@ class EvidenceFit:
     def scored(self, rows: Rows, were_fitted: bool = True) -> tuple[EvidenceMembers, Tensor]:
         """Return the members, calibrated on these rows, and the log density of each row had it not been seen."""
         posteriors = [member.posterior for member in self.members]
-        held_out = self._held_out(rows, were_fitted)
-        calibration = UNCALIBRATED
-        if self.options.calibrate:
-            calibration = fit_calibration(held_out, TRAINING_TEMPERATURES)[0]
+        members = EvidenceMembers(posteriors)
+        route = members.route(rows.x)
+        held_out = list(predict_rows(members, [Batch(rows.x, rows.y)], route, were_fitted, not rows.has_replicates))
+        calibration = calibrate(held_out, TRAINING_TEMPERATURES)[0] if self.options.calibrate else UNCALIBRATED
         log_densities = torch.cat([mixture.log_prob_of(y) for mixture, y in calibrated(held_out, calibration)])
         if were_fitted and self.scale.has_noise:
             widening = self._widening()
@@ -189,50 +182,16 @@ class EvidenceFit:
                 calibration = replace(calibration, spread=calibration.spread * widening)
         return EvidenceMembers(posteriors, calibration), log_densities
 
-    def _held_out(self, rows: Rows, were_fitted: bool) -> list[HeldOut]:
-        """Return the predictions of the rows in their order, by leave-one-out if they `were_fitted`."""
-        quadratics = [member.posterior.quadratic for member in self.members]
-        step = batch_rows(covariance_numel(quadratics[0], rows.x[:1], self.scale.outputs), CPU)
-        held_out = []
-        for index in torch.arange(len(rows.x)).split(step):
-            batch = Batch(rows.x[index], rows.y[index])
-            mixtures = [
-                leave_one_out_mixture(quadratic, batch, not rows.has_replicates)
-                if were_fitted
-                else linearised_mixture(quadratic, batch.x)
-                for quadratic in quadratics
-            ]
-            held_out.append(HeldOut(OutputMixture.of_members(mixtures), batch.y))
-        return held_out
-
     def _widening(self) -> float:
         """Return the factor by which leave-one-out understates the variance.
 
         A row that is left out has still shaped the hidden units, and the more so the larger gamma / N is. On a wide
         table gamma is large because of the columns, which leaving a row out already allows for.
         """
-        has_hidden_layer = len(self.models[0].function.slices) > 2
-        if not (has_hidden_layer and is_long(self.rows)):
+        if self.learns_scales:
+            fitted: float = self.rows.x.shape[1]  # the row has helped to choose a length scale for each column
+        elif len(self.models[0].function.slices) > 2 and is_long(self.rows):
+            fitted = sum(float(member.posterior.gamma.sum()) for member in self.members) / len(self.members)
+        else:
             return 1.0
-        gamma = sum(float(member.posterior.gamma.sum()) for member in self.members) / len(self.members)
-        return self._widening_for(gamma)
-
-    def _widening_for(self, fitted: float) -> float:
-        """Return that factor, where a row that is left out has helped to choose this many parameters."""
         return (1 - min(fitted / float(self.rows.y.entry_weights.sum()), 0.4)) ** -1.5
-
-
-class WideFit(EvidenceFit):
-    """One wide network with learned length scales, which is scored and calibrated as the evidence members are."""
-
-    def __init__(self, rows: Rows, scale: Scale, options: Any) -> None:
-        self.rows = rows
-        self.scale = scale
-        self.options = options
-        self.members = []
-        self.method = Laplace()
-        self.models = [Model(wide(rows.x.shape[1], scale.outputs), scale.likelihood)]
-
-    def _widening(self) -> float:
-        """Return the factor for the length scales, which the row that is left out has helped to choose."""
-        return self._widening_for(self.rows.x.shape[1])

@@ -41,7 +41,7 @@ class Values(NamedTuple):
 
 
 def read_columns(X: Any, min_rows: int = 1) -> list[Values]:
-    """Return the columns of a data frame or a two-dimensional array. Those of an array are named x0, x1 and so on."""
+    """Return the columns of a data frame or a two-dimensional array. An array's are named x0, x1 and so on."""
     names = column_names(X)
     if names is None:
         table = _as_array(X, min_rows)

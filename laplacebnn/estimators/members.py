@@ -79,8 +79,6 @@ def _fit_member(model: Model, data: Any, method: Laplace, progress: bool) -> Mem
     with collect_warnings() as caught, torch_threads(threads):
         posterior = fit(model, data, method, progress=progress)
     posterior.provenance.problem = None
-    member = Member(posterior, [])
-    for message, category in caught:
-        stopped_at_budget = method == SHORT_SEARCH and category is ConvergenceWarning
-        member.warnings.append((CUT_SHORT if stopped_at_budget else message, category))
-    return member
+    if method == SHORT_SEARCH:
+        caught = [(CUT_SHORT if category is ConvergenceWarning else message, category) for message, category in caught]
+    return Member(posterior, list(caught))

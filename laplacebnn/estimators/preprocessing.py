@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
-from numpy import ndarray
 from torch import Tensor
 
 #: Standardised values are rounded to multiples of this. A search amplifies rounding errors, and only on such a grid
@@ -50,7 +48,3 @@ def canonical_sign(z: Tensor, share: Tensor) -> Tensor:
     first = z.gather(0, (z.abs() > 0.01).byte().argmax(0, keepdim=True))[0]
     skew = (share * z.pow(3)).sum(0)
     return skew.where(skew.abs() > 1e-4, first).sign()
-
-
-def as_array(values: Tensor) -> ndarray:
-    return values.detach().to(torch.float64).cpu().numpy()

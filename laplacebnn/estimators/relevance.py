@@ -9,9 +9,8 @@ from torch import Tensor
 from laplacebnn.estimators.encoder import Features
 from laplacebnn.estimators.scales import Scale
 
-#: The rows on which a column's effect is measured, and the most other rows that each is paired with.
+#: The rows on which a column's effect is measured.
 SHUFFLED_ROWS = 128
-SHUFFLES = 4
 
 
 class Effects(NamedTuple):
@@ -22,7 +21,7 @@ class Effects(NamedTuple):
     on_mean : Tensor [columns]
         In the mean of the fitted targets, which for classes is their probabilities.
     on_outputs : Tensor [columns, C]
-        In each output, plus that in the standard deviation of its noise.
+        In each output, plus the change in the standard deviation of its noise.
     """
 
     on_mean: Tensor
@@ -46,11 +45,11 @@ def shuffle_effects(
     inputs : Tensor [..., n, I]
         The inputs of the first layer, each of which depends on one column, its entry of `owners`.
     first_layer, weights : Tensor [..., n, H] and [..., I, H]
-        That layer's outputs and weights.
+        The first layer's outputs and weights.
     rest : callable
         Maps the first layer's outputs to C outputs [n, C], which C standard deviations may follow.
     """
-    shifts = range(1, min(inputs.shape[-2], SHUFFLES + 1))
+    shifts = range(1, min(inputs.shape[-2], 5))  # each row takes the values of up to four others
     changes = torch.cat([inputs.roll(shift, -2) - inputs for shift in shifts], -2)
     first_layer = torch.cat([first_layer] * len(shifts), -2)
     unchanged = rest(first_layer)

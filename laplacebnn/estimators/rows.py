@@ -8,14 +8,13 @@ from torch import Tensor
 
 from laplacebnn.data.targets import Targets
 
-#: Equal rows are replicates, not copies, if this share of all rows repeats another's inputs with other targets.
-REPLICATED = 0.1
-#: So are equal rows of classes or counts, if no feature takes more values than this.
-GRID_VALUES = 20
-
 
 class Rows(NamedTuple):
-    """Distinct standardised rows. `has_replicates` says that equal rows arose by chance, as on a grid of inputs."""
+    """Distinct standardised rows. `has_replicates` says that equal rows arose by chance, as on a grid of inputs.
+
+    Equal rows are taken for replicates, and not copies, if a tenth of all rows repeat another's inputs with other
+    targets. So are equal rows of classes or counts, if no feature takes more than 20 values.
+    """
 
     x: Tensor
     y: Targets
@@ -26,7 +25,7 @@ class Rows(NamedTuple):
 
 
 def merge(x: Tensor, y: Targets) -> tuple[Tensor, Tensor, bool]:
-    """Return a first row of each distinct (x, y), the index among those of every row, and `Rows.has_replicates`.
+    """Return the first row [M] with each distinct (x, y), which of the M each row equals, and `has_replicates`.
 
     The order depends only on x, and on the order of the rows that share an x.
     """
@@ -38,11 +37,11 @@ def merge(x: Tensor, y: Targets) -> tuple[Tensor, Tensor, bool]:
     rank = torch.from_numpy(order).argsort()
     is_replicated = inputs[first].bincount()[inputs] > 1
     weight = y.row_weights
-    return first[order], rank[codes], bool(weight[is_replicated].sum() > REPLICATED * weight.sum())
+    return first[order], rank[codes], bool(weight[is_replicated].sum() > 0.1 * weight.sum())
 
 
 def _codes(table: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the first of each distinct row, and each row's index among those."""
+    """Return the first [M] of each distinct row, and which of the M each row equals."""
     array = np.ascontiguousarray((table + 0.0).numpy())  # so that -0.0 has the bytes of 0.0
     as_bytes = array.view(np.dtype((np.void, array.itemsize * array.shape[1])))[:, 0]
     _, first, codes = np.unique(as_bytes, return_index=True, return_inverse=True)
@@ -58,7 +57,7 @@ def distinct_rows(x: Tensor, y: Targets, is_discrete: bool = False) -> Rows:
     first, codes, has_replicates = merge(x, y)
     if is_discrete and not has_replicates:
         values_by_feature = (x.sort(0).values.diff(dim=0) != 0).sum(0) + 1
-        has_replicates = bool(values_by_feature.max() <= GRID_VALUES)
+        has_replicates = bool(values_by_feature.max() <= 20)
     merged = y.map(lambda tensor: tensor[first])
     weight = y.weight
     if weight is None:

@@ -1,13 +1,13 @@
 """The scales on which a target is modelled: real numbers, logarithms, counts, classes or several labels.
 
-Each says what the networks are fitted to, how the deep members are trained on that, and what a prediction means in the
+Each says what the networks are fitted to, how the deep members are trained, and what a prediction means in the
 user's units.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -26,13 +26,11 @@ from laplacebnn.likelihoods.negative_binomial import NegativeBinomial
 
 #: A logistic distribution's scale, for a standard deviation of 1.
 LOGISTIC_SCALE = math.sqrt(3) / math.pi
-#: The least noise of a deep member, for a target of unit variance. A repeated value would drive it to 0.
-LEAST_NOISE = 1e-3
 
 
 def noise_std(output: Tensor) -> Tensor:
     """Return the standard deviation of the noise, given a deep member's output for it."""
-    return output.exp() + LEAST_NOISE
+    return output.exp() + 1e-3  # without a floor, a repeated value would drive it to 0
 
 
 @dataclass(frozen=True)
@@ -44,20 +42,11 @@ class Scale:
     name: ClassVar[str]
     #: Whether a deep member has a second output for each target, which is the log of its noise's standard deviation.
     has_noise: ClassVar[bool] = False
-
-    @property
-    def likelihood(self) -> Likelihood:
-        """The likelihood of `for_fitting`'s targets."""
-        raise NotImplementedError
-
-    @property
-    def user_likelihood(self) -> Likelihood | None:
-        """The likelihood of the user's own targets, if `for_fitting` changes them."""
-        return None
-
-    @property
-    def stops_at_zero(self) -> bool:
-        return False
+    #: The likelihood of `for_fitting`'s targets, and the one of the user's own targets if `for_fitting` changes them.
+    likelihood: ClassVar[Any]
+    user_likelihood: ClassVar[Likelihood | None] = None
+    #: Whether intervals stop at 0.
+    never_negative = False
 
     def __str__(self) -> str:
         return f"{self.outputs} {self.name}"
@@ -96,10 +85,7 @@ class Scale:
 @dataclass(frozen=True)
 class Classes(Scale):
     name = "classes"
-
-    @property
-    def likelihood(self) -> Likelihood:
-        return Categorical()
+    likelihood = Categorical()
 
     def first_outputs(self, y: Targets) -> Tensor:
         counts = y.values.bincount(y.row_weights, self.outputs) + 1
@@ -112,10 +98,7 @@ class Classes(Scale):
 @dataclass(frozen=True)
 class Labels(Scale):
     name = "labels"
-
-    @property
-    def likelihood(self) -> Likelihood:
-        return Bernoulli()
+    likelihood = Bernoulli()
 
     def mean(self, output: Tensor) -> Tensor:
         return output.sigmoid()
@@ -126,14 +109,11 @@ class Counts(Scale):
     """Counts, with a negative binomial likelihood."""
 
     name = "count"
+    # The deep members are trained at this dispersion, and then choose their own out of fold.
+    likelihood = NegativeBinomial(5.0)
 
     def __str__(self) -> str:
         return "count, with a negative binomial likelihood"
-
-    @property
-    def likelihood(self) -> Likelihood:
-        # The deep members are trained at this dispersion, and then choose their own out of fold.
-        return NegativeBinomial(5.0)
 
     def for_fitting(self, y: Targets) -> Targets:
         values = y.values
@@ -163,6 +143,7 @@ class Real(Scale):
     never_negative: bool = False
     name = "real"
     has_noise = True
+    user_likelihood: ClassVar[Likelihood] = Gaussian()
 
     @classmethod
     def of(cls, y: Targets, never_negative: bool = False) -> "Real":
@@ -176,14 +157,6 @@ class Real(Scale):
     @property
     def likelihood(self) -> Likelihood:
         return Gaussian([10.0] * self.outputs)
-
-    @property
-    def user_likelihood(self) -> Likelihood:
-        return Gaussian()
-
-    @property
-    def stops_at_zero(self) -> bool:
-        return self.never_negative
 
     def __str__(self) -> str:
         return "real, on the plain scale" + "; never negative, so intervals stop at 0" * self.never_negative
@@ -247,6 +220,7 @@ class Positive(Real):
     """Positive numbers, as standardised logarithms."""
 
     name = "positive"
+    user_likelihood = LogScale()
 
     def __str__(self) -> str:
         return "positive, on the log scale"
@@ -255,10 +229,6 @@ class Positive(Real):
     def _transformed(y: Targets) -> Targets:
         _refuse(y.values <= 0, y, 'target="positive" needs values above 0')
         return logarithms(y)
-
-    @property
-    def user_likelihood(self) -> Likelihood:
-        return LogScale()
 
     def log_jacobian(self, y: Targets) -> Tensor:
         return super().log_jacobian(y) - y.values.log()
@@ -274,7 +244,6 @@ def _refuse(faults: Tensor, y: Targets, need: str) -> None:
 
 
 #: Below this ratio of the largest target to the smallest, the logarithm is too nearly linear to be worth a trial.
-LEAST_RANGE = 2.0
 TARGETS = ("auto", "real", "positive", "count")
 SCALES: dict[str, type[Scale]] = {scale.name: scale for scale in (Classes, Labels, Counts, Real, Positive)}
 
@@ -289,6 +258,7 @@ def candidate_scales(target: str, y: Targets) -> Sequence[Scale]:
     # A known error is added to the true value, and a value below a limit may be negative.
     is_plain = y.sigma is None
     real = Real.of(y, never_negative=is_plain and bool((values >= 0).all()))
-    if is_plain and (values > 0).all() and (values.amax(0) > LEAST_RANGE * values.amin(0)).all():
+    # Over less than a factor of 2, the logarithm is too nearly linear to be worth a trial.
+    if is_plain and (values > 0).all() and (values.amax(0) > 2 * values.amin(0)).all():
         return [real, Positive.of(y)]
     return [real]

@@ -1,7 +1,7 @@
 """Which scale and which kinds of member a table gets, and their weights by stacking (Yao et al. 2018)."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from laplacebnn.core.random import permutation, seeded
 from laplacebnn.core.settings import torch_threads
 from laplacebnn.estimators.deep import DeepMembers
 from laplacebnn.estimators.deep_training import full_steps
-from laplacebnn.estimators.evidence import EvidenceFit, EvidenceMembers, WideFit
+from laplacebnn.estimators.evidence import EvidenceMembers, MemberTrainer
 from laplacebnn.estimators.rows import Rows
 from laplacebnn.estimators.scales import Scale
 
@@ -33,31 +33,8 @@ LONG_ROWS = 1600
 TRIAL_ROWS = 500
 #: The most rows whose held-out densities set a calibration and the weights.
 SCORED_ROWS = 6000
-#: The stacking weight with which the trial earns all the rows, and with which one member earns the others.
-WORTH_ALL_ROWS = 0.3
-WORTH_ALL_MEMBERS = 0.3
-#: A kind with less weight than this is dropped from the predictions.
-NEGLIGIBLE = 0.01
-#: The share of the steps with which the deep members try a scale, and the most steps.
-TRIAL_SHARE = 0.25
-TRIAL_STEPS = 400
-
-
-class Stack(NamedTuple):
-    """The members of each kind, and the weights of the `deep` ones and of the `wide` one."""
-
-    evidence: EvidenceMembers
-    deep: DeepMembers | None = None
-    deep_weight: float = 0.0
-    wide: EvidenceMembers | None = None
-    wide_weight: float = 0.0
-
-    @property
-    def kinds(self) -> list[tuple[EvidenceMembers | DeepMembers, float]]:
-        """Each kind that has any weight, with that weight."""
-        rest = 1 - self.deep_weight - self.wide_weight
-        pairs = ((self.evidence, rest), (self.deep, self.deep_weight), (self.wide, self.wide_weight))
-        return [(kind, weight) for kind, weight in pairs if kind is not None and weight > 0]
+#: The stacking weight with which a trial earns all the rows, and then one evidence member earns the others.
+WORTH_MORE = 0.3
 
 
 def stacking_weight(first: Tensor, second: Tensor, weight: Tensor) -> float:
@@ -69,11 +46,14 @@ def stacking_weight(first: Tensor, second: Tensor, weight: Tensor) -> float:
         return -float(weight @ mixed) - np.log(share * (1 - share))
 
     share = float(optimize.minimize_scalar(loss, bounds=(1e-6, 1 - 1e-6)).x)
-    return share if NEGLIGIBLE < share < 1 - NEGLIGIBLE else float(round(share))
+    return share if 0.01 < share < 0.99 else float(round(share))  # a kind with less weight is not worth its time
 
 
 class Stacker:
-    """One fit of a committee. `options` is the estimator, of which only the parameters are read."""
+    """One fit of a committee, which chooses the scale and the members.
+
+    `options` is the estimator, of which only the parameters are read.
+    """
 
     def __init__(self, rows: Rows, options: Any, random: np.random.RandomState) -> None:
         self.rows = rows
@@ -91,13 +71,13 @@ class Stacker:
     def _on(self, scale: Scale) -> Rows:
         return self.rows._replace(y=scale.for_fitting(self.rows.y))
 
-    def _evidence(self, rows: Rows, scale: Scale) -> EvidenceFit:
+    def _evidence(self, rows: Rows, scale: Scale) -> MemberTrainer:
         hidden = self.hidden
         # Many outputs need the width, and their fit takes the cheap Kronecker factors anyway.
         if self.has_deep and len(self.rows.x) > SMALL_ROWS and scale.outputs <= 2:
             weights = MOST_WEIGHTS if scale.has_noise else MOST_WEIGHTS // 3
             hidden = int(np.clip(weights // (rows.x.shape[1] + 1), 3, HIDDEN))
-        return EvidenceFit(rows, scale, hidden, self.options, self.random)
+        return MemberTrainer.of_networks(rows, scale, hidden, self.options, self.random)
 
     def _deep(self, scale: Scale, steps: int, scored: Tensor, seed: int) -> tuple[DeepMembers, Tensor]:
         # One thread is as fast at this size, and its rounding does not depend on the machine's cores.
@@ -115,18 +95,21 @@ class Stacker:
 
         def score(scale: Any) -> float:
             if self.has_deep:
-                steps = min(int(TRIAL_SHARE * full_steps(len(self.order))), TRIAL_STEPS)
-                log_densities = self._deep(scale, steps, scored, seed)[1]
+                log_densities = self._deep(scale, min(full_steps(len(self.order)) // 4, 400), scored, seed)[1]
             else:
                 rows = self._on(scale).take(scored)
-                fit = EvidenceFit(rows, scale, self.hidden, self.options, np.random.RandomState(seed))
+                fit = MemberTrainer.of_networks(rows, scale, self.hidden, self.options, np.random.RandomState(seed))
                 log_densities = fit.fit(1).scored(rows)[1]
             return float(y.row_weights @ (log_densities + scale.log_jacobian(y).where(y.is_measured, 0).sum(1)))
 
         return max(candidates, key=score)
 
-    def fit(self, scale: Scale) -> Stack:
-        """Fit the deep members, and as many evidence members on as many rows as their weight beside those earns."""
+    def fit(self, scale: Scale) -> tuple[EvidenceMembers, DeepMembers | EvidenceMembers | None, float]:
+        """Return the evidence members, then any deep members or wide network, and the weight of this second kind.
+
+        Evidence members are costly on a long table. So one is tried first, on a part of the rows, and the rest of the
+        rows and of the members follow only if it earns `WORTH_MORE` beside the deep members.
+        """
         rows = self._on(scale)
         count = len(rows.x)
         if not self.has_deep:
@@ -134,32 +117,28 @@ class Stacker:
             fit.warn()
             evidence, densities = fit.scored(rows)
             if not (self.has_wide and scale.has_noise and scale.outputs == 1):
-                return Stack(evidence)
-            wide, wide_densities = WideFit(rows, scale, self.options).fit().scored(rows)
-            return Stack(
-                evidence, wide=wide, wide_weight=stacking_weight(wide_densities, densities, rows.y.row_weights)
-            )
+                return evidence, None, 0.0
+            wide, wide_densities = MemberTrainer.of_wide(rows, scale, self.options).fit().scored(rows)
+            return evidence, wide, stacking_weight(wide_densities, densities, rows.y.row_weights)
 
         is_long = count > LONG_ROWS
         scored = self.order[TRIAL_ROWS * is_long :][:SCORED_ROWS]
         deep, deep_densities = self._deep(scale, full_steps(count), scored, self.random.randint(2**31 - 1))
         held_out = rows.take(scored)
 
-        def weighed(fit: EvidenceFit) -> tuple[EvidenceMembers, float]:
+        def weighed(fit: MemberTrainer) -> tuple[EvidenceMembers, float]:
             members, densities = fit.scored(held_out, were_fitted=fit.rows is rows)
             return members, stacking_weight(densities, deep_densities, held_out.y.row_weights)
 
-        fit = (
-            self._evidence(rows.take(self.order[:TRIAL_ROWS]), scale).briefly()
-            if is_long
-            else self._evidence(rows, scale)
-        )
+        fit = self._evidence(rows.take(self.order[:TRIAL_ROWS]) if is_long else rows, scale)
+        if is_long:
+            fit.cut_short()
         evidence, weight = weighed(fit.fit(None if count <= SMALL_ROWS else 1))
-        if is_long and weight >= WORTH_ALL_ROWS:
+        if is_long and weight >= WORTH_MORE:
             fit = self._evidence(rows, scale)
             evidence, weight = weighed(fit.fit(1))
-        if weight >= WORTH_ALL_MEMBERS and len(fit.members) < len(fit.models):
+        if weight >= WORTH_MORE and len(fit.members) < len(fit.models):
             evidence, weight = weighed(fit.fit())
-        if weight >= WORTH_ALL_MEMBERS:
+        if weight >= WORTH_MORE:
             fit.warn()
-        return Stack(evidence, deep, 1 - weight)
+        return evidence, deep, 1 - weight

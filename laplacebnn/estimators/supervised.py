@@ -1,5 +1,6 @@
 """The regressor and the classifier."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
@@ -15,16 +16,17 @@ from sklearn.utils.validation import check_is_fitted
 from laplacebnn.core.devices import CPU, on_cpu
 from laplacebnn.core.errors import check_choice, check_count
 from laplacebnn.core.memory import check_memory
-from laplacebnn.core.random import normal, seeded, uniform
+from laplacebnn.core.random import normal, seeded
 from laplacebnn.core.runtime import unchanged_on_failure
 from laplacebnn.data.targets import Targets, check_same_order
 from laplacebnn.estimators.committee import Committee
-from laplacebnn.estimators.preprocessing import as_array
+from laplacebnn.estimators.relevance import novelty
 from laplacebnn.estimators.responses import read_labels, read_numbers, weighted
 from laplacebnn.estimators.scales import TARGETS, Classes, Labels, Real, candidate_scales
 from laplacebnn.likelihoods.gaussian import noise_scale
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class BayesianMLPRegressor(RegressorMixin, Committee):
     """A committee of networks with error bars, for a table as it is. Print a fitted one to see what it did.
 
@@ -32,7 +34,7 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
     ----------
     hidden : "auto", or sequence of int
         The width of each hidden layer of the evidence networks. If this or `n_members` is given, the committee has
-        only those networks, and no deep or wide ones.
+        only evidence networks, and no deep or wide ones.
     target : "auto", "real", "positive" or "count"
         "auto" takes the plain or the log scale, whichever predicts held-out rows better.
     activation : str
@@ -48,6 +50,7 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
     verbose : bool
         Show a bar once a fit has lasted more than a moment.
     random_state : int, optional
+        The same value gives the same fit.
 
     Attributes
     ----------
@@ -57,36 +60,20 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         Each evidence network's Laplace posterior, without the calibration. It takes `standardise(X)`, and predicts
         the standardised targets, their standardised logarithms, or the counts.
     calibration_ : Calibration
-        That of the evidence networks.
+        The calibration that the evidence networks share.
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).normal(size=(30, 2))
+    >>> y = 3 * X[:, 0] + 0.1 * np.sin(50 * X[:, 1])
+    >>> model = lb.BayesianMLPRegressor(hidden=(), n_members=1, random_state=0).fit(X, y)
+    >>> mean, std = model.predict([[1.0, 0.0]], return_std=True)
+    >>> round(float(mean[0])), bool(std[0] < 0.2)
+    (3, True)
     """
 
     kind = "BayesianMLPRegressor"
-    target = "auto"  # for pickles that were made without it
-
-    def __init__(
-        self,
-        hidden: Any = "auto",
-        *,
-        target: str = "auto",
-        activation: str = "tanh",
-        n_members: int | None = None,
-        structure: Any = "auto",
-        calibrate: bool = True,
-        n_jobs: int | None = None,
-        verbose: bool = True,
-        random_state: Any = None,
-    ) -> None:
-        super().__init__(
-            hidden,
-            activation=activation,
-            n_members=n_members,
-            structure=structure,
-            calibrate=calibrate,
-            n_jobs=n_jobs,
-            verbose=verbose,
-            random_state=random_state,
-        )
-        self.target = target
+    target: str = "auto"
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -95,9 +82,15 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
 
     @unchanged_on_failure
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit to X [rows, columns] and y [rows] or [rows, outputs], which may be `Targets`.
+        """Fit the committee, and return it.
 
-        A `sample_weight` of 2 gives the same fit as the row twice.
+        Parameters
+        ----------
+        X : data frame or array [rows, columns]
+            Numbers, categories or dates in any units, with or without missing values.
+        y : array, series or Targets, [rows] or [rows, outputs]
+        sample_weight : array [rows], optional
+            A weight of 2 gives the same fit as the row twice.
         """
         check_choice("target", self.target, TARGETS)
         table = self._read_training_table(X, y)
@@ -108,17 +101,29 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
 
     @property
     def target_(self) -> str:
-        """The scale that the fit took."""
+        """The scale on which the target is modelled: "real", "positive" or "count"."""
         check_is_fitted(self, "posteriors_")
         return self._scale.name
 
     def _like_y(self, values: torch.Tensor) -> ndarray:
-        return as_array(values[:, 0] if self._flat else values)
+        return (values[:, 0] if self._flat else values).numpy(force=True)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """Return the mean, and with `return_std` the standard deviation of a new target, noise included.
+        """Return the mean of a new target for each row.
 
-        On the log scale they are those of a log-normal, and the mean leaves out the uncertainty of the weights.
+        On the log scale the mean and the standard deviation are a log-normal's, and the mean leaves out the
+        uncertainty of the weights.
+
+        Parameters
+        ----------
+        X : data frame or array [rows, columns]
+        return_std : bool
+            Also return the standard deviation of a new target, noise included.
+
+        Returns
+        -------
+        array, or two arrays
+            [rows] or [rows, outputs], as y was.
         """
         features = self._features(X)
         scale = self._scale
@@ -138,16 +143,37 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         return float(np.mean([r2_score(true, found, sample_weight=weight) for true, found, weight in columns]))
 
     def predict_interval(self, X: Any, level: float = 0.95) -> tuple[ndarray, ndarray]:
-        """Return the lower and upper ends of the central interval of a new target, each shaped like `predict`'s."""
+        """Return the central interval of a new target for each row, noise included.
+
+        Parameters
+        ----------
+        X : data frame or array [rows, columns]
+        level : float
+            The probability inside the interval.
+
+        Returns
+        -------
+        lower, upper : array
+            [rows] or [rows, outputs], as y was.
+        """
         lower, upper = self.predictive(X).interval(level)
         return self._like_y(lower), self._like_y(upper)
 
     @torch.no_grad()
     @on_cpu()
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> ndarray:
-        """Draw whole functions, joint over the rows and with no noise: [rows, n_samples] or [rows, outputs, n_samples].
+        """Draw whole functions E[y | x, w]: joint over the rows, and with no noise.
 
-        Each is a draw of the mean of the target.
+        Parameters
+        ----------
+        X : data frame or array [rows, columns]
+        n_samples : int
+            The number of functions. Each comes from one member of the committee.
+        random_state : int, RandomState or None
+
+        Returns
+        -------
+        array [rows, n_samples] or [rows, outputs, n_samples]
         """
         check_count("n_samples", n_samples)
         features = self._features(X)
@@ -155,25 +181,23 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         scale: Any = self._scale
         needed = 64 * n_samples * len(x) * scale.outputs
         check_memory(needed, CPU, f"{n_samples:,} samples of {len(x):,} rows", "Draw fewer.")
-        functions = x.new_empty(n_samples, len(x), scale.outputs)
-        novelty = self._novelty(features)
-        random = check_random_state(random_state)
-        with seeded(random.randint(2**31 - 1), CPU):
-            kinds, weights = zip(*self._stack.kinds)
-            chosen = torch.bucketize(uniform(x, n_samples), x.new_tensor(weights[:-1]).cumsum(0))
-            for index, kind in enumerate(kinds):
-                own = chosen == index
-                if count := int(own.sum()):
-                    outputs, noise = kind.sample_functions(x, count)
-                    slopes = self._effects.on_outputs.sqrt() * normal(x, count, *self._effects.on_outputs.shape)
-                    functions[own] = scale.function_values(outputs + novelty @ slopes, noise)
-        return self._like_y(functions.permute(1, 2, 0))
+        newness = novelty(features, self._encoder.owners, self._ranges)
+        effects = self._effects.on_outputs
+
+        def draw(kind: Any, count: int) -> torch.Tensor:
+            outputs, noise = kind.sample_functions(x, count)
+            slopes = effects.sqrt() * normal(x, count, *effects.shape)
+            return scale.function_values(outputs + newness @ slopes, noise)
+
+        with seeded(check_random_state(random_state).randint(2**31 - 1), CPU):
+            return self._like_y(self._mixture.draws(n_samples, draw).permute(1, 2, 0))
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class BayesianMLPClassifier(ClassifierMixin, Committee):
     """A committee of networks with moderated class probabilities, for a table as it is.
 
-    The parameters and attributes are those of `BayesianMLPRegressor`, with `classes_`, and a temperature as the
+    The parameters and attributes are as in `BayesianMLPRegressor`, with `classes_`, and a temperature as the
     calibration. There are up to two evidence networks, or where the full structure is too costly one without ARD.
     y is one column of labels, or several columns of 0 and 1.
 
@@ -181,35 +205,18 @@ class BayesianMLPClassifier(ClassifierMixin, Committee):
     ----------
     class_weight : "balanced", or dict of labels to weights, optional
         It multiplies `sample_weight`. The probabilities then refer to the weighted frequencies of the classes.
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).normal(size=(30, 2))
+    >>> y = np.where(X[:, 0] + np.sin(50 * X[:, 1]) > 0, "high", "low")
+    >>> model = lb.BayesianMLPClassifier(hidden=(), n_members=1, random_state=0).fit(X, y)
+    >>> model.predict([[2.0, 0.0], [-2.0, 0.0]]).tolist()
+    ['high', 'low']
     """
 
     kind = "BayesianMLPClassifier"
-    class_weight = None  # for pickles that were made without it
-
-    def __init__(
-        self,
-        hidden: Any = "auto",
-        *,
-        class_weight: Any = None,
-        activation: str = "tanh",
-        n_members: int | None = None,
-        structure: Any = "auto",
-        calibrate: bool = True,
-        n_jobs: int | None = None,
-        verbose: bool = True,
-        random_state: Any = None,
-    ) -> None:
-        super().__init__(
-            hidden,
-            activation=activation,
-            n_members=n_members,
-            structure=structure,
-            calibrate=calibrate,
-            n_jobs=n_jobs,
-            verbose=verbose,
-            random_state=random_state,
-        )
-        self.class_weight = class_weight
+    class_weight: Any = None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -218,21 +225,31 @@ class BayesianMLPClassifier(ClassifierMixin, Committee):
 
     @unchanged_on_failure
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit to X [rows, columns] and y: labels of any type, several columns of 0 and 1, or `Targets` of numbers."""
+        """Fit the committee, and return it.
+
+        Parameters
+        ----------
+        X : data frame or array [rows, columns]
+            Numbers, categories or dates in any units, with or without missing values.
+        y : array, series or Targets
+            Labels [rows] of any type, or several columns [rows, labels] of 0 and 1. `Targets` hold only numbers.
+        sample_weight : array [rows], optional
+            A weight of 2 gives the same fit as the row twice.
+        """
         table = self._read_training_table(X, y)
         check_same_order(X, y)
         targets, self.classes_, self._label_type = read_labels(y)
         targets = weighted(targets, sample_weight, y)
         if self.class_weight is not None:
             targets = weighted(targets, self._class_weights(targets), None)
-        scale = (Classes if self._has_class_labels else Labels)(len(self.classes_))
+        scale = (Classes if self.has_class_labels else Labels)(len(self.classes_))
         self._fit_committee(table, targets, lambda _: [scale])
         return self
 
     def _class_weights(self, targets: Any) -> ndarray:
         """Return the weight of each row's class. "balanced" gives the classes equal sums of the rows' weights."""
         labels = targets.values.numpy()
-        if not self._has_class_labels:
+        if not self.has_class_labels:
             return compute_sample_weight(self.class_weight, labels.astype(int))
         if self.class_weight != "balanced":
             return compute_sample_weight(self.class_weight, self.classes_[labels])
@@ -247,14 +264,35 @@ class BayesianMLPClassifier(ClassifierMixin, Committee):
         return super().score(X, y, sample_weight)
 
     def predict_proba(self, X: Any) -> ndarray:
-        """Return the probability of each of `classes_`, or of a 1 in each column of y."""
-        return as_array(self.predictive(X).probs)
+        """Return the probability of each class, averaged over the members and their weights.
+
+        Parameters
+        ----------
+        X : data frame or array [rows, columns]
+
+        Returns
+        -------
+        array [rows, classes]
+            In the order of `classes_`. If y had several columns, it is the probability of a 1 in each.
+        """
+        return self.predictive(X).probs.numpy(force=True)
 
     def predict_log_proba(self, X: Any) -> ndarray:
+        """Return the natural logarithm of `predict_proba(X)`, [rows, classes]."""
         return np.log(self.predict_proba(X))
 
     def predict(self, X: Any) -> ndarray:
-        """Return the most probable label."""
+        """Return the most probable label of each row.
+
+        Parameters
+        ----------
+        X : data frame or array [rows, columns]
+
+        Returns
+        -------
+        array [rows]
+            If y had several columns it is [rows, labels], with a 1 where the probability is over 0.5.
+        """
         probs = self.predict_proba(X)
         if self._label_type is None:
             return self.classes_[probs.argmax(1)]

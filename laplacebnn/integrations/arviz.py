@@ -17,12 +17,7 @@ from laplacebnn.likelihoods.noise import target_transform
 from laplacebnn.mcmc.posterior import HMCPosterior
 from laplacebnn.model.problem import Problem
 from laplacebnn.networks.batched import BatchedNetwork
-from laplacebnn.prediction.joint import JointOutputs
 from laplacebnn.variational.svgd import SVGDPosterior
-
-#: An approximation's independent draws are laid out as this many chains, each this long.
-CHAINS = 4
-DRAWS = 1000
 
 
 @differentiable()
@@ -42,6 +37,15 @@ def to_arviz(posterior: Any, data: Any = None) -> Any:
     Returns
     -------
     arviz.InferenceData, or from ArviZ 1.0 on its DataTree
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = 2 * x + 0.1 * torch.sin(50 * x)
+    >>> line = lb.curve(lambda x, slope, offset: slope * x + offset, {"slope": 1.0, "offset": 0.0})
+    >>> post = lb.fit(line, (x, y))
+    >>> lb.to_arviz(post).posterior["slope"].shape
+    (4, 1000)
     """
     try:
         import arviz
@@ -75,7 +79,7 @@ def _draws(posterior: Posterior) -> Tensor:
         return posterior.draws
     if isinstance(posterior, SVGDPosterior):
         return posterior.particles[None]
-    return posterior.sample(CHAINS * DRAWS, seed=0).unflatten(0, (CHAINS, DRAWS))
+    return posterior.sample(4000, seed=0).unflatten(0, (4, -1))
 
 
 @torch.no_grad()
@@ -88,7 +92,7 @@ def _pointwise(posterior: Posterior, weights: Tensor, problem: Problem) -> tuple
 
     def log_probs(batch: Batch) -> Tensor:
         if isinstance(posterior, LaplacePosterior) and problem.has_hidden_units:  # as its predictive does
-            outputs = JointOutputs(posterior.quadratic, batch.x).at(weights)
+            outputs = posterior.linearised.joint(batch.x).at(weights)
         else:
             outputs = network(weights, batch.x)
         terms = terms_of(model.likelihood, batch.y.repeated(len(weights)))

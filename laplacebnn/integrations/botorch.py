@@ -25,9 +25,6 @@ try:
 except ImportError as error:
     raise ImportError('Surrogate needs BoTorch. Install it with: pip install "laplacebnn[botorch]"') from error
 
-#: A known noise is at least this share of the targets' standard deviation, so that repeated points can be fitted.
-LEAST_SIGMA = 3e-4
-
 
 class _Part(NamedTuple):
     """A posterior whose outputs, times `scale` plus `shift`, are some of the surrogate's."""
@@ -53,8 +50,17 @@ class Surrogate(BoTorchModel):
 
     Attributes
     ----------
+    parts : list
+        Each posterior, with the shift and the scale of its outputs.
     posteriors : list
-        The Laplace posteriors. Those that it fitted itself predict standardised targets.
+        The Laplace posteriors. Unless they came through `from_posterior`, they predict standardised targets.
+
+    Examples
+    --------
+    >>> x = torch.linspace(0, 1, 8, dtype=torch.float64)[:, None]
+    >>> surrogate = lb.Surrogate(x, torch.sin(3 * x))
+    >>> surrogate.posterior(x[:3]).mean.shape
+    torch.Size([3, 1])
     """
 
     def __init__(self, train_X: Any, train_Y: Any, train_Yvar: Any = None) -> None:
@@ -67,25 +73,35 @@ class Surrogate(BoTorchModel):
                 f"train_X has {len(x)} rows and train_Y has shape {tuple(y.shape)}. They need the same rows, and "
                 "train_Yvar needs a variance of 0 or more for each entry of train_Y."
             )
-        self._parts = [_fitted(x, y[:, i], None if variances is None else variances[:, i]) for i in range(y.shape[1])]
+        self.parts = [_fitted(x, y[:, i], None if variances is None else variances[:, i]) for i in range(y.shape[1])]
 
     @classmethod
     def from_posterior(cls, posterior: LaplacePosterior) -> Self:
-        """Wrap any Laplace posterior whose inputs are one table. The model's outputs are the linearised network's."""
+        """Wrap a Laplace posterior. The surrogate's outputs are the linearised network's.
+
+        Parameters
+        ----------
+        posterior : the result of a Laplace fit
+            Its inputs must be one table [n, d].
+
+        Returns
+        -------
+        Surrogate
+        """
         if not isinstance(posterior, LaplacePosterior):
             raise TypeError(f"from_posterior needs the result of a Laplace fit, not a {type(posterior).__name__}.")
         surrogate = cls.__new__(cls)
         BoTorchModel.__init__(surrogate)
-        surrogate._parts = [_Part(posterior, GroupedOutputs(posterior.quadratic), 0.0, 1.0)]
+        surrogate.parts = [_Part(posterior, GroupedOutputs(posterior.quadratic), 0.0, 1.0)]
         return surrogate
 
     @property
     def posteriors(self) -> list[LaplacePosterior]:
-        return [part.posterior for part in self._parts]
+        return [part.posterior for part in self.parts]
 
     @property
     def num_outputs(self) -> int:
-        return sum(part.outputs.n_outputs for part in self._parts)
+        return sum(part.outputs.n_outputs for part in self.parts)
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -98,12 +114,27 @@ class Surrogate(BoTorchModel):
         observation_noise: bool | Tensor = False,
         posterior_transform: Any = None,
     ) -> Any:
-        """Return the Gaussian over the outputs [..., q, m] at X [..., q, d], joint over each batch's q points."""
-        columns = self._parts[0].outputs.n_inputs
+        """Return the Gaussian N(y(X, w_MAP), J A^-1 J') over the outputs, joint over each batch's q points.
+
+        Parameters
+        ----------
+        X : Tensor [..., q, d]
+            The result can be differentiated by it.
+        output_indices : sequence of int, optional
+            The outputs to keep.
+        observation_noise : bool or Tensor
+            Add the fitted noise's variance, or these variances, which broadcast to [..., q, m].
+        posterior_transform : optional
+            A BoTorch transform to apply to the result.
+
+        Returns
+        -------
+        botorch.posteriors.GPyTorchPosterior
+            Its mean is [..., q, m].
+        """
+        columns = self.parts[0].outputs.n_inputs
         if X.ndim < 2 or X.shape[-1] != columns:
-            raise ValueError(
-                f"X must have shape (..., q, {columns}), with the columns of the fit, not {tuple(X.shape)}."
-            )
+            raise ValueError(f"X must have shape (..., q, {columns}), with the fit's columns, not {tuple(X.shape)}.")
         mean, covariance = self._moments(X.reshape(-1, *X.shape[-2:]))
         noise = self._noise() if observation_noise is True else observation_noise
         if output_indices is not None:
@@ -126,9 +157,9 @@ class Surrogate(BoTorchModel):
 
     def _moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean [B, q, m] and the covariance [B, q, m, q, m] at x [B, q, d]."""
-        results = [part.outputs(x) for part in self._parts]
-        mean = torch.cat([part.shift + part.scale * own for part, (own, _) in zip(self._parts, results)], 2)
-        covariances = [part.scale**2 * own for part, (_, own) in zip(self._parts, results)]
+        results = [part.outputs(x) for part in self.parts]
+        mean = torch.cat([part.shift + part.scale * own for part, (own, _) in zip(self.parts, results)], 2)
+        covariances = [part.scale**2 * own for part, (_, own) in zip(self.parts, results)]
         if len(covariances) == 1:
             return mean, covariances[0]
         # Each part then has one output, and they are independent.
@@ -138,7 +169,7 @@ class Surrogate(BoTorchModel):
     def _noise(self) -> Tensor:
         """Return the variance [m] of a new observation's noise."""
         variances = []
-        for part in self._parts:
+        for part in self.parts:
             model = part.posterior.model
             if not isinstance(model.likelihood, Gaussian):
                 raise ValueError(f"observation_noise needs Gaussian noise, not {type(model.likelihood).__name__}.")
@@ -161,7 +192,8 @@ def _fitted(x: Tensor, y: Tensor, variances: Tensor | None) -> _Part:
     scale = float(y.std(correction=0)) if (y != y[0]).any() else abs(shift) or 1.0
     targets: Any = (y - shift) / scale
     if variances is not None:
-        targets = Targets(targets, sigma=(variances.sqrt() / scale).clamp(min=LEAST_SIGMA))
+        # Without a floor on the noise, repeated points could not be fitted.
+        targets = Targets(targets, sigma=(variances.sqrt() / scale).clamp(min=3e-4))
     model = Model(wide(x.shape[1], 1).to(x.device), Gaussian() if variances is None else Gaussian(math.inf))
     # Repeats, a constant target and no noise at all are usual in a search, so only a failure to converge is passed on.
     with collect_warnings() as collected:

@@ -13,9 +13,6 @@ from laplacebnn.evidence.loop import Round
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.optimize.base import Optimizer, OptimizeResult
 
-#: With priors on its parameters, a curve can be fitted to so few points that none is left for the noise.
-LEAST_DOF = 0.5
-
 
 @dataclass(frozen=True)
 class FitInfo:
@@ -68,7 +65,8 @@ class FitInfo:
         model = quadratic.model
         if model.named_priors is None or not model.likelihood.has_beta or "beta" in fixed:
             return self
-        dof = max(LEAST_DOF, float((quadratic.statistics.count - quadratic.gamma_by_beta).min()))
+        # With priors on its parameters, a curve can be fitted to so few points that none is left for the noise.
+        dof = max(0.5, float((quadratic.statistics.count - quadratic.gamma_by_beta).min()))
         has_tails = can_calibrate(model.likelihood) and not model.groups
         return replace(self, noise_dof=dof, calibration=Calibration(dof=dof) if has_tails else self.calibration)
 

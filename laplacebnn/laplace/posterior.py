@@ -35,22 +35,22 @@ from laplacebnn.likelihoods.noise import needs_sigma
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize import check_optimizer
-from laplacebnn.prediction.joint import JointOutputs
-from laplacebnn.prediction.linearised import linearised_predictive
-from laplacebnn.prediction.measurements import Measurements
+from laplacebnn.prediction.linearised import Linearised
 from laplacebnn.prediction.parameters import DRAWS, DerivedFunction, NamedValues, PosteriorWithParameters
 from laplacebnn.prediction.predictive import Predictive
 from laplacebnn.prediction.sampled import sampled_predictive, training_log_joint
 
 
 class LaplacePosterior(PosteriorWithParameters):
-    """N(w_MAP, A^-1). Every value is for the weights, alpha and beta that `model` holds.
+    """The Gaussian N(w_MAP, A^-1) over the P free weights, with A = diag(alpha) + beta H (PRML 5.166).
+
+    H is the curvature of the training rows' error. Every value is for the weights, alpha and beta that `model` holds.
 
     Attributes
     ----------
     model : Model
     converged : bool
-        Whether the searches for the weights and for the hyperparameters, where there were any, converged.
+        Whether every search converged: for the weights, and for the hyperparameters.
     gradient_norm : float or None
         The norm of the gradient of E at the returned weights, if they were searched for.
     history : tuple of Round
@@ -78,10 +78,6 @@ class LaplacePosterior(PosteriorWithParameters):
         with full_precision():
             return self.info.history or (Round.of("mode", self.quadratic),)
 
-    @property
-    def _info_with_history(self) -> FitInfo:
-        return replace(self.info, history=self.history)
-
     def _require(self, name: str) -> None:
         if name in self.quadratic.curvature.lacks:
             structure = as_structure(self.method.structure).name
@@ -95,19 +91,23 @@ class LaplacePosterior(PosteriorWithParameters):
 
     @property
     def gamma(self) -> Tensor:
-        """The number of well-determined weights in each group, and then in each entry of the named parameters."""
+        """The number of well-determined weights in each group, and then in each entry of a named parameter.
+
+        For a group with precision alpha, it is the sum of 1 - alpha (A^-1)_ii over its weights (PRML 5.179).
+        """
         return self.quadratic.all_gammas.clone()
 
     @property
     def groups(self) -> tuple[str, ...]:
-        """The names of the prior's groups."""
+        """The names of the prior's groups, in the order of `alpha` and `gamma`."""
         return self.model.groups
 
     @property
     def log_evidence(self) -> float:
-        """ln p(y | alpha, beta), without a term for the symmetries of hidden units.
+        """ln p(y | alpha, beta) = ln p(y | w_MAP) + ln p(w_MAP) + (P ln 2 pi - ln det A) / 2, in nats (PRML 5.175).
 
-        A flat prior without two bounds leaves it undefined, up to a constant that depends on the units. It then warns.
+        It has no term for the symmetries of hidden units. A flat prior without two bounds leaves it undefined, up to a
+        constant that depends on the units, and it then warns.
         """
         self._require("log_evidence")
         if reason := self.model.why_no_evidence:
@@ -116,7 +116,19 @@ class LaplacePosterior(PosteriorWithParameters):
 
     @full_precision()
     def log_evidence_at(self, *, alpha: Any = None, beta: Any = None) -> float:
-        """Return the log evidence at other hyperparameters, with the same weights and curvature."""
+        """Return the log evidence at other hyperparameters, with the same weights and curvature.
+
+        Parameters
+        ----------
+        alpha : float or sequence of float, optional
+            The prior precision, of all groups or of each. By default it is this posterior's.
+        beta : float or sequence of float, optional
+            The noise precision, of all outputs or of each. By default it is this posterior's.
+
+        Returns
+        -------
+        float
+        """
         self._require("log_evidence")
         if beta is not None and not self.quadratic.statistics.hold_at_any_beta:
             expand = self.method.expansion_from_rows(self.provenance.problem, ["beta"])
@@ -128,7 +140,7 @@ class LaplacePosterior(PosteriorWithParameters):
 
     @property
     def eigenvalues(self) -> Tensor:
-        """The P eigenvalues of beta H, largest first. Those of the exact Hessian are given before clipping."""
+        """The eigenvalues [P] of beta H, largest first. With the exact Hessian they include the negative ones."""
         values = self.quadratic.curvature.unclipped_eigenvalues(self.quadratic.curvature_scale)
         if not self.quadratic.curvature_type.is_exact:
             values = values.clamp(min=0)
@@ -152,7 +164,20 @@ class LaplacePosterior(PosteriorWithParameters):
 
     @full_precision()
     def sample(self, n: int, *, seed: int | None = None) -> Tensor:
-        """Draw weights, of shape [n, P]."""
+        """Draw weights w_MAP + A^-1/2 z, with z standard normal.
+
+        Parameters
+        ----------
+        n : int
+            The number of draws.
+        seed : int, optional
+            The same seed gives the same draws. None draws from torch's global generator.
+
+        Returns
+        -------
+        Tensor [n, P]
+            `model.by_name` splits them into the network's parameters.
+        """
         check_count("n", n)
         weights = self.model.weights
         check_memory(24 * n * len(weights), weights.device, f"{n:,} weight samples", "Draw fewer at a time.")
@@ -164,7 +189,16 @@ class LaplacePosterior(PosteriorWithParameters):
 
     @full_precision()
     def log_prob(self, weights: Any) -> Tensor:
-        """Return the log density at weights of shape [..., P]."""
+        """Return ln N(weights | w_MAP, A^-1).
+
+        Parameters
+        ----------
+        weights : Tensor or array [..., P]
+
+        Returns
+        -------
+        Tensor [...]
+        """
         self._require("log_prob")
         quadratic = self.quadratic
         prior_precision = self.model.prior_precision
@@ -179,9 +213,22 @@ class LaplacePosterior(PosteriorWithParameters):
         return ((log_det - (offset * product).sum(1)) / 2).reshape(weights.shape[:-1])
 
     def elbo(self, *, samples: int = 1000, seed: int | None = 0, data: Any = None) -> float:
-        """Estimate this Gaussian's lower bound on the log evidence, over the training rows or those of `data`.
+        """Estimate E_q[ln p(y, w) - ln q(w)], the lower bound on the log evidence that this Gaussian q gives.
 
         It runs sampled weights through the network itself, so with hidden units it can lie far below `log_evidence`.
+
+        Parameters
+        ----------
+        samples : int
+            The number of weight vectors to draw.
+        seed : int, optional
+            The same seed gives the same draws. None draws from torch's global generator.
+        data : optional
+            All the training rows. They are needed once the posterior no longer holds them, as after `load`.
+
+        Returns
+        -------
+        float
         """
         self._require("log_prob")
         return training_log_joint(self.model, self.provenance.problem, data).elbo(self._points_and_log_q, samples, seed)
@@ -195,7 +242,17 @@ class LaplacePosterior(PosteriorWithParameters):
 
     @full_precision()
     def covariance(self, name: str | None = None) -> Tensor:
-        """Return A^-1, of shape [P, P], or its block for the flattened parameter of that name."""
+        """Return the covariance A^-1 of the weights, or one parameter's block of it.
+
+        Parameters
+        ----------
+        name : str, optional
+            A name from the network's `named_parameters()`. The block is over its K free entries, flattened.
+
+        Returns
+        -------
+        Tensor [P, P], or [K, K]
+        """
         size = self.model.dim
         indices_by_name = self.model.by_name(torch.arange(size, device=self.model.device))
         if name is not None and name not in indices_by_name:
@@ -211,7 +268,13 @@ class LaplacePosterior(PosteriorWithParameters):
 
     @full_precision()
     def std(self) -> dict[str, Tensor]:
-        """Return the standard deviation of each weight, by parameter name and in that parameter's shape."""
+        """Return the standard deviation sqrt((A^-1)_ii) of each weight.
+
+        Returns
+        -------
+        dict of str to Tensor
+            By parameter name, each in its parameter's shape.
+        """
         return self.model.by_name(self.quadratic.precision.variances().sqrt())
 
     # Named parameters
@@ -224,7 +287,7 @@ class LaplacePosterior(PosteriorWithParameters):
     def _central_values(self) -> Tensor:
         return self.model.weights[None]
 
-    def _parameter_draws(self, count: int = DRAWS) -> NamedValues:
+    def parameter_draws(self, count: int = DRAWS) -> NamedValues:
         return self._marginal.draws(count)
 
     def _summarise_parameters(self, level: float) -> tuple[list[str], Tensor]:
@@ -238,34 +301,79 @@ class LaplacePosterior(PosteriorWithParameters):
 
     # Predictions
 
+    @property
+    def linearised(self) -> Linearised:
+        """The network linearised at w_MAP under this posterior, from which every prediction in closed form comes."""
+        return Linearised(self.quadratic, self.calibration, self.info.typical_sigma)
+
     def predictive(self, x: Any, *, samples: int | None = None, seed: int = 0, progress: bool = True) -> Predictive:
         """Return the distribution of the targets at `x`, from the network linearised at w_MAP (PRML 5.172).
+
+        The outputs are N(y(x, w_MAP), J A^-1 J'), where J is their Jacobian by the weights. The likelihood adds the
+        noise, so one output with Gaussian noise has the variance 1/beta + g'A^-1 g.
 
         Parameters
         ----------
         x : tensor, array, data frame, a tuple or dict of them, or a loader of batches
+            N rows of inputs.
         samples : int, optional
-            Run this many sampled weights through the network instead. Under a Gauss-Newton posterior
-            that can be far worse, since it is wide in directions that only the linearised network ignores.
-            A warning then says so.
+            Run this many sampled weights through the network instead. A Gauss-Newton posterior is wide in directions
+            which only the linearised network ignores, so the result can be far worse. A warning then says so.
+        seed : int
+            For the sampled weights.
+        progress : bool
+            Show a bar once the work has lasted more than a moment.
+
+        Returns
+        -------
+        Predictive
+
+        Examples
+        --------
+        >>> x = torch.linspace(-1, 1, 20)[:, None]
+        >>> y = 2 * x + 0.1 * torch.sin(50 * x)
+        >>> post = lb.fit(lb.Model(lb.mlp(1, (), 1, seed=0)), (x, y))
+        >>> round(float(post.predictive([[0.5]]).mean), 1)
+        1.0
         """
         if samples is None:
             with seeded(seed, self.model.device):
-                return linearised_predictive([self.quadratic], x, progress, self.calibration)
+                return self.linearised.predictive(x, progress)
         return sampled_predictive(self.model, self.sample, x, samples, seed, progress, check_linearity)
 
     def output_covariance(self, x: Any) -> Tensor:
-        """Return the covariance J A^-1 J' of all the linearised outputs at `x`, [N C, N C], without noise."""
-        return JointOutputs(self.quadratic, x).covariance()
+        """Return the covariance J A^-1 J' of all the linearised outputs at `x` with each other, without noise.
+
+        Parameters
+        ----------
+        x : tensor, array, data frame, a tuple or dict of them, or a loader of batches
+            N rows of inputs.
+
+        Returns
+        -------
+        Tensor [N C, N C]
+            Output c of row n has the index n C + c.
+        """
+        return self.linearised.joint(x).covariance()
 
     def sample_outputs(self, x: Any, n: int, *, seed: int | None = None) -> Tensor:
-        """Draw whole functions: the linearised outputs [n, N, ...], joint over the rows of `x`, without noise."""
-        with seeded(seed, self.model.device):  # reading a loader draws numbers too
-            return JointOutputs(self.quadratic, x).sample(n, seed)
+        """Draw whole functions y(x, w_MAP) + J (w - w_MAP): joint over the rows of `x`, and without noise.
 
-    def _measurements(self, x: Any) -> list[tuple[float, Measurements]]:
-        """Return what `select` needs: the possible measurements at `x`, of each model with its weight."""
-        return [(1.0, Measurements.of_network(self.quadratic, x, self.info.typical_sigma))]
+        Parameters
+        ----------
+        x : tensor, array, data frame, a tuple or dict of them, or a loader of batches
+            N rows of inputs.
+        n : int
+            The number of functions.
+        seed : int, optional
+            The same seed gives the same draws. None draws from torch's global generator.
+
+        Returns
+        -------
+        Tensor [n, N, ...]
+            Each draw has the shape of the network's output.
+        """
+        return self.linearised.sample_outputs(x, n, seed)
 
     @differentiable()
     def update(
@@ -279,8 +387,18 @@ class LaplacePosterior(PosteriorWithParameters):
 
         Parameters
         ----------
+        data : as in `fit`
+            The new rows alone.
         optimizer : as in `Laplace`
             "auto" takes the fit's own, if it had one. None adds the rows' curvature at the present weights.
+        seed : int or None
+            As in `fit`.
+        progress : bool
+            Show a bar once the work has lasted more than a moment.
+
+        Returns
+        -------
+        LaplacePosterior
         """
         check_optimizer(optimizer)
         if optimizer == "auto":
@@ -292,7 +410,7 @@ class LaplacePosterior(PosteriorWithParameters):
             progress_bar("Updating", progress, unit=" rounds") as bar,
         ):
             problem = read_problem(self.model, data)
-            info = self._info_with_history
+            info = replace(self.info, history=self.history)
             quadratic, info = add_rows(self.quadratic, info, problem, structure, optimizer, bar.update)
         return LaplacePosterior(quadratic, self.method, info)
 
@@ -344,7 +462,7 @@ class LaplacePosterior(PosteriorWithParameters):
         statistics = quadratic.statistics
         return (
             super().to_state()
-            | self._info_with_history.to_state()
+            | replace(self.info, history=self.history).to_state()
             | {
                 "method": self.method,
                 "fast_layers": [layer.name for layer in quadratic.curvature.jacobians.layers],

@@ -31,13 +31,31 @@ def tune(
 
     Parameters
     ----------
+    posterior : the result of a Laplace fit
+        It is left as it is.
     evidence : Evidence, optional
         Its `fixed` says what to hold. By default that is what the fit held.
     validation : data, optional
         Choose alpha, beta and a calibration for the highest log-likelihood of these held-out rows instead.
         The calibration is a temperature for classes, and Student-t tails for Gaussian noise.
     leave_one_out : data, optional
-        Keep alpha and beta, and fit that calibration to these training rows, each predicted as if left out.
+        Keep alpha and beta, and fit only the calibration, to these training rows, each predicted as if left out.
+    progress : bool
+        Show a bar once the work has lasted more than a moment.
+
+    Returns
+    -------
+    LaplacePosterior
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = 2 * x + 0.1 * torch.sin(50 * x)
+    >>> post = lb.fit(lb.Model(lb.mlp(1, (), 1, seed=0)), (x, y))
+    >>> held_out = (x + 0.05, 2 * (x + 0.05) + 0.1 * torch.cos(70 * x))
+    >>> tuned = lb.tune(post, validation=held_out)
+    >>> bool(tuned.predictive(held_out[0]).log_prob(held_out[1]).mean() > 1)
+    True
     """
     if not isinstance(posterior, LaplacePosterior):
         raise TypeError(f"tune needs the result of a Laplace fit, not a {type(posterior).__name__}.")
@@ -50,11 +68,11 @@ def tune(
     fixed = (evidence or posterior.method.tune or Evidence()).fixed
     quadratic = posterior.quadratic
     device = posterior.model.device
-    converged = posterior.info.hyperparameters_converged
+    info = posterior.info
     rounds: tuple[Round, ...] = ()
     if leave_one_out is not None:
         with synchronized(leave_one_out, 0, device, quadratic.checksum):
-            calibration = calibrate_by_leave_one_out([quadratic], leave_one_out, progress)
+            info = replace(info, calibration=calibrate_by_leave_one_out(quadratic, leave_one_out, progress))
     elif validation is not None:
         with (
             synchronized(validation, 0, device, (fixed, quadratic.checksum)),
@@ -65,21 +83,20 @@ def tune(
             )
         if quadratic.curvature.is_costly:
             check_structure(quadratic)
-        converged = True
+        info = replace(info, hyperparameters_converged=True, calibration=calibration)
         rounds = (Round.of("tune", quadratic),)
     else:
         quadratic, converged, rounds = posterior.method.tune_expansion(quadratic, fixed, posterior.provenance.problem)
         check_hyperparameters(quadratic, converged, fixed)
         calibration = _calibration_after_tuning(posterior, quadratic)
-    earlier = posterior.info.history
-    if not earlier and quadratic.use_eigenvalues:  # tuning has found those, so they are the cheaper way
-        earlier = (Round.of("mode", posterior.quadratic.for_many_values()),)
-    history = (*(earlier or posterior.history), *rounds)
-    info = replace(posterior.info, history=history, hyperparameters_converged=converged, calibration=calibration)
-    if validation is None and leave_one_out is None:
+        info = replace(info, hyperparameters_converged=converged, calibration=calibration)
         info = info.after_tuning(quadratic, fixed)
         if "beta" in fixed and not quadratic.model.groups:  # then nothing has changed
             info = replace(info, calibration=posterior.calibration)
+    earlier = posterior.info.history
+    if not earlier and quadratic.use_eigenvalues:  # tuning has found those, so they are the cheaper way
+        earlier = (Round.of("mode", posterior.quadratic.for_many_values()),)
+    info = replace(info, history=(*(earlier or posterior.history), *rounds))
     tuned = LaplacePosterior(quadratic, posterior.method, info, posterior.provenance.problem)
     tuned.provenance.seconds = posterior.provenance.seconds
     return tuned

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from laplacebnn.calibration.held_out import predict_rows
 from laplacebnn.core.errors import TooLargeError, warn
-from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.random import permutation
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.quadratic import LocalQuadratic
@@ -23,12 +23,11 @@ from laplacebnn.laplace.fit_info import FitInfo
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
-from laplacebnn.networks.inspection.tracing import example_rows
 from laplacebnn.optimize import as_optimizer
 from laplacebnn.optimize.base import Callback, OptimizeResult
 from laplacebnn.optimize.objective import Objective
 from laplacebnn.optimize.sequential import SequentialObjective
-from laplacebnn.prediction.linearised import covariance_numel, linearised_mixture
+from laplacebnn.prediction.linearised import Linearised
 
 #: The most rows, and the most bytes of them, that a posterior keeps for replay.
 REPLAY_ROWS = 1024
@@ -40,10 +39,9 @@ LARGEST_WIDENING = 1.5
 def add_rows(
     previous: LocalQuadratic, info: FitInfo, problem: Problem, structure: Structure, optimizer: Any, callback: Callback
 ) -> tuple[LocalQuadratic, FitInfo]:
-    """Return the expansion of the earlier rows and those of `problem` together, and the record of the fit."""
-    operator = CurvatureOperator(problem, previous.curvature_type, structure, previous.curvature)
+    """Return the expansion of the earlier rows and the rows of `problem` together, and the record of the fit."""
     if optimizer is None:
-        quadratic = SequentialObjective(operator, previous).expand(problem.model)
+        quadratic = _sequential(previous, problem, structure).expand(problem.model)
         info = replace(info, optimizer=None, gradient_norm=None)
     else:
         problem.data.require_second_pass("the search for w_MAP")
@@ -66,6 +64,12 @@ def add_rows(
     return quadratic, replace(info, history=(*info.history, Round.of("update", quadratic)), replay_rows=replay_rows)
 
 
+def _sequential(previous: LocalQuadratic, problem: Problem, structure: Structure) -> SequentialObjective:
+    """Return the error of the rows of `problem`, with the earlier rows' expansion as their prior."""
+    operator = CurvatureOperator(problem, previous.curvature_type, structure, previous.curvature)
+    return SequentialObjective(operator, previous)
+
+
 def _find_mode(
     previous: LocalQuadratic,
     replay_rows: Batch | None,
@@ -73,13 +77,8 @@ def _find_mode(
     structure: Structure,
     minimize: Callable[[Objective], OptimizeResult],
 ) -> OptimizeResult:
-    """Find w_MAP with the earlier rows' expansion as the prior, and fall back on the rows if that expansion fails."""
-
-    def sequential(rows: Problem) -> SequentialObjective:
-        operator = CurvatureOperator(rows, previous.curvature_type, structure, previous.curvature)
-        return SequentialObjective(operator, previous)
-
-    objective = sequential(problem)
+    """Find w_MAP with the earlier rows' expansion as the prior, and replay rows if the expansion fails."""
+    objective = _sequential(previous, problem, structure)
     result = minimize(objective)
     if replay_rows is None:
         return result
@@ -95,7 +94,7 @@ def _find_mode(
         return result
     if both is not None and forgotten:
         # The replayed rows count twice in the search, but once in the result.
-        result = minimize(sequential(problem.with_data(both)))
+        result = minimize(_sequential(previous, problem.with_data(both), structure))
         result = result._replace(quadratic=objective.expand(result.quadratic.model))
         if not has_widened(previous, result.quadratic, replay_rows):
             return result
@@ -140,16 +139,13 @@ def has_forgotten(previous: LocalQuadratic, model: Model, replay_rows: Batch) ->
 
 def has_widened(previous: LocalQuadratic, current: LocalQuadratic, replay_rows: Batch) -> bool:
     """Return whether these rows' error bars grew, as they do once the stored curvature is out of date."""
-    model = current.model
-    example = example_rows(replay_rows.x)
-    n_outputs = model.function(model.weights, example)[0].numel()
-    try:
-        step = batch_rows(covariance_numel(current, example, n_outputs), model.device)
-    except TooLargeError:  # such a posterior has no linearised error bars
-        return False
 
     def mean_std(quadratic: LocalQuadratic) -> Tensor:
-        parts = (replay_rows.take(slice(start, start + step)) for start in range(0, len(replay_rows.y), step))
-        return torch.cat([linearised_mixture(quadratic, part.x).output_variance() for part in parts]).sqrt().mean()
+        linearised = Linearised(quadratic)
+        predictions = predict_rows(linearised, [replay_rows], linearised.route(replay_rows.x))
+        return torch.cat([mixture.output_variance() for mixture, _ in predictions]).sqrt().mean()
 
-    return bool(mean_std(current) > LARGEST_WIDENING * mean_std(previous))
+    try:
+        return bool(mean_std(current) > LARGEST_WIDENING * mean_std(previous))
+    except TooLargeError:  # such a posterior has no linearised error bars
+        return False

@@ -14,18 +14,13 @@ MARKERS = "os^DvP"
 #: Text properties that stop matplotlib from typesetting a user's text as mathematics.
 LITERAL_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
-#: The size of a new figure, in inches.
-WIDTH = 6.4
-HEIGHT = 4.2
-MAX_HEIGHT = 40
-
 
 def series_style(index: int) -> dict[str, Any]:
     """Return the colour and the marker of a series. The two cycles differ in length, so 42 series look different."""
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 
 
-def labelled_axes(ax: Axes | None, xlabel: str, ylabel: str, height: float = HEIGHT) -> Axes:
+def labelled_axes(ax: Axes | None, xlabel: str, ylabel: str, height: float = 4.2) -> Axes:
     """Label `ax`, or the axes of a new figure, and return them.
 
     Call this after every check and computation, so that an error leaves no empty figure behind.
@@ -33,7 +28,7 @@ def labelled_axes(ax: Axes | None, xlabel: str, ylabel: str, height: float = HEI
     if ax is None:
         from matplotlib import pyplot
 
-        _, ax = pyplot.subplots(figsize=(WIDTH, height), layout="constrained")
+        _, ax = pyplot.subplots(figsize=(6.4, height), layout="constrained")
     elif not isinstance(ax, Axes):
         raise TypeError(f"ax must be one matplotlib Axes, or None for a new figure, not {type(ax).__name__}.")
     ax.set_xlabel(xlabel, **LITERAL_TEXT)
@@ -43,7 +38,7 @@ def labelled_axes(ax: Axes | None, xlabel: str, ylabel: str, height: float = HEI
 
 def category_axes(ax: Axes | None, xlabel: str, ylabel: str, names: Sequence[str]) -> Axes:
     """Return labelled axes with one row for each name, the first on top. A new figure grows with the rows."""
-    height = min(1.2 + 0.3 * max(len(names), 3), MAX_HEIGHT)
+    height = min(1.2 + 0.3 * max(len(names), 3), 40)
     ax = labelled_axes(ax, xlabel, ylabel, height)
     ax.set_yticks(range(len(names)), names, **LITERAL_TEXT)
     ax.set_ylim(len(names) - 0.4, -0.6)
@@ -60,7 +55,7 @@ def set_literal_label(artist: Artist, text: str) -> None:
     if not text or text.startswith("_"):
         escaped = " " + escaped
     artist.set_label(escaped)
-    vars(artist)["_literal_label"] = text
+    vars(artist)["literal_label"] = text
 
 
 def legend(ax: Axes, columns: int = 1) -> None:
@@ -68,5 +63,5 @@ def legend(ax: Axes, columns: int = 1) -> None:
     handles, labels = ax.get_legend_handles_labels()
     box = ax.legend(handles, labels, loc="best", ncols=columns, fontsize="small", framealpha=0.9)
     for handle, text in zip(handles, box.get_texts()):
-        if hasattr(handle, "_literal_label"):
-            text.set(text=handle._literal_label, **LITERAL_TEXT)
+        if hasattr(handle, "literal_label"):
+            text.set(text=handle.literal_label, **LITERAL_TEXT)

@@ -13,24 +13,19 @@ from scipy import ndimage
 
 from laplacebnn.data.inputs import as_inputs, column_names, row_size, tensors_of
 from laplacebnn.data.targets import variable_names
-from laplacebnn.plots import canvas
 from laplacebnn.plots.arguments import to_numpy, unpack_xy
-from laplacebnn.plots.canvas import BLUE, GREY, LITERAL_TEXT
+from laplacebnn.plots.canvas import BLUE, GREY, LITERAL_TEXT, labelled_axes, legend
 from laplacebnn.plots.fitted import FittedView
-from laplacebnn.plots.points import choose_output, draw_points, output_targets
+from laplacebnn.plots.points import band_of_output, draw_points, output_targets
 from laplacebnn.prediction.parameters import PosteriorWithParameters, flattened
 
 MAX_CORNER_PARAMETERS = 12
-#: The probabilities inside the two contours of a pair of parameters.
-CONTOUR_MASSES = (0.95, 0.68)
-#: The side of one panel, in inches.
-PANEL = 1.6
 
 
 def residuals(
     fitted: Any, data: Any, *, level: float = 0.95, output: int | None = None, ax: Axes | None = None
 ) -> Axes:
-    """Plot each target less its predicted mean, along x if that is one column, and otherwise along that mean.
+    """Plot each target less its predicted mean, along x if that is one column, and otherwise along the mean.
 
     A pattern in the residuals shows what the model misses.
 
@@ -43,37 +38,46 @@ def residuals(
         The probability of the band, which is `Predictive.interval`.
     output : int, optional
         Which output to draw, if there are several.
+    ax : matplotlib Axes, optional
+        Where to draw. By default a new figure is made.
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = 2 * x + 0.1 * torch.sin(50 * x)
+    >>> post = lb.fit(lb.Model(lb.mlp(1, (), 1, seed=0)), (x, y))
+    >>> lb.plots.residuals(post, (x, y)).get_ylabel()
+    'y - mean'
     """
     view = FittedView(fitted)
     if view.is_classifier:
         raise ValueError("Residuals are for numbers, and this model predicts classes. Use calibration.")
     x, y = unpack_xy(data)
     predictive = fitted.predictive(x)
-    n_outputs = predictive.mean[0].numel()
-    column = choose_output(output, n_outputs)
-    mean, lower, upper = (
-        values.detach().cpu().double().reshape(len(predictive), -1)[:, column]
-        for values in (predictive.mean, *predictive.interval(level))
-    )
-    targets, y_name = output_targets(y, len(mean), column, n_outputs)
+    column, (mean, lower, upper) = band_of_output(predictive, output, level)
+    targets, y_name = output_targets(y, len(mean), column, predictive.mean[0].numel())
     along = mean
     xlabel = "predicted mean"
     if not view.is_estimator and row_size(inputs := as_inputs(x)) == 1:
         along = tensors_of(inputs)[0].detach().cpu().double().flatten()
         xlabel = (column_names(x) or variable_names(x) or ("x",))[0]
 
-    ax = canvas.labelled_axes(ax, xlabel, f"{y_name or 'y'} - mean")
+    ax = labelled_axes(ax, xlabel, f"{y_name or 'y'} - mean")
     order = along.argsort()
     grid, below, above = (to_numpy(values[order]) for values in (along, lower - mean, upper - mean))
     ax.fill_between(grid, below, above, color=BLUE, alpha=0.15, linewidth=0, label=f"{100 * level:g}% predicted")
     ax.axhline(0, color=BLUE, linewidth=1)
     draw_points(ax, along, targets, view.model.likelihood, baseline=mean)
-    canvas.legend(ax)
+    legend(ax)
     return ax
 
 
 def corner(posterior: Any, names: Sequence[str] | None = None, *, figure: Figure | None = None) -> ndarray:
-    """Plot each named parameter's posterior, and below those each pair's, with contours around 68% and 95%.
+    """Plot each named parameter's posterior, and below the diagonal each pair's, with contours around 68% and 95%.
 
     Parameters
     ----------
@@ -87,11 +91,20 @@ def corner(posterior: Any, names: Sequence[str] | None = None, *, figure: Figure
     Returns
     -------
     array of Axes [n, n]
-        Those above the diagonal are hidden.
+        The axes above the diagonal are hidden.
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = 2 * x + 0.1 * torch.sin(50 * x)
+    >>> line = lb.curve(lambda x, slope, offset: slope * x + offset, {"slope": 1.0, "offset": 0.0})
+    >>> post = lb.fit(line, (x, y))
+    >>> lb.plots.corner(post).shape
+    (2, 2)
     """
     if not isinstance(posterior, PosteriorWithParameters):
         raise TypeError(f"Pass the posterior that lb.fit gave, not a {type(posterior).__name__}.")
-    every_name, draws = flattened(posterior._parameter_draws())
+    every_name, draws = flattened(posterior.parameter_draws())
     chosen = _chosen_entries(every_name, (draws != draws[0]).any(0).tolist(), names)
     columns = to_numpy(draws[:, chosen]).T
     table = posterior.parameters()
@@ -100,7 +113,7 @@ def corner(posterior: Any, names: Sequence[str] | None = None, *, figure: Figure
     if figure is None:
         from matplotlib import pyplot
 
-        figure = pyplot.figure(figsize=(1 + PANEL * len(chosen),) * 2, layout="constrained")
+        figure = pyplot.figure(figsize=(1 + 1.6 * len(chosen),) * 2, layout="constrained")
     axes = figure.subplots(len(chosen), len(chosen), sharex="col", squeeze=False)
     for (row, column), ax in np.ndenumerate(axes):
         if column > row:
@@ -164,7 +177,7 @@ def _draw_pair(ax: Axes, draws: ndarray, limits: tuple[tuple[float, float], ...]
         counts = np.histogramdd(np.linalg.solve(root, scaled).T, bins=[edges, edges])[0]
         density = ndimage.gaussian_filter(counts, 8 * draws.shape[1] ** (-1 / 6))
         ordered = np.sort(density.ravel())[::-1]
-        inside = np.searchsorted(ordered.cumsum(), np.array(CONTOUR_MASSES) * ordered.sum())
+        inside = np.searchsorted(ordered.cumsum(), np.array((0.95, 0.68)) * ordered.sum())
         middles = (edges[1:] + edges[:-1]) / 2
         grid = np.tensordot(root * widths, np.meshgrid(middles, middles, indexing="ij"), 1) + center[..., None]
         levels = np.unique([*ordered[inside], 2 * ordered[0]])

@@ -10,13 +10,9 @@ from matplotlib.ticker import MaxNLocator
 from numpy import ndarray
 
 from laplacebnn.core.errors import check_count
-from laplacebnn.plots import canvas
 from laplacebnn.plots.arguments import to_numpy
-from laplacebnn.plots.canvas import BLUE, GREEN, GREY, VERMILION
+from laplacebnn.plots.canvas import BLUE, GREEN, GREY, VERMILION, category_axes, labelled_axes, legend, series_style
 from laplacebnn.plots.fitted import FittedView
-
-#: A spectrum with more eigenvalues than this is drawn without markers.
-MAX_MARKERS = 300
 
 
 def evidence_history(fitted: Any, *, ax: Axes | None = None) -> Axes:
@@ -25,6 +21,20 @@ def evidence_history(fitted: Any, *, ax: Axes | None = None) -> Axes:
     Parameters
     ----------
     fitted : a Laplace or VI posterior, or a fitted estimator, which gives a line for each of its networks
+    ax : matplotlib Axes, optional
+        Where to draw. By default a new figure is made.
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = 2 * x + 0.1 * torch.sin(50 * x)
+    >>> post = lb.fit(lb.Model(lb.mlp(1, (), 1, seed=0)), (x, y))
+    >>> lb.plots.evidence_history(post).get_ylabel()
+    'log evidence (nats)'
     """
     if hasattr(fitted, "final_elbo"):
         return _elbo_history(fitted, ax)
@@ -33,21 +43,21 @@ def evidence_history(fitted: Any, *, ax: Axes | None = None) -> Axes:
     kept_values = [posterior.log_evidence for posterior in posteriors]
     kept_rounds = [_kept_round(history, value) for history, value in zip(histories, kept_values)]
 
-    ax = canvas.labelled_axes(ax, "round", "log evidence (nats)")
+    ax = labelled_axes(ax, "round", "log evidence (nats)")
     for index, (posterior, history) in enumerate(zip(posteriors, histories)):
         label = f"network {index}, groups={posterior.model.prior.groups!r}" if len(posteriors) > 1 else "each round"
         rounds = np.arange(1, len(history) + 1)
-        ax.plot(rounds, history, markersize=3, linewidth=1, label=label, **canvas.series_style(index))
+        ax.plot(rounds, history, markersize=3, linewidth=1, label=label, **series_style(index))
     ax.plot(kept_rounds, kept_values, "*", color="black", markersize=11, markerfacecolor="white", label="kept")
     ax.xaxis.set_major_locator(_integer_ticks())
     # Repeating the kept values keeps the lowest of them from being taken for an outlier.
     _crop_low_outliers(ax, [*histories, np.tile(kept_values, 10)])
-    canvas.legend(ax)
+    legend(ax)
     return ax
 
 
 def _elbo_history(posterior: Any, ax: Axes | None) -> Axes:
-    ax = canvas.labelled_axes(ax, "step", "ELBO (nats)")
+    ax = labelled_axes(ax, "step", "ELBO (nats)")
     ax.plot(np.arange(1, len(posterior.history) + 1), posterior.history, color=BLUE, linewidth=0.8)
     _crop_low_outliers(ax, [np.array(posterior.history)])
     return ax
@@ -95,6 +105,20 @@ def spectrum(fitted: Any, *, ax: Axes | None = None) -> Axes:
     Parameters
     ----------
     fitted : a Laplace posterior, or a fitted estimator, which gives its network with the fewest prior groups
+    ax : matplotlib Axes, optional
+        Where to draw. By default a new figure is made.
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = 2 * x + 0.1 * torch.sin(50 * x)
+    >>> post = lb.fit(lb.Model(lb.mlp(1, (), 1, seed=0)), (x, y))
+    >>> lb.plots.spectrum(post).get_yscale()
+    'log'
     """
     posterior = min(_laplace_posteriors(fitted, "a spectrum"), key=lambda member: len(member.groups))
     eigenvalues = to_numpy(posterior.eigenvalues)
@@ -106,16 +130,16 @@ def spectrum(fitted: Any, *, ax: Axes | None = None) -> Axes:
     rank = np.arange(1, len(eigenvalues) + 1)
 
     xlabel = f"rank ({n_zeros:,} of {len(eigenvalues):,} are zero, and not drawn)" if n_zeros else "rank"
-    ax = canvas.labelled_axes(ax, xlabel, "eigenvalue of βH")
+    ax = labelled_axes(ax, xlabel, "eigenvalue of βH")
     ax.set_yscale("log")
-    marker = "o" if positive.sum() <= MAX_MARKERS else ""
+    marker = "o" if positive.sum() <= 300 else ""
     ax.plot(rank[positive], eigenvalues[positive], color=BLUE, marker=marker, markersize=3, label="eigenvalues")
     if negative.any():
         ax.plot(rank[negative], -eigenvalues[negative], "v", color=GREEN, markersize=4, label="negative, by size")
     _mark_alpha(ax, to_numpy(posterior.alpha), eigenvalues.max())
     ax.axvline(gamma, color=GREY, linestyle=":", label=f"gamma = {gamma:,.1f}")
     ax.xaxis.set_major_locator(_integer_ticks())
-    canvas.legend(ax)
+    legend(ax)
     return ax
 
 
@@ -178,6 +202,20 @@ def relevance(fitted: Any, *, top: int = 25, ax: Axes | None = None) -> Axes:
     fitted : a posterior whose prior has `groups="ard"`, or a fitted estimator
     top : int
         The most bars to draw.
+    ax : matplotlib Axes, optional
+        Where to draw. By default a new figure is made.
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Examples
+    --------
+    >>> x = np.random.default_rng(0).normal(size=(30, 2))
+    >>> model = lb.Model(lb.mlp(2, (), 1, seed=0), prior=lb.Prior(groups="ard"))
+    >>> post = lb.fit(model, (x, x[:, 1] + 0.1 * np.sin(50 * x[:, 0])))
+    >>> [label.get_text() for label in lb.plots.relevance(post).get_yticklabels()]
+    ['x1', 'x0']
     """
     check_count("top", top)
     view = FittedView(fitted)
@@ -185,7 +223,7 @@ def relevance(fitted: Any, *, top: int = 25, ax: Axes | None = None) -> Axes:
     ranked = sorted(_relevances(view), key=lambda item: -item[1])
     names, values = zip(*ranked[:top])
     ylabel = "input" if len(ranked) <= top else f"top {top} of {len(ranked):,} inputs"
-    ax = canvas.category_axes(ax, f"relevance ({measure}, as a share of the largest)", ylabel, names)
+    ax = category_axes(ax, f"relevance ({measure}, as a share of the largest)", ylabel, names)
     bars = ax.barh(range(len(names)), values, color=BLUE)
     ax.bar_label(bars, fmt="%.2f", padding=3, fontsize="small")
     ax.set_xlim(0, 1.12)

@@ -22,8 +22,6 @@ class FittedView:
         The posteriors of an estimator's networks, or the one posterior.
     model : Model
         The model of the first posterior.
-    classes : array or None
-        An estimator's class labels.
     columns : tuple of str
         The names of the inputs. It is empty if they have none.
     """
@@ -39,7 +37,6 @@ class FittedView:
         self.posteriors = list(fitted.posteriors_) if self.is_estimator else [fitted]
         self.model = self.posteriors[0].model
         self.is_classifier = self.model.likelihood.is_classification
-        self.classes = getattr(fitted, "classes_", None)
         columns = getattr(fitted, "feature_names_in_", ()) if self.is_estimator else self.model.columns
         self.columns = () if columns is None else tuple(map(str, columns))
 

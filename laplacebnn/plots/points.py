@@ -12,17 +12,22 @@ from laplacebnn.data.targets import Targets, as_targets, variable_names
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.noise import target_transform
 from laplacebnn.plots.arguments import as_matrix, to_numpy
+from laplacebnn.prediction.predictive import Predictive
 
 
-def choose_output(output: int | None, n_outputs: int) -> int:
-    """Return the index of the output to draw. It may be left out only if there is one output."""
-    if output is None and n_outputs == 1:
-        return 0
+def band_of_output(predictive: Predictive, output: int | None, level: float) -> tuple[int, list[Tensor]]:
+    """Return the index of the output to draw, and its mean and the ends of its interval, each [N] in float64.
+
+    `output` may be left out only if there is one output.
+    """
+    n_outputs = predictive.mean[0].numel()
     if output is not None:
         check_count("output", output, minimum=0)
-    if output is None or output >= n_outputs:
+    if (output is None and n_outputs > 1) or (output or 0) >= n_outputs:
         raise ValueError(f"The model has {n_outputs} output(s). Choose one with output=, from 0 to {n_outputs - 1}.")
-    return output
+    column = output or 0
+    tables = (predictive.mean, *predictive.interval(level))
+    return column, [table.detach().cpu().double().reshape(len(table), -1)[:, column] for table in tables]
 
 
 def output_targets(y: Any, rows: int, output: int, n_outputs: int) -> tuple[Targets, str | None]:
@@ -38,20 +43,14 @@ def output_targets(y: Any, rows: int, output: int, n_outputs: int) -> tuple[Targ
 def draw_points(ax: Axes, x: Tensor, y: Targets, likelihood: Likelihood, baseline: Tensor | float = 0.0) -> None:
     """Draw each value less its baseline as a dot, with a bar of one sigma, and each limit as an arrowhead."""
     values = y.values.double()
-    measured = y.is_measured
-    ax.plot(
-        to_numpy(x[measured]), to_numpy((values - baseline)[measured]), ".", color="black", markersize=4, label="data"
-    )
+    along = to_numpy(x)
+    heights = to_numpy(values - baseline)
+    measured = y.is_measured.numpy()
+    ax.plot(along[measured], heights[measured], ".", color="black", markersize=4, label="data")
     if y.sigma is not None:
-        ends = target_transform(likelihood)(target_transform(likelihood).inv(values) + torch.stack([-y.sigma, y.sigma]))
-        ax.vlines(to_numpy(x[measured]), *to_numpy((ends - baseline)[:, measured]), color="black", linewidth=0.7)
+        transform = target_transform(likelihood)
+        ends = to_numpy(transform(transform.inv(values) + torch.stack([-y.sigma, y.sigma])) - baseline)
+        ax.vlines(along[measured], *ends[:, measured], color="black", linewidth=0.7)
     for limits, marker, label in ((y.left_censored, "v", "at most"), (y.right_censored, "^", "at least")):
-        shown = None if limits is None else limits & (y.entry_weights > 0)
-        if shown is not None and shown.any():
-            style: dict[str, Any] = {
-                "color": "black",
-                "markerfacecolor": "none",
-                "markersize": 5,
-                "markeredgewidth": 0.8,
-            }
-            ax.plot(to_numpy(x[shown]), to_numpy((values - baseline)[shown]), marker, label=label, **style)
+        if limits is not None and (shown := (limits & (y.entry_weights > 0)).numpy()).any():
+            ax.plot(along[shown], heights[shown], marker, color="black", mfc="none", markersize=5, mew=0.8, label=label)

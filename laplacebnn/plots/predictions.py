@@ -8,24 +8,20 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from numpy import ndarray
-from scipy import special
+from scipy import stats
 from torch import Tensor
 
 from laplacebnn.core.errors import check_count
 from laplacebnn.data.inputs import class_indices, column_names
 from laplacebnn.data.targets import Targets, as_targets, variable_names
 from laplacebnn.likelihoods.classification import has_separate_labels
-from laplacebnn.plots import canvas
 from laplacebnn.plots.arguments import as_matrix, to_numpy, unpack_xy
-from laplacebnn.plots.canvas import BLUE
+from laplacebnn.plots.canvas import BLUE, labelled_axes, legend, series_style, set_literal_label
 from laplacebnn.plots.fitted import FittedView
-from laplacebnn.plots.points import choose_output, draw_points, output_targets
+from laplacebnn.plots.points import band_of_output, draw_points, output_targets
 
-#: The class probabilities at which the shading deepens, and the opacity above each.
+#: The class probabilities at which the shading deepens.
 CONTOUR_LEVELS = (0.5, 0.7, 0.9)
-CONTOUR_OPACITIES = (0.08, 0.18, 0.32)
-#: A legend gains a column for every this many classes.
-CLASSES_PER_LEGEND_COLUMN = 8
 
 
 def _one_column(x: Any, name: str) -> Tensor:
@@ -39,10 +35,7 @@ def _interval_half_width(fitted: Any, level: float) -> float:
     """Return the half-width of the central interval in standard deviations, for a Gaussian or calibrated Student-t."""
     calibration = getattr(fitted, "calibration_", getattr(fitted, "calibration", None))
     dof = getattr(calibration, "dof", math.inf)
-    upper = (1 + level) / 2
-    if dof == math.inf:
-        return float(special.ndtri(upper))
-    return float(special.stdtrit(dof, upper) * math.sqrt(1 - 2 / dof))
+    return float(stats.t.ppf((1 + level) / 2, dof) * math.sqrt(1 - 2 / dof))
 
 
 def predictive_band(
@@ -62,6 +55,20 @@ def predictive_band(
         variance, and is clipped to stay inside the outer.
     output : int, optional
         Which output to draw, if there are several.
+    ax : matplotlib Axes, optional
+        Where to draw. By default a new figure is made.
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = 2 * x + 0.1 * torch.sin(50 * x)
+    >>> post = lb.fit(lb.Model(lb.mlp(1, (), 1, seed=0)), (x, y))
+    >>> lb.plots.predictive_band(post, torch.linspace(-2, 2, 50), data=(x, y)).get_xlabel()
+    'x'
     """
     view = FittedView(fitted)
     if view.is_classifier:
@@ -69,14 +76,10 @@ def predictive_band(
     inputs = _one_column(x, "x").sort(0).values
     predictive = view.predictive(inputs, column_names(x))
     n_outputs = predictive.mean[0].numel()
-    column = choose_output(output, n_outputs)
-
-    def chosen_output(values: Tensor) -> ndarray:
-        return to_numpy(values).reshape(len(inputs), -1)[:, column]
-
-    mean = chosen_output(predictive.mean)
-    lower, upper = map(chosen_output, predictive.interval(level))
-    half_width = _interval_half_width(fitted, level) * np.sqrt(chosen_output(predictive.epistemic_variance))
+    column, band = band_of_output(predictive, output, level)
+    mean, lower, upper = map(to_numpy, band)
+    epistemic_variance = to_numpy(predictive.epistemic_variance).reshape(len(inputs), -1)[:, column]
+    half_width = _interval_half_width(fitted, level) * np.sqrt(epistemic_variance)
     inner_lower = np.maximum(mean - half_width, np.minimum(lower, mean))
     inner_upper = np.minimum(mean + half_width, np.maximum(upper, mean))
     xlabel = (view.columns or variable_names(x) or ("x",))[0]
@@ -87,7 +90,7 @@ def predictive_band(
         data_y, y_name = output_targets(data_y, len(data_x), column, n_outputs)
         ylabel = y_name or ylabel
 
-    ax = canvas.labelled_axes(ax, xlabel, ylabel)
+    ax = labelled_axes(ax, xlabel, ylabel)
     grid = to_numpy(inputs[:, 0])
     percent = f"{100 * level:g}%"
     ax.plot(grid, mean, color=BLUE, label="mean")
@@ -95,7 +98,7 @@ def predictive_band(
     ax.fill_between(grid, lower, upper, color=BLUE, alpha=0.15, linewidth=0, label=f"{percent}, with noise")
     if data is not None:
         draw_points(ax, data_x, data_y, view.model.likelihood)
-    canvas.legend(ax)
+    legend(ax)
     return ax
 
 
@@ -115,13 +118,29 @@ def class_contours(
     ----------
     fitted : a posterior of any method, or a fitted `BayesianMLPClassifier`
     x : two columns
-        The picture covers these rows, and `margin` times their range on each side.
+        The picture covers these rows.
     y : labels, optional
         With them, the rows are drawn as points.
     classes : sequence, optional
         A name for each class. y may hold these names, or the labels of the fit.
     resolution : int
         The number of grid points along each side.
+    margin : float
+        How far the picture reaches beyond the rows on each side, as a share of their range.
+    ax : matplotlib Axes, optional
+        Where to draw. By default a new figure is made.
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Examples
+    --------
+    >>> x = np.random.default_rng(0).normal(size=(30, 2))
+    >>> y = x[:, 0] + np.sin(50 * x[:, 1]) > 0
+    >>> post = lb.fit(lb.Model(lb.mlp(2, (), 1, seed=0), lb.Bernoulli()), (x, y))
+    >>> lb.plots.class_contours(post, x, y, resolution=20).get_xlabel()
+    'x0'
     """
     view = FittedView(fitted)
     if not view.is_classifier:
@@ -131,7 +150,7 @@ def class_contours(
         raise ValueError(f"Contours lie over two inputs, but x has {points.shape[1]} column(s). Try calibration.")
     grid = _covering_grid(points, margin, resolution)
     probs = _class_probabilities(view, grid, column_names(x))
-    fit_labels = list(range(probs.shape[2])) if view.classes is None else view.classes.tolist()
+    fit_labels = fitted.classes_.tolist() if view.is_estimator else list(range(probs.shape[2]))
     names = fit_labels if classes is None else list(classes)
     if len(names) != len(fit_labels):
         raise ValueError(f"classes has {len(names)} names, but the model has {len(fit_labels)} classes.")
@@ -141,14 +160,14 @@ def class_contours(
         raise ValueError(f"y has {len(point_classes)} rows, but x has {len(points)}.")
 
     xlabel, ylabel = column_names(x) or view.columns or ("x0", "x1")
-    ax = canvas.labelled_axes(ax, xlabel, ylabel, height=4.8)
+    ax = labelled_axes(ax, xlabel, ylabel, height=4.8)
     for index, name in enumerate(names):
-        style = canvas.series_style(index)
+        style = series_style(index)
         _draw_class_region(ax, grid, probs, index, style["color"])
         members = points[point_classes == index]
         (dots,) = ax.plot(*members.T, linestyle="", markersize=5, markeredgecolor="white", markeredgewidth=0.4, **style)
-        canvas.set_literal_label(dots, str(name))
-    canvas.legend(ax, columns=1 + len(names) // CLASSES_PER_LEGEND_COLUMN)
+        set_literal_label(dots, str(name))
+    legend(ax, columns=1 + len(names) // 8)
     return ax
 
 
@@ -195,7 +214,7 @@ def _draw_class_region(ax: Axes, grid: ndarray, probs: ndarray, index: int, colo
     """Shade one class's probability, and outline the region where it is the most probable class."""
     coordinates = (grid[..., 0], grid[..., 1])
     prob = probs[..., index]
-    shades = [to_rgba(colour, opacity) for opacity in CONTOUR_OPACITIES]
+    shades = [to_rgba(colour, opacity) for opacity in (0.08, 0.18, 0.32)]
     # The top level is just over 1, so that rounding leaves no holes.
     ax.contourf(*coordinates, prob, levels=[*CONTOUR_LEVELS, 1.001], colors=shades)
     # The first level gets no line: with two classes it is the decision boundary, and with more its shading suffices.

@@ -1,8 +1,8 @@
 """Plots of how well models do: their calibration on test rows, and a column of a table of results."""
 
 import numbers
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,19 +10,22 @@ from numpy import ndarray
 
 from laplacebnn.core.errors import check_choice, check_count
 from laplacebnn.data.inputs import class_indices
-from laplacebnn.likelihoods.classification import has_separate_labels
-from laplacebnn.plots import canvas
 from laplacebnn.plots.arguments import to_numpy, unpack_xy
-from laplacebnn.plots.canvas import BLUE, GREY
+from laplacebnn.plots.canvas import (
+    BLUE,
+    GREY,
+    LITERAL_TEXT,
+    category_axes,
+    labelled_axes,
+    legend,
+    series_style,
+    set_literal_label,
+)
 from laplacebnn.plots.fitted import FittedView
 from laplacebnn.prediction.scores import BINS, coverage, labelled_probs, reliability, weighted_mean
 
 #: The levels of the intervals whose coverage is plotted.
 INTERVAL_LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
-#: The standard normal quantile of a central 95% interval.
-Z_95 = 1.96
-#: Times are drawn on a log scale if the longest is more than this many times the shortest.
-LOG_SCALE_RATIO = 30
 #: The axis label for each column of a table of results.
 AXIS_LABELS = {
     "log_likelihood": "mean test log-likelihood (nats; higher is better)",
@@ -39,44 +42,27 @@ AXIS_LABELS = {
 }
 
 
-class ReliabilityCurve(NamedTuple):
-    """For each bin or level: the number of targets, their predicted probability, and the observed frequency."""
+def _wilson_bars(n: ndarray, p: ndarray) -> ndarray:
+    """Return the distances [2, points] down and up to the ends of Wilson's 95% interval for frequencies p of n targets.
 
-    counts: ndarray
-    predicted: ndarray
-    observed: ndarray
-
-    def error_bars(self) -> ndarray:
-        """Return the distances [2, points] down and up to the ends of Wilson's 95% interval for each frequency.
-
-        Unlike the normal approximation, it stays wide for a bin of few rows.
-        """
-        n = self.counts
-        p = self.observed
-        z_squared = Z_95**2
-        midpoint = (n * p + z_squared / 2) / (n + z_squared)
-        half_width = np.sqrt(z_squared * (n * p * (1 - p) + z_squared / 4)) / (n + z_squared)
-        return np.stack([p - midpoint + half_width, midpoint + half_width - p]).clip(min=0)
+    Unlike the normal approximation, it stays wide for a bin of few rows.
+    """
+    z_squared = 1.96**2
+    midpoint = (n * p + z_squared / 2) / (n + z_squared)
+    half_width = np.sqrt(z_squared * (n * p * (1 - p) + z_squared / 4)) / (n + z_squared)
+    return np.stack([p - midpoint + half_width, midpoint + half_width - p]).clip(min=0)
 
 
-def _accuracy_curve(view: FittedView, x: Any, y: Any, bins: int) -> ReliabilityCurve:
-    """Return the accuracy of the most probable class, in each bin of its probability."""
+def _reliability_curve(view: FittedView, x: Any, y: Any, bins: int) -> Sequence[ndarray]:
+    """Return the number of targets, their predicted probability and the observed frequency, by bin or by level."""
     predictive = view.predictive(x)
-    if view.classes is not None and not has_separate_labels(view.model.likelihood):
-        y = class_indices(y, view.classes.tolist())
-    counts, confidence, accuracy = reliability(*labelled_probs(predictive, y), bins)
-    return ReliabilityCurve(to_numpy(counts), to_numpy(confidence), to_numpy(accuracy))
-
-
-def _coverage_curve(view: FittedView, x: Any, y: Any) -> ReliabilityCurve:
-    """Return the fraction of the targets inside the central interval of each level."""
-    predictive = view.predictive(x)
-    observed = []
-    for level in INTERVAL_LEVELS:
-        covered, weights = coverage(predictive, y, level)
-        observed.append(weighted_mean(covered, weights))
-    counts = np.full(len(INTERVAL_LEVELS), float(weights.sum()))
-    return ReliabilityCurve(counts, np.array(INTERVAL_LEVELS), np.array(observed))
+    if not view.is_classifier:
+        covered = [coverage(predictive, y, level) for level in INTERVAL_LEVELS]
+        counts = np.array([float(weights.sum()) for _, weights in covered])
+        return counts, np.array(INTERVAL_LEVELS), np.array([weighted_mean(*pair) for pair in covered])
+    if view.is_estimator and view.fitted.has_class_labels:
+        y = class_indices(y, view.fitted.classes_.tolist())
+    return [to_numpy(values) for values in reliability(*labelled_probs(predictive, y), bins)]
 
 
 def calibration(fitted: Any, data: Any, *, bins: int = BINS, ax: Axes | None = None) -> Axes:
@@ -92,6 +78,20 @@ def calibration(fitted: Any, data: Any, *, bins: int = BINS, ax: Axes | None = N
         Rows that were held out of the fit.
     bins : int
         For classes, how many equal bins divide the probabilities from 0 to 1.
+    ax : matplotlib Axes, optional
+        Where to draw. By default a new figure is made.
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = 2 * x + 0.1 * torch.sin(50 * x)
+    >>> post = lb.fit(lb.Model(lb.mlp(1, (), 1, seed=0)), (x, y))
+    >>> lb.plots.calibration(post, (x, y)).get_ylabel()
+    'coverage'
     """
     check_count("bins", bins)
     x, y = unpack_xy(data)
@@ -101,22 +101,18 @@ def calibration(fitted: Any, data: Any, *, bins: int = BINS, ax: Axes | None = N
     if len(kinds) != 1:
         raise ValueError("Pass at least one model, and either all of classes or all of numbers.")
     (is_classifier,) = kinds
-    if is_classifier:
-        curves = {name: _accuracy_curve(view, x, y, bins) for name, view in views.items()}
-        ax = canvas.labelled_axes(ax, "probability of the likeliest class", "accuracy")
-    else:
-        curves = {name: _coverage_curve(view, x, y) for name, view in views.items()}
-        ax = canvas.labelled_axes(ax, "level of the interval", "coverage")
+    curves = [_reliability_curve(view, x, y, bins) for view in views.values()]
 
-    linewidth = 0 if is_classifier else 1.2
-    for index, (name, curve) in enumerate(curves.items()):
-        style = canvas.series_style(index)
-        (line,) = ax.plot(curve.predicted, curve.observed, markersize=5, linewidth=linewidth, **style)
-        ax.errorbar(curve.predicted, curve.observed, curve.error_bars(), fmt="none", ecolor=style["color"], alpha=0.35)
-        canvas.set_literal_label(line, str(name))
+    xlabel = "probability of the likeliest class" if is_classifier else "level of the interval"
+    ax = labelled_axes(ax, xlabel, "accuracy" if is_classifier else "coverage")
+    for index, (name, (counts, predicted, observed)) in enumerate(zip(views, curves)):
+        style = series_style(index)
+        (line,) = ax.plot(predicted, observed, markersize=5, linewidth=0 if is_classifier else 1.2, **style)
+        ax.errorbar(predicted, observed, _wilson_bars(counts, observed), fmt="none", ecolor=style["color"], alpha=0.35)
+        set_literal_label(line, str(name))
     ax.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1, zorder=1, label="calibrated")
     ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
-    canvas.legend(ax)
+    legend(ax)
     return ax
 
 
@@ -149,8 +145,24 @@ def comparison(table: Any, column: str | None = None, *, ax: Axes | None = None)
 
     Parameters
     ----------
+    table : Table
     column : str, optional
         By default `log_likelihood`, or a ranking's `log_evidence`.
+    ax : matplotlib Axes, optional
+        Where to draw. By default a new figure is made.
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = 2 * x + 0.1 * torch.sin(50 * x)
+    >>> post = lb.fit(lb.Model(lb.mlp(1, (), 1, seed=0)), (x, y))
+    >>> table = lb.compare({"line": post}, (x, y))
+    >>> lb.plots.comparison(table, "rmse").get_xlabel()
+    'test RMSE (lower is better)'
     """
     if not isinstance(table, Mapping) or not table or not all(isinstance(row, Mapping) for row in table.values()):
         raise TypeError(f"table must be what lb.compare or lb.rank_models returned, not this {type(table).__name__}.")
@@ -163,18 +175,18 @@ def comparison(table: Any, column: str | None = None, *, ax: Axes | None = None)
     annotations = [_annotation(row, column) for row in rows]
 
     names = [str(name) for name in table]
-    ax = canvas.category_axes(ax, AXIS_LABELS.get(column, column), getattr(table, "_label", "model"), names)
+    ax = category_axes(ax, AXIS_LABELS.get(column, column), getattr(table, "_label", "model"), names)
     # These are dots rather than bars, since a log-likelihood has no natural zero for a bar to start from.
     face_colours = [BLUE if row.get("converged", True) else "white" for row in rows]
     ax.scatter(values, range(len(rows)), s=45, facecolors=face_colours, edgecolors=BLUE, linewidths=1.5, zorder=3)
     ax.grid(True, axis="y", color="0.88")
     transform = ax.get_yaxis_transform()
     for index, text in enumerate(annotations):
-        ax.text(1.02, index, text, transform=transform, va="center", fontsize="small", **canvas.LITERAL_TEXT)
+        ax.text(1.02, index, text, transform=transform, va="center", fontsize="small", **LITERAL_TEXT)
     if column == "coverage":
         ax.axvline(0.95, color=GREY, linestyle="--", linewidth=1)
     finite = values[np.isfinite(values)]
-    if column == "seconds" and len(finite) and 0 < LOG_SCALE_RATIO * finite.min() < finite.max():
+    if column == "seconds" and len(finite) and 0 < 30 * finite.min() < finite.max():
         ax.set_xscale("log")
     ax.margins(x=0.08)
     return ax

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.core.memory import reuse_freed_memory
+from laplacebnn.core.memory import check_memory, reuse_freed_memory
 from laplacebnn.data.graphs import Graph, is_graph
 from laplacebnn.data.inputs import (
     Inputs,
@@ -51,6 +51,8 @@ class InputBatches:
     ----------
     example_inputs, example_output
         The first few rows, and the network's output on them.
+    n_outputs : int
+        The size of one row's output.
     needs_graph : bool
         Whether the results are to be differentiable with respect to the inputs.
     rows : int or None
@@ -88,12 +90,16 @@ class InputBatches:
 
         first = with_rows(first)
         self._stream = itertools.chain([first], (with_rows(as_inputs(raw)) for raw in stream))
+        self.n_outputs = self.example_output[0].numel()
         self.rows = None if is_loader else count_rows(first)
         self.example_inputs = self._cast(example_rows(first, self._whole))
         self.row_numel = activation_numel(model.function, model.weights, self.example_inputs) + row_size(first)
 
-    def batches(self, row_numel: float) -> Iterator[Inputs]:
-        """Yield checked batches, small enough for work that takes `row_numel` numbers for each row."""
+    def batches(self, row_numel: float, kept_numel: int = 0) -> Iterator[Inputs]:
+        """Yield checked batches, small enough for work that takes `row_numel` numbers for each row.
+
+        A caller that keeps `kept_numel` float64 numbers of each row's Jacobian is refused more rows than fit in memory.
+        """
         rows = self._network.batch_rows(row_numel)
         reuse_freed_memory()
         done = 0
@@ -102,6 +108,9 @@ class InputBatches:
                 given = map_inputs(Tensor.detach, given)
             step = count_rows(given) if self._whole else max(1, rows * row_size(self.example_inputs) // row_size(given))
             for start in range(0, count_rows(given), step):
+                if kept_numel:
+                    what = f"The Jacobian of {self.rows or done:,} rows"
+                    check_memory(8 * kept_numel * (self.rows or done), self._network.device, what, "Pass fewer.")
                 with torch.set_grad_enabled(self.needs_graph):
                     x = self._cast(take_rows(given, slice(start, start + step)))
                 yield check_inputs(x, done, self._columns)

@@ -10,44 +10,33 @@ from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import batch_rows, check_memory
 from laplacebnn.core.random import redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.curvature.jacobians.blocks import Jacobian
-from laplacebnn.curvature.jacobians.products import ProductJacobian
 from laplacebnn.curvature.products import check_input_derivatives
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.likelihoods.general.hessian_sqrt import IdentitySqrt
-from laplacebnn.prediction.linearised import covariance_numel, linearise, linearised_inputs, predicts_by_products
+from laplacebnn.prediction.route import read_inputs
 
 
 class JointOutputs:
-    """The outputs at `x` and their Jacobians, which are kept batch by batch in factored form."""
+    """The C outputs at each of the N rows of `x`, and their Jacobian, which is kept batch by batch in factored form."""
 
     def __init__(self, quadratic: LocalQuadratic, x: Any) -> None:
-        model = quadratic.model
-        provider = quadratic.curvature.jacobians
         self._quadratic = quadratic
-        self._jacobians: list[Jacobian | ProductJacobian] = []
-        outputs: list[Tensor] = []
+        self._jacobians = []
+        outputs = []
         grad_enabled = torch.is_grad_enabled()
         with differentiable():
-            inputs = linearised_inputs(quadratic, x, grad_enabled)
-            n_outputs = inputs.example_output[0].numel()
-            numel = provider.numel(model.weights, inputs.example_inputs)
-            row_bytes = 8 * (numel.inputs + n_outputs * (numel.per_direction + n_outputs // numel.positions))
-            by_products = predicts_by_products(quadratic, inputs.example_inputs, n_outputs)
-            if by_products:
-                row_bytes = 8 * n_outputs
-            row_numel = inputs.row_numel + covariance_numel(quadratic, inputs.example_inputs, n_outputs)
-            for batch in inputs.batches(row_numel):
-                rows = inputs.rows or sum(map(len, outputs))
-                check_memory(rows * row_bytes, model.device, f"The Jacobian of {rows:,} rows", "Pass fewer.")
-                with torch.set_grad_enabled(inputs.needs_graph):
-                    output, jacobian = linearise(quadratic, batch, by_products, inputs.needs_graph)
-                    self._jacobians.append(jacobian.to(torch.float64))
+            inputs, route = read_inputs(quadratic, x, grad_enabled)
+            n_outputs = inputs.n_outputs
+            kept = route.kept
+            kept_numel = kept.inputs + n_outputs * (kept.per_direction + n_outputs // kept.positions)
+            for batch in inputs.batches(route.row_numel, kept_numel):
+                output, jacobian = route.linearise(quadratic, batch)
                 outputs.append(output)
+                self._jacobians.append(jacobian.to(torch.float64))
         self._output = torch.cat(outputs)
         # How many weight vectors to multiply by the Jacobians at once.
-        vector_numel = model.dim + len(outputs[0]) * (numel.per_direction * (not by_products) + n_outputs)
-        self._chunk_size = batch_rows(vector_numel, model.device)
+        vector_numel = quadratic.model.dim + len(outputs[0]) * (kept.per_direction + n_outputs)
+        self._chunk_size = batch_rows(vector_numel, quadratic.model.device)
 
     def _jvp(self, vectors: Tensor) -> Tensor:
         """Return J v, from [S, P] to [S, N C]."""
@@ -62,7 +51,7 @@ class JointOutputs:
         return values
 
     def covariance(self) -> Tensor:
-        """Return J A^-1 J', [N C, N C]."""
+        """Return J A^-1 J' [N C, N C], in the order of the network's flattened output."""
         size = self._output.numel()
         device = self._output.device
         check_memory(32 * size**2, device, f"The covariance of {size:,} outputs", "Pass fewer rows, or draw samples.")
@@ -109,17 +98,16 @@ class GroupedOutputs:
         self._quadratic = quadratic
         self._row_shape = example.shape[1:]
         self.n_inputs = self._row_shape.numel()
-        inputs = linearised_inputs(
-            quadratic, torch.ones(3, *self._row_shape, dtype=torch.float64, device=example.device), False
-        )
-        self.n_outputs = inputs.example_output[0].numel()
-        self._row_numel = inputs.row_numel + covariance_numel(quadratic, inputs.example_inputs, self.n_outputs)
+        inputs, route = read_inputs(quadratic, example.new_ones(3, *self._row_shape, dtype=torch.float64), False)
+        self.n_outputs = inputs.n_outputs
+        self._row_numel = route.row_numel
         self._example_inputs = inputs.example_inputs
         self._checked_gradient = False
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean [B, q, C] and the covariance [B, q, C, q, C] at x [B, q, d], with a gradient if x has."""
-        model = self._quadratic.model
+        quadratic = self._quadratic
+        model = quadratic.model
         needs_graph = torch.is_grad_enabled() and x.requires_grad
         size = x.shape[1]
         row_numel = self._row_numel + (size > 1) * self.n_outputs * (2 * model.dim + size * self.n_outputs)
@@ -132,11 +120,9 @@ class GroupedOutputs:
             with torch.set_grad_enabled(needs_graph):
                 for groups in x.to(model.device, model.dtype).split(batch_rows(size * row_numel, model.device)):
                     rows = groups.reshape(-1, *self._row_shape)
-                    output, jacobian = self._quadratic.curvature.jacobians(
-                        model.weights, rows, IdentitySqrt, needs_graph
-                    )
+                    output, jacobian = quadratic.curvature.jacobians(model.weights, rows, IdentitySqrt, needs_graph)
                     jacobian = jacobian.to(torch.float64).grouped(jacobian.rows // len(groups))
-                    covariances.append(self._quadratic.precision.output_covariance(jacobian, jacobian.count)[:, 0])
+                    covariances.append(quadratic.precision.output_covariance(jacobian, jacobian.count)[:, 0])
                     means.append(output.double().reshape(len(groups), size, -1))
                 covariance = torch.cat(covariances)
                 return torch.cat(means), ((covariance + covariance.mT) / 2).view(len(x), size, -1, size, self.n_outputs)

@@ -1,192 +1,205 @@
-"""Prediction by the network linearised at w_MAP: outputs N(y(x, w_MAP), J A^-1 J') (PRML 5.168 to 5.173)."""
+"""The network linearised at w_MAP, whose outputs are N(y(x, w_MAP), J A^-1 J') (PRML 5.168 to 5.173)."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from laplacebnn.core.memory import cache_rows, check_memory, memory_limit
+from laplacebnn.core.memory import cache_rows
+from laplacebnn.core.random import seeded
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.curvature.jacobians.blocks import FactoredCovariance, Jacobian
 from laplacebnn.curvature.jacobians.products import ProductJacobian
-from laplacebnn.curvature.operator import MAX_BACKWARD_PASSES
-from laplacebnn.curvature.products import check_input_derivatives
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.data.inputs import Inputs, count_rows
-from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.data.batch import Batch
+from laplacebnn.data.inputs import Inputs
 from laplacebnn.likelihoods.classification import ClassLikelihood, has_separate_labels
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
-from laplacebnn.likelihoods.general.hessian_sqrt import IdentitySqrt
+from laplacebnn.likelihoods.general.hessian_sqrt import hessian_blocks
 from laplacebnn.likelihoods.general.mixture import OutputMixture, check_finite_outputs, mixture_of
+from laplacebnn.likelihoods.general.reading import check_shapes
+from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.networks.inspection.tracing import example_rows
-from laplacebnn.prediction.input_batches import InputBatches
+from laplacebnn.prediction.joint import JointOutputs
+from laplacebnn.prediction.measurements import Measurements
 from laplacebnn.prediction.predictive import CompactBatch, Predictive, predict_in_batches
+from laplacebnn.prediction.route import LARGEST_COVARIANCE_BLOCK, Route, read_inputs
 
-#: A product with a Jacobian holds about this many tensors of the outputs' size.
-PRODUCT_COPIES = 8
-
-#: With more classes or outputs than this, a prediction has their variances and not their covariance.
-LARGEST_COVARIANCE_BLOCK = 300
+#: Added in turn to I - S L. Copies of a row can be interpolated, and rounding then takes their leverage above 1.
+JITTERS = (1e-9, 1e-6, 1e-4, 1e-2, 0.5)
 
 
-def covariance_block(likelihood: Likelihood, output: Tensor) -> int:
-    """Return how many neighbouring outputs a prediction needs the joint covariance of."""
-    is_joint = output.shape[-1] <= LARGEST_COVARIANCE_BLOCK and not has_separate_labels(likelihood)
-    return output.shape[-1] if is_joint else 1
+@dataclass(frozen=True)
+class Linearised:
+    """The function f(x) = y(x, w_MAP) + J(x) (w - w_MAP), with weights w from N(w_MAP, A^-1).
 
+    `outputs` and `held_out` take one batch that is ready for the network, and the `Route` for rows of its shape.
+    `predictive`, `joint`, `sample_outputs` and `measurements` take any inputs that a user may pass, and make their own
+    batches.
 
-def linearised_inputs(quadratic: LocalQuadratic, x: Any, grad_enabled: bool) -> InputBatches:
-    """Read `x`, and check that the network's Jacobian can be differentiated by it, if that is wanted."""
-    inputs = InputBatches(quadratic.model, x, grad_enabled)
-    if inputs.needs_graph:
-        check_input_derivatives(quadratic.model, inputs.example_inputs)
-    return inputs
-
-
-def predicts_by_products(quadratic: LocalQuadratic, x: Inputs, n_outputs: int) -> bool:
-    """Return whether rows like those of `x` have too many outputs for a backward pass each.
-
-    Their covariance then comes from the Jacobian's products with the precision's `directions`.
+    Attributes
+    ----------
+    quadratic : LocalQuadratic
+        The model at w_MAP, and A.
+    calibration : Calibration
+        It corrects the distribution of the targets, and leaves f as it is.
+    sigma : float or None
+        The known error that a planned measurement is taken to have.
     """
-    network = quadratic.curvature.jacobians.network
-    if network.is_formula:
-        return False
-    passes = n_outputs
-    if network.rows_interact:
-        passes = min(count_rows(x) * n_outputs, 2 * network.size)
-        if 32 * count_rows(x) * n_outputs * network.size > memory_limit(network.device):
-            return True
-    elif not quadratic.curvature.jacobians.numel(quadratic.model.weights, x).per_direction:
-        return False  # a last layer takes no backward pass
-    held = quadratic.precision.n_directions
-    return passes > (MAX_BACKWARD_PASSES if held is None else 2 * held)
 
+    quadratic: LocalQuadratic
+    calibration: Calibration = UNCALIBRATED
+    sigma: float | None = None
 
-def linearise(
-    quadratic: LocalQuadratic, x: Inputs, by_products: bool, needs_graph: bool = False
-) -> tuple[Tensor, Jacobian | ProductJacobian]:
-    """Return the output on a batch, and its Jacobian."""
-    jacobians = quadratic.curvature.jacobians
-    if not by_products:
-        return jacobians(quadratic.model.weights, x, IdentitySqrt, needs_graph)
-    products = ProductJacobian(jacobians.network, quadratic.model.weights, x, needs_graph)
-    return products.output, products
+    # One batch
 
-
-def covariance_numel(quadratic: LocalQuadratic, example_inputs: Inputs, n_outputs: int) -> int:
-    """Return the size of one row's Jacobian and covariance, in float64 numbers. Refuse a row too large for memory."""
-    jacobians = quadratic.curvature.jacobians
-    if predicts_by_products(quadratic, example_inputs, n_outputs):
-        return PRODUCT_COPIES * n_outputs
-    numel = jacobians.numel(quadratic.model.weights, example_inputs)
-    block_size = n_outputs // numel.positions
-    # A wide last layer under a block-diagonal structure gives its variances with no C x C matrix.
-    if block_size > LARGEST_COVARIANCE_BLOCK and numel.per_direction == quadratic.precision.numel_per_output == 0:
-        block_size = 1
-    per_output = numel.per_direction + numel.diagonal_workspace + quadratic.precision.numel_per_output
-    total = numel.inputs + n_outputs * (2 * per_output + block_size)
-    what = f"The Jacobian of one row's {n_outputs:,} outputs"
-    check_memory(16 * total, jacobians.network.device, what, "Predict by sampled weights, with samples=.")
-    # As in a fit, float32 uses its saving on larger batches. What the precision holds is float64 in any case.
-    in_float64 = 2 * n_outputs * quadratic.precision.numel_per_output
-    return in_float64 + math.ceil((total - in_float64) * jacobians.network.dtype.itemsize / 8)
-
-
-def mixture_from_jacobian(
-    quadratic: LocalQuadratic,
-    output: Tensor,
-    jacobian: Jacobian | ProductJacobian,
-    calibration: Calibration = UNCALIBRATED,
-) -> OutputMixture:
-    """Return the predictive distribution of a batch, given its output and the Jacobian of that."""
-    likelihood = quadratic.model.likelihood
-    if isinstance(jacobian, ProductJacobian):
-        return _mixture(likelihood, output, _covariance_by_products(quadratic, output, jacobian), calibration)
-    block_size = covariance_block(likelihood, output)
-    return _mixture(likelihood, output, quadratic.precision.output_covariance(jacobian, block_size), calibration)
-
-
-def _covariance_by_products(quadratic: LocalQuadratic, output: Tensor, jacobian: ProductJacobian) -> Tensor:
-    """Return the blocks [n, G, g, g] of J Z'Z J', without holding more than one product at a time."""
-    likelihood = quadratic.model.likelihood
-    block_size = covariance_block(likelihood, output)
-    if jacobian.count > LARGEST_COVARIANCE_BLOCK and not likelihood.is_classification:
-        block_size = 1  # so few directions say little about the covariances of so many pixels
-    total = output.new_zeros(())
-    for tangent in jacobian.tangents(quadratic.precision.directions):
-        if block_size == 1 and isinstance(likelihood, ClassLikelihood):
-            tangent = likelihood.without_idle_shift(tangent, output)
-        blocks = tangent.reshape(len(output), -1, block_size, 1)
-        total = torch.addcmul(total, blocks, blocks.mT)
-    return total
-
-
-def _mixture(likelihood: Likelihood, output: Tensor, blocks: Tensor, calibration: Calibration) -> OutputMixture:
-    """Return the predictive distribution of a batch, given its output and the blocks [..., g, g] of its covariance."""
-    return mixture_of(likelihood, output[None], blocks.reshape(1, len(output), -1, *blocks.shape[-2:]), calibration)
-
-
-def _compact_if_possible(
-    quadratic: LocalQuadratic, x: Inputs, calibration: Calibration
-) -> OutputMixture | CompactBatch:
-    """Predict one batch, with no graph. A last layer's covariances stay factored until they are needed."""
-    likelihood = quadratic.model.likelihood
-    with torch.no_grad():
-        output, jacobian = quadratic.curvature.jacobians(quadratic.model.weights, x, IdentitySqrt)
-        block_size = covariance_block(likelihood, output)
-        factored = quadratic.precision.factored_output_covariance(jacobian) if block_size > 1 else None
-        if factored is None:
-            return mixture_from_jacobian(quadratic, output, jacobian, calibration)
-    check_finite_outputs(output, factored.variances)
-    basis = factored.basis
-
-    def expand(means: Tensor, variances: Tensor) -> OutputMixture:
-        blocks = FactoredCovariance(variances.flatten(0, 1), basis).blocks(block_size)
-        return _mixture(likelihood, means, blocks, calibration)
-
-    by_row = factored.variances.unflatten(0, (len(output), -1))
-    return CompactBatch([output, by_row], expand, cache_rows(output[0].numel() * block_size, output.device))
-
-
-def linearised_mixture(
-    quadratic: LocalQuadratic,
-    x: Inputs,
-    calibration: Calibration = UNCALIBRATED,
-    needs_graph: bool = False,
-    by_products: bool | None = None,
-) -> OutputMixture:
-    """Return the predictive distribution of one batch of inputs."""
-    if by_products is None:
-        network = quadratic.curvature.jacobians.network
+    @torch.no_grad()
+    def route(self, x: Inputs) -> Route:
+        """Return the route for batches like `x`. It takes a forward pass on a few of its rows."""
+        network = self.quadratic.curvature.jacobians.network
         example = example_rows(x, network.rows_interact)
+        return Route.of(self.quadratic, example, network(self.quadratic.model.weights, example)[0].numel())
+
+    def outputs(self, x: Inputs, route: Route) -> OutputMixture:
+        """Return the distribution of n rows, each on its own.
+
+        Its one component has the means y(x, w_MAP) [1, n, ...], and the diagonal blocks [1, n, G, g, g] of each row's
+        J A^-1 J', where g is `block_size`.
+        """
+        with torch.set_grad_enabled(route.needs_graph):
+            return self.from_jacobian(*route.linearise(self.quadratic, x))
+
+    def from_jacobian(self, output: Tensor, jacobian: Jacobian | ProductJacobian) -> OutputMixture:
+        """Return `outputs`, given the result of `Route.linearise`, which does not depend on alpha or beta."""
+        if isinstance(jacobian, ProductJacobian):
+            return self._mixture(output, self._covariance_by_products(output, jacobian))
+        return self._mixture(output, self.quadratic.precision.output_covariance(jacobian, self.block_size(output)))
+
+    def held_out(self, batch: Batch, route: Route, all_copies: bool = False) -> OutputMixture:
+        """Return what `outputs` would be for each of these training rows, had the fit not seen the row.
+
+        Let S be the row's J A^-1 J', and g and L the gradient and the Hessian of its error in its outputs. The
+        covariance becomes S* = (I - S L)^-1 S, and the mean moves by S* g. Both are exact for a linear model with
+        Gaussian noise.
+
+        Parameters
+        ----------
+        all_copies : bool
+            Leave out the whole of a row whose weight is above 1, and not just one copy of it.
+        """
+        quadratic = self.quadratic
+        mixture = self.outputs(batch.x, route)
+        assert mixture.covariances is not None
+        output = mixture.means[0].double()
+        covariance = mixture.covariances[0].double()
+        check_shapes(mixture.likelihood, output, batch.y.values)
+        terms = terms_of(mixture.likelihood, (batch.y if all_copies else batch.y.at_most_once()).cast(torch.float64))
+        # Any other A does not hold L in full, so taking L out could leave a negative precision.
+        if quadratic.curvature.is_full and quadratic.curvature_type.is_ggn:
+            betas = quadratic.curvature_scale.expand(output.shape).reshape(covariance.shape[:-1])
+            hessian = hessian_blocks(terms.hessian_sqrt(output), covariance) * betas[..., None]
+            covariance = _without_own_row(covariance, hessian, JITTERS if all_copies else JITTERS[:1])
+        shift = covariance @ -terms.score(output).reshape(*covariance.shape[:-1], 1)
+        return self._mixture(output + shift.view(output.shape), covariance)
+
+    def block_size(self, output: Tensor) -> int:
+        """Return how many neighbouring outputs a prediction has the joint covariance of: the last axis, or 1."""
+        is_joint = output.shape[-1] <= LARGEST_COVARIANCE_BLOCK
+        return output.shape[-1] if is_joint and not has_separate_labels(self.quadratic.model.likelihood) else 1
+
+    def _mixture(self, output: Tensor, blocks: Tensor) -> OutputMixture:
+        blocks = blocks.reshape(1, len(output), -1, *blocks.shape[-2:])
+        return mixture_of(self.quadratic.model.likelihood, output[None], blocks, self.calibration)
+
+    def _covariance_by_products(self, output: Tensor, jacobian: ProductJacobian) -> Tensor:
+        """Return the blocks [n, G, g, g] of J Z'Z J', without holding more than one product at a time."""
+        likelihood = self.quadratic.model.likelihood
+        block_size = self.block_size(output)
+        if jacobian.count > LARGEST_COVARIANCE_BLOCK and not likelihood.is_classification:
+            block_size = 1  # so few directions say little about the covariances of so many pixels
+        total = output.new_zeros(())
+        for tangent in jacobian.tangents(self.quadratic.precision.directions):
+            if block_size == 1 and isinstance(likelihood, ClassLikelihood):
+                tangent = likelihood.without_idle_shift(tangent, output)
+            blocks = tangent.reshape(len(output), -1, block_size, 1)
+            total = torch.addcmul(total, blocks, blocks.mT)
+        return total
+
+    def _compact_outputs(self, x: Inputs, route: Route) -> OutputMixture | CompactBatch:
+        """Return `outputs`, except that a last layer's covariances stay factored until they are needed."""
+        if route.needs_graph or route.by_products:
+            return self.outputs(x, route)
         with torch.no_grad():
-            by_products = predicts_by_products(quadratic, example, network(quadratic.model.weights, example)[0].numel())
-    with torch.set_grad_enabled(needs_graph):
-        output, jacobian = linearise(quadratic, x, by_products, needs_graph)
-        return mixture_from_jacobian(quadratic, output, jacobian, calibration)
+            output, jacobian = route.linearise(self.quadratic, x)
+            assert isinstance(jacobian, Jacobian)
+            block_size = self.block_size(output)
+            factored = self.quadratic.precision.factored_output_covariance(jacobian) if block_size > 1 else None
+            if factored is None:
+                return self.from_jacobian(output, jacobian)
+        check_finite_outputs(output, factored.variances)
+        basis = factored.basis
+
+        def expand(means: Tensor, variances: Tensor) -> OutputMixture:
+            return self._mixture(means, FactoredCovariance(variances.flatten(0, 1), basis).blocks(block_size))
+
+        by_row = factored.variances.unflatten(0, (len(output), -1))
+        return CompactBatch([output, by_row], expand, cache_rows(output[0].numel() * block_size, output.device))
+
+    # Any inputs
+
+    def predictive(self, x: Any, progress: bool) -> Predictive:
+        """Return the distribution of the targets at the N rows of `x`: `outputs`, through the likelihood."""
+        return predict_by_route(self.quadratic, x, self._compact_outputs, progress)
+
+    def joint(self, x: Any) -> JointOutputs:
+        """Return the Gaussian over all N C outputs at `x` together, whose `covariance()` is J A^-1 J'."""
+        return JointOutputs(self.quadratic, x)
+
+    def sample_outputs(self, x: Any, n: int, seed: int | None = None) -> Tensor:
+        """Draw n whole functions f at the rows of `x`, [n, N, ...]."""
+        with seeded(seed, self.quadratic.model.device):  # reading a loader draws numbers too
+            return self.joint(x).sample(n, seed)
+
+    def measurements(self, x: Any) -> list[tuple[float, Measurements]]:
+        """Return what measuring each row of `x` would tell, as the one member, of weight 1, that `select` plans for."""
+        return [(1.0, Measurements.of_network(self.quadratic, x, self.sigma))]
 
 
-def linearised_predictive(
-    members: Sequence[LocalQuadratic],
-    x: Any,
-    progress: bool,
-    calibration: Calibration = UNCALIBRATED,
+def predict_by_route(
+    quadratic: LocalQuadratic, x: Any, outputs: Callable[..., OutputMixture | CompactBatch], progress: bool
 ) -> Predictive:
-    """Return the equal mixture of one or more linearised networks of one shape."""
+    """Return the `Predictive` whose batches are `outputs(batch, route)`, on the route that `quadratic` takes."""
     grad_enabled = torch.is_grad_enabled()
     with differentiable():
-        inputs = linearised_inputs(members[0], x, grad_enabled)
-        needs_graph = inputs.needs_graph
-        n_outputs = inputs.example_output[0].numel()
-        by_products = predicts_by_products(members[0], inputs.example_inputs, n_outputs)
+        inputs, route = read_inputs(quadratic, x, grad_enabled)
+        predict = partial(outputs, route=route)
+        return predict_in_batches(quadratic.model.likelihood, inputs, predict, route.row_numel, progress)
 
-        def predict(batch: Inputs) -> OutputMixture | CompactBatch:
-            if len(members) == 1 and not (needs_graph or by_products):
-                return _compact_if_possible(members[0], batch, calibration)
-            mixtures = [linearised_mixture(member, batch, calibration, needs_graph, by_products) for member in members]
-            return OutputMixture.of_members(mixtures)
 
-        row_numel = inputs.row_numel + covariance_numel(members[0], inputs.example_inputs, n_outputs)
-        return predict_in_batches(members[0].model.likelihood, inputs, predict, row_numel, progress)
+def _without_own_row(covariance: Tensor, hessian: Tensor, jitters: tuple[float, ...]) -> Tensor:
+    """Return (I - S L)^-1 S, for the blocks [n, G, g, g] of the covariance S and the Hessian L."""
+    eye = torch.eye(covariance.shape[-1], device=covariance.device).to(covariance)
+    variances = covariance.diagonal(dim1=-2, dim2=-1)
+    widened = covariance
+    possible = torch.zeros_like(variances[..., 0], dtype=torch.bool)
+    for jitter in jitters:
+        trial = torch.linalg.solve_ex((1 + jitter) * eye - covariance @ hessian, covariance).result
+        widened = widened.where(possible[..., None, None], trial)
+        # Leaving out a row that was in the fit can only raise its variances.
+        possible = (widened.diagonal(dim1=-2, dim2=-1) >= 0.99 * variances - 1e-12).all(-1)
+        if possible.all():
+            break
+    if (~possible).sum() > max(1, possible.numel() // 20):
+        raise ValueError("leave_one_out needs the rows that the posterior was fitted on. Use validation= instead.")
+    return ((widened + widened.mT) / 2).where(possible[..., None, None], covariance)
+
+
+def covariance_numel(quadratic: LocalQuadratic, example: Inputs, n_outputs: int) -> int:
+    return Route.of(quadratic, example, n_outputs).row_numel
+
+
+def linearised_mixture(quadratic: LocalQuadratic, x: Inputs) -> OutputMixture:
+    return Linearised(quadratic).outputs(x, Linearised(quadratic).route(x))

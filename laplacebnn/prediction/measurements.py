@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laplacebnn.core.memory import check_memory
 from laplacebnn.core.random import redirected, seeded
 from laplacebnn.curvature.jacobians.blocks import DenseBlock, Jacobian, grouped_product
 from laplacebnn.curvature.quadratic import LocalQuadratic
@@ -15,8 +14,7 @@ from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
 from laplacebnn.likelihoods.general.terms import terms_of
-from laplacebnn.prediction.input_batches import InputBatches
-from laplacebnn.prediction.linearised import covariance_numel
+from laplacebnn.prediction.route import read_inputs
 
 
 def expected_directions(likelihood: Likelihood, output: Tensor, sigma: float | None) -> Tensor:
@@ -50,25 +48,18 @@ class Measurements:
     def of_network(cls, quadratic: LocalQuadratic, x: Any, sigma: float | None) -> "Measurements":
         """Return the measurements at `x`. `sigma` is their known error, if the training targets had one."""
         model = quadratic.model
-        likelihood = model.likelihood
         provider = quadratic.curvature.jacobians
 
         def directions(output: Tensor) -> HessianSqrt:
-            return HessianSqrt(expected_directions(likelihood, output, sigma))
+            return HessianSqrt(expected_directions(model.likelihood, output, sigma))
 
-        inputs = InputBatches(model, x, grad_enabled=False)
-        n_outputs = inputs.example_output[0].numel()
+        inputs, route = read_inputs(quadratic, x, grad_enabled=False)
         numel = provider.numel(model.weights, inputs.example_inputs, separable=False)
-        row_bytes = 8 * (numel.inputs + n_outputs * (numel.per_direction + 4 * n_outputs))
-        jacobians = []
-        covariances: list[Tensor] = []
-        for batch in inputs.batches(inputs.row_numel + covariance_numel(quadratic, inputs.example_inputs, n_outputs)):
-            rows = inputs.rows or sum(map(len, covariances))
-            check_memory(rows * row_bytes, model.device, f"The Jacobian of {rows:,} rows", "Pass fewer.")
-            with torch.no_grad():
-                jacobian = provider(model.weights, batch, directions)[1].to(torch.float64)
-                covariances.append(quadratic.precision.output_covariance(jacobian, jacobian.count)[:, 0])
-            jacobians.append(jacobian)
+        kept_numel = numel.inputs + inputs.n_outputs * (numel.per_direction + 4 * inputs.n_outputs)
+        with torch.no_grad():
+            batches = inputs.batches(route.row_numel, kept_numel)
+            jacobians = [provider(model.weights, batch, directions)[1].to(torch.float64) for batch in batches]
+            covariances = [quadratic.precision.output_covariance(own, own.count)[:, 0] for own in jacobians]
         return cls(jacobians, torch.cat(covariances), quadratic.precision.solve)
 
     @classmethod

@@ -20,12 +20,8 @@ COLUMNS = ("estimate", "std", "lower", "upper")
 #: The draws behind a table of parameters, or fewer if they would hold more than `DRAWN_NUMEL` numbers.
 DRAWS = 20_000
 DRAWN_NUMEL = 2**24
-#: The most draws at which a derived quantity is computed, which takes one call each.
-DERIVED_DRAWS = 4000
-#: A summary lists this many parameters and correlations at most, and no correlation weaker than this.
+#: A summary lists at most this many parameters.
 SHOWN_PARAMETERS = 40
-SHOWN_CORRELATIONS = 6
-WEAK_CORRELATION = 0.5
 
 #: Each parameter's values [S, ...], by name.
 NamedValues: TypeAlias = Mapping[str, Tensor]
@@ -121,10 +117,8 @@ def defined_draws(results: Tensor) -> Tensor:
     defined = results.isfinite().all(1)
     if defined.sum() < 2:
         raise ValueError("The function is NaN or infinite all over the posterior.")
-    if defined.double().mean() < 0.99:
-        warn(
-            f"The function is NaN or infinite on {1 - defined.double().mean():.0%} of the posterior, which is left out."
-        )
+    if (left_out := 1 - defined.double().mean()) > 0.01:
+        warn(f"The function is NaN or infinite on {left_out:.0%} of the posterior, which is left out.")
     return results[defined]
 
 
@@ -135,19 +129,59 @@ class PosteriorWithParameters(Posterior):
     def parameters(self, level: float = 0.95) -> Table:
         """Return a table of each named parameter's `estimate` and `std`, and the `lower` and `upper` of its interval.
 
-        The named parameters are a curve's, those of `Prior(parameters=)`, or a density's coordinates. A vector has a
+        The named parameters are a curve's, the ones in `Prior(parameters=)`, or a density's coordinates. A vector has a
         row for each entry, such as "height[0]". A fixed one has a `std` of 0. Laplace's estimate is the mode, and its
         interval is Student-t where beta was estimated. The other methods give the mean, and quantiles of draws.
+
+        Parameters
+        ----------
+        level : float
+            The probability of each central interval.
+
+        Returns
+        -------
+        Table
+            `table[name][column]` is a float.
+
+        Examples
+        --------
+        >>> x = torch.linspace(-1, 1, 20)[:, None]
+        >>> y = 2 * x + 0.1 * torch.sin(50 * x)
+        >>> line = lb.curve(lambda x, slope, offset: slope * x + offset, {"slope": 1.0, "offset": 0.0})
+        >>> post = lb.fit(line, (x, y))
+        >>> round(post.parameters()["slope"]["estimate"], 1)
+        2.0
         """
         check_level("level", level)
         return ParameterTable(*self._summarise_parameters(level))
 
     @differentiable()
     def derived(self, function: Callable[..., Any], level: float = 0.95) -> Any:
-        """Return the `estimate`, `std`, `lower` and `upper` of a function of the parameters, with their correlations.
+        """Return the estimate and the error bar of a function of the parameters, allowing for their correlations.
 
-        The function names the parameters that it needs as its arguments, as in `lambda rate: math.log(2) / rate`.
-        They are tensors, or for a numpy curve arrays. If it returns several values, the result is a table of them.
+        Under Laplace the variance is the delta method's, g'A^-1 g with g the function's gradient, unless draws show
+        the function to be far from linear. The other methods apply the function to their draws.
+
+        Parameters
+        ----------
+        function : callable
+            Its arguments name the parameters that it needs. They are tensors, or for a numpy curve arrays.
+        level : float
+            The probability of the central interval.
+
+        Returns
+        -------
+        dict, or Table
+            The `estimate`, `std`, `lower` and `upper`. A function with several values gives a table of such rows.
+
+        Examples
+        --------
+        >>> x = torch.linspace(-1, 1, 20)[:, None]
+        >>> y = 2 * x + 0.1 * torch.sin(50 * x)
+        >>> line = lb.curve(lambda x, slope, offset: slope * x + offset, {"slope": 1.0, "offset": 0.0})
+        >>> post = lb.fit(line, (x, y))
+        >>> round(post.derived(lambda slope: 1 / slope)["estimate"], 1)
+        0.5
         """
         check_level("level", level)
         names = list(self.model.named_values(self._central_values()))
@@ -159,8 +193,8 @@ class PosteriorWithParameters(Posterior):
     def _central_values(self) -> Tensor:
         return self.sample(1, seed=0)
 
-    def _parameter_draws(self, count: int = DRAWS) -> NamedValues:
-        """Return about `count` draws of the named parameters, which are the same on every call."""
+    def parameter_draws(self, count: int = DRAWS) -> NamedValues:
+        """Return about `count` draws [S, ...] of each named parameter. They are the same on every call."""
         count = max(100, min(count, DRAWN_NUMEL // self.model.dim))
         return self.model.named_values(self._low_variance_sample(self._most_draws(count), seed=0))
 
@@ -172,14 +206,14 @@ class PosteriorWithParameters(Posterior):
         return self.sample(n, seed=seed)
 
     def _summarise_parameters(self, level: float) -> tuple[list[str], Tensor]:
-        names, draws = flattened(self._parameter_draws())
+        names, draws = flattened(self.parameter_draws())
         return names, summarise_draws(draws, level)
 
     def _summarise_derived(self, function: DerivedFunction, level: float) -> Tensor:
-        return summarise_draws(defined_draws(function(self._parameter_draws(DERIVED_DRAWS))), level)
+        return summarise_draws(defined_draws(function(self.parameter_draws(4000))), level)  # each takes a call
 
     def _correlations(self) -> tuple[list[str], Tensor]:
-        names, draws = flattened(self._parameter_draws())
+        names, draws = flattened(self.parameter_draws())
         return names, torch.corrcoef((draws - draws[0]).T).reshape(len(names), -1).nan_to_num(0)
 
     def _details(self) -> list[str]:
@@ -190,8 +224,8 @@ class PosteriorWithParameters(Posterior):
         if len(rows) > SHOWN_PARAMETERS:
             return [*lines, f"and {len(rows) - SHOWN_PARAMETERS:,} more, in parameters()"]
         names, matrix = self._correlations()
-        pairs = (matrix.triu(1).abs() >= WEAK_CORRELATION).nonzero().tolist()
+        pairs = (matrix.triu(1).abs() >= 0.5).nonzero().tolist()
         pairs.sort(key=lambda pair: -abs(float(matrix[pair[0], pair[1]])))
         if pairs:
             lines += ["", "strongest correlations"]
-        return lines + [f"  {matrix[a, b]:+.3f}  {names[a]}, {names[b]}" for a, b in pairs[:SHOWN_CORRELATIONS]]
+        return lines + [f"  {matrix[a, b]:+.3f}  {names[a]}, {names[b]}" for a, b in pairs[:6]]

@@ -22,7 +22,6 @@ from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.mixture import OutputMixture, mixture_of
 from laplacebnn.likelihoods.general.reading import check_has_noise, check_shapes, read_targets
 from laplacebnn.likelihoods.general.state import likelihood_state, restore_likelihood
-from laplacebnn.likelihoods.noise import needs_sigma
 from laplacebnn.prediction.input_batches import InputBatches
 
 #: Beyond this many bytes, a batch whose mixture is far larger than its inputs is computed again when it is needed.
@@ -48,7 +47,7 @@ class CompactBatch(NamedTuple):
     tensors : list of Tensor
         Each has the batch's rows on its first axis.
     expand : callable
-        Maps some rows of each of the `tensors` to the mixture of those rows.
+        Maps some rows of each of the `tensors` to their mixture.
     step : int
         How many rows to expand at a time.
     """
@@ -67,26 +66,36 @@ class Predictive(Immutable, Stateful):
     """The distribution of the targets at N inputs: a mixture over the network's outputs, and the likelihood.
 
     Every value is computed on first use, and is detached unless x required grad. For a table each is
-    [N, C]. In general `output_*` have the shape of the network's output, and the rest that of the targets.
+    [N, C]. In general `output_*` are shaped like the network's output, and the rest like the targets.
     For classes, the target is taken as one-hot: `mean` is `probs`, and `variance` is p (1 - p).
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = 2 * x + 0.1 * torch.sin(50 * x)
+    >>> post = lb.fit(lb.Model(lb.mlp(1, (), 1, seed=0)), (x, y))
+    >>> predictive = post.predictive(x[:5])
+    >>> lower, upper = predictive.interval(0.95)
+    >>> lower.shape, bool((lower < predictive.mean).all())
+    (torch.Size([5, 1]), True)
     """
 
     kind = "predictive"
 
     def __init__(self, likelihood: Likelihood, chunks: Sequence[Chunk], example: Tensor, progress: bool) -> None:
-        self._likelihood = likelihood
+        self.likelihood = likelihood
         self._chunks = chunks
-        self._example = example
+        #: The network's output [1, ...] on one row, which gives the shape, dtype and device of the results.
+        self.example_output = example
         self._progress = progress
-        self._rows = sum(chunk.rows for chunk in chunks)
 
     def __len__(self) -> int:
-        return self._rows
+        return sum(chunk.rows for chunk in self._chunks)
 
-    def _mapped(
+    def mapped(
         self, function: Callable[[OutputMixture, slice], OutputMixture], likelihood: Likelihood | None
     ) -> "Predictive":
-        """Return the prediction whose batches are `function` of these and their rows, perhaps in another likelihood."""
+        """Return the prediction whose batches are `function(mixture, rows)`, under `likelihood` if one is given."""
 
         def apply(chunk: Chunk, start: int) -> OutputMixture:
             return function(chunk.mixture(), slice(start, start + chunk.rows))
@@ -94,78 +103,80 @@ class Predictive(Immutable, Stateful):
         starts = accumulate((chunk.rows for chunk in self._chunks), initial=0)
         chunks = [Chunk(chunk.rows, partial(apply, chunk, start)) for chunk, start in zip(self._chunks, starts)]
         chunks[0].mixture()  # so that an error comes now
-        return Predictive(likelihood or self._likelihood, chunks, self._example, self._progress)
+        return Predictive(likelihood or self.likelihood, chunks, self.example_output, self._progress)
 
     @differentiable()
-    def _compute(self, method: str, *arguments: Any, y: Targets | None = None, copies: int = 1) -> Tensor:
-        """Call the named method of `OutputMixture` on every batch, and join the results.
+    def evaluate(self, method: str, *arguments: Any, y: Targets | None = None, copies: int = 1) -> Tensor:
+        """Call the named method of `OutputMixture` on every batch, and join the results along the rows, [N, ...].
 
         The method is given `arguments`, or the batch's rows of `y`. Its result is `copies` times an output in size.
         """
-        return concatenate(self._results(method, arguments, y, copies), self._rows)
+        return concatenate(self._results(method, arguments, y, copies), len(self))
 
     def _results(self, method: str, arguments: tuple[Any, ...], y: Targets | None, copies: int) -> Iterator[Tensor]:
         done = 0
-        with progress_bar("Predicting", self._progress, total=self._rows, unit=" rows") as bar:
+        with progress_bar("Predicting", self._progress, total=len(self), unit=" rows") as bar:
             for chunk in self._chunks:
                 mixture = chunk.mixture()
+                if y is not None and method == "log_prob_of" and mixture.covariances is None and not done:
+                    check_has_noise(self.likelihood, y)  # sampled outputs alone have no density
                 row_numel = mixture.row_numel("log_prob" if method == "log_prob_of" else method)
-                step = batch_rows(row_numel + copies * self._example.numel(), self._example.device)
+                step = batch_rows(row_numel + copies * self.example_output.numel(), self.example_output.device)
                 for start in range(0, mixture.rows, step):
                     part = mixture.take(slice(start, start + step))
                     if y is not None:
                         arguments = (y[done : done + part.rows],)
-                        check_shapes(self._likelihood, part.means[0], arguments[0].values)
+                        check_shapes(self.likelihood, part.means[0], arguments[0].values)
                     with redirected_if_foreign(part):
                         result = getattr(part, method)(*arguments)
-                    yield result.to(self._example.dtype) if result.is_floating_point() else result
+                    yield result.to(self.example_output.dtype) if result.is_floating_point() else result
                     done += part.rows
                     bar.update(part.rows)
                 del mixture, part  # so that two batches are never in memory together
 
     def _in_network_shape(self, values: Tensor) -> Tensor:
         """Move the classes back to the axis where the network put them."""
-        if self._likelihood.class_dim is None or values.ndim < 3:
+        if self.likelihood.class_dim is None or values.ndim < 3:
             return values
-        return values.movedim(-1, self._likelihood.class_dim)
+        return values.movedim(-1, self.likelihood.class_dim)
 
     @cached_property
     def output_mean(self) -> Tensor:
-        """The mean of the network's output: for classes, of the logits."""
-        return self._in_network_shape(self._compute("output_mean"))
+        """E[f], the mean of the network's output f: for classes, of the logits. It is y(x, w_MAP) under Laplace."""
+        return self._in_network_shape(self.evaluate("output_mean"))
 
     @cached_property
     def output_variance(self) -> Tensor:
-        """The variance of the network's output: g'A^-1 g for a Laplace posterior."""
-        return self._in_network_shape(self._compute("output_variance"))
+        """Var[f], the variance of each of the network's outputs f. It is g'A^-1 g under Laplace."""
+        return self._in_network_shape(self.evaluate("output_variance"))
 
     @cached_property
     def mean(self) -> Tensor:
-        """The mean of a new target."""
-        return self._in_network_shape(self._compute("mean"))
+        """E[y | x], the mean of a new target, in the shape of the targets."""
+        return self._in_network_shape(self.evaluate("mean"))
 
     @cached_property
     def probs(self) -> Tensor:
-        """Class probabilities. For `Bernoulli`, P(y = 1)."""
-        return self._in_network_shape(self._compute("probs"))
+        """The probability [N, classes] of each class, averaged over the weights. For `Bernoulli`, P(y = 1) [N, C]."""
+        return self._in_network_shape(self.evaluate("probs"))
 
     @cached_property
     def _variance_components(self) -> Tensor:
-        return self._compute("variance_components")
+        return self.evaluate("variance_components")
 
     @cached_property
     def epistemic_variance(self) -> Tensor:
-        """The part of the variance that more data would remove."""
+        """Var[E[y | w]] over the weights w: the part of `variance` that more data would remove."""
         return self._in_network_shape(self._variance_components[..., 0].clone())
 
     @cached_property
     def aleatoric_variance(self) -> Tensor:
-        """The noise: 1/beta for a Gaussian likelihood."""
+        """E[Var[y | w]] over the weights w: the noise, which is 1/beta for a Gaussian likelihood."""
         return self._in_network_shape(self._variance_components[..., 1].clone())
 
     @cached_property
     def variance(self) -> Tensor:
-        """The variance of a new target, noise included (PRML 5.173)."""
+        """Var[y | x] of a new target: `epistemic_variance` plus `aleatoric_variance` (PRML 5.173)."""
         return self._in_network_shape(self._variance_components.sum(-1))
 
     @cached_property
@@ -173,64 +184,99 @@ class Predictive(Immutable, Stateful):
         """The square root of `variance`."""
         return self._in_network_shape(self._variance_components.sum(-1).sqrt())
 
-    def targets(self, y: Any) -> Tensor:
-        """Check `y`, and return it in the shape of `mean`, or as class indices. A missing one is NaN, or -1."""
-        read = self._read(y)
-        return read.values.where(read.entry_weights > 0, _missing(read.values))
-
-    def _read(self, y: Any) -> Targets:
+    def read_targets(self, y: Any) -> Targets:
+        """Check the user's `y` against these rows, and return it in the shape and dtype that the likelihood takes."""
         y = Targets.unchecked(y) if isinstance(y, Tensor) and y.requires_grad else as_targets(y)
-        if len(y) != self._rows:
-            raise ValueError(f"y has {len(y)} rows, but the prediction is for {self._rows}.")
-        return read_targets(self._likelihood, y, self._example)
+        if len(y) != len(self):
+            raise ValueError(f"y has {len(y)} rows, but the prediction is for {len(self)}.")
+        return read_targets(self.likelihood, y, self.example_output)
 
     def log_prob(self, y: Any) -> Tensor:
-        """Return ln p(y | x) of each row, joint over its outputs, [N].
+        """Return ln p(y | x) of each row, joint over its outputs.
 
-        For `Targets` the noise includes each sigma, a limit is scored by its tail, and a value of weight 0 is left
-        out. Other weights do not scale the result, so use them in an average.
+        Parameters
+        ----------
+        y : tensor, array, data frame or Targets
+            A target for each of the N rows. For `Targets` the noise includes each sigma, a limit is scored by its tail,
+            and a value of weight 0 is left out. Other weights do not scale the result, so use them in an average.
+
+        Returns
+        -------
+        Tensor [N]
         """
-        y = self._read(y)
-        if needs_sigma(self._likelihood) and self._chunks[0].mixture().covariances is None:
-            check_has_noise(self._likelihood, y)  # sampled outputs alone have no density
-        return self._compute("log_prob_of", y=y)
+        return self.evaluate("log_prob_of", y=self.read_targets(y))
 
     def quantile(self, q: Any) -> Tensor:
-        """Return each target's quantile; for classes, that of each probability. Several levels add a first axis."""
+        """Return the value t with P(y <= t) = q for each target. For classes it is a quantile of each probability.
+
+        Parameters
+        ----------
+        q : float, or a sequence of Q floats
+            Between 0 and 1.
+
+        Returns
+        -------
+        Tensor
+            In the shape of `mean`, after a first axis of Q if there are several levels.
+        """
         if hasattr(q, "tolist"):
             q = q.tolist()
         if isinstance(q, Sequence) and not isinstance(q, str):
             return torch.stack([self.quantile(level) for level in q])
         check_level("q", q)
-        with seeded(0, self._example.device):
-            return self._in_network_shape(self._compute("quantile", float(q)))
+        with seeded(0, self.example_output.device):
+            return self._in_network_shape(self.evaluate("quantile", float(q)))
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
-        """Return the lower and upper ends of the central interval with this probability."""
+        """Return the central interval of each new target, between its quantiles (1 - level) / 2 and (1 + level) / 2.
+
+        Parameters
+        ----------
+        level : float
+            The probability inside the interval.
+
+        Returns
+        -------
+        lower, upper : Tensor
+            Each in the shape of `mean`.
+        """
         check_level("level", level)
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
 
     def sample(self, n: int, *, seed: int | None = None) -> Tensor:
-        """Draw targets [n, N, ...], each row on its own. Classes come as labels."""
+        """Draw new targets, noise included, each row on its own. For whole functions use `sample_outputs`.
+
+        Parameters
+        ----------
+        n : int
+            The number of draws for each row.
+        seed : int, optional
+            The same seed gives the same draws. None draws from torch's global generator.
+
+        Returns
+        -------
+        Tensor [n, N, ...]
+            Classes come as labels.
+        """
         check_count("n", n)
-        needed = 16 * n * self._rows * self._example.numel()
-        check_memory(needed, self._example.device, f"{n:,} samples of {self._rows:,} rows", "Draw fewer.")
-        with seeded(seed, self._example.device):
-            return self._compute("sample", n, copies=4 * n).transpose(0, 1)
+        needed = 16 * n * len(self) * self.example_output.numel()
+        check_memory(needed, self.example_output.device, f"{n:,} samples of {len(self):,} rows", "Draw fewer.")
+        with seeded(seed, self.example_output.device):
+            return self.evaluate("sample", n, copies=4 * n).transpose(0, 1)
 
     def entropy(self) -> Tensor:
-        """Return the entropy of each row's targets in nats, [N]. Several labels in a row add up."""
-        with seeded(0, self._example.device):
-            return self._compute("entropy")
+        """Return H[y | x] = -E[ln p(y | x)] of each row's targets in nats, [N]. Several labels in a row add up."""
+        with seeded(0, self.example_output.device):
+            return self.evaluate("entropy")
 
     def mutual_information(self) -> Tensor:
-        """Return what each row's targets would tell about the weights, in nats, [N]."""
-        with seeded(0, self._example.device):
-            return self._compute("mutual_information")
+        """Return H[y | x] - E_w[H[y | x, w]] in nats, [N]: what each row's targets would tell about the weights w."""
+        with seeded(0, self.example_output.device):
+            return self.evaluate("mutual_information")
 
     def __repr__(self) -> str:
-        shape = (self._rows, *self._in_network_shape(self._example).shape[1:])
-        return f"Predictive({type(self._likelihood).__name__} likelihood, outputs of shape {shape})"
+        shape = (len(self), *self._in_network_shape(self.example_output).shape[1:])
+        return f"Predictive({type(self.likelihood).__name__} likelihood, outputs of shape {shape})"
 
     def can_be_saved(self) -> bool:
         return False
@@ -239,8 +285,8 @@ class Predictive(Immutable, Stateful):
         # A pickle of a view would hold its whole block.
         mixtures = (_copied(chunk.mixture(), Tensor.clone) for chunk in self._chunks)
         batches = [(mixture.means, mixture.covariances, mixture.calibration, mixture.betas) for mixture in mixtures]
-        entries = {"batches": batches, "example": self._example, "progress": self._progress}
-        return super().to_state() | likelihood_state(self._likelihood) | entries
+        entries = {"batches": batches, "example": self.example_output, "progress": self._progress}
+        return super().to_state() | likelihood_state(self.likelihood) | entries
 
     @classmethod
     def from_state(cls, state: State, user_code: UserCode) -> Self:
@@ -251,11 +297,6 @@ class Predictive(Immutable, Stateful):
             mixture.betas = betas
             chunks.append(Chunk.of(mixture))
         return cls(likelihood, chunks, state["example"], state["progress"])
-
-
-def _missing(values: Tensor) -> float | int:
-    """Return what stands for a missing target: NaN, or -1 among class indices."""
-    return torch.nan if values.is_floating_point() else -1
 
 
 def _copied(mixture: OutputMixture, copy_tensor: Callable[[Tensor], Tensor]) -> OutputMixture:

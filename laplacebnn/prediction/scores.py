@@ -12,9 +12,9 @@ BINS = 15
 
 def labelled_probs(predictive: Predictive, y: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Return the probabilities [n, classes], the label [n] and the weight [n] of every target that counts."""
-    likelihood: Any = predictive._likelihood
+    likelihood: Any = predictive.likelihood
     probs = predictive.probs.detach().movedim(likelihood.class_dim or -1, -1)
-    return likelihood.weighted_class_table(probs, predictive._read(y))
+    return likelihood.weighted_class_table(probs, predictive.read_targets(y))
 
 
 def reliability(probs: Tensor, labels: Tensor, weights: Tensor, bins: int = BINS) -> tuple[Tensor, Tensor, Tensor]:
@@ -40,17 +40,17 @@ def coverage(predictive: Predictive, y: Any, level: float) -> tuple[Tensor, Tens
     A target's interval includes its sigma. For a limit, the result is the probability that the true value is inside.
     Leaving the limits out would keep only the values on one side of them.
     """
-    y = predictive._read(y)
+    y = predictive.read_targets(y)
     values = y.values
     limits = y.censored
     if y.sigma is not None:
-        covered = (predictive._compute("cdf", y=y) - 0.5).abs() <= level / 2
+        covered = (predictive.evaluate("cdf", y=y) - 0.5).abs() <= level / 2
     else:
         lower, upper = predictive.interval(level)
         covered = (lower <= values) & (values <= upper)
     shares = covered.double()
     if limits is not None:
-        below = predictive._compute("cdf", y=y).double()
+        below = predictive.evaluate("cdf", y=y).double()
         tail = below if y.right_censored is None else below.where(~y.right_censored, 1 - below)
         inside = (tail - (1 - level) / 2).clamp(0, level) / tail.clamp(min=torch.finfo(tail.dtype).tiny)
         shares = inside.where(limits, shares)

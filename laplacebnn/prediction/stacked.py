@@ -29,15 +29,20 @@ class StackedPredictive(Predictive):
     kind = "stacked_predictive"
 
     def __init__(self, parts: Sequence[Predictive], weights: Sequence[float], stops_at_zero: bool = False) -> None:
-        first = parts[0]
-        super().__init__(first._likelihood, first._chunks, first._example, first._progress)
+        super().__init__(parts[0].likelihood, (), parts[0].example_output, progress=False)
         self._parts = parts
         self._weights = weights
         self._stops_at_zero = stops_at_zero
 
+    def __len__(self) -> int:
+        return len(self._parts[0])
+
+    def mapped(self, function: Any, likelihood: Any) -> Predictive:
+        return StackedPredictive([part.mapped(function, likelihood) for part in self._parts], self._weights)
+
     @differentiable()
-    def _compute(self, method: str, *arguments: Any, y: Targets | None = None, copies: int = 1) -> Tensor:
-        results = [part._compute(method, *arguments, y=y, copies=copies) for part in self._parts]
+    def evaluate(self, method: str, *arguments: Any, y: Targets | None = None, copies: int = 1) -> Tensor:
+        results = [part.evaluate(method, *arguments, y=y, copies=copies) for part in self._parts]
         result = results[0] if len(results) == 1 else self._combine(method, results, *arguments)
         if not (self._stops_at_zero and method in ("quantile", "sample")):
             return result
@@ -55,7 +60,7 @@ class StackedPredictive(Predictive):
                 return self._average(results) + torch.stack([between, 0 * between], -1)
             case "entropy" | "mutual_information":
                 return self._average(results) + self._information_about_part()
-            case "quantile" if not self._likelihood.is_classification:
+            case "quantile" if not self.likelihood.is_classification:
                 return self._quantile(torch.stack(results), *arguments)
             case "sample":
                 return self._pick(results)
@@ -73,12 +78,12 @@ class StackedPredictive(Predictive):
         return self._average([(mean - self._average(means)).square() for mean in means])
 
     def _quantile(self, of_parts: Tensor, level: float) -> Tensor:
-        support = support_of(self._likelihood.distribution(self._example))
+        support = support_of(self.likelihood.distribution(self.example_output))
         is_discrete = support is not None and support.is_discrete
 
         def cdf(y: Tensor) -> Tensor:
             targets = Targets.unchecked(y.floor() if is_discrete else y)
-            return self._average([part._compute("cdf", y=targets) for part in self._parts])
+            return self._average([part.evaluate("cdf", y=targets) for part in self._parts])
 
         # The mixture's quantile lies between those of its parts.
         quantile = invert_cdf(cdf, level, of_parts.amin(0) - int(is_discrete), of_parts.amax(0), 36, is_discrete)
@@ -86,7 +91,7 @@ class StackedPredictive(Predictive):
 
     def _pick(self, samples: list[Tensor]) -> Tensor:
         """Return each of the samples [N, count, ...] from a part that is drawn for it."""
-        position = uniform(self._example, *samples[0].shape[:2])
+        position = uniform(self.example_output, *samples[0].shape[:2])
         position = position.view(*position.shape, *[1] * (samples[0].ndim - 2))
         result = samples[0]
         for index in range(1, len(samples)):
@@ -95,20 +100,20 @@ class StackedPredictive(Predictive):
 
     def _information_about_part(self) -> Tensor:
         """Return what a row's targets tell about which part they came from, [N]."""
-        if self._likelihood.is_classification:
+        if self.likelihood.is_classification:
             return (self._label_entropy(self.probs) - self._average([p.entropy() for p in self._parts])).clamp(min=0)
         excess = []
         for index, part in enumerate(self._parts):
-            draws = part._compute("sample", DRAWS, copies=4 * DRAWS).unbind(1)
+            draws = part.evaluate("sample", DRAWS, copies=4 * DRAWS).unbind(1)
             log_probs = [
-                torch.stack([other._compute("log_prob_of", y=Targets.unchecked(y)) for y in draws])
+                torch.stack([other.evaluate("log_prob_of", y=Targets.unchecked(y)) for y in draws])
                 for other in self._parts
             ]
             excess.append((log_probs[index] - self._log_average(log_probs)).nanmean(0))
         return self._average(excess).clamp(min=0)
 
     def _label_entropy(self, probs: Tensor) -> Tensor:
-        if has_separate_labels(self._likelihood):
+        if has_separate_labels(self.likelihood):
             probs = torch.cat([probs, 1 - probs], 1)
         return torch.special.entr(probs).sum(1)
 

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import laplacebnn as lb
-from laplacebnn.calibration.held_out import leave_one_out_mixture
 from laplacebnn.data.batch import Batch
 from tests import reference
 from tests.problems import AS_GIVEN, blobs, close, plane, randn, small_model, wave
@@ -29,7 +28,7 @@ def heavy_tailed(rows, seed):
 def test_leaving_out_equals_refitting_a_linear_model():
     x, y = plane(12)
     posterior = lb.fit(lb.Model(lb.mlp(3, (), 1), lb.Gaussian(5.0), lb.Prior(2.0)), (x, y), FIXED)
-    found = leave_one_out_mixture(posterior.quadratic, Batch(x, lb.Targets(y)))
+    found = posterior.linearised.held_out(Batch(x, lb.Targets(y)), posterior.linearised.route(x))
     for row in range(12):
         others = torch.arange(12) != row
         mean, covariance, _ = reference.linear_posterior(x[others], y[others], 2.0, 5.0)
@@ -45,7 +44,7 @@ def test_leaving_out_a_class_label_is_close_to_refitting():
     row = int(posterior.predictive(x).log_prob(y).argmin())
     others = torch.arange(45) != row
     expected = lb.fit(model, (x[others], y[others]), FIXED).predictive(x[row, None]).output_mean[0]
-    found = leave_one_out_mixture(posterior.quadratic, Batch(x, lb.Targets(y))).means[0, row]
+    found = posterior.linearised.held_out(Batch(x, lb.Targets(y)), posterior.linearised.route(x)).means[0, row]
     assert (found - expected).norm() < 0.2 * (posterior.predictive(x).output_mean[row] - expected).norm()
 
 
