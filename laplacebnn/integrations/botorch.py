@@ -95,6 +95,12 @@ class Surrogate(BoTorchModel):
         surrogate.parts = [_Part(posterior, GroupedOutputs(posterior.quadratic), 0.0, 1.0)]
         return surrogate
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle of release 7220559 has another name for the parts, and outputs made of its internal objects.
+        if old := state.pop("_parts", None):
+            state["parts"] = [part._replace(outputs=GroupedOutputs(part.posterior.quadratic)) for part in old]
+        super().__setstate__(state)
+
     @property
     def posteriors(self) -> list[LaplacePosterior]:
         return [part.posterior for part in self.parts]
