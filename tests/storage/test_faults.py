@@ -4,7 +4,6 @@ import errno
 import os
 import signal
 import sys
-import uuid
 from pathlib import Path
 
 import pytest
@@ -20,7 +19,7 @@ from tests.storage.results import RESULTS, answers
 
 FORMAT_1 = Path(__file__).parent / "format-1"
 HUGE = 10**12
-posix = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX's limits, pipes and locks")
+posix = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX's limits, pipes and signals")
 
 
 @pytest.fixture
@@ -60,31 +59,33 @@ def test_a_pipe_or_a_link_to_one_is_not_replaced(result, path):
 
 
 @posix
-def test_a_save_clears_away_a_killed_one_but_not_a_running_one(result, path):
+def test_a_killed_save_leaves_the_earlier_file_whole(result, path):
+    path.write_text("earlier")
     if (child := os.fork()) == 0:
         try:
-            with replacing(path):
+            with replacing(path) as temporary:
+                temporary.write_text("half")
                 os.kill(os.getpid(), signal.SIGKILL)
         finally:
             os._exit(1)
     os.waitpid(child, 0)
-    assert len(os.listdir(path.parent)) == 1
-    with replacing(path.with_name("other")) as running:
+    (left,) = path.parent.glob(".*.partial")
+    assert path.read_text() == "earlier"
+    lb.save(result, path)
+    assert answers(lb.load(path)) == answers(result) and set(path.parent.iterdir()) == {path, left}
+
+
+def test_of_two_saves_at_once_the_last_to_end_wins(result, path):
+    with replacing(path) as running:
         running.write_text("whole")
         lb.save(result, path)
-    assert sorted(os.listdir(path.parent)) == ["other", path.name]
-    assert path.with_name("other").read_text() == "whole"
+    assert path.read_text() == "whole" and os.listdir(path.parent) == [path.name]
 
 
-def test_partial_files_that_have_no_lock_go_once_they_are_old(result, path):
-    old, recent = (path.with_name(f".{uuid.uuid4().hex}.partial") for _ in range(2))
-    foreign = path.with_name(".download.partial")
-    for file in (old, recent, foreign):
-        file.touch()
-    for file in (old, foreign):
-        os.utime(file, (0, 0))
+def test_a_new_file_has_the_mode_of_any_other(result, path):
+    (plain := path.with_name("plain")).touch()
     lb.save(result, path)
-    assert set(path.parent.iterdir()) == {path, recent, foreign}
+    assert path.stat().st_mode == plain.stat().st_mode
 
 
 def test_a_pipeline_is_told_how_to_be_kept(path):
