@@ -81,26 +81,18 @@ def load(
     prior : optional
         The prior of likelihood-free VI, or a model's `Prior` if it names a distribution that is not torch's.
     """
-    user_code = {
-        "net": net,
-        "likelihood": likelihood,
-        "density": density,
-        "base": base,
-        "encoder": encoder,
-        "decoder": decoder,
-        "prior": prior,
-        "function": function,
-    }
-    for keyword in ("net", "encoder", "decoder"):
-        if not isinstance(user_code[keyword], nn.Module | None):
-            raise TypeError(f"{keyword}= must be a torch.nn.Module, not a {type(user_code[keyword]).__name__}.")
+    modules = {"net": net, "encoder": encoder, "decoder": decoder}
+    for keyword, module in modules.items():
+        if not isinstance(module, nn.Module | None):
+            raise TypeError(f"{keyword}= must be a torch.nn.Module, not a {type(module).__name__}.")
+    others = {"likelihood": likelihood, "density": density, "base": base, "prior": prior, "function": function}
     path = Path(path).expanduser()
-    device = _device_of(density, net, encoder, decoder)
+    device = _device_of(density, *modules.values())
     check_device(device)
     # Building a module draws weights, which must not move the user's generator.
     with differentiable(), seeded(0, device):
         try:
-            result = restore(read_state(path, device), user_code)
+            result = restore(read_state(path, device), modules | others)
             if path.stat().st_size <= LARGEST_TRIED_BYTES:
                 repr(result)  # The summary uses the entries that rebuilding only stores.
         except (KeyError, IndexError) as error:

@@ -11,8 +11,7 @@ from torch import Tensor
 
 #: Each tensor in a block starts at a multiple of this many elements, so that it is aligned as a new one would be.
 ALIGNMENT = 64
-#: A new block has this many times the bytes stored so far, up to the largest size.
-BLOCK_GROWTH = 8
+#: A new block has eight times the bytes stored so far, up to this size.
 LARGEST_BLOCK_BYTES = 64 * 2**20
 
 
@@ -51,7 +50,7 @@ class BlockStore:
         self._bytes += numel * tensor.element_size()
         free = self._free.get(key)
         if free is None or len(free) < numel:
-            block_bytes = min(BLOCK_GROWTH * self._bytes, LARGEST_BLOCK_BYTES)
+            block_bytes = min(8 * self._bytes, LARGEST_BLOCK_BYTES)
             free = tensor.new_empty(max(numel, block_bytes // tensor.element_size()))
         self._free[key] = free[numel + -numel % ALIGNMENT :]
         axes = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)

@@ -1,6 +1,7 @@
 """The checks that every fast path must pass before it is trusted.
 
 A fast path and its slow reference both run on a small example, and must give the same result up to rounding.
+A tolerance is a power of the dtype's epsilon, such that a little under half of the digits must match.
 The test vectors here are the same on every call, so a check is repeatable and never moves the user's generator.
 """
 
@@ -11,21 +12,15 @@ from torch import Tensor
 
 from laplacebnn.core.errors import ignore_warning
 
-# A tolerance is the dtype's machine epsilon to one of these powers, so a little under half of the digits must match.
-_VALUE_TOLERANCE_POWER = 0.4
-_GRADIENT_TOLERANCE_POWER = 0.45
-#: Values that are all smaller than this are compared as if they had this size.
-_SMALLEST_SCALE = 1e-3
-
 
 def differ(first: Tensor, second: Tensor) -> bool:
     """Return whether any entries of two tensors differ by more than rounding can explain.
 
     The tolerance is relative to the largest entry of `first`: about 2e-3 of it in float32, and 5e-7 in float64.
-    A NaN in either tensor counts as a difference.
+    The entry counts as at least 0.001. A NaN in either tensor is a difference.
     """
-    scale = max(float(first.abs().max()), _SMALLEST_SCALE)
-    tolerance = torch.finfo(first.dtype).eps ** _VALUE_TOLERANCE_POWER * scale
+    scale = max(float(first.abs().max()), 1e-3)
+    tolerance = torch.finfo(first.dtype).eps ** 0.4 * scale
     return not bool((first - second).abs().max() <= tolerance)
 
 
@@ -41,7 +36,7 @@ def agree(found: Tensor, expected: Tensor, overall: Tensor) -> bool:
         that should be zero still picks up rounding errors from the others.
     """
     eps = torch.finfo(expected.dtype).eps
-    tolerance = eps**_GRADIENT_TOLERANCE_POWER * expected.norm() + 10 * eps * overall
+    tolerance = eps**0.45 * expected.norm() + 10 * eps * overall
     return bool((found - expected).norm() <= tolerance)
 
 

@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from laplacebnn.core.settings import holding
+
 #: contextlib is among them since its decorators wrap the library's functions.
 _LIBRARY_FOLDERS = (
     str(Path(__file__).parent.parent) + os.sep,
@@ -60,11 +62,8 @@ def collect_warnings() -> Iterator[list[tuple[str, type[Warning]]]]:
     Unlike `warnings.catch_warnings`, it is safe on threads, and leaves other libraries' warnings alone.
     """
     collected: list[tuple[str, type[Warning]]] = []
-    token = _COLLECTED.set(collected)
-    try:
+    with holding(_COLLECTED, collected):
         yield collected
-    finally:
-        _COLLECTED.reset(token)
 
 
 @contextmanager
@@ -121,8 +120,6 @@ def positive_values(name: str, value: Any) -> float | tuple[float, ...]:
     if not isinstance(items, list):
         check_positive(name, items)
         return float(items)
-    if not items:
-        raise ValueError(f"{name} must be a positive, finite number, but it is {value!r}.")
-    for item in items:
+    for item in items or [value]:  # an empty sequence is refused as it stands
         check_positive(name, item)
     return tuple(map(float, items))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from laplacebnn.core.errors import TooLargeError
+from laplacebnn.core.errors import TooLargeError, check_count
 
 #: The number of elements in one batch, by device type. A CPU is fastest when a batch fits in its cache.
 BATCH_NUMEL = {"cpu": 2**22}
@@ -15,11 +15,6 @@ BATCH_NUMEL = {"cpu": 2**22}
 ACCELERATOR_BATCH_NUMEL = 2**27
 #: The number of elements in a temporary that is read several times, so that it stays in a CPU's nearest caches.
 CACHE_NUMEL = 2**18
-
-#: The default memory limit, as a fraction of a GPU's, host's or container's memory, and in bytes where that is unknown.
-GPU_MEMORY_FRACTION = 0.8
-HOST_MEMORY_FRACTION = 0.5
-FALLBACK_LIMIT_BYTES = 8e9
 
 
 def batch_rows(row_numel: float, device: torch.device) -> int:
@@ -44,15 +39,18 @@ def reuse_freed_memory() -> None:
 
 
 def memory_limit(device: torch.device) -> float:
-    """Return the bytes that one job may use: `LAPLACEBNN_MEMORY_GB`, or else a fraction of the device's memory."""
+    """Return the bytes that one job may use: `LAPLACEBNN_MEMORY_GB`, or else a share of the device's memory.
+
+    The share is 80% of a GPU, or half of the host or container. Where the size is unknown, the limit is 8 GB.
+    """
     if "LAPLACEBNN_MEMORY_GB" in os.environ:
         return float(os.environ["LAPLACEBNN_MEMORY_GB"]) * 1e9
     if device.type == "cuda":
-        return GPU_MEMORY_FRACTION * torch.cuda.get_device_properties(device).total_memory
+        return 0.8 * torch.cuda.get_device_properties(device).total_memory
     if os.name == "posix":
         physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        return HOST_MEMORY_FRACTION * min(physical, _cgroup_limit())
-    return FALLBACK_LIMIT_BYTES
+        return 0.5 * min(physical, _cgroup_limit())
+    return 8e9
 
 
 @cache
@@ -92,3 +90,9 @@ def check_memory(needed: float, device: torch.device, what: str, remedy: str) ->
             f"{what} needs about {needed / 1e9:,.1f} GB of memory, and the limit is {limit / 1e9:,.1f} GB "
             f"(LAPLACEBNN_MEMORY_GB sets it). {remedy}"
         )
+
+
+def check_draws(name: str, count: int, numel: int, device: torch.device) -> None:
+    """Check the option `name`, which counts draws of `numel` numbers each, and refuse more than memory holds."""
+    check_count(name, count)
+    check_memory(24 * count * numel, device, f"{name}={count:,}", f"Lower {name}.")

@@ -114,6 +114,10 @@ class Posterior(Immutable, Stateful):
     def predictive(self, x: Any, *, samples: int | None = None, seed: int = 0, progress: bool = True) -> Any:
         """Return the distribution of the targets at `x`."""
 
+    def gaussian_moments(self) -> tuple[Tensor, Tensor]:
+        """Return the mean [P] and the covariance [P, P] of a posterior that is `gaussian` over its model's points."""
+        return self._central_point, self.covariance()  # type: ignore[attr-defined]
+
     def _points_and_log_q(self, count: int) -> tuple[Tensor, Tensor | None]:
         """Return about `count` unconstrained points [S, P], and their log density [S] if there is one."""
         return self.model.unconstrain(self.sample(count))[0], None

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import check_count
-from laplacebnn.core.settings import SharedOverride
+from laplacebnn.core.settings import SharedOverride, holding
 from laplacebnn.core.torch_compat import DrawingOperators, may_draw, replace_default_generator
 
 T = TypeVar("T")
@@ -32,15 +32,6 @@ _BORROWING_LOCK = threading.RLock()
 
 
 @contextmanager
-def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-@contextmanager
 def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
     """Give the block new generators with this seed, on the CPU and on `device`. With no seed, do nothing.
 
@@ -52,7 +43,7 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
     check_count("seed", seed, minimum=0)
     devices = [CPU, torch.device("cuda", device.index or 0)] if device.type == "cuda" else [CPU]
     generators = {place: torch.Generator(place).manual_seed(int(seed)) for place in devices}
-    with _setting(_GENERATORS, _GENERATORS.get({}) | generators):
+    with holding(_GENERATORS, _GENERATORS.get({}) | generators):
         yield
 
 
@@ -76,14 +67,9 @@ def normal_like(like: Tensor) -> Tensor:
     return torch.empty_like(like).normal_(generator=generator_on(like.device))
 
 
-def uniform(like: Tensor, *shape: int) -> Tensor:
-    """Return uniform draws of this shape between 0 and 1, with the dtype and device of `like`."""
-    return like.new_empty(shape).uniform_(generator=generator_on(like.device))
-
-
-def uniform_like(like: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
-    """Return uniform draws between `low` and `high`, with the shape, dtype and device of `like`."""
-    return torch.empty_like(like).uniform_(low, high, generator=generator_on(like.device))
+def uniform(like: Tensor, *shape: int, low: float = 0.0, high: float = 1.0) -> Tensor:
+    """Return uniform draws of this shape between `low` and `high`, with the dtype and device of `like`."""
+    return like.new_empty(shape).uniform_(low, high, generator=generator_on(like.device))
 
 
 def integers(high: int, *shape: int, device: torch.device = CPU) -> Tensor:
@@ -114,9 +100,9 @@ def redirected(code: Any = None) -> Iterator[None]:
         for device in generators.keys() - {CPU}:
             # The GPU's fused dropout, attention and recurrent kernels accept no generator.
             stack.enter_context(_borrowed(torch.cuda.default_generators[device.index], generators[device]))
-            stack.enter_context(_setting(_GENERATORS, {CPU: generators[CPU]}))
+            stack.enter_context(holding(_GENERATORS, {CPU: generators[CPU]}))
         stack.enter_context(_STATE_FUNCTIONS)
-        stack.enter_context(_setting(_REDIRECTING, True))
+        stack.enter_context(holding(_REDIRECTING, True))
         stack.enter_context(DrawingOperators(_draw) if _has_torchscript(code) else _DrawingFunctions())
         yield
 

@@ -14,8 +14,6 @@ from laplacebnn.core.devices import full_precision
 
 #: A progress bar appears only after this long.
 PROGRESS_DELAY_SECONDS = 1.0
-#: A log keeps every drawing of a bar, so there it is drawn only this often.
-LOG_INTERVAL_SECONDS = 60.0
 
 
 def _can_redraw() -> bool:
@@ -29,8 +27,9 @@ def progress_bar(label: str, shown: bool, items: Iterable[Any] | None = None, **
     if shown and distributed.is_available() and distributed.is_initialized():
         shown = distributed.get_rank() == 0
     if shown and not _can_redraw():
+        # A log keeps every drawing of a bar, so there it is drawn once a minute.
         # With miniters=1 tqdm's monitor thread forces no drawing, and at position 0 it moves no cursor.
-        options |= {"mininterval": LOG_INTERVAL_SECONDS, "miniters": 1, "position": 0}
+        options |= {"mininterval": 60.0, "miniters": 1, "position": 0}
     return tqdm(items, desc=label, disable=not shown, delay=PROGRESS_DELAY_SECONDS, leave=False, **options)
 
 

@@ -4,10 +4,22 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 
 _THREAD_COUNT_LOCK = threading.Lock()
+
+
+@contextmanager
+def holding(variable: ContextVar, value: Any) -> Iterator[None]:
+    """Give a context variable this value inside the block, on this thread only."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 class SharedOverride:
@@ -18,7 +30,7 @@ class SharedOverride:
     Parameters
     ----------
     override : callable
-        Runs on every entry. It changes the settings that need it, and gives the `ExitStack` what undoes that.
+        Runs on every entry. It changes the settings that need it, and pushes their undoing onto the `ExitStack`.
     """
 
     def __init__(self, override: Callable[[ExitStack], None]) -> None:

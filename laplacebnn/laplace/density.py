@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,13 +12,12 @@ from laplacebnn.core.errors import ConvergenceWarning, warn
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import listed, outcome
 from laplacebnn.core.random import normal_like
-from laplacebnn.core.saving.serialize import State, UserCode, restore
-from laplacebnn.data.inputs import as_tensor
+from laplacebnn.core.saving.serialize import State, UserCode
 from laplacebnn.model.density import Density
 from laplacebnn.model.density_log_joint import DensityLogJoint
 from laplacebnn.optimize.solvers import lbfgs
 from laplacebnn.optimize.whitening import Whitening
-from laplacebnn.prediction.sampled import SampledPosterior, log_prob_of_values
+from laplacebnn.prediction.sampled import SampledPosterior
 
 #: The search for the mode takes at most this many rounds, each of at most this many L-BFGS steps.
 MAX_ROUNDS = 30
@@ -54,7 +53,7 @@ class DensityLaplace(SampledPosterior):
 
     def log_prob(self, weights: Any) -> Tensor:
         """Return the log density of the approximation at points of shape [..., dim]."""
-        return log_prob_of_values(self.model, self._log_q, as_tensor(weights, "weights").to(self._central_point))
+        return self._log_prob_with(self._whitening.log_prob, weights)
 
     def covariance(self) -> Tensor:
         """Return the covariance [dim, dim] of the unconstrained coordinates."""
@@ -73,10 +72,7 @@ class DensityLaplace(SampledPosterior):
         return self._whitening(noise), self._whitening.log_normal(noise)
 
     def _draw(self, count: int) -> Tensor:
-        return self._whitening(self._whitening.noise(count))
-
-    def _log_q(self, points: Tensor) -> Tensor:
-        return self._whitening.log_normal(self._whitening.inverse(points))
+        return self._whitening.sample(count)
 
     def _summary(self) -> tuple[str, dict[str, str]]:
         mode = f"{listed(self.mode)} ({outcome(self.converged)})"
@@ -86,12 +82,8 @@ class DensityLaplace(SampledPosterior):
         return super().to_state() | {"centre": self._whitening.loc, "root": self._whitening.scale}
 
     @classmethod
-    def from_state(cls, state: State, user_code: UserCode) -> Self:
-        model = restore(state["model"], user_code)
-        whitening = Whitening(state["centre"], state["root"])
-        posterior = cls(model, whitening, state["converged"], state["history"].tolist())
-        posterior.provenance.seconds = state["seconds"]
-        return posterior
+    def _parts_from_state(cls, model: Any, state: State, user_code: UserCode) -> dict[str, Any]:
+        return {"whitening": Whitening(state["centre"], state["root"])}
 
 
 class _LocalGaussian(NamedTuple):

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from laplacebnn.core.random import cpu_generator, uniform_like
+from laplacebnn.core.random import cpu_generator, uniform
 from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.optimize.whitening import Whitening
 
@@ -17,7 +18,6 @@ MAX_ENERGY_ERROR = 1000.0
 MAX_DENSE_MASS = 300
 #: Each stage of the warm-up: its share of the iterations, and whether the mass matrix is adapted at its end.
 WARMUP_STAGES = ((0.15, False), (0.1, True), (0.2, True), (0.4, True), (0.15, False))
-MIN_DRAWS_FOR_MASS = 10
 
 
 class DualAveraging:
@@ -61,11 +61,12 @@ class Transition(NamedTuple):
     n_steps: Tensor
 
 
+@dataclass
 class Chains:
     """Hamiltonian chains that move together, each with its own step size.
 
     The inverse mass matrix is R R', where R is the whitening's scale. Momenta are kept in whitened coordinates.
-    With a `path_length`, that is the longest path, and neither it nor the mass matrix is adapted.
+    A given `path_length` is the longest path, and then neither it nor the mass matrix is adapted.
 
     Attributes
     ----------
@@ -77,37 +78,32 @@ class Chains:
         The leapfrog steps taken so far.
     """
 
-    def __init__(
-        self,
-        log_joint: LogJoint,
-        whitening: Whitening,
-        points: Tensor,
-        max_leapfrog: int,
-        path_length: float | None = None,
-    ) -> None:
-        self.log_joint = log_joint
-        self.whitening = whitening
-        self.points = points
-        self.log_prob, self._gradient = log_joint.value_and_grad(points)
-        self.step_size = points.new_full((len(points), 1), 0.5 * points.shape[1] ** -0.25)
+    log_joint: LogJoint
+    whitening: Whitening
+    points: Tensor
+    max_leapfrog: int
+    path_length: float | None = None
+
+    def __post_init__(self) -> None:
+        count, size = self.points.shape
+        self.log_prob, self._gradient = self.log_joint.value_and_grad(self.points)
+        self.step_size = self.points.new_full((count, 1), 0.5 * size**-0.25)
         self.leapfrogs = 0
-        self._max_leapfrog = max_leapfrog
         # Path lengths are uniform up to half a period of the widest direction, which leaves no correlation along it.
-        self._max_path_length = path_length or math.pi
-        self._adapts_mass = path_length is None
+        self._max_path_length = self.path_length or math.pi
 
     def advance(self) -> Transition:
         """Make one transition."""
         momentum = self.whitening.noise(len(self.points))
         steps = self._draw_path_steps()
-        step_size = self.step_size * uniform_like(self.step_size, 0.8, 1.2)
+        step_size = self.step_size * uniform(self.step_size, *self.step_size.shape, low=0.8, high=1.2)
         initial_energy = _energy(momentum, self.log_prob)
         points, momentum, log_prob, gradient = self._leapfrog(momentum, step_size, steps)
         self.leapfrogs += steps
 
         energy_error = (_energy(momentum, log_prob) - initial_energy).nan_to_num(math.inf, math.inf, math.inf)
         probability = (-energy_error).clamp(max=0).exp()
-        accepted = uniform_like(probability) < probability
+        accepted = uniform(probability, len(probability)) < probability
         self.points = points.where(accepted[:, None], self.points)
         self.log_prob = log_prob.where(accepted, self.log_prob)
         self._gradient = gradient.where(accepted[:, None], self._gradient)
@@ -117,7 +113,7 @@ class Chains:
         return Transition(probability, diverged, self.log_prob, energy, step_size[:, 0], n_steps)
 
     def _draw_path_steps(self) -> int:
-        max_steps = min(self._max_leapfrog, self._max_path_length / float(self.step_size.median()) + 1)
+        max_steps = min(self.max_leapfrog, self._max_path_length / float(self.step_size.median()) + 1)
         return max(1, math.ceil(max_steps * float(torch.rand((), device="cpu", generator=cpu_generator()))))
 
     def _leapfrog(self, momentum: Tensor, step_size: Tensor, steps: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -146,7 +142,7 @@ class Chains:
                 draws.append(self.points)
                 callback()
             self.step_size = adaptation.final_step_size
-            if adapts_mass and self._adapts_mass and len(draws) >= MIN_DRAWS_FOR_MASS:
+            if adapts_mass and self.path_length is None and len(draws) >= 10:
                 self._adapt_mass(torch.stack(draws))
 
     def _adapt_mass(self, draws: Tensor) -> None:

@@ -1,6 +1,7 @@
 """Hamiltonian Monte Carlo, as a method for `fit`."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,16 +22,12 @@ from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.optimize.density_whitening import nearest_bulk
 from laplacebnn.optimize.starting import find_whitening
 from laplacebnn.optimize.whitening import Whitening
+from laplacebnn.prediction.sampled import resample
 
 FEWEST_CHAINS = 4
-WARMUP = 400
-#: The warm-up where this many chains share what they learn, or where a network's output layer is integrated out.
-SHORT_WARMUP = 160
-MANY_CHAINS = 16
-#: The longest path there, in standard deviations of the prior. The outputs decorrelate sooner than the weights.
+#: The longest path where the output layer is integrated out, in standard deviations of the prior. The outputs
+#: decorrelate sooner than the weights.
 COLLAPSED_PATH = 2.0
-#: More chains are given fewer draws each, but no fewer than this.
-LEAST_MAX_DRAWS = 1000
 #: A run has converged if it stays within these limits.
 MAX_R_HAT = 1.05
 MIN_ESS = 100
@@ -99,11 +96,13 @@ class HMC(Method):
         collapsed = CollapsedLogJoint.of(log_joint)
         count = self.chains or (FEWEST_CHAINS if self.samples or log_joint.nonlinear else log_joint.free_chains)
         goal = _NONLINEAR_GOAL if log_joint.nonlinear else _DEFAULT_GOAL
-        max_draws = self.samples or max(goal.max_draws * FEWEST_CHAINS // max(count, FEWEST_CHAINS), LEAST_MAX_DRAWS)
+        # More chains are given fewer draws each.
+        max_draws = self.samples or max(goal.max_draws * FEWEST_CHAINS // max(count, FEWEST_CHAINS), 1000)
         warmup = self.warmup
         if warmup is None:
-            warmup = SHORT_WARMUP if collapsed or count >= MANY_CHAINS else WARMUP
-        self._check_memory(log_joint.start, count, max(max_draws, warmup))
+            # Many chains share what they learn, and a collapsed network starts with its mass matrix.
+            warmup = 160 if collapsed or count >= 16 else 400
+        _check_memory(log_joint.start, count, max(max_draws, warmup))
         whitening = find_whitening(log_joint, dense=True)
         points = self._initial_points(log_joint, whitening, count)
         if collapsed is None:
@@ -130,15 +129,10 @@ class HMC(Method):
                     break
         converged = _check_convergence(health, statistics.diverging)
         history = statistics.lp.mean(0).tolist()
-        posterior = HMCPosterior(log_joint.model, draws, health, converged, history, statistics._asdict())
         if converged:
-            check_fit("HMC", log_joint, posterior._draw, whitening.loc, "Raise warmup, or use Laplace.")
-        return posterior
-
-    def _check_memory(self, point: Tensor, count: int, max_draws: int) -> None:
-        needed = 3 * count * max_draws * point.nbytes
-        what = f"{count} chains of {max_draws:,} draws of {len(point):,} weights"
-        check_memory(needed, point.device, what, "Lower samples, or restrict the model.")
+            draw = partial(resample, draws.flatten(0, 1))
+            check_fit("HMC", log_joint, draw, whitening.loc, "Raise warmup, or use Laplace.")
+        return HMCPosterior(log_joint.model, draws, health, converged, history, statistics._asdict())
 
     def _initial_points(self, log_joint: LogJoint, whitening: Whitening, count: int) -> Tensor:
         """Return a point for each chain, [chains, P]. They lie apart, so that R-hat can show a second mode."""
@@ -166,6 +160,11 @@ class HMC(Method):
         for chain in usable.tolist():
             means[chain] = nearest_bulk(log_joint, starts[chain])
         return means[torch.arange(count, device=means.device) % searches]
+
+
+def _check_memory(point: Tensor, count: int, max_draws: int) -> None:
+    what = f"{count} chains of {max_draws:,} draws of {len(point):,} weights"
+    check_memory(3 * count * max_draws * point.nbytes, point.device, what, "Lower samples, or restrict the model.")
 
 
 def _diagnose(log_joint: LogJoint, chains: Chains, draws: Tensor, statistics: Transition) -> ChainDiagnostics:

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from laplacebnn.core.posterior import outcome
-from laplacebnn.core.saving.serialize import State, UserCode, restore
+from laplacebnn.core.saving.serialize import State, UserCode
 from laplacebnn.mcmc.diagnostics import effective_size, r_hat
 from laplacebnn.prediction.sampled import EmpiricalPosterior
 
@@ -59,7 +59,7 @@ class HMCPosterior(EmpiricalPosterior):
         health: ChainDiagnostics,
         converged: bool,
         history: Sequence[float],
-        statistics: dict[str, Tensor] | None = None,
+        statistics: dict[str, Tensor] | None,
     ) -> None:
         super().__init__(model, draws.flatten(0, 1), converged, history)
         self.health = health
@@ -98,11 +98,6 @@ class HMCPosterior(EmpiricalPosterior):
         return super().to_state() | {"draws": draws, "health": self.health._asdict(), "statistics": self._statistics}
 
     @classmethod
-    def from_state(cls, state: State, user_code: UserCode) -> Self:
-        model = restore(state["model"], user_code)
+    def _parts_from_state(cls, model: Any, state: State, user_code: UserCode) -> dict[str, Any]:
         health = ChainDiagnostics(**state["health"])
-        posterior = cls(
-            model, state["draws"], health, state["converged"], state["history"].tolist(), state.get("statistics")
-        )
-        posterior.provenance.seconds = state["seconds"]
-        return posterior
+        return {"draws": state["draws"], "health": health, "statistics": state.get("statistics")}

@@ -83,3 +83,11 @@ class Whitening(nn.Module):
     def log_normal(self, u: Tensor) -> Tensor:
         """Return the log density [S] of N(loc, scale scale') at the points whose whitened coordinates are u."""
         return -0.5 * u.square().sum(-1) - (self.log_det + u.shape[-1] * math.log(2 * math.pi) / 2)
+
+    def sample(self, count: int) -> Tensor:
+        """Draw points [count, P] from N(loc, scale scale')."""
+        return self(self.noise(count))
+
+    def log_prob(self, points: Tensor) -> Tensor:
+        """Return the log density [S] of N(loc, scale scale') at points [S, P]."""
+        return self.log_normal(self.inverse(points))

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,8 +14,8 @@ from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import listed
 from laplacebnn.core.random import integers, permutation, redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.core.saving.serialize import State
-from laplacebnn.data.inputs import Inputs
+from laplacebnn.core.saving.serialize import State, UserCode, restore
+from laplacebnn.data.inputs import Inputs, as_tensor
 from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.general.mixture import OutputMixture, mixture_of
 from laplacebnn.model.base import BaseModel
@@ -28,9 +28,7 @@ from laplacebnn.prediction.input_batches import InputBatches
 from laplacebnn.prediction.parameters import PosteriorWithParameters
 from laplacebnn.prediction.predictive import Predictive, predict_in_batches
 
-#: A default prediction takes this many draws, or fewer if they would hold more than `PREDICTIVE_NUMEL` numbers.
-PREDICTIVE_DRAWS = 1000
-MIN_PREDICTIVE_DRAWS = 20
+#: The most numbers that the draws of a default prediction may hold.
 PREDICTIVE_NUMEL = 2**26
 
 
@@ -55,19 +53,6 @@ def training_log_joint(model: Any, problem: Problem | None, data: Any) -> LogJoi
             "one-shot iterator. Pass them all as data=."
         )
     return make_log_joint(model, problem if data is None else data)
-
-
-@full_precision()
-def log_prob_of_values(model: BaseModel, log_q: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
-    """Return the log density [...] at values [..., dim] on the model's own scale, given `log_q` over its points."""
-    if values.shape[-1] != model.dim:
-        raise ValueError(f"The points must have shape (..., {model.dim}), not {tuple(values.shape)}.")
-    rows = values.reshape(-1, model.dim)
-    if model.is_unconstrained:
-        return log_q(rows).reshape(values.shape[:-1])
-    points, inside = model.unconstrain(rows)
-    _, log_det = model.constrain(points)
-    return (log_q(points) - log_det).where(inside, -torch.inf).reshape(values.shape[:-1])
 
 
 class SampledPosterior(PosteriorWithParameters):
@@ -109,9 +94,23 @@ class SampledPosterior(PosteriorWithParameters):
         with seeded(seed, device), redirected_if_foreign(self):
             return self._values(draw(n))
 
+    @full_precision()
+    def _log_prob_with(self, log_q: Callable[[Tensor], Tensor], weights: Any) -> Tensor:
+        """Return the log density [...] at weights [..., dim] on the model's own scale, given `log_q` over points."""
+        model = self.model
+        values = as_tensor(weights, "weights").to(self._central_point)
+        if values.shape[-1] != model.dim:
+            raise ValueError(f"The points must have shape (..., {model.dim}), not {tuple(values.shape)}.")
+        rows = values.reshape(-1, model.dim)
+        if model.is_unconstrained:
+            return log_q(rows).reshape(values.shape[:-1])
+        points, inside = model.unconstrain(rows)
+        _, log_det = model.constrain(points)
+        return (log_q(points) - log_det).where(inside, -torch.inf).reshape(values.shape[:-1])
+
     def _default_samples(self) -> int:
         affordable = PREDICTIVE_NUMEL // len(self._central_point)
-        return max(MIN_PREDICTIVE_DRAWS, min(PREDICTIVE_DRAWS, affordable))
+        return max(20, min(1000, affordable))
 
     def _details(self) -> list[str]:
         lines = super()._details()
@@ -125,6 +124,24 @@ class SampledPosterior(PosteriorWithParameters):
         history = torch.tensor(self.history, dtype=torch.float64, device="cpu")
         return super().to_state() | {"converged": self.converged, "history": history}
 
+    @classmethod
+    def from_state(cls, state: State, user_code: UserCode) -> Self:
+        model = restore(state["model"], user_code)
+        parts = cls._parts_from_state(model, state, user_code)
+        posterior = cls(model, converged=state["converged"], history=state["history"].tolist(), **parts)
+        posterior.provenance.seconds = state["seconds"]
+        return posterior
+
+    @classmethod
+    def _parts_from_state(cls, model: Any, state: State, user_code: UserCode) -> dict[str, Any]:
+        """Return the constructor's arguments by name, apart from `model`, `converged` and `history`."""
+        return {}
+
+
+def resample(points: Tensor, count: int) -> Tensor:
+    """Draw `count` of the points [S, P], with replacement."""
+    return points[integers(len(points), count, device=points.device)]
+
 
 class EmpiricalPosterior(SampledPosterior):
     """Equally weighted points, which `sample` draws with replacement."""
@@ -136,7 +153,7 @@ class EmpiricalPosterior(SampledPosterior):
         self._points = points
 
     def _draw(self, count: int) -> Tensor:
-        return self._points[integers(len(self._points), count, device=self._points.device)]
+        return resample(self._points, count)
 
     def _points_and_log_q(self, count: int) -> tuple[Tensor, None]:
         return self._points, None
@@ -166,7 +183,7 @@ def sampled_predictive(
 ) -> Predictive:
     """Return the mixture over `samples` weight vectors from `draw(samples, seed=seed)`, run through the network.
 
-    `check(model, network, weights, inputs)` is called on the first batch, and may warn about those weights.
+    `check(model, network, weights, inputs)` is called on the first batch, and may warn about the weights.
     """
     check_count("samples", samples)
     calibration = Calibration(dof=model.noise_dof)

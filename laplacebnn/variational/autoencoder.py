@@ -6,6 +6,7 @@ In shapes, B counts rows, S counts samples of z, and `size` is the number of val
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from functools import reduce
 from typing import Any
 
 import torch
@@ -16,16 +17,16 @@ from laplacebnn.core.random import normal, redirected
 from laplacebnn.likelihoods.bernoulli import Bernoulli
 from laplacebnn.likelihoods.gaussian import Gaussian
 from laplacebnn.networks.mlp import mlp
+from laplacebnn.networks.network import copy_module
 from laplacebnn.variational.family import log_softplus
-from laplacebnn.variational.flows import FlowFamily
+from laplacebnn.variational.flows import FlowFamily, Planar, Radial
 
+POSTERIORS = {"diagonal": None, "planar": Planar(), "radial": Radial()}
 #: The floor on the learned noise, in standard deviations of the data. Without it, a constant column has no optimum.
 MIN_NOISE = 1e-3
 #: Multiplies the raw noise. Adam moves a parameter by about its learning rate per step, which is too slow for a scale
 #: that spans orders of magnitude.
 RAW_NOISE_GAIN = 4
-#: The number of rows on which a user's module is tried.
-EXAMPLE_ROWS = 3
 #: A query decodes about this many batches of samples at once.
 BATCHES_PER_QUERY = 8
 
@@ -53,14 +54,10 @@ class Autoencoder(nn.Module):
 
     Parameters
     ----------
+    options : VAE
+        Its encoder and decoder are copied.
     shape : tuple of int
         The shape of one row.
-    latent, likelihood, hidden
-        As in `VAE`.
-    encoder, decoder : torch.nn.Module or None
-        They are trained in place, so pass copies. None builds a default network.
-    flow : FlowFamily or None
-        The flow that follows the diagonal Gaussian in q.
     like : Tensor
         Gives the dtype and device.
 
@@ -70,6 +67,8 @@ class Autoencoder(nn.Module):
         The mean and the standard deviation of the training rows.
     binary : bool
         Whether the likelihood is Bernoulli.
+    flow : FlowFamily or None
+        The flow that follows the diagonal Gaussian in q.
     head : torch.nn.Linear
         Maps the encoder's features to the parameters of q.
     """
@@ -77,25 +76,21 @@ class Autoencoder(nn.Module):
     centre: Tensor
     spread: Tensor
 
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        latent: int,
-        encoder: nn.Module | None,
-        decoder: nn.Module | None,
-        likelihood: str | Bernoulli | Gaussian,
-        flow: FlowFamily | None,
-        hidden: tuple[int, ...],
-        like: Tensor,
-    ) -> None:
+    def __init__(self, options: Any, shape: tuple[int, ...], like: Tensor) -> None:
         super().__init__()
+        # The user's modules are copied together, so that tied weights stay tied.
+        copies: Any = copy_module(nn.ModuleList([options.encoder, options.decoder]))
+        encoder, decoder = copies.to(like.device)
+        likelihood = options.likelihood
         self.shape = shape
-        self.latent = latent
-        self.flow = flow
+        self.latent = options.latent
+        self.flow: FlowFamily | None = POSTERIORS.get(options.posterior, options.posterior)
         self.binary = likelihood == "bernoulli" or isinstance(likelihood, Bernoulli)
         self.default_encoder = encoder is None
         self.default_decoder = decoder is None
         size = math.prod(shape)
+        default_width = min(max(size, 64), 256)
+        hidden = (default_width, default_width) if options.hidden is None else options.hidden
         self.register_buffer("centre", like.new_zeros(size))
         self.register_buffer("spread", like.new_ones(size))
 
@@ -104,9 +99,9 @@ class Autoencoder(nn.Module):
             encoder = mlp(size, hidden, 1, activation="silu", dtype=like.dtype)[:-1]
             n_features = hidden[-1] if hidden else size
         else:
-            n_features = _example_output("encoder", encoder, like.new_zeros(EXAMPLE_ROWS, *shape))[0].numel()
+            n_features = _example_output("encoder", encoder, like.new_zeros(3, *shape))[0].numel()
         if decoder is None:
-            decoder = mlp(latent, hidden[::-1], size, activation="silu", dtype=like.dtype)
+            decoder = mlp(self.latent, hidden[::-1], size, activation="silu", dtype=like.dtype)
         else:
             self._check_decoder(decoder, like)
         self.encoder = encoder
@@ -126,7 +121,7 @@ class Autoencoder(nn.Module):
 
     def _check_decoder(self, decoder: nn.Module, like: Tensor) -> None:
         size = math.prod(self.shape)
-        found = _example_output("decoder", decoder, like.new_zeros(EXAMPLE_ROWS, self.latent)).shape[1:]
+        found = _example_output("decoder", decoder, like.new_zeros(3, self.latent)).shape[1:]
         if found != self.shape and (len(found) > 1 or found.numel() != size):
             raise ValueError(
                 f"The decoder returns rows of shape {tuple(found)}, but they must have the shape of x's, {self.shape}, "
@@ -262,14 +257,10 @@ class Autoencoder(nn.Module):
 
     def elbo(self, x: Tensor, samples: int, batch_size: int) -> Tensor:
         """Estimate each row's ELBO [B], as the mean log importance weight. x has at most `batch_size` rows."""
-        total = x.new_zeros(len(x))
-        for log_weights in self._log_weights(x, samples, batch_size):
-            total = total + log_weights.sum(0)
-        return total / samples
+        chunk_sums = (log_weights.sum(0) for log_weights in self._log_weights(x, samples, batch_size))
+        return reduce(torch.add, chunk_sums) / samples
 
     def log_prob(self, x: Tensor, samples: int, batch_size: int) -> Tensor:
         """Estimate each row's ln p(x) [B], as the log mean importance weight. x has at most `batch_size` rows."""
-        total = x.new_full((len(x),), -math.inf)
-        for log_weights in self._log_weights(x, samples, batch_size):
-            total = total.logaddexp(log_weights.logsumexp(0))
-        return total - math.log(samples)
+        chunk_sums = (log_weights.logsumexp(0) for log_weights in self._log_weights(x, samples, batch_size))
+        return reduce(torch.logaddexp, chunk_sums) - math.log(samples)

@@ -1,4 +1,4 @@
-"""Mean-field factors whose parameters are themselves random, and the bound that makes that tractable.
+"""Mean-field factors whose parameters are themselves random, and the bound that makes them tractable.
 
 The parameters are a function of a component k and of noise xi ~ N(0, I). With a learned reverse model r, the ELBO is
 at least E[ln p(z) - ln q(z | k, xi) - ln q(k, xi) + ln r(k, xi | z)] (Ranganath et al. 2016).
@@ -68,9 +68,8 @@ class AuxiliaryApproximation(Approximation):
     """
 
     def __init__(self, whitening: Whitening, ranges: list[Range], components: int, latent: int) -> None:
-        super().__init__()
+        super().__init__(whitening, len(ranges))
         like = whitening.loc
-        self.whitening = whitening
         self.factors = Factors(ranges)
         self.n_parameters = len(like) + self.factors.n_parameters
         self.latent = min(latent, self.n_parameters)
@@ -80,7 +79,7 @@ class AuxiliaryApproximation(Approximation):
         self.offsets = nn.Parameter(torch.cat([half, -half])[:components] * spread)
         self.rho = nn.Parameter(like.new_zeros(components, len(like)))
         self.logits = nn.Parameter(like.new_zeros(components))
-        self.reverse = Reverse(len(like) + len(ranges), components, self.latent, like)
+        self.reverse = Reverse(self.size, components, self.latent, like)
 
     @abstractmethod
     def perturbation(self, component: Tensor, xi: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -91,9 +90,8 @@ class AuxiliaryApproximation(Approximation):
         self.offsets[:, len(self.whitening.loc) :] += self.factors.initial_parameters(values)
 
     def draw(self, count: int, paired: bool = False) -> Draw:
-        component = self.logits.softmax(0).multinomial(
-            count, replacement=True, generator=generator_on(self.logits.device)
-        )
+        weights = self.logits.softmax(0)
+        component = weights.multinomial(count, replacement=True, generator=generator_on(weights.device))
         points, log_q, correction = self.draw_from(component, reparameterised=True)
         return Draw(points, log_q - correction)
 

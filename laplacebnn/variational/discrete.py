@@ -9,8 +9,6 @@ from laplacebnn.core.random import generator_on
 from laplacebnn.priors.support import Range
 
 MAX_CATEGORIES = 10_000
-#: A larger rate would overflow `torch.poisson`.
-MAX_LOG_RATE = 30
 
 
 class Factors:
@@ -60,7 +58,7 @@ class Factors:
         # The Gumbel-max trick.
         generator = generator_on(log_probs.device)
         categories = (log_probs - torch.empty_like(log_probs).exponential_(generator=generator).log()).argmax(-1)
-        counts = torch.poisson(log_rates.clamp(max=MAX_LOG_RATE).exp(), generator=generator)
+        counts = torch.poisson(log_rates.clamp(max=30).exp(), generator=generator)  # a larger rate would overflow
         above_lowest = torch.cat([categories, counts], -1)[..., self._positions]
         return above_lowest + above_lowest.new_tensor(self._lows)
 

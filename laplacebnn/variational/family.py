@@ -40,11 +40,19 @@ class Draw(NamedTuple):
 class Approximation(nn.Module, ABC):
     """A distribution q from a family, with its trainable parameters. These are in the units of `whitening`."""
 
-    whitening: Whitening
+    def __init__(self, whitening: Whitening, n_discrete: int = 0) -> None:
+        super().__init__()
+        self.whitening = whitening
+        self.size = len(whitening.loc) + n_discrete
 
     @abstractmethod
     def draw(self, count: int, paired: bool = False) -> Draw:
         """Draw reparameterised points. With `paired` they are antithetic, where the family can do that."""
+
+    def sample(self, count: int, paired: bool = False) -> Tensor:
+        """Draw points [count, P] alone, in chunks that bound the memory of `draw`."""
+        chunk = max(2, min(8192, 2**22 // self.size))
+        return torch.cat([self.draw(min(chunk, count - done), paired).points for done in range(0, count, chunk)])
 
     def log_probs(self, points: Tensor) -> Tensor:
         """Return ln q of each coordinate, [S, P], if they are independent, or else of each point, [S, 1]."""
@@ -79,7 +87,7 @@ class Family(ABC):
         """Return about how many parameters an approximation over `size` coordinates has."""
 
     def least_numel(self, size: int) -> int:
-        """Return a lower bound on those parameters, to which a file's tensors are held before `build` is called."""
+        """Return a lower bound on the number of parameters. A file's tensors are held to it before `build` runs."""
         return 0
 
     @abstractmethod

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +19,6 @@ from laplacebnn.variational.family import Approximation, Draw, Family, scale_of
 
 #: The floor under a layer's positive parameters, so that its determinant never rounds to 0.
 FLOOR = 1e-6
-#: The steps that invert a planar layer.
-BISECTION_STEPS = 36
-NEWTON_STEPS = 2
 
 
 def _positive(raw: Tensor) -> Tensor:
@@ -119,10 +117,10 @@ def _solve_planar(image: Tensor, w_dot_u: Tensor) -> Tensor:
     with torch.no_grad():
         a = image.clone()
         step = w_dot_u.abs()
-        for _ in range(BISECTION_STEPS):
+        for _ in range(36):
             step = step / 2
             a -= step * (a + w_dot_u * a.tanh() - image).sign()
-    for _ in range(NEWTON_STEPS):
+    for _ in range(2):
         a = a - (a + w_dot_u * a.tanh() - image) / (1 + w_dot_u * (1 - a.tanh().square()))
     return a
 
@@ -198,27 +196,15 @@ class Flow(nn.Module):
         return self.family.inverse(self.raw, centred / scale)
 
 
-class Base(ABC):
-    """A distribution over points, for a flow to start from."""
-
-    @abstractmethod
-    def sample(self, count: int) -> Tensor:
-        """Draw points [count, P]."""
-
-    @abstractmethod
-    def log_prob(self, points: Tensor) -> Tensor:
-        """Return the log density [S] at points [S, P]."""
-
-
 class FlowApproximation(Approximation):
     """A flow in whitened coordinates, applied to a standard normal or to the draws of `base`.
 
     The flow's last shift and scale do the work of a learned diagonal base, and need no step size of their own.
+    A `base` has `sample(count)`, which gives points [count, P], and `log_prob(points)`, which gives [S].
     """
 
-    def __init__(self, whitening: Whitening, flow: Flow, base: Base | None = None) -> None:
-        super().__init__()
-        self.whitening = whitening
+    def __init__(self, whitening: Whitening, flow: Flow, base: Any = None) -> None:
+        super().__init__(whitening)
         self.flow = flow
         self.base = base
 

@@ -19,8 +19,7 @@ class GaussianApproximation(Approximation):
     """A Gaussian q. `shift_and_rho` [2, P] holds the mean and the rho of each scale, in whitened units."""
 
     def __init__(self, whitening: Whitening) -> None:
-        super().__init__()
-        self.whitening = whitening
+        super().__init__(whitening)
         self.shift_and_rho = nn.Parameter(whitening.loc.new_zeros(2, len(whitening.loc)))
 
     def _shift_and_scale(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -43,23 +42,25 @@ class GaussianApproximation(Approximation):
     def variances(self) -> Tensor:
         """Return the marginal variances [P]."""
 
-    @abstractmethod
+    def _mix(self, noise: Tensor) -> tuple[Tensor, Tensor | float]:
+        """Give standard normal noise [S, P] the family's correlations. Return it, and its variances [P]."""
+        return noise, 1.0
+
     def draw_with_moments(self, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return antithetic points [count, P], the mean [P], the variances [P] and ln det(covariance) / 2.
 
         The whitening must be diagonal.
         """
+        shift, scale, log_scale = self._shift_and_scale()
+        mean = self.whitening(shift)
+        row_scale = scale * self.whitening.scale
+        noise, noise_variances = self._mix(self.whitening.noise(count, paired=True))
+        points = torch.addcmul(mean, row_scale, noise)
+        return points, mean, row_scale.square() * noise_variances, log_scale.sum() + self.whitening.log_det
 
 
 class DiagonalGaussian(GaussianApproximation):
     """A Gaussian with independent coordinates."""
-
-    def draw_with_moments(self, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        shift, scale, log_scale = self._shift_and_scale()
-        mean = self.whitening(shift)
-        std = scale * self.whitening.scale
-        points = torch.addcmul(mean, std, self.whitening.noise(count, paired=True))
-        return points, mean, std.square(), log_scale.sum() + self.whitening.log_det
 
     def draw(self, count: int, paired: bool = False) -> Draw:
         shift, scale, log_scale = self._shift_and_scale()
@@ -96,17 +97,11 @@ class FullGaussian(GaussianApproximation):
 
     def __init__(self, whitening: Whitening) -> None:
         super().__init__(whitening)
-        size = len(whitening.loc)
-        self.lower = nn.Parameter(whitening.loc.new_zeros(size, size))
+        self.lower = nn.Parameter(whitening.loc.new_zeros(self.size, self.size))
 
-    def draw_with_moments(self, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        shift, scale, log_scale = self._shift_and_scale()
+    def _mix(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         lower = self.lower.tril(-1)
-        mean = self.whitening(shift)
-        row_scale = scale * self.whitening.scale
-        points = torch.addcmul(mean, row_scale, _correlate(self.whitening.noise(count, paired=True), lower))
-        variances = row_scale.square() * (1 + torch.linalg.vecdot(lower, lower) / len(lower))
-        return points, mean, variances, log_scale.sum() + self.whitening.log_det
+        return _correlate(noise, lower), 1 + torch.linalg.vecdot(lower, lower) / len(lower)
 
     def draw(self, count: int, paired: bool = False) -> Draw:
         """Draw points whose ln q has a gradient only through the points themselves (Roeder et al. 2017).
@@ -145,8 +140,7 @@ class MixedFactors(Approximation):
     """Independent Gaussian and discrete coordinates. It is trained by the score-function estimator."""
 
     def __init__(self, whitening: Whitening, ranges: list[Range]) -> None:
-        super().__init__()
-        self.whitening = whitening
+        super().__init__(whitening, len(ranges))
         self.gaussian = DiagonalGaussian(whitening)
         self.factors = Factors(ranges)
         self.logits = nn.Parameter(whitening.loc.new_zeros(self.factors.n_parameters))

@@ -15,9 +15,6 @@ from laplacebnn.variational.auxiliary import HIDDEN_UNITS, AuxiliaryApproximatio
 from laplacebnn.variational.family import Approximation, Family
 from laplacebnn.variational.flows import FlowFamily, Planar, Radial
 
-#: Added to the diagonal of the kernel matrix, so that it has a Cholesky factor.
-JITTER = 1e-6
-
 
 def _output_scale(n_parameters: int) -> float:
     """Return the factor on a prior's output that keeps its norm bounded, however many parameters there are."""
@@ -64,7 +61,8 @@ class ProcessPrior(AuxiliaryApproximation):
 
     def perturbation(self, component: Tensor, xi: Tensor) -> tuple[Tensor, Tensor]:
         gram = self._kernel(self.inputs)
-        cholesky = torch.linalg.cholesky_ex(gram + JITTER * torch.ones_like(gram[0]).diag()).L
+        # A jitter on the diagonal ensures a Cholesky factor.
+        cholesky = torch.linalg.cholesky_ex(gram + 1e-6 * torch.ones_like(gram[0]).diag()).L
         weights = torch.linalg.solve_triangular(cholesky.T, self._kernel(xi), upper=True, left=False)
         unexplained = (1 - weights.square().sum(1, keepdim=True)).clamp(min=1e-12)
         amplitude = self.log_amplitude.exp()

@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import check_count, check_positive, warn
+from laplacebnn.core.memory import check_draws
 from laplacebnn.core.posterior import Immutable, listed, outcome, summary
 from laplacebnn.core.random import seeded
 from laplacebnn.core.runtime import differentiable
@@ -27,10 +28,6 @@ from laplacebnn.variational.simulation import (
     read_rows,
     same_shape,
 )
-from laplacebnn.variational.training import check_draws
-
-#: The quasi-random draws from which the mean and the standard deviation of theta are computed.
-MOMENT_DRAWS = 2**14
 
 
 class FittedState(nn.Module):
@@ -44,12 +41,8 @@ class FittedState(nn.Module):
 
     def __init__(self, size: int, x_shape: Sequence[int], z_shape: Sequence[int] | None, steps: int) -> None:
         super().__init__()
-        self.sizes: dict[str, Any] = {
-            "size": size,
-            "x_shape": list(x_shape),
-            "steps": steps,
-            "z_shape": None if z_shape is None else list(z_shape),
-        }
+        saved_z_shape = None if z_shape is None else list(z_shape)
+        self.sizes: dict[str, Any] = {"size": size, "x_shape": list(x_shape), "steps": steps, "z_shape": saved_z_shape}
         self.q = unit_whitening(size, dense=True)
         with seeded(0, CPU):
             self.local = None if z_shape is None else LocalSampler(size, math.prod(x_shape), math.prod(z_shape))
@@ -97,7 +90,7 @@ class LikelihoodFreePosterior(Immutable, Stateful):
         self.converged = bool(state.converged)
         self.simulations, self.failed_simulations = state.counts.tolist()
         with seeded(0, CPU):
-            theta = self._theta(quasi_random_normal(self._support.size, MOMENT_DRAWS))
+            theta = self._theta(quasi_random_normal(self._support.size, 2**14))
         self._std, self._mean = torch.std_mean(theta, 0, correction=0)
 
     def _theta(self, noise: Tensor) -> Tensor:
@@ -131,8 +124,7 @@ class LikelihoodFreePosterior(Immutable, Stateful):
             raise ValueError("theta holds NaN.")
         points, inside = self._support.unconstrain(values)
         _, log_det = self._support.constrain(points)
-        q = self._state.q
-        return (q.log_normal(q.inverse(points)) - log_det).where(inside, -math.inf)
+        return (self._state.q.log_prob(points) - log_det).where(inside, -math.inf)
 
     @torch.no_grad()
     def sample_local(self, x: Any, n: int, *, seed: int | None = None) -> Tensor:
@@ -150,7 +142,7 @@ class LikelihoodFreePosterior(Immutable, Stateful):
         n_rows = len(rows)
         rows = rows.reshape(n_rows, -1)
         with seeded(seed, CPU):
-            points = state.q(state.q.noise(n))
+            points = state.q.sample(n)
             # Each index stands for one pair of a draw and a row.
             chunks = torch.arange(n * n_rows).split(CHUNK_ROWS)
             z = torch.cat([state.local(points[index // n_rows], rows[index % n_rows]) for index in chunks])
@@ -235,20 +227,12 @@ class LikelihoodFree:
         prior = UnconstrainedPrior(self.prior, numpy_state.installed)
         check_draws("samples", self.samples, prior.support.size + x[0].numel(), CPU)
         simulator = Simulator(self.simulator, prior.support, tuple(x.shape[1:]), self.numpy, numpy_state.installed)
-        rounds = Rounds(
-            prior,
-            simulator,
-            x.reshape(len(x), -1),
-            samples=self.samples,
-            steps=self.steps,
-            learning_rate=self.learning_rate,
-            progress=progress,
-        )
+        flat_rows = x.reshape(len(x), -1)
+        rounds = Rounds(prior, simulator, flat_rows, self.samples, self.steps, self.learning_rate, progress)
         q, objective, converged = rounds.fit_global()
         state = FittedState(prior.support.size, simulator.x_shape, simulator.z_shape, len(rounds.history))
         if state.local is not None:
-            local_converged = rounds.fit_local(state.local, q)
-            converged = converged and local_converged
+            converged &= rounds.fit_local(state.local, q)
         if simulator.failed:
             warn(
                 f"{simulator.failed:,} of {simulator.total:,} simulations gave NaN or infinity and were left out, so "

@@ -36,12 +36,6 @@ FAMILIES: dict[str, Any] = {
 }
 #: The copies of q's parameters in memory: themselves, their gradient, Adam's two moments, and the forward pass's.
 WORKING_COPIES = 8
-#: The draws on which beta is re-estimated during training, and at the end. With minibatches there are fewer.
-BETA_DRAWS = 16
-FINAL_BETA_DRAWS = 256
-#: The most draws behind `final_elbo`, and the most numbers that they may hold.
-ELBO_DRAWS = 4000
-ELBO_NUMEL = 2**26
 UNDERFITTING_REMEDY = "Use Laplace, SVGD or HMC, or give VI fewer weights: a smaller network, or its last layer."
 
 
@@ -109,10 +103,10 @@ class VI(Method):
         elbo = _final_elbo(q, log_joint)
         if untrained is not None:
             elbo = _undo_training_unless_better(q, log_joint, untrained, elbo)
-        posterior = VariationalPosterior(log_joint.model, self.family, q, q.mean(), run, elbo)
+        posterior = VariationalPosterior(log_joint.model, self.family, q, q.mean(), elbo, run.converged, run.history)
         posterior.provenance.problem = log_joint.problem
         if run.converged:
-            check_fit("VI", log_joint, posterior._draw, q.whitening.loc, UNDERFITTING_REMEDY)
+            check_fit("VI", log_joint, q.sample, q.whitening.loc, UNDERFITTING_REMEDY)
         return posterior
 
     def _check(self, model: BaseModel) -> None:
@@ -169,11 +163,11 @@ class VI(Method):
 
         def each_window(step: int) -> None:
             if self.learn_beta and (step // WINDOW) % windows_per_beta == 0:
-                _fit_beta(q, log_joint, BETA_DRAWS)
+                _fit_beta(q, log_joint, draws=16)
 
         run = train("VI", [(q.parameters(), 1.0)], objective, schedule, progress, each_window)
         if self.learn_beta:
-            _fit_beta(q, log_joint, FINAL_BETA_DRAWS)
+            _fit_beta(q, log_joint, draws=256)
         return run
 
     def _choose_estimator(self, q: Approximation, log_joint: LogJoint) -> tuple[Callable[..., Tensor], int]:
@@ -198,22 +192,17 @@ class VI(Method):
 
     def _schedule(self, log_joint: LogJoint) -> Schedule:
         rate = self.family.learning_rate
-        annealing_steps = 0
-        min_steps = 300
-        min_cooling = 1000
-        tolerance_per_weight = 0.001
         # A given base is already in the right place, so it is not annealed.
-        if log_joint.can_anneal and self.base is None:
-            min_steps = self.family.min_steps
-            annealing_steps = self.family.annealing_steps
-            if self.steps:
-                annealing_steps = min(annealing_steps, self.steps // 4)
-            if annealing_steps:
-                min_cooling = 2000
+        anneals = log_joint.can_anneal and self.base is None
+        min_steps = self.family.min_steps if anneals else 300
+        annealing_steps = self.family.annealing_steps if anneals else 0
+        if self.steps:
+            annealing_steps = min(annealing_steps, self.steps // 4)
+        min_cooling = 2000 if annealing_steps or log_joint.nonlinear else 1000
+        tolerance_per_weight = 0.001
         if log_joint.nonlinear:
             rate *= 3
             min_steps = max(min_steps, 2000)
-            min_cooling = 2000
             # A network's bound creeps up long after its predictions have settled, as idle units return to the prior.
             tolerance_per_weight = 0.02
         return Schedule(
@@ -234,8 +223,8 @@ def _fit_beta(q: Approximation, log_joint: LogJoint, draws: int) -> None:
 
 
 def _final_elbo(q: Approximation, log_joint: LogJoint) -> float:
-    """Estimate the ELBO over all rows. The seed is fixed, so that two estimates can be compared."""
-    count = min(ELBO_DRAWS, int(ELBO_DRAWS / log_joint.n_batches), ELBO_NUMEL // len(log_joint.start))
+    """Estimate the ELBO over all rows, at a bounded cost. The seed is fixed, so that two estimates can be compared."""
+    count = min(4000, int(4000 / log_joint.n_batches), 2**26 // len(log_joint.start))
     return log_joint.elbo(q.draw, max(16, count), seed=0)
 
 

@@ -1,9 +1,8 @@
 """The result of variational inference."""
 
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from laplacebnn.core.memory import check_memory
@@ -17,21 +16,15 @@ from laplacebnn.core.saving.serialize import (
     restore,
     user_object,
 )
-from laplacebnn.data.inputs import as_tensor
 from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.prediction.parameters import DRAWN_NUMEL, DRAWS
-from laplacebnn.prediction.sampled import SampledPosterior, log_prob_of_values, training_log_joint
+from laplacebnn.prediction.sampled import SampledPosterior, training_log_joint
 from laplacebnn.variational.auxiliary import AuxiliaryApproximation
 from laplacebnn.variational.family import Approximation, Family
 from laplacebnn.variational.flows import Flow, FlowApproximation
 from laplacebnn.variational.gaussian import GaussianApproximation
 from laplacebnn.variational.refining import GivenBase
 from laplacebnn.variational.saved_names import from_saved_names, to_saved_names
-from laplacebnn.variational.training import Run
-
-#: The most points that q draws at once, and the most numbers that they may hold.
-CHUNK_DRAWS = 8192
-CHUNK_NUMEL = 2**22
 
 
 class VariationalPosterior(SampledPosterior):
@@ -49,10 +42,12 @@ class VariationalPosterior(SampledPosterior):
 
     kind = "vi"
 
-    def __init__(self, model: Any, family: Family, q: Approximation, mean: Tensor, run: Run, final_elbo: float) -> None:
-        super().__init__(model, mean, run.converged, run.history)
+    def __init__(
+        self, model: Any, family: Family, q: Approximation, mean: Tensor, elbo: float, converged: bool, history: Any
+    ) -> None:
+        super().__init__(model, mean, converged, history)
         self.family = family
-        self.final_elbo = final_elbo
+        self.final_elbo = elbo
         self._q = q.requires_grad_(False)
 
     def elbo(self, *, samples: int = 1000, seed: int | None = 0, data: Any = None) -> float:
@@ -61,8 +56,7 @@ class VariationalPosterior(SampledPosterior):
 
     def log_prob(self, weights: Any) -> Tensor:
         """Return ln q at points of shape [..., P]. A flow finds it by a numerical inverse."""
-        values = as_tensor(weights, "weights").to(self._central_point)
-        return log_prob_of_values(self.model, lambda points: self._q.log_probs(points).sum(1), values)
+        return self._log_prob_with(lambda points: self._q.log_probs(points).sum(1), weights)
 
     @property
     def gaussian(self) -> bool:  # type: ignore[override]
@@ -106,16 +100,15 @@ class VariationalPosterior(SampledPosterior):
             raise ValueError(f"This posterior is not a Gaussian, so it has no exact {wanted}. Estimate it by sample().")
         return self._q
 
-    def _draw(self, count: int, paired: bool = False) -> Tensor:
-        chunk = max(2, min(CHUNK_DRAWS, CHUNK_NUMEL // len(self._central_point)))
-        return torch.cat([self._q.draw(min(chunk, count - done), paired).points for done in range(0, count, chunk)])
+    def _draw(self, count: int) -> Tensor:
+        return self._q.sample(count)
 
     def _points_and_log_q(self, count: int) -> tuple[Tensor, Tensor | None]:
         points, log_q = self._q.draw(count)
         return points, None if isinstance(self._q, AuxiliaryApproximation) else log_q
 
     def _low_variance_sample(self, n: int, *, seed: int | None) -> Tensor:
-        return self._sample_with(partial(self._draw, paired=True), n, seed)
+        return self._sample_with(partial(self._q.sample, paired=True), n, seed)
 
     def _summary(self) -> tuple[str, dict[str, str]]:
         lines = {"family": repr(self.family), "training": f"{len(self.history):,} steps, {outcome(self.converged)}"}
@@ -136,8 +129,7 @@ class VariationalPosterior(SampledPosterior):
         return state
 
     @classmethod
-    def from_state(cls, state: State, user_code: UserCode) -> Self:
-        model = restore(state["model"], user_code)
+    def _parts_from_state(cls, model: Any, state: State, user_code: UserCode) -> dict[str, Any]:
         tensors = from_saved_names(state["state"])
         whitening = Whitening(tensors["whitening.loc"], tensors["whitening.scale"])
         check_claimed_size(state["family"].least_numel(len(whitening.loc)), tensors)
@@ -145,10 +137,7 @@ class VariationalPosterior(SampledPosterior):
         load_weights(q, tensors, "net" if model.has_predictive else "density")
         if "base" in state:
             q.base = GivenBase(_base_from_state(state, user_code), model, state["centre"])
-        run = Run(tuple(state["history"].tolist()), state["converged"])
-        posterior = cls(model, state["family"], q, state["centre"], run, state["elbo"])
-        posterior.provenance.seconds = state["seconds"]
-        return posterior
+        return {"family": state["family"], "q": q, "mean": state["centre"], "elbo": state["elbo"]}
 
 
 def _base_to_state(base: Any) -> State:

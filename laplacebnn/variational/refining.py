@@ -11,15 +11,10 @@ from laplacebnn.model.base import BaseModel
 from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.optimize.model_whitening import MAX_DENSE_WEIGHTS
 from laplacebnn.optimize.whitening import Whitening
-from laplacebnn.variational.flows import Base, Flow, FlowApproximation, FlowFamily
-
-#: The base's mean and standard deviations come from this many draws, or fewer if they would hold too many numbers.
-MOMENT_DRAWS = 1000
-MIN_MOMENT_DRAWS = 16
-MOMENT_NUMEL = 2**24
+from laplacebnn.variational.flows import Flow, FlowApproximation, FlowFamily
 
 
-class GivenBase(Base):
+class GivenBase:
     """Turns `given`, which has `sample` and `log_prob` on the model's own scale, into a distribution over points."""
 
     def __init__(self, given: Any, model: BaseModel, like: Tensor) -> None:
@@ -53,13 +48,10 @@ def flow_on(given: Any, family: FlowFamily, log_joint: LogJoint) -> FlowApproxim
         raise ValueError(
             f"The base gives 2 samples of shape {shape}, but the model needs (2, {model.dim}). Fit it on this model."
         )
-    if _is_gaussian_over_points(given, model) and len(like) <= MAX_DENSE_WEIGHTS:
+    is_gaussian = isinstance(given, Posterior) and given.gaussian and model.has_same_points(given.model)
+    if is_gaussian and len(like) <= MAX_DENSE_WEIGHTS:
         # Whitened by its own covariance, the base is a standard normal, and the flow can shrink one axis at a time.
-        whitening = Whitening.from_covariance(given._central_point.to(like), given.covariance().double())
-        return FlowApproximation(whitening, Flow(family, like))
-    points = base.sample(max(MIN_MOMENT_DRAWS, min(MOMENT_DRAWS, MOMENT_NUMEL // len(like))))
+        mean, covariance = given.gaussian_moments()
+        return FlowApproximation(Whitening.from_covariance(mean.to(like), covariance.double()), Flow(family, like))
+    points = base.sample(max(16, min(1000, 2**24 // len(like))))  # fewer where the points are long
     return FlowApproximation(Whitening(points.mean(0), points.std(0)), Flow(family, like), base)
-
-
-def _is_gaussian_over_points(given: Any, model: BaseModel) -> bool:
-    return isinstance(given, Posterior) and given.gaussian and model.has_same_points(given.model)

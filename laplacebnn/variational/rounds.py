@@ -6,7 +6,8 @@ proposal's whitened coordinates.
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -39,15 +40,9 @@ PILOT_ROWS = 1024
 _Correction = Callable[[Tensor, Tensor], Tensor]
 
 
-class _FixedLength(Schedule):
-    """The schedule of a run whose objective need not level off."""
-
-    def level(self, means: Sequence[float]) -> bool:
-        return True
-
-
-def _no_correction(u: Tensor, coefficients: Tensor) -> Tensor:
-    return 0 * u[:, 0]
+def _fixed_length(rate: float, steps: int) -> Schedule:
+    """Return the schedule of a run whose objective need not level off."""
+    return Schedule(rate=rate, steps=max(100, steps), is_done=lambda: True)
 
 
 def _widened(q: Whitening) -> Whitening:
@@ -55,8 +50,9 @@ def _widened(q: Whitening) -> Whitening:
     return Whitening(q.loc, 1.5 * q.scale)
 
 
+@dataclass
 class Rounds:
-    """One likelihood-free fit to the flat rows x [N, columns]. The keywords are those of `LikelihoodFree`.
+    """One likelihood-free fit to the flat rows x [N, columns]. `LikelihoodFree` describes the options.
 
     Attributes
     ----------
@@ -64,38 +60,29 @@ class Rounds:
         The ratio's objective at each step of every round so far.
     """
 
-    def __init__(
-        self,
-        prior: UnconstrainedPrior,
-        simulator: Simulator,
-        x: Tensor,
-        *,
-        samples: int,
-        steps: int,
-        learning_rate: float,
-        progress: bool,
-    ) -> None:
-        self._prior = prior
-        self._simulate = simulator
-        self._x = x
-        self._samples = samples
-        self._steps = steps
-        self._learning_rate = learning_rate
-        self._progress = progress
-        self._size = prior.support.size
-        self._prior_gaussian = prior.rough_gaussian()
+    prior: UnconstrainedPrior
+    simulate: Simulator
+    x: Tensor
+    samples: int
+    steps: int
+    learning_rate: float
+    progress: bool
+
+    def __post_init__(self) -> None:
+        self._size = self.prior.support.size
+        self._prior_gaussian = self.prior.rough_gaussian()
         self._proposal = self._prior_gaussian
-        self._ratio = Ratio(self._size, x.shape[1])
+        self._ratio = Ratio(self._size, self.x.shape[1])
         self._noise = quasi_random_normal(self._size, 256)
         self.history: list[float] = []
 
     def fit_global(self) -> tuple[Whitening, float, bool]:
         """Return q(theta), the value of its objective, and whether the rounds converged."""
         self._find_posterior()
-        rows = len(self._x)
+        rows = len(self.x)
         for _ in range(MAX_FULL_ROUNDS):
-            converged = self._train_ratio(Schedule(rate=self._learning_rate, steps=self._steps))
-            rough_q, _ = self._fit_q(rows, _no_correction)
+            converged = self._train_ratio(Schedule(rate=self.learning_rate, steps=self.steps))
+            rough_q, _ = self._fit_q(rows, correction=lambda u, _: 0 * u[:, 0])
             q, objective = self._fit_q(rows, self._score_correction(rough_q))
             if self._move_proposal(q, rows) < FULL_ROUND_TOLERANCE:
                 break
@@ -110,23 +97,23 @@ class Rounds:
         return q, objective, converged
 
     def fit_local(self, local: LocalSampler, q: Whitening) -> bool:
-        """Train the sampler of the local variables on thetas around q, and return whether that converged."""
+        """Train the sampler of the local variables on thetas around q, and return whether the training converged."""
         proposal = _widened(q)
         ratio = local.new_ratio()
-        local.fit_regression(self._simulate(proposal, CHUNK_ROWS))
+        local.fit_regression(self.simulate(proposal, CHUNK_ROWS))
 
         def objective(step: int) -> Tensor:
-            return local.objective(ratio, self._simulate(proposal, self._samples // 2))
+            return local.objective(ratio, self.simulate(proposal, self.samples // 2))
 
-        schedule = _FixedLength(rate=self._learning_rate, steps=max(100, self._steps // 2))
+        schedule = _fixed_length(self.learning_rate, self.steps // 2)
         groups = [(ratio.parameters(), 1.0), (local.parameters(), 0.3)]
-        return train("Local posterior", groups, objective, schedule, self._progress).converged
+        return train("Local posterior", groups, objective, schedule, self.progress).converged
 
     def _find_posterior(self) -> None:
         """Move the proposal from the prior to the posterior, by short rounds on tempered data."""
-        stages = sorted({min(rows, len(self._x)) for rows in TEMPERED_ROWS})
+        stages = sorted({min(rows, len(self.x)) for rows in TEMPERED_ROWS})
         for _ in range(MAX_SHORT_ROUNDS):
-            self._train_ratio(_FixedLength(rate=2 * self._learning_rate, steps=max(100, self._steps // 8)))
+            self._train_ratio(_fixed_length(2 * self.learning_rate, self.steps // 8))
             q, _objective = self._fit_q(stages[0], self._normaliser_correction())
             if self._move_proposal(q, stages[0]) < SHORT_ROUND_TOLERANCE:
                 stages.pop(0)
@@ -134,19 +121,19 @@ class Rounds:
                 break
 
     def _train_ratio(self, schedule: Schedule) -> bool:
-        """Train r on simulations from the proposal, and return whether that converged."""
-        self._ratio.x_whitening = robust_whitening(self._simulate(self._proposal, PILOT_ROWS).x)
+        """Train r on simulations from the proposal, and return whether the training converged."""
+        self._ratio.x_whitening = robust_whitening(self.simulate(self._proposal, PILOT_ROWS).x)
 
         def objective(step: int) -> Tensor:
-            batch = self._simulate(self._proposal, self._samples)
+            batch = self.simulate(self._proposal, self.samples)
             return self._ratio.objective(batch.x, self._proposal.inverse(batch.points))
 
-        run = train("Likelihood-free VI", [(self._ratio.parameters(), 1.0)], objective, schedule, self._progress)
+        run = train("Likelihood-free VI", [(self._ratio.parameters(), 1.0)], objective, schedule, self.progress)
         self.history += run.history
         return run.converged
 
     def _fit_q(self, rows: int, correction: _Correction) -> tuple[Whitening, float]:
-        """Return the q that maximises E[ln p(theta) - ln q(theta) + sum_n r(x_n, theta)], and that maximum.
+        """Return the q that maximises E[ln p(theta) - ln q(theta) + sum_n r(x_n, theta)], and the maximum.
 
         The expectation is over fixed draws. `correction` is subtracted from r, and the data count as `rows` rows.
         """
@@ -155,7 +142,7 @@ class Rounds:
         log_joint = self._estimated_log_joint(rows, correction, radius)
 
         def unpack(parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            """Return the mean and the Cholesky factor of q(u), and that factor's log diagonal up to a constant."""
+            """Return the mean and the Cholesky factor of q(u), and the factor's log diagonal up to a constant."""
             mean, log_diagonal, lower = parameters.split([size, size, size**2])
             unit_lower = lower.view(size, size).tril(-1) + torch.eye(size)
             return mean / math.sqrt(rows), log_diagonal.exp()[:, None] * unit_lower / math.sqrt(rows), log_diagonal
@@ -174,7 +161,7 @@ class Rounds:
         def converged(gradient: Tensor, _: Tensor) -> bool:
             return bool(gradient.abs().max() < 1e-3)
 
-        start = torch.cat([self._x.new_zeros(size), self._x.new_full((size,), -1.0), self._x.new_zeros(size**2)])
+        start = torch.cat([self.x.new_zeros(size), self.x.new_full((size,), -1.0), self.x.new_zeros(size**2)])
         parameters, loss, _ = lbfgs(loss_and_grad, start, lambda gradient: gradient / 10, 60 + 10 * size, converged)
         mean, cholesky, _ = unpack(parameters)
         entropy_constant = float(self._proposal.log_det) + size * math.log(2 * math.pi * math.e / rows) / 2
@@ -184,14 +171,14 @@ class Rounds:
     def _estimated_log_joint(self, rows: int, correction: _Correction, radius: float) -> Callable[[Tensor], Tensor]:
         """Return the function of u [S, size] that gives ln p(theta) plus `rows` times the data's mean corrected r."""
         ratio = copy.deepcopy(self._ratio).double().requires_grad_(False)
-        statistics = torch.stack([ratio.statistics(chunk).sum(0) for chunk in self._x.split(CHUNK_ROWS)]).sum(0)
+        statistics = torch.stack([ratio.statistics(chunk).sum(0) for chunk in self.x.split(CHUNK_ROWS)]).sum(0)
 
         def log_joint(u: Tensor) -> Tensor:
             # Beyond the radius r would be an extrapolation, so it keeps the value that it has at the radius.
             clipped = u * (radius / u.norm(dim=1, keepdim=True).clamp(min=radius))
             coefficients = ratio.coefficients(clipped)
-            mean_ratio = coefficients @ statistics / len(self._x) - correction(clipped, coefficients)
-            return rows * mean_ratio + self._prior.log_prob(self._proposal(u))
+            mean_ratio = coefficients @ statistics / len(self.x) - correction(clipped, coefficients)
+            return rows * mean_ratio + self.prior.log_prob(self._proposal(u))
 
         return log_joint
 
@@ -200,7 +187,7 @@ class Rounds:
 
         Without it, q seeks thetas at which r is too high for every x.
         """
-        statistics = self._ratio.statistics(self._simulate(self._proposal, PILOT_ROWS).x).detach()
+        statistics = self._ratio.statistics(self.simulate(self._proposal, PILOT_ROWS).x).detach()
 
         def correction(u: Tensor, coefficients: Tensor) -> Tensor:
             logits = coefficients.float() @ statistics.T
@@ -220,8 +207,8 @@ class Rounds:
         region = _widened(q)
         gram = q.loc.new_zeros(self._size + 1, self._size + 1)
         cross = q.loc.new_zeros(self._size + 1, self._size)
-        for _ in range(min(250, 2 + 200 * len(self._x) // CHUNK_ROWS)):
-            batch = self._simulate(region, CHUNK_ROWS)
+        for _ in range(min(250, 2 + 200 * len(self.x) // CHUNK_ROWS)):
+            batch = self.simulate(region, CHUNK_ROWS)
             offsets = region.inverse(batch.points).requires_grad_()
             coefficients = self._ratio.coefficients(self._proposal.inverse(region(offsets)))
             summed_ratio = (self._ratio.statistics(batch.x).detach() * coefficients).sum()
@@ -258,9 +245,9 @@ class Rounds:
 
     def _check_coverage(self, q: Whitening) -> None:
         """Warn if many rows of the data lie outside the range of the simulations from q."""
-        low, high = self._simulate(q, CHUNK_ROWS).x.aminmax(dim=0)
-        outside = ((self._x < low) | (self._x > high)).sum(0)
-        if outside.max() > 1 + 0.02 * len(self._x):
+        low, high = self.simulate(q, CHUNK_ROWS).x.aminmax(dim=0)
+        outside = ((self.x < low) | (self.x > high)).sum(0)
+        if outside.max() > 1 + 0.02 * len(self.x):
             warn(
                 f"{int(outside.max()):,} rows of x lie outside all that the fitted simulator produces, in column "
                 f"{int(outside.argmax())}. The ratio is a guess there. Check the simulator, the prior and x's units."

@@ -5,12 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 #: The parts of a `state_dict` key that have another name in a saved state.
-_SAVED_NAMES = {
-    "whitening": "frame",
-    "loc": "centre",
-    "scale": "root",
-    "shift_and_rho": "moves",
-}
+_SAVED_NAMES = {"whitening": "frame", "loc": "centre", "scale": "root", "shift_and_rho": "moves"}
 _MODULE_NAMES = {saved: name for name, saved in _SAVED_NAMES.items()}
 
 

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,10 +19,6 @@ from laplacebnn.priors.support import Support
 
 #: The fit gives up when fewer than one in this many simulations succeeds.
 MAX_ATTEMPTS = 20
-#: The draws from which the prior's location and covariance are estimated.
-PRIOR_DRAWS = 4096
-#: The interquartile range of a standard normal.
-NORMAL_IQR = 1.349
 
 _NUMPY_LOCK = threading.RLock()
 #: Returns the context in which the user's code runs, such as `NumpyState.installed`.
@@ -47,7 +44,8 @@ def robust_whitening(rows: Tensor) -> Whitening:
     """
     ordered = rows.sort(0).values
     low, median, high = (ordered[quarter * len(rows) // 4] for quarter in (1, 2, 3))
-    scale = ((high - low) / NORMAL_IQR).where(high > low, (rows - median).abs().mean(0))
+    # The quartiles of a standard normal are 1.349 apart.
+    scale = ((high - low) / 1.349).where(high > low, (rows - median).abs().mean(0))
     return Whitening(median, scale.where(scale > 0, 1.0))
 
 
@@ -120,7 +118,7 @@ class UnconstrainedPrior:
 
     def rough_gaussian(self) -> Whitening:
         """Return a Gaussian over the points that is about as wide as the prior."""
-        values = self._sample(PRIOR_DRAWS).reshape(PRIOR_DRAWS, -1).double()
+        values = self._sample(4096).reshape(-1, self.support.dim).double()
         points, inside = self.support.unconstrain(values)
         marginals = robust_whitening(points[inside])
         covariance = torch.atleast_2d(marginals.inverse(points[inside]).clamp(-5, 5).T.cov())
@@ -135,6 +133,7 @@ class Simulations(NamedTuple):
     z: Tensor
 
 
+@dataclass
 class Simulator:
     """Calls the user's function, checks what it returns, and drops the rows that are not finite.
 
@@ -143,25 +142,17 @@ class Simulator:
     x_shape, z_shape : tuple of int
         The shapes of one row. `z_shape` is None before the first call, and where there are no local variables.
     total, failed : int
-        The rows simulated so far, and those among them that were dropped.
+        The rows simulated so far, and how many of them were dropped.
     """
 
-    def __init__(
-        self,
-        function: Callable[[Any], Any],
-        support: Support,
-        x_shape: tuple[int, ...],
-        numpy: bool,
-        context: Context = nullcontext,
-    ) -> None:
-        self._context = context
-        self._function = function
-        self._support = support
-        self._numpy = numpy
-        self.x_shape = x_shape
-        self.z_shape: tuple[int, ...] | None = None
-        self.total = 0
-        self.failed = 0
+    function: Callable[[Any], Any]
+    support: Support
+    x_shape: tuple[int, ...]
+    numpy: bool
+    context: Context
+    z_shape: tuple[int, ...] | None = None
+    total: int = 0
+    failed: int = 0
 
     @torch.no_grad()
     def __call__(self, proposal: Whitening, count: int) -> Simulations:
@@ -169,7 +160,7 @@ class Simulator:
         batches: list[Simulations] = []
         succeeded = 0
         for _ in range(MAX_ATTEMPTS):
-            batches.append(self._run(proposal(proposal.noise(count))))
+            batches.append(self._run(proposal.sample(count)))
             succeeded += len(batches[-1].x)
             if succeeded >= count:
                 return Simulations(*(torch.cat(parts)[:count] for parts in zip(*batches)))
@@ -180,10 +171,10 @@ class Simulator:
         )
 
     def _run(self, points: Tensor) -> Simulations:
-        theta, _ = self._support.constrain(points)
+        theta, _ = self.support.constrain(points)
         theta = theta.clone()  # a simulator may write to its argument
-        with self._context(), redirected(self._function):
-            output = self._function(theta.numpy() if self._numpy else theta)
+        with self.context(), redirected(self.function):
+            output = self.function(theta.numpy() if self.numpy else theta)
         x, z = self._read_output(output, len(points))
         finite = x.isfinite().all(1) & z.isfinite().all(1)
         self.total += len(finite)

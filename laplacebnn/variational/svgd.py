@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Self
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,17 +11,14 @@ from torch import Tensor
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Method, outcome
-from laplacebnn.core.saving.serialize import State, UserCode, loadable_option, restore
+from laplacebnn.core.saving.serialize import State, UserCode, loadable_option
 from laplacebnn.diagnostics.underfitting import check_fit
 from laplacebnn.model.joints import make_log_joint
 from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.optimize.starting import find_whitening
 from laplacebnn.optimize.whitening import Whitening
-from laplacebnn.prediction.sampled import EmpiricalPosterior
+from laplacebnn.prediction.sampled import EmpiricalPosterior, resample
 from laplacebnn.variational.training import Schedule, check_options, cooling_steps, train
-
-#: With fewer particles than this for each dimension, the summary says that they understate the variance.
-PARTICLES_PER_DIMENSION = 30
 
 
 def stein_direction(points: Tensor, gradients: Tensor) -> Tensor:
@@ -55,7 +53,7 @@ class SVGDPosterior(EmpiricalPosterior):
     def _summary(self) -> tuple[str, dict[str, str]]:
         count, size = self._points.shape
         particles = f"{count:,} in {size:,} dimensions"
-        if count < PARTICLES_PER_DIMENSION * size:
+        if count < 30 * size:
             particles += ", so few that they understate the variance"
         return "SVGD", {"particles": particles, "training": f"{len(self.history):,} steps, {outcome(self.converged)}"}
 
@@ -63,11 +61,8 @@ class SVGDPosterior(EmpiricalPosterior):
         return super().to_state() | {"points": self._points}
 
     @classmethod
-    def from_state(cls, state: State, user_code: UserCode) -> Self:
-        model = restore(state["model"], user_code)
-        posterior = cls(model, state["points"], state["converged"], state["history"].tolist())
-        posterior.provenance.seconds = state["seconds"]
-        return posterior
+    def _parts_from_state(cls, model: Any, state: State, user_code: UserCode) -> dict[str, Any]:
+        return {"points": state["points"]}
 
 
 @loadable_option
@@ -111,10 +106,12 @@ class SVGD(Method):
             return log_p.mean()
 
         run = train("SVGD", [([u], 1.0)], objective, self._schedule(log_joint), progress)
-        posterior = SVGDPosterior(log_joint.model, whitening(u), run.converged, run.history)
+        points = whitening(u)
+        posterior = SVGDPosterior(log_joint.model, points, run.converged, run.history)
         posterior.provenance.problem = log_joint.problem
         if run.converged:
-            check_fit("SVGD", log_joint, posterior._draw, whitening.loc, "Lower learning_rate, or use Laplace or HMC.")
+            remedy = "Lower learning_rate, or use Laplace or HMC."
+            check_fit("SVGD", log_joint, partial(resample, points), whitening.loc, remedy)
         return posterior
 
     def _check_memory(self, log_joint: LogJoint) -> None:

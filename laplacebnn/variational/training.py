@@ -11,16 +11,11 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.errors import ConvergenceWarning, check_count, check_positive, warn
-from laplacebnn.core.memory import check_memory
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.core.torch_compat import FusedAdam
 
 #: The steps between two looks at the objective, which are the only waits for the device.
 WINDOW = 50
-#: The first steps, over which the learning rate rises from zero.
-RAMP_STEPS = 20
-#: In the second half of the decay, the parameters enter their average once in this many steps.
-AVERAGING_INTERVAL = 5
 #: A gradient is clipped to this many times the running norm.
 CLIP = 5.0
 #: The weight of the latest step in that running norm.
@@ -37,7 +32,7 @@ class Schedule:
     rate : float
         The learning rate of the constant phase.
     steps : int or None
-        The length of the run, half of it at the constant rate. With None, that phase lasts until the objective levels.
+        The length of the run, half of it at the constant rate. With None, the rate holds until the objective levels.
     warmup : int
         The first steps, which the test for a level objective ignores.
     least, most : int
@@ -49,6 +44,8 @@ class Schedule:
         the stretch before.
     two_sided : bool
         Whether a fall in the objective also means that it is not yet level.
+    is_done : callable, optional
+        Says whether the constant phase may end, in place of the test for a level objective.
     """
 
     rate: float
@@ -59,9 +56,12 @@ class Schedule:
     cooling: int = 1000
     tolerance: float = 0.01
     two_sided: bool = False
+    is_done: Callable[[], bool] | None = None
 
     def level(self, means: Sequence[float]) -> bool:
         """Return whether the objective has levelled off, given its mean in each window so far."""
+        if self.is_done is not None:
+            return self.is_done()
         means = means[self.warmup // WINDOW :]
         span = min(20, max(2, len(means) // 4))
         if len(means) < 2 * span:
@@ -87,12 +87,6 @@ def cooling_steps(minimum: int, n_batches: float) -> int:
     return max(minimum, min(10_000, int(10 * n_batches)))
 
 
-def check_draws(name: str, count: int, numel: int, device: torch.device) -> None:
-    """Check the option `name`, which counts draws of `numel` numbers each, and refuse more than memory holds."""
-    check_count(name, count)
-    check_memory(24 * count * numel, device, f"{name}={count:,}", f"Lower {name}.")
-
-
 def check_options(learning_rate: float | None, **counts: int | None) -> None:
     """Check a learning rate and some named counts, any of which may be None."""
     if learning_rate is not None:
@@ -115,15 +109,21 @@ class _ClippedAdam:
 
     def __init__(self, parameters: list[Tensor], rate_factor: float) -> None:
         self.parameters = parameters
-        for parameter in parameters:
-            parameter.grad = None
+        self._take_gradients()  # any from before the run
         self._rate_factor = rate_factor
         self._adam = FusedAdam(parameters, maximize=True)
         self._limit: Tensor | None = None
 
+    def _take_gradients(self) -> list[Tensor]:
+        gradients = []
+        for parameter in self.parameters:
+            gradients.append(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
+            parameter.grad = None
+        return gradients
+
     def step(self, value: Tensor, rate: float) -> Tensor:
         """Step up the gradient, and clear it. Return the objective's `value`, or NaN if either is not finite."""
-        gradients = [_take_gradient(parameter) for parameter in self.parameters]
+        gradients = self._take_gradients()
         norms = [torch.linalg.vector_norm(gradient, dtype=torch.float64) for gradient in gradients]
         norm = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
         # 0 * x is NaN unless x is finite. Unlike an `if`, this does not wait for the device.
@@ -137,30 +137,6 @@ class _ClippedAdam:
             gradient.mul_(factor).nan_to_num_(0.0, 0.0, 0.0)
         self._adam.step(gradients, rate * self._rate_factor)
         return value.add(norm, alpha=0)
-
-
-def _take_gradient(parameter: Tensor) -> Tensor:
-    gradient = parameter.grad
-    parameter.grad = None
-    return torch.zeros_like(parameter) if gradient is None else gradient
-
-
-class _IterateAverage:
-    """The running mean of the parameters over the last steps, which has a third of the noise of the very last."""
-
-    def __init__(self, parameters: list[Tensor]) -> None:
-        self._parameters = [parameter.detach() for parameter in parameters]
-        self._means = [parameter.clone() for parameter in self._parameters]
-        self._count = 0
-
-    def update(self) -> None:
-        self._count += 1
-        for mean, parameter in zip(self._means, self._parameters):
-            mean.lerp_(parameter, 1 / self._count)
-
-    def copy_to_parameters(self) -> None:
-        for mean, parameter in zip(self._means, self._parameters):
-            parameter.copy_(mean)
 
 
 def train(
@@ -179,13 +155,15 @@ def train(
         The method's name, for the progress bar and for messages.
     groups : pairs of parameters and a factor on their learning rate
     objective : callable
-        Maps the number of the step, from 1, to a scalar. If that has no graph, the call must itself have set the
+        Maps the number of the step, from 1, to a scalar. If the scalar has no graph, the call must itself have set the
         `grad` of each parameter.
     each_window : callable
         Called with the number of the step after every `WINDOW` steps, and after the last.
     """
     optimizers = [_ClippedAdam(parameters, factor) for group, factor in groups if (parameters := list(group))]
-    average = _IterateAverage([parameter for optimizer in optimizers for parameter in optimizer.parameters])
+    iterates = [parameter.detach() for optimizer in optimizers for parameter in optimizer.parameters]
+    averages = [iterate.clone() for iterate in iterates]
+    n_averaged = 0
     history: list[float] = []
     window: list[Tensor] = []
     window_means: list[float] = []
@@ -197,8 +175,11 @@ def train(
         for step in itertools.count(1):
             rate = schedule.rate * _rate_factor(step, decay_start, last_step)
             window.append(_ascend(optimizers, objective(step), rate))
-            if step > (decay_start + last_step) / 2 and (last_step - step) % AVERAGING_INTERVAL == 0:
-                average.update()
+            # The mean of every fifth iterate in the second half of the decay has a third of the noise of the last one.
+            if step > (decay_start + last_step) / 2 and (last_step - step) % 5 == 0:
+                n_averaged += 1
+                for average, iterate in zip(averages, iterates):
+                    average.lerp_(iterate, 1 / n_averaged)
             if len(window) < WINDOW and step < last_step:
                 continue
 
@@ -215,12 +196,13 @@ def train(
                 decay_start = step
                 last_step = step + max(schedule.cooling, step // 2)
                 bar.total = last_step
-    average.copy_to_parameters()
+    for average, iterate in zip(averages, iterates):
+        iterate.copy_(average)
     return Run(tuple(history), _check_convergence(name, history, levelled))
 
 
 def _ascend(optimizers: list[_ClippedAdam], value: Tensor, rate: float) -> Tensor:
-    """Take one step up the objective. Return its `value` detached, or NaN if that or its gradient is not finite."""
+    """Take one step up the objective. Return its `value` detached, or NaN if the value or a gradient is not finite."""
     if value.requires_grad:
         value.backward()
         value = value.detach()
@@ -230,9 +212,9 @@ def _ascend(optimizers: list[_ClippedAdam], value: Tensor, rate: float) -> Tenso
 
 
 def _rate_factor(step: int, decay_start: float, last_step: float) -> float:
-    """Return the factor on the learning rate: a short ramp up to 1, and a linear decay after `decay_start`."""
+    """Return the factor on the learning rate: a ramp up to 1 over 20 steps, and a linear decay after `decay_start`."""
     if step <= decay_start:
-        return min(1, step / RAMP_STEPS)
+        return min(1, step / 20)
     return (last_step + 1 - step) / (last_step + 1 - decay_start)
 
 

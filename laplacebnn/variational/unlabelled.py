@@ -16,10 +16,6 @@ from laplacebnn.data.sampling import as_loader, one_pass
 #: One row in this many is held out, up to `MAX_HELD_OUT` rows.
 HOLD_OUT_EVERY = 10
 MAX_HELD_OUT = 1000
-#: A loader's held-out rows are left out of training only if at least this fraction of them are distinct.
-MIN_DISTINCT_FRACTION = 0.99
-#: The odd multiplier of the xorshift* generator, which spreads small integers over all 64 bits.
-_HASH_MULTIPLIER = 0x2545F4914F6CDD1D
 
 
 def _is_table(x: Any) -> bool:
@@ -50,7 +46,8 @@ def _input_tensor(batch: Any) -> Tensor:
 def _row_hashes(rows: Tensor) -> Tensor:
     """Return a hash of each row, [N]. Integer arithmetic does not round, so a row has the same hash in any batch."""
     bits = rows.reshape(len(rows), -1).float().contiguous().view(torch.int32).long()
-    factors = torch.arange(1, bits.shape[1] + 1, device=rows.device) * _HASH_MULTIPLIER
+    # The odd multiplier of the xorshift* generator spreads small integers over all 64 bits.
+    factors = torch.arange(1, bits.shape[1] + 1, device=rows.device) * 0x2545F4914F6CDD1D
     return (bits * (factors ^ (factors >> 29))).sum(1)
 
 
@@ -165,7 +162,7 @@ class Rows:
         held_out = self._every_nth_row(n_rows // n_held_out)[:n_held_out]
         # A loader may shuffle, so the held-out rows are recognised by their content.
         hashes = torch.cat([_row_hashes(batch) for batch in held_out.split(batch_size)]).unique()
-        if len(hashes) < MIN_DISTINCT_FRACTION * n_held_out:
+        if len(hashes) < 0.99 * n_held_out:
             # Rows repeat, and dropping every copy of them would change the training distribution.
             return self._streamed_batches(batch_size), held_out
         return self._streamed_batches(batch_size, excluded_hashes=hashes), held_out

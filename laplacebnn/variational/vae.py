@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from laplacebnn.core.buffers import concatenate
 from laplacebnn.core.devices import CPU, as_device, check_device
 from laplacebnn.core.errors import check_choice, check_count
+from laplacebnn.core.memory import check_draws
 from laplacebnn.core.posterior import Immutable, outcome
 from laplacebnn.core.random import generator_on, normal, seeded
 from laplacebnn.core.runtime import differentiable
@@ -30,16 +31,11 @@ from laplacebnn.data.inputs import as_tensor, check_finite
 from laplacebnn.likelihoods.bernoulli import Bernoulli
 from laplacebnn.likelihoods.gaussian import Gaussian
 from laplacebnn.networks.network import copy_module
-from laplacebnn.variational.autoencoder import BATCHES_PER_QUERY, Autoencoder
-from laplacebnn.variational.flows import FlowFamily, Planar, Radial
-from laplacebnn.variational.training import check_draws, check_options
+from laplacebnn.variational.autoencoder import BATCHES_PER_QUERY, POSTERIORS, Autoencoder
+from laplacebnn.variational.flows import FlowFamily
+from laplacebnn.variational.training import check_options
 from laplacebnn.variational.unlabelled import Rows
 from laplacebnn.variational.vae_training import train_autoencoder
-
-POSTERIORS = {"diagonal": None, "planar": Planar(), "radial": Radial()}
-#: The default hidden layers are as wide as a row, within these limits.
-MIN_DEFAULT_WIDTH = 64
-MAX_DEFAULT_WIDTH = 256
 
 
 @dataclass(frozen=True)
@@ -99,59 +95,52 @@ class VAE:
             for width in widths:
                 check_count("Each width in hidden", width)
 
-    def _user_modules(self) -> dict[str, nn.Module]:
-        """Return the encoder and the decoder by name, if the user gave them."""
-        modules = {"encoder": self.encoder, "decoder": self.decoder}
-        return {name: module for name, module in modules.items() if module is not None}
-
-    def _build_network(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) -> Autoencoder:
-        """Return an untrained network for rows of this shape, built on copies of the user's modules."""
-        # The modules are copied together, so that tied weights stay tied.
-        copies: Any = copy_module(nn.ModuleList([self.encoder, self.decoder]))  # type: ignore[list-item]
-        encoder, decoder = copies.to(device)
-        flow = self.posterior if isinstance(self.posterior, FlowFamily) else POSTERIORS[self.posterior]
-        default_width = min(max(math.prod(shape), MIN_DEFAULT_WIDTH), MAX_DEFAULT_WIDTH)
-        hidden: Any = (default_width, default_width) if self.hidden is None else self.hidden
-        like = torch.empty(0, dtype=dtype, device=device)
-        return Autoencoder(tuple(shape), self.latent, encoder, decoder, self.likelihood, flow, hidden, like)
-
-    def _least_numel(self, size: int) -> int:
-        """Return a lower bound on the weights that `_build_network` makes for rows of `size` values."""
-        hidden: Any = self.hidden or ()
-        flow_layers = self.posterior.layers if isinstance(self.posterior, FlowFamily) else 0
-        head_outputs = (2 + flow_layers) * self.latent
-        encoder_widths = [size, *hidden, head_outputs] if self.encoder is None else [1, head_outputs]
-        decoder_widths = [self.latent, *hidden[::-1], size] if self.decoder is None else [1, size]
-        return sum(map(math.prod, [*pairwise(encoder_widths), *pairwise(decoder_widths)]))
-
-    def _dtype_and_device(self, rows: Rows) -> tuple[torch.dtype, torch.device]:
-        """Return the dtype and device of the user's parameters, or else of their buffers, or else of the data."""
-        modules = self._user_modules().values()
-        parameters = [parameter for module in modules for parameter in module.parameters()]
-        buffers = [buffer for module in modules for buffer in module.buffers()]
-        for tensors in (parameters, buffers):
-            found = {(tensor.dtype, tensor.device) for tensor in tensors if tensor.is_floating_point()}
-            if len(found) > 1:
-                listed = " and ".join(sorted(f"{dtype} on {device}" for dtype, device in found))
-                raise ValueError(f"The encoder and decoder must have one dtype and device, but they hold {listed}.")
-            if found:
-                return found.pop()
-        dtype = torch.float64 if rows.dtype == torch.float64 else torch.float32
-        return dtype, rows.device
-
     def fit(self, x: Any, *, seed: int | None = 0, progress: bool = True) -> "FittedVAE":
         """Train on rows of any one shape: a tensor, an array, a data frame, or a loader, whose labels are ignored."""
         with differentiable(), seeded(seed, CPU):
             rows = Rows(x)
             rows.cache()
-            dtype, device = self._dtype_and_device(rows)
+            dtype, device = _dtype_and_device(self, rows)
             check_device(device)
             with seeded(seed, device), seeded(seed, rows.device):
-                network = self._build_network(rows.shape, dtype, device)
+                network = Autoencoder(self, rows.shape, torch.empty(0, dtype=dtype, device=device))
                 run = train_autoencoder(network, rows, self.batch_size, self.steps, self.learning_rate, progress)
-        return FittedVAE(self, network, run.history, run.converged, rows.columns)
+        return FittedVAE(self, network.eval(), run.history, run.converged, rows.columns or None)
 
 
+def _user_modules(vae: VAE) -> dict[str, nn.Module]:
+    """Return the encoder and the decoder by name, if the user gave them."""
+    modules = {"encoder": vae.encoder, "decoder": vae.decoder}
+    return {name: module for name, module in modules.items() if module is not None}
+
+
+def _least_numel(vae: VAE, size: int) -> int:
+    """Return a lower bound on the weights that an `Autoencoder` makes for rows of `size` values."""
+    hidden: Any = vae.hidden or ()
+    flow_layers = vae.posterior.layers if isinstance(vae.posterior, FlowFamily) else 0
+    head_outputs = (2 + flow_layers) * vae.latent
+    encoder_widths = [size, *hidden, head_outputs] if vae.encoder is None else [1, head_outputs]
+    decoder_widths = [vae.latent, *hidden[::-1], size] if vae.decoder is None else [1, size]
+    return sum(map(math.prod, [*pairwise(encoder_widths), *pairwise(decoder_widths)]))
+
+
+def _dtype_and_device(vae: VAE, rows: Rows) -> tuple[torch.dtype, torch.device]:
+    """Return the dtype and device of the user's parameters, or else of their buffers, or else of the data."""
+    modules = _user_modules(vae).values()
+    parameters = [parameter for module in modules for parameter in module.parameters()]
+    buffers = [buffer for module in modules for buffer in module.buffers()]
+    for tensors in (parameters, buffers):
+        found = {(tensor.dtype, tensor.device) for tensor in tensors if tensor.is_floating_point()}
+        if len(found) > 1:
+            listed = " and ".join(sorted(f"{dtype} on {device}" for dtype, device in found))
+            raise ValueError(f"The encoder and decoder must have one dtype and device, but they hold {listed}.")
+        if found:
+            return found.pop()
+    dtype = torch.float64 if rows.dtype == torch.float64 else torch.float32
+    return dtype, rows.device
+
+
+@dataclass(eq=False, repr=False)
 class FittedVAE(Immutable, Stateful):
     """A trained `VAE`. Its methods take x in any form that `fit` does, and return detached tensors.
 
@@ -168,25 +157,16 @@ class FittedVAE(Immutable, Stateful):
     """
 
     kind = "vae"
-
-    def __init__(
-        self,
-        options: VAE,
-        network: Autoencoder,
-        history: Sequence[float],
-        converged: bool,
-        columns: Sequence[str] | None = None,
-    ) -> None:
-        self.options = options
-        self.network = network.eval()
-        self.history = tuple(history)
-        self.converged = converged
-        self.columns = tuple(columns) if columns else None
+    options: VAE
+    network: Autoencoder
+    history: tuple[float, ...]
+    converged: bool
+    columns: tuple[str, ...] | None
 
     def to(self, device: torch.device | str | int) -> "FittedVAE":
         """Return a copy of this VAE on another device."""
         network: Any = copy_module(self.network, as_device(device))
-        return FittedVAE(self.options, network, self.history, self.converged, self.columns)
+        return replace(self, network=network)
 
     @torch.no_grad()
     def _map_batches(self, function: Callable[[Tensor], Tensor], x: Any, seed: int | None) -> Tensor:
@@ -280,7 +260,7 @@ class FittedVAE(Immutable, Stateful):
     def to_state(self) -> State:
         options = option_fields(self.options)
         del options["encoder"], options["decoder"]
-        user_modules = self.options._user_modules()
+        user_modules = _user_modules(self.options)
         return super().to_state() | {
             "converged": self.converged,
             "history": torch.tensor(self.history, dtype=torch.float64, device=CPU),
@@ -301,11 +281,11 @@ class FittedVAE(Immutable, Stateful):
         like = state["state"]["centre"]
         if math.prod(state["shape"]) != len(like):
             raise ValueError(f"The saved VAE claims rows of shape {state['shape']}, which its tensors do not match.")
-        check_claimed_size(options._least_numel(len(like)), state["state"])
+        check_claimed_size(_least_numel(options, len(like)), state["state"])
         template = replace(options, **state.get("trained_modules", {}))
-        network = template._build_network(state["shape"], like.dtype, like.device)
+        network = Autoencoder(template, tuple(state["shape"]), like)
         load_weights(network, state["state"], "= or ".join(user_modules))
-        return cls(options, network, state["history"].tolist(), state["converged"], state["columns"])
+        return cls(options, network.eval(), tuple(state["history"].tolist()), state["converged"], state["columns"])
 
     def __repr__(self) -> str:
         network = self.network

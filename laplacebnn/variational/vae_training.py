@@ -1,7 +1,6 @@
 """Training a VAE: the annealed ELBO, and early stopping on held-out rows."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,44 +11,41 @@ from laplacebnn.variational.autoencoder import Autoencoder
 from laplacebnn.variational.training import Run, Schedule, train, with_gradient
 from laplacebnn.variational.unlabelled import HOLD_OUT_EVERY, Rows
 
-DEFAULT_LEARNING_RATE = 0.003
 #: The weight of the KL term rises from 0 to 1 over this many steps, or over a fifth of a shorter fixed run.
 ANNEALING_STEPS = 300
 #: Early stopping waits at least this many steps for a better held-out ELBO.
 PATIENCE = 500
 #: A smaller rise in the held-out ELBO, in nats per row, is no improvement.
 MIN_IMPROVEMENT = 0.002
-#: The held-out ELBO uses at least this many samples of z, over all its rows.
-VALIDATION_SAMPLES = 1000
-#: Replaces an ELBO that is not finite, so that differences stay defined.
-WORST_ELBO = -1e18
 
 
+@dataclass
 class _EarlyStopping:
     """Tracks the ELBO on held-out rows, and remembers the weights that did best."""
 
-    def __init__(self, network: Autoencoder, held_out: Tensor, batch_size: int) -> None:
-        self._network = network
-        self._held_out = held_out
-        self._batch_size = batch_size
+    network: Autoencoder
+    held_out: Tensor
+    batch_size: int
+    stalled: bool = False
+
+    def __post_init__(self) -> None:
         self._remember_best(self._held_out_elbo(), step=0)
-        self.stalled = False
 
     def _remember_best(self, elbo: Tensor, step: int) -> None:
         self._best_elbo = elbo
         self._best_step = step
-        self._best_state = {name: value.clone() for name, value in self._network.state_dict().items()}
+        self._best_state = {name: value.clone() for name, value in self.network.state_dict().items()}
 
     @torch.no_grad()
     def _held_out_elbo(self) -> Tensor:
         """Return the ELBO of each held-out row. The noise is the same on every call, so comparisons are paired."""
-        network = self._network.eval()
-        samples = math.ceil(VALIDATION_SAMPLES / len(self._held_out))
+        network = self.network.eval()
+        samples = math.ceil(1000 / len(self.held_out))  # at least 1,000 over all the rows
         with seeded(0, network.centre.device):
-            batches = self._held_out.split(self._batch_size)
-            elbo = torch.cat([network.elbo(x.to(network.centre), samples, self._batch_size) for x in batches])
+            batches = self.held_out.split(self.batch_size)
+            elbo = torch.cat([network.elbo(x.to(network.centre), samples, self.batch_size) for x in batches])
         network.train()
-        return elbo.nan_to_num(nan=WORST_ELBO, posinf=WORST_ELBO, neginf=WORST_ELBO).double()
+        return elbo.where(elbo.isfinite(), -1e18).double()  # so that differences stay defined
 
     def update(self, step: int) -> None:
         """Score the current weights, and set `stalled` once they have not improved for long enough."""
@@ -65,23 +61,13 @@ class _EarlyStopping:
         """Load the best weights, if they beat the current ones by more than a standard error."""
         advantage = self._best_elbo - self._held_out_elbo()
         if advantage.mean() > advantage.std(correction=0) / len(advantage) ** 0.5:
-            self._network.load_state_dict(self._best_state)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _EarlyStoppingSchedule(Schedule):
-    """Starts to decay the learning rate when the held-out ELBO stalls, whatever the training ELBO does."""
-
-    early_stopping: _EarlyStopping
-
-    def level(self, means: Sequence[float]) -> bool:
-        return self.early_stopping.stalled
+            self.network.load_state_dict(self._best_state)
 
 
 def train_autoencoder(
     network: Autoencoder, rows: Rows, batch_size: int, steps: int | None, learning_rate: float | None, progress: bool
 ) -> Run:
-    """Maximise the ELBO in place: for `steps` steps on all the rows, or if that is None, with early stopping."""
+    """Maximise the ELBO in place: for `steps` steps on all the rows, or without `steps`, by early stopping."""
     n_rows = network.standardise(rows.checked(batch_size, network.centre, network.binary))
     if steps is None and n_rows < HOLD_OUT_EVERY:
         raise ValueError(f"x has {n_rows} rows, too few to hold any out. Pass at least {HOLD_OUT_EVERY}, or set steps.")
@@ -102,13 +88,14 @@ def train_autoencoder(
     network.train()
     trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
     groups = [(trainable, 1.0)]
-    rate = learning_rate or DEFAULT_LEARNING_RATE
+    rate = learning_rate or 0.003
     if held_out is None:
         schedule = Schedule(rate=rate, steps=steps, warmup=int(annealing_steps))
         run = train("VAE", groups, objective, schedule, progress)
     else:
         early_stopping = _EarlyStopping(network, held_out, batch_size)
-        schedule = _EarlyStoppingSchedule(rate=rate, cooling=PATIENCE, early_stopping=early_stopping)
+        # The rate starts to decay when the held-out ELBO stalls, whatever the training ELBO does.
+        schedule = Schedule(rate=rate, cooling=PATIENCE, is_done=lambda: early_stopping.stalled)
         run = train("VAE", groups, objective, schedule, progress, early_stopping.update)
         early_stopping.restore_best()
     network.zero_grad()

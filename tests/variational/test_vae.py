@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import laplacebnn as lb
 from laplacebnn.data import dataset
 from laplacebnn.variational import VAE, Planar, Radial
+from laplacebnn.variational.autoencoder import Autoencoder
 from laplacebnn.variational.unlabelled import Rows
 from laplacebnn.variational.vae import FittedVAE
 
@@ -172,9 +173,9 @@ def test_the_users_modules_are_copied_and_a_state_dict_rebuilds_the_fit():
     assert encoder.training and decoder.training and encoder[0].weight.grad is None
     assert not torch.equal(vae.network.encoder[0].weight, encoder[0].weight)
     assert torch.allclose(vae.encode(x)[5:6], vae.encode(x[5:6]))
-    network = vae.options._build_network((2, 3), torch.float64)
+    network = Autoencoder(vae.options, (2, 3), x.double())
     network.load_state_dict(vae.network.state_dict())
-    assert torch.equal(FittedVAE(vae.options, network, (), False).log_prob(x), vae.log_prob(x))
+    assert torch.equal(FittedVAE(vae.options, network.eval(), (), False, None).log_prob(x), vae.log_prob(x))
 
 
 def test_options_and_results_are_immutable():

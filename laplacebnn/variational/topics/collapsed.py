@@ -99,12 +99,12 @@ class Collapsed:
             list(self._parallel_map(add_block, blocks))
         return by_doc.astype(dtype, copy=False), by_word.astype(dtype, copy=False)
 
-    def _update_block(self, totals: ndarray, alpha: ndarray, beta: ndarray, block: slice) -> tuple[float, ndarray]:
+    def _update_block(self, totals: ndarray, priors: tuple, block: slice) -> tuple[float, ndarray]:
         """Update one block's q. Return its log probability, and its change to the topic `totals` [moments, K]."""
-        kernel: Callable[..., float] = kernels.cvb if len(self._moments) == 2 else kernels.cvb0
         new_totals = totals.astype(np.float32)
         moments = [(by_doc, by_word, by_topic) for (by_doc, by_word), by_topic in zip(self._moments, new_totals)]
-        log_prob = kernel(self.pairs[block], self.counts[block], self.q[block], *moments, alpha, beta)
+        variances = moments[1] if len(moments) == 2 else None
+        log_prob = kernels.cvb(self.pairs[block], self.counts[block], self.q[block], moments[0], variances, priors)
         return log_prob, new_totals - totals
 
     def sweep(self, alpha: ndarray, beta: ndarray, second_order: bool) -> float:
@@ -128,7 +128,7 @@ class Collapsed:
         priors = (alpha.astype(np.float32), least.astype(np.float32))
         log_prob = 0.0
         for blocks in self._block_groups:
-            log_probs, changes = zip(*self._parallel_map(partial(self._update_block, totals, *priors), blocks))
+            log_probs, changes = zip(*self._parallel_map(partial(self._update_block, totals, priors), blocks))
             log_prob += sum(log_probs)
             totals = totals + sum(changes)
         # The kernels leave out the normaliser of each document's topic proportions.

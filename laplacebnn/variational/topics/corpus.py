@@ -8,9 +8,6 @@ from scipy import sparse
 
 #: Float32 holds every whole number up to this one exactly.
 LARGEST_COUNT = 2**24
-#: Corpora with at least these numbers of pairs are cut into 4 and 8 parts.
-MEDIUM_CORPUS_PAIRS = 20_000
-LARGE_CORPUS_PAIRS = 2_000_000
 
 
 def check_structure(given: Any) -> None:
@@ -57,8 +54,8 @@ def balanced_bounds(sizes: ndarray, n_parts: int) -> ndarray:
 
 def count_partitions(counts: sparse.csr_array) -> int:
     """Return into how many parts to cut the work. It ignores the number of threads, so the result does too."""
-    if counts.nnz < MEDIUM_CORPUS_PAIRS:
+    if counts.nnz < 20_000:
         return 1
-    if counts.nnz < LARGE_CORPUS_PAIRS:
+    if counts.nnz < 2_000_000:
         return 4
     return 8

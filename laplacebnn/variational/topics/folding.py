@@ -5,7 +5,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -14,10 +14,6 @@ from scipy.special import digamma, gammaln
 
 from laplacebnn.variational.topics import kernels
 from laplacebnn.variational.topics.corpus import balanced_bounds, count_partitions, csr_arrays
-
-#: A learned prior takes this many fixed-point steps at a time, and stays within these bounds.
-PRIOR_ITERATIONS = 3
-PRIOR_BOUNDS = (1e-4, 1e4)
 
 
 class FoldInResult(NamedTuple):
@@ -89,21 +85,23 @@ def standard_bound(result: FoldInResult, alpha: ndarray, beta: ndarray) -> float
     return _log_dirichlet_ratio(result.by_doc, alpha) + _log_dirichlet_ratio(result.by_word.T, beta.T) + result.entropy
 
 
-def reestimate_prior(prior: ndarray, counts: ndarray, symmetric: bool) -> ndarray:
-    """Update a Dirichlet prior [M] by Minka's fixed-point iteration, given expected counts [rows, M].
+class Standard:
+    """The state of standard mean-field VB over a corpus in memory, with the two methods of `Collapsed`.
 
-    A small expected count stands for a count that is usually 0 and sometimes 1, and using it as a fraction would
-    inflate the prior. So each count is treated as Poisson: its mean given that it is positive enters the update,
-    weighted by the probability of being positive.
+    `fold` maps the topics [V, K] to the E step's result, and `components` [K, V] are the topics to start from.
     """
-    rates = np.maximum(counts, 1e-12)
-    prob_positive = -np.expm1(-rates)
-    mean_if_positive = rates / prob_positive
-    row_totals = counts.sum(1)
-    for _ in range(PRIOR_ITERATIONS):
-        numerator = (prob_positive * (digamma(mean_if_positive + prior) - digamma(prior))).sum(0)
-        if symmetric:
-            numerator = numerator.mean()
-        denominator = (digamma(row_totals + prior.sum()) - digamma(prior.sum())).sum()
-        prior = np.clip(prior * numerator / denominator, *PRIOR_BOUNDS)
-    return prior
+
+    def __init__(self, fold: Callable[[ndarray], FoldInResult], components: ndarray) -> None:
+        self._fold = fold
+        self._first_topics = components.T
+        self._result: Any = None
+
+    def sweep(self, alpha: ndarray, beta: ndarray, second_order: bool) -> float:
+        """Take an M step and an E step, and return the ELBO. There is no second order."""
+        topics = self._first_topics if self._result is None else np.asfortranarray(self._result.by_word + beta)
+        self._result = self._fold(topics)
+        return standard_bound(self._result, alpha, beta)
+
+    def expected_counts(self) -> tuple[ndarray, ndarray]:
+        """Return the means of the topic counts by document [D, K] and by word [V, K]."""
+        return self._result.by_doc, self._result.by_word

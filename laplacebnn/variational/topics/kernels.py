@@ -73,54 +73,21 @@ def recount(pairs: ndarray, counts: ndarray, q: ndarray, variance: bool, by_doc:
 
 
 @compiled
-def cvb0(pairs: ndarray, counts: ndarray, q: ndarray, means: tuple, alpha: ndarray, beta: ndarray) -> float:
-    """Update each pair's q and the expected counts in place: q_k is proportional to
+def cvb(pairs: ndarray, counts: ndarray, q: ndarray, means: tuple, variances: Any, priors: tuple) -> float:
+    """Update each pair's q and the counts' moments in place, by CVB0 or by CVB. For CVB0, q_k is proportional to
 
         (n_vk + beta_v) (n_dk + alpha_k) / (n_k + sum(beta)),
 
-    where the expected counts n leave out one token of the pair. `means` holds n_dk, n_vk and n_k + sum(beta).
+    where the expected counts n leave out one token of the pair. `means` holds n_dk, n_vk and n_k + sum(beta), and
+    `priors` holds alpha and beta. CVB (Teh, Newman and Welling 2006) multiplies each of the three factors (n + prior)
+    by exp(-var(n) / (2 (n + prior)^2)), where `variances` is laid out as `means` is.
+
+    For CVB0, `variances` is None. numba then compiles the kernel without the branches that test it.
     Return the sum of each token's ln p given the others, without its document's normaliser.
     """
+    alpha, beta = priors
     by_doc, by_word, by_topic = means
-    # Holds the unnormalised q, and then the change in the counts.
-    work = np.empty_like(alpha)
-    log_prob = 0.0
-    for pair in range(len(counts)):
-        d = pairs[pair, 0]
-        v = pairs[pair, 1]
-        count = counts[pair]
-        word_prior = beta[v]
-        normaliser = ZERO
-        for k in range(len(work)):
-            old_q = q[pair, k]
-            word = max(by_word[v, k] - old_q, ZERO) + word_prior
-            doc = max(by_doc[d, k] - old_q, ZERO) + alpha[k]
-            work[k] = word * doc / max(by_topic[k] - old_q, word)
-            normaliser += work[k]
-        log_prob += count * math.log(normaliser)
-        scale = ONE / normaliser
-        for k in range(len(work)):
-            new_q = work[k] * scale
-            work[k] = count * (new_q - q[pair, k])
-            q[pair, k] = new_q
-        for k in range(len(work)):
-            by_word[v, k] += work[k]
-            by_doc[d, k] += work[k]
-            by_topic[k] += work[k]
-    return log_prob
-
-
-@compiled
-def cvb(
-    pairs: ndarray, counts: ndarray, q: ndarray, means: tuple, variances: tuple, alpha: ndarray, beta: ndarray
-) -> float:
-    """Do as `cvb0`, with the second-order correction of Teh, Newman and Welling (2006).
-
-    Each of the three factors (n + prior) is multiplied by exp(-var(n) / (2 (n + prior)^2)). `variances` is laid out
-    as `means` is, and is updated in place too.
-    """
-    by_doc, by_word, by_topic = means
-    var_by_doc, var_by_word, var_by_topic = variances
+    var_by_doc, var_by_word, var_by_topic = means if variances is None else variances
     # Holds the unnormalised q, and then the change in the means.
     work = np.empty_like(alpha)
     # Holds the log of the correction, and then the change in the variances.
@@ -131,44 +98,49 @@ def cvb(
         v = pairs[pair, 1]
         count = counts[pair]
         word_prior = beta[v]
-        uncorrected_normaliser = ZERO
         normaliser = ZERO
-        max_correction = float32(-1e30)
         for k in range(len(work)):
             old_q = q[pair, k]
-            token_var = old_q * (ONE - old_q)
-            word = max(by_word[v, k] - old_q, ZERO)
-            doc = max(by_doc[d, k] - old_q, ZERO)
-            # A count's variance is at most its mean. Rounding could break that, which matters beside a tiny prior.
-            word_var = min(max(var_by_word[v, k] - token_var, ZERO), word)
-            doc_var = min(max(var_by_doc[d, k] - token_var, ZERO), doc)
-            word = word + word_prior
-            doc = doc + alpha[k]
+            word_count = max(by_word[v, k] - old_q, ZERO)
+            doc_count = max(by_doc[d, k] - old_q, ZERO)
+            word = word_count + word_prior
+            doc = doc_count + alpha[k]
             topic = max(by_topic[k] - old_q, word)
-            topic_var = min(max(var_by_topic[k] - token_var, ZERO), topic)
+            if variances is not None:
+                token_var = old_q * (ONE - old_q)
+                # A count's variance is at most its mean. Rounding could break that, which matters beside a tiny prior.
+                word_var = min(max(var_by_word[v, k] - token_var, ZERO), word_count)
+                doc_var = min(max(var_by_doc[d, k] - token_var, ZERO), doc_count)
+                topic_var = min(max(var_by_topic[k] - token_var, ZERO), topic)
+                var_work[k] = HALF * (topic_var / (topic * topic) - word_var / (word * word) - doc_var / (doc * doc))
             work[k] = word * doc / topic
-            var_work[k] = HALF * (topic_var / (topic * topic) - word_var / (word * word) - doc_var / (doc * doc))
-            uncorrected_normaliser += work[k]
-        for k in range(len(work)):
-            max_correction = max(max_correction, var_work[k])
-        for k in range(len(work)):
-            work[k] *= _exp(var_work[k] - max_correction)
             normaliser += work[k]
-        log_prob += count * math.log(uncorrected_normaliser)
+        log_prob += count * math.log(normaliser)
+        if variances is not None:
+            max_correction = float32(-1e30)
+            for k in range(len(work)):
+                max_correction = max(max_correction, var_work[k])
+            normaliser = ZERO
+            for k in range(len(work)):
+                work[k] *= _exp(var_work[k] - max_correction)
+                normaliser += work[k]
+        scale = ONE / normaliser
         for k in range(len(work)):
-            new_q = work[k] / normaliser
+            new_q = work[k] * scale
             old_q = q[pair, k]
             work[k] = count * (new_q - old_q)
-            var_work[k] = count * (new_q - old_q) * (ONE - new_q - old_q)
+            if variances is not None:
+                var_work[k] = count * (new_q - old_q) * (ONE - new_q - old_q)
             q[pair, k] = new_q
         for k in range(len(work)):
             by_word[v, k] += work[k]
             by_doc[d, k] += work[k]
             by_topic[k] += work[k]
-        for k in range(len(work)):
-            var_by_word[v, k] += var_work[k]
-            var_by_doc[d, k] += var_work[k]
-            var_by_topic[k] += var_work[k]
+        if variances is not None:
+            for k in range(len(work)):
+                var_by_word[v, k] += var_work[k]
+                var_by_doc[d, k] += var_work[k]
+                var_by_topic[k] += var_work[k]
     return log_prob
 
 

@@ -1,4 +1,4 @@
-"""The Dirichlet priors of the topic model: reading them, seed words, and a start that follows them."""
+"""The Dirichlet priors of the topic model: reading and learning them, seed words, and a start that follows them."""
 
 import numbers
 from collections.abc import Iterable, Mapping
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 from scipy import sparse
+from scipy.special import digamma
 
 #: A seed word's prior in its topic rises by this share of its count in the corpus, and by at least one token.
 SEED_SHARE = 0.5
@@ -74,3 +75,23 @@ def grown(prior: float | ndarray, places: ndarray, n_words: int) -> float | ndar
     result = np.repeat(np.median(prior, -1, keepdims=True), n_words, -1)
     result[..., places] = prior
     return result
+
+
+def reestimate_prior(prior: ndarray, counts: ndarray, symmetric: bool) -> ndarray:
+    """Update a Dirichlet prior [M] by three steps of Minka's fixed-point iteration, given expected counts [rows, M].
+
+    A small expected count stands for a count that is usually 0 and sometimes 1, and using it as a fraction would
+    inflate the prior. So each count is treated as Poisson: its mean given that it is positive enters the update,
+    weighted by the probability of being positive.
+    """
+    rates = np.maximum(counts, 1e-12)
+    prob_positive = -np.expm1(-rates)
+    mean_if_positive = rates / prob_positive
+    row_totals = counts.sum(1)
+    for _ in range(3):
+        numerator = (prob_positive * (digamma(mean_if_positive + prior) - digamma(prior))).sum(0)
+        if symmetric:
+            numerator = numerator.mean()
+        denominator = (digamma(row_totals + prior.sum()) - digamma(prior.sum())).sum()
+        prior = np.clip(prior * numerator / denominator, 1e-4, 1e4)
+    return prior
