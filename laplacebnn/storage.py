@@ -41,7 +41,25 @@ LARGEST_TRIED_BYTES = 4 * 2**20
 
 
 def save(result: Any, path: str | os.PathLike) -> None:
-    """Write any method's posterior, a fitted estimator or a topic model to one safetensors file, atomically."""
+    """Write the result of a fit to one safetensors file, which holds no code and needs no pickle.
+
+    A file at `path` is replaced only once the new one is whole, so a save that fails leaves the earlier file.
+
+    Parameters
+    ----------
+    result : posterior, fitted estimator, fitted VAE or LDA
+        The training rows are not saved.
+    path : str or path
+        Its folder must exist. A link is followed. A folder, a pipe or a device is refused.
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> post = lb.fit(lb.Model(lb.mlp(1, (), 1, seed=0)), (x, 2 * x + 0.1 * (50 * x).sin()))
+    >>> lb.save(post, "line.safetensors")
+    >>> torch.equal(lb.load("line.safetensors").predictive(x).std, post.predictive(x).std)
+    True
+    """
     if isinstance(result, str | os.PathLike):
         raise TypeError("The path comes second, as in save(posterior, path).")
     if not isinstance(result, Stateful) or not result.can_be_saved():
@@ -70,6 +88,8 @@ def load(
 
     Parameters
     ----------
+    path : str or path
+        A file that is truncated, corrupt, foreign or of a newer format raises a ValueError.
     net : torch.nn.Module, optional
         A network that `mlp` does not build. Its weights come from the file. The result is on its device, or the CPU.
     likelihood, density : optional
@@ -80,6 +100,18 @@ def load(
         A flow's base that is not one of our posteriors, or a VAE's own modules.
     prior : optional
         The prior of likelihood-free VI, or a model's `Prior` if it names a distribution that is not torch's.
+
+    Returns
+    -------
+    posterior, fitted estimator, fitted VAE or LDA
+        An object of the class that was saved, which gives the same answers.
+
+    Examples
+    --------
+    >>> target = lb.Density(lambda z: -(z - 3).square().sum(1) / 2, 2)
+    >>> lb.save(lb.fit(target), "normal.safetensors")
+    >>> lb.load("normal.safetensors", density=target).mode.round().tolist()
+    [3.0, 3.0]
     """
     modules = {"net": net, "encoder": encoder, "decoder": decoder}
     for keyword, module in modules.items():

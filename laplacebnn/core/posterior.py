@@ -21,6 +21,7 @@ def listed(values: Tensor) -> str:
 
 
 def outcome(converged: bool) -> str:
+    """Return a summary's words for whether a run converged."""
     return "converged" if converged else "NOT converged"
 
 
@@ -48,7 +49,7 @@ class Provenance:
     problem : Problem or None
         The training rows, which `elbo` and `check` need. They are not saved, copied or moved.
     report : Report or None
-        The result of `check` on those rows, once it is known.
+        The result of `check` on the training rows, once it is known.
     seconds : float or None
         How long the fit took.
     """
@@ -62,15 +63,19 @@ class Provenance:
 
 
 class Posterior(Immutable, Stateful):
-    """A distribution over a model's weights.
+    """A distribution q(w) over a model's P weights, which approximates p(w | D), proportional to p(D | w) p(w).
+
+    A subclass gives `sample`, `predictive` and `_summary`, and for saving a `kind`, `to_state` and `from_state`.
+    It is immutable: no question changes it.
 
     Attributes
     ----------
-    model : Model
+    model : Model or Density
         The model, at the hyperparameters and the central weights that the method ended with.
     converged : bool
+        Whether the method met its own stopping rule. If not, the fit gave a `ConvergenceWarning`.
     history : sequence
-        The method's record of its progress.
+        The method's record of its progress, with one entry for each step or round.
     """
 
     model: Any
@@ -81,16 +86,17 @@ class Posterior(Immutable, Stateful):
 
     @cached_property
     def provenance(self) -> Provenance:
+        """The training rows, the result of `check` and the time of the fit, where they are known."""
         return Provenance()
 
     @property
     def alpha(self) -> Tensor:
-        """The prior precision of each group."""
+        """The prior precision of each group, [groups]. A weight in group g has the prior variance 1 / alpha[g]."""
         return self.model.alpha
 
     @property
     def beta(self) -> float | Tensor | None:
-        """The noise precision: a number, one per output, or None where the likelihood has none."""
+        """The noise precision 1 / sigma^2: a number, one per output, or None where the likelihood has none."""
         return self.model.beta
 
     @property
@@ -100,7 +106,18 @@ class Posterior(Immutable, Stateful):
 
     @differentiable()
     def to(self, device: torch.device | str | int) -> Self:
-        """Return this posterior on another device. Its training rows stay behind, so `elbo` then needs `data=`."""
+        """Return this posterior on another device, in the same dtype.
+
+        Parameters
+        ----------
+        device : torch.device, str or int
+            Such as "cuda" or "cpu".
+
+        Returns
+        -------
+        Posterior
+            A copy, or itself if it is already there. The training rows stay behind, so a copy's `elbo` needs `data=`.
+        """
         device = as_device(device)
         if device == self.model.device:
             return self
@@ -108,11 +125,41 @@ class Posterior(Immutable, Stateful):
 
     @abstractmethod
     def sample(self, n: int, *, seed: int | None = None) -> Tensor:
-        """Draw weights, of shape [n, P]."""
+        """Draw weights w ~ q(w).
+
+        Parameters
+        ----------
+        n : int
+            The number of draws.
+        seed : int or None
+            The same seed gives the same result. None draws from torch's global generator.
+
+        Returns
+        -------
+        Tensor [n, P]
+            Each row is laid out as `model.weights` is.
+        """
 
     @abstractmethod
     def predictive(self, x: Any, *, samples: int | None = None, seed: int = 0, progress: bool = True) -> Any:
-        """Return the distribution of the targets at `x`."""
+        """Return the distribution of the targets, p(y | x, D) = integral of p(y | x, w) q(w) dw (PRML 5.168).
+
+        Parameters
+        ----------
+        x : array [N, ...]
+            The inputs, in any form that `fit` takes.
+        samples : int, optional
+            The number of draws of w that stand in for the integral. By default the method chooses.
+        seed : int
+            The seed of the draws.
+        progress : bool
+            Show a bar once the work has lasted more than a moment.
+
+        Returns
+        -------
+        Predictive
+            Its `mean` and `variance` are [N, outputs].
+        """
 
     def gaussian_moments(self) -> tuple[Tensor, Tensor]:
         """Return the mean [P] and the covariance [P, P] of a posterior that is `gaussian` over its model's points."""
@@ -140,8 +187,26 @@ class Posterior(Immutable, Stateful):
 
 
 class Method(ABC):
-    """An inference method: the options that `fit` runs with."""
+    """An inference method: the options that `fit` runs with.
+
+    A subclass is a frozen dataclass, which checks its options as it is made and holds nothing of any fit.
+    """
 
     @abstractmethod
     def run(self, model: Any, data: Any, progress: bool) -> Posterior:
-        """Fit the model, and return its posterior. The caller has entered `core.random.seeded`."""
+        """Fit the model. The caller, `fit`, has enabled autograd and entered `core.random.seeded`.
+
+        Parameters
+        ----------
+        model : Model or Density
+            It must be left unchanged.
+        data : (x, y), a re-iterable of such batches, a Shard, or None
+            As the user gave it. `make_log_joint(model, data)` turns both into ln p(D, w) over a flat vector.
+        progress : bool
+            Whether a progress bar may be shown.
+
+        Returns
+        -------
+        Posterior
+            If its `converged` is False, the method has also issued a `ConvergenceWarning`.
+        """

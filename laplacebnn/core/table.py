@@ -6,7 +6,18 @@ from typing import Any
 
 
 class Table(Mapping[str, dict[str, Any]]):
-    """Named rows of named values. It prints as text, shows in a notebook, and `table[row][column]` is a value."""
+    """Named rows of named values, as `parameters()` and `compare` return.
+
+    It prints as text and shows in a notebook. It is also a read-only mapping, so `table[row]` is a dict of the row's
+    values by column, and iterating gives the rows' names.
+
+    Examples
+    --------
+    >>> table = lb.fit(lb.Density(lambda z: -(z - 3).square().sum(1) / 2, 2)).parameters()
+    >>> first, second = table
+    >>> list(table[first]), round(table[first]["estimate"], 1)
+    (['estimate', 'std', 'lower', 'upper'], 3.0)
+    """
 
     _note = ""  # for pickles that were made without it
 
@@ -25,7 +36,13 @@ class Table(Mapping[str, dict[str, Any]]):
         return len(self._rows)
 
     def to_frame(self) -> Any:
-        """Return the table as a pandas data frame, indexed by the rows' names."""
+        """Return the table as a data frame. This needs pandas.
+
+        Returns
+        -------
+        pandas.DataFrame [rows, columns]
+            Its index holds the rows' names.
+        """
         import pandas
 
         return pandas.DataFrame(list(self._rows.values()), index=pandas.Index(list(self._rows), name=self._label))

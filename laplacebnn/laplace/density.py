@@ -27,14 +27,22 @@ TOLERANCE = 0.01
 
 
 class DensityLaplace(SampledPosterior):
-    """A Gaussian at the mode. With a `support`, both are in the unconstrained coordinates, Jacobian included.
+    """The Gaussian q(z) = N(z0, A^-1) at the mode z0 of a `Density` f, where A is the Hessian of -ln f (PRML 4.134).
+
+    With a `support`, the mode and the Gaussian are in the unconstrained coordinates, Jacobian included.
 
     Attributes
     ----------
     log_evidence : float
-        The estimate of ln Z, the log of the density's normalising constant.
+        The estimate ln Z = ln f(z0) + (M / 2) ln 2 pi - (1 / 2) ln det A, for M coordinates (PRML 4.135).
     history : tuple of float
         The log density after each round of the search.
+
+    Examples
+    --------
+    >>> post = lb.fit(lb.Density(lambda z: -(z - 3).square().sum(1) / 8, 1))
+    >>> round(post.mode.item(), 3), round(post.std().item(), 3), round(post.log_evidence, 3)
+    (3.0, 2.0, 1.612)
     """
 
     kind = "density_laplace"
@@ -52,19 +60,43 @@ class DensityLaplace(SampledPosterior):
         return self._values(self._central_point[None])[0].clone()
 
     def log_prob(self, weights: Any) -> Tensor:
-        """Return the log density of the approximation at points of shape [..., dim]."""
+        """Return the log density ln q of the approximation.
+
+        Parameters
+        ----------
+        weights : array [..., dim]
+            Points on the density's own scale.
+
+        Returns
+        -------
+        Tensor [...]
+            It includes the Jacobian of a `support`, and is minus infinity outside the support.
+        """
         return self._log_prob_with(self._whitening.log_prob, weights)
 
     def covariance(self) -> Tensor:
-        """Return the covariance [dim, dim] of the unconstrained coordinates."""
+        """Return the covariance A^-1 of the unconstrained coordinates, [dim, dim]."""
         return self._whitening.scale @ self._whitening.scale.T
 
     def std(self) -> Tensor:
-        """Return the standard deviations [dim] of the unconstrained coordinates."""
+        """Return the standard deviations sqrt(diag(A^-1)) of the unconstrained coordinates, [dim]."""
         return self._whitening.scale.norm(dim=1)
 
     def elbo(self, *, samples: int = 1000, seed: int | None = 0) -> float:
-        """Return a Monte Carlo estimate of this Gaussian's lower bound on ln Z."""
+        """Estimate E_q[ln f(z) - ln q(z)], which is this Gaussian's lower bound on ln Z.
+
+        Parameters
+        ----------
+        samples : int
+            The number of draws in the mean.
+        seed : int or None
+            The same seed gives the same result. None draws from torch's global generator.
+
+        Returns
+        -------
+        float
+            It is near `log_evidence` if the density is nearly Gaussian.
+        """
         return DensityLogJoint(self.model).elbo(self._points_and_log_q, samples, seed)
 
     def _points_and_log_q(self, count: int) -> tuple[Tensor, Tensor]:

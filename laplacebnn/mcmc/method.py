@@ -58,12 +58,14 @@ _NONLINEAR_GOAL = _Goal(ess=200, r_hat=MAX_R_HAT, max_draws=1000, block=100)
 class HMC(Method):
     """Hamiltonian Monte Carlo on the whole data, with an adapted step size, mass matrix and path length.
 
+    Each transition draws a momentum r, follows H(w, r) = -ln p(D, w) + r' M^-1 r / 2 by leapfrog steps, and accepts the
+    end with probability min(1, exp(H_start - H_end)) (PRML 11.5). It is slow, and exact in the limit of many draws.
     Under Gaussian noise a perceptron's output layer is integrated out, and then drawn exactly for each sample.
 
     Parameters
     ----------
     chains : int, optional
-        The number of chains. They run together, as one batch. By default there are as many as that makes nearly free,
+        The number of chains. They run together, as one batch. By default there are as many as cost little more,
         from 4 to 64. With `samples` given, or on a network with hidden units, there are 4.
     warmup : int, optional
         The first iterations, which adapt, and are then dropped. By default there are 160 to 400.
@@ -74,6 +76,13 @@ class HMC(Method):
         The acceptance rate that the step size aims for. Raise it if paths diverge.
     max_leapfrog : int
         The most leapfrog steps in one path.
+
+    Examples
+    --------
+    >>> target = lb.Density(lambda z: -(z - 3).square().sum(1) / 2, 2)
+    >>> post = lb.fit(target, method=lb.HMC(warmup=50, samples=150))
+    >>> post.draws.shape, post.draws.mean((0, 1)).round().tolist()
+    (torch.Size([4, 150, 2]), [3.0, 3.0])
     """
 
     chains: int | None = None

@@ -26,7 +26,7 @@ class ChainDiagnostics(NamedTuple):
     acceptance, step_size : float
         The mean probability of acceptance, and the median step size of the chains.
     leapfrogs : int
-        The leapfrog steps of one chain, with those of the warm-up.
+        The leapfrog steps of one chain, including the warm-up.
     """
 
     judged: str
@@ -39,7 +39,7 @@ class ChainDiagnostics(NamedTuple):
 
 
 class HMCPosterior(EmpiricalPosterior):
-    """The draws after warm-up, equally weighted.
+    """The draws of `HMC` after its warm-up, equally weighted.
 
     Attributes
     ----------
@@ -75,12 +75,18 @@ class HMCPosterior(EmpiricalPosterior):
 
     @cached_property
     def r_hat(self) -> Tensor:
-        """The rank-normalised split R-hat of each coordinate, [P]."""
+        """The rank-normalised split R-hat of each coordinate, [P] (Vehtari et al. 2021).
+
+        It is sqrt(total variance / variance within a chain), so it tends to 1 as the chains come to agree.
+        """
         return r_hat(self.draws)
 
     @cached_property
     def ess(self) -> Tensor:
-        """The bulk effective sample size of each coordinate, [P]."""
+        """The bulk effective sample size of each coordinate, [P].
+
+        It is S / (1 + 2 sum_t rho_t), for S draws in all whose autocorrelation at lag t is rho_t.
+        """
         return effective_size(self.draws)
 
     def _summary(self) -> tuple[str, dict[str, str]]:

@@ -56,7 +56,10 @@ def training_log_joint(model: Any, problem: Problem | None, data: Any) -> LogJoi
 
 
 class SampledPosterior(PosteriorWithParameters):
-    """A posterior that can draw points: a `Model`'s weights, or a `Density`'s unconstrained coordinates."""
+    """A posterior that can draw points: a `Model`'s weights, or a `Density`'s unconstrained coordinates.
+
+    A subclass gives `_draw` and `_summary`. To be saved, it adds to `to_state` and gives `_parts_from_state`.
+    """
 
     def __init__(self, model: BaseModel, central_point: Tensor, converged: bool, history: Sequence[float]) -> None:
         self.model = model.at_point(central_point)
@@ -65,12 +68,44 @@ class SampledPosterior(PosteriorWithParameters):
         self._central_point = central_point
 
     def sample(self, n: int, *, seed: int | None = None) -> Tensor:
-        """Draw weights, or a density's coordinates, of shape [n, P]."""
+        """Draw weights, or a density's coordinates, on the model's own scale.
+
+        Parameters
+        ----------
+        n : int
+            The number of independent draws. Particles and chains are drawn from with replacement.
+        seed : int or None
+            The same seed gives the same result. None draws from torch's global generator.
+
+        Returns
+        -------
+        Tensor [n, P]
+        """
         return self._sample_with(self._draw, n, seed)
 
     @_OnlyWithPredictive
     def predictive(self, x: Any, *, samples: int | None = None, seed: int = 0, progress: bool = True) -> Predictive:
-        """Return the distribution of the targets at `x`: a mixture over `samples` draws, by default 1,000."""
+        """Return the distribution of the targets, as the mixture p(y | x, D) = (1 / S) sum_s p(y | x, w_s).
+
+        Each draw w_s runs through the network itself, with no linearisation. A `Density` has no predictive.
+
+        Parameters
+        ----------
+        x : array [N, ...]
+            The inputs, in any form that `fit` takes.
+        samples : int, optional
+            The number of draws S. By default it is 1,000, or every particle or draw of a chain up to 2,000. A very
+            large network takes fewer.
+        seed : int
+            The seed of the draws.
+        progress : bool
+            Show a bar once the work has lasted more than a moment.
+
+        Returns
+        -------
+        Predictive
+            Its `mean` and `variance` are [N, outputs].
+        """
         if samples is None:
             samples = self._default_samples()
         return sampled_predictive(self.model, self._low_variance_sample, x, samples, seed, progress)

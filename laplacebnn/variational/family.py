@@ -31,14 +31,22 @@ def scale_of(rho: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Draw(NamedTuple):
-    """Points [S, P] with their ln q [S]. For an auxiliary bound, `log_q` is the term that takes the place of ln q."""
+    """Points [S, P] with their ln q [S]. For an auxiliary bound, `log_q` is the term in place of ln q."""
 
     points: Tensor
     log_q: Tensor
 
 
 class Approximation(nn.Module, ABC):
-    """A distribution q from a family, with its trainable parameters. These are in the units of `whitening`."""
+    """A distribution q from a family, with its trainable parameters.
+
+    Attributes
+    ----------
+    whitening : Whitening
+        The map w = loc + scale u of the continuous coordinates. The parameters describe u, so one step size suits all.
+    size : int
+        The length P of a point: the continuous coordinates, and then any discrete ones.
+    """
 
     def __init__(self, whitening: Whitening, n_discrete: int = 0) -> None:
         super().__init__()
@@ -47,7 +55,20 @@ class Approximation(nn.Module, ABC):
 
     @abstractmethod
     def draw(self, count: int, paired: bool = False) -> Draw:
-        """Draw reparameterised points. With `paired` they are antithetic, where the family can do that."""
+        """Draw points w = g(noise, parameters), so that gradients reach the parameters.
+
+        Parameters
+        ----------
+        count : int
+            The number of draws S.
+        paired : bool
+            Use antithetic noise, which lowers the variance of a mean. A family may ignore this.
+
+        Returns
+        -------
+        Draw
+            The points [S, P] and their ln q [S].
+        """
 
     def sample(self, count: int, paired: bool = False) -> Tensor:
         """Draw points [count, P] alone, in chunks that bound the memory of `draw`."""
@@ -55,11 +76,21 @@ class Approximation(nn.Module, ABC):
         return torch.cat([self.draw(min(chunk, count - done), paired).points for done in range(0, count, chunk)])
 
     def log_probs(self, points: Tensor) -> Tensor:
-        """Return ln q of each coordinate, [S, P], if they are independent, or else of each point, [S, 1]."""
+        """Return the terms whose sum over the last axis is ln q.
+
+        Parameters
+        ----------
+        points : Tensor [S, P]
+
+        Returns
+        -------
+        Tensor [S, P] or [S, 1]
+            One term for each coordinate if they are independent, and else one for each point.
+        """
         raise ValueError("This family has no density in closed form, only a bound. Use sample() and elbo().")
 
     def start_discrete_at(self, values: Tensor) -> None:
-        """Move the discrete coordinates near these values."""
+        """Move the discrete coordinates' factors near `values` [discrete coordinates], in place."""
         raise TypeError("This family has no discrete coordinates.")
 
     @torch.no_grad()
@@ -69,7 +100,10 @@ class Approximation(nn.Module, ABC):
 
 
 class Family(ABC):
-    """The options of a variational family. Its class attributes describe the training that suits it."""
+    """The options of a variational family, as a frozen dataclass. `build` makes the `Approximation` that is trained.
+
+    Its class attributes describe the training that suits it.
+    """
 
     name: ClassVar[str]
     #: Whether it can use a whitening that undoes correlations.
@@ -84,7 +118,7 @@ class Family(ABC):
 
     @abstractmethod
     def numel(self, size: int) -> int:
-        """Return about how many parameters an approximation over `size` coordinates has."""
+        """Return about how many numbers an approximation over `size` coordinates holds, for the check on memory."""
 
     def least_numel(self, size: int) -> int:
         """Return a lower bound on the number of parameters. A file's tensors are held to it before `build` runs."""
@@ -92,4 +126,17 @@ class Family(ABC):
 
     @abstractmethod
     def build(self, whitening: Whitening, ranges: list[Range]) -> Approximation:
-        """Return an approximation near the whitening's own Gaussian, with discrete coordinates over `ranges`."""
+        """Return an untrained approximation.
+
+        Parameters
+        ----------
+        whitening : Whitening
+            A rough Gaussian fit to the continuous coordinates. It is diagonal unless `dense_whitening`.
+        ranges : list of Range
+            The values of each discrete coordinate. It is empty unless `supports_discrete`.
+
+        Returns
+        -------
+        Approximation
+            It starts near the whitening's own Gaussian.
+        """

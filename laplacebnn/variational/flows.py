@@ -53,15 +53,51 @@ class FlowFamily(Family, ABC):
 
     @abstractmethod
     def identity(self, like: Tensor) -> Tensor:
-        """Return random raw parameters [layers, n] at which the flow is the identity on points like `like` [D]."""
+        """Return random raw parameters at which the flow is the identity.
+
+        Parameters
+        ----------
+        like : Tensor [D]
+            Gives the dimension, the dtype and the device.
+
+        Returns
+        -------
+        Tensor [layers, n]
+            n is 2D + 1 for a planar flow, and D + 2 for a radial one.
+        """
 
     @abstractmethod
     def forward(self, raw: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the image [..., D] of z under the flow, and the log determinant of its Jacobian [...]."""
+        """Apply the layers f in turn. A density changes as ln q(f(z)) = ln q(z) - ln |det df/dz|.
+
+        Parameters
+        ----------
+        raw : Tensor [layers, ..., n]
+            Any real numbers. The middle axes broadcast against the leading axes of z.
+        z : Tensor [..., D]
+
+        Returns
+        -------
+        image : Tensor [..., D]
+        log_det : Tensor [...]
+            ln |det df/dz| of the whole flow.
+        """
 
     @abstractmethod
     def inverse(self, raw: Tensor, z: Tensor) -> Tensor:
-        """Return the points [..., D] whose image is z."""
+        """Undo `forward`.
+
+        Parameters
+        ----------
+        raw : Tensor [layers, ..., n]
+            Any real numbers. The middle axes broadcast against the leading axes of z.
+        z : Tensor [..., D]
+
+        Returns
+        -------
+        Tensor [..., D]
+            The points whose image is z.
+        """
 
 
 @loadable_option
@@ -69,7 +105,22 @@ class FlowFamily(Family, ABC):
 class Planar(FlowFamily):
     """A flow of `layers` maps z + u tanh(w'z + b), each with w'u > -1.
 
-    A layer's raw parameters are sqrt(D) u, sqrt(D) w and b. Then u is moved along w to keep that bound.
+    A layer's raw parameters are sqrt(D) u, sqrt(D) w and b. Then u is moved along w, so that w'u > -1.
+
+    Parameters
+    ----------
+    layers : int
+        The number of maps. More of them fit stranger shapes, and take longer.
+
+    Examples
+    --------
+    >>> flow = lb.variational.Planar(4)  # fit it by lb.VI(flow), or use its maps directly
+    >>> z = torch.tensor([[0.5, -1.0]]).double()
+    >>> _ = torch.manual_seed(0)
+    >>> raw = flow.identity(z[0]) + 0.3
+    >>> image, log_det = flow.forward(raw, z)
+    >>> log_det.shape, torch.allclose(flow.inverse(raw, image), z)
+    (torch.Size([1]), True)
     """
 
     name = "planar"
@@ -131,6 +182,21 @@ class Radial(FlowFamily):
     """A flow of `layers` maps z + b (z - z0) / (a + |z - z0|), each with a > 0 and b > -a.
 
     A layer's raw parameters are z0, a and c = a + b. The last two go through a softplus that is 1 at 0.
+
+    Parameters
+    ----------
+    layers : int
+        The number of maps. More of them fit stranger shapes, and take longer.
+
+    Examples
+    --------
+    >>> flow = lb.variational.Radial(4)  # fit it by lb.VI(flow), or use its maps directly
+    >>> z = torch.tensor([[0.5, -1.0]]).double()
+    >>> _ = torch.manual_seed(0)
+    >>> raw = flow.identity(z[0]) + 0.3
+    >>> image, log_det = flow.forward(raw, z)
+    >>> log_det.shape, torch.allclose(flow.inverse(raw, image), z)
+    (torch.Size([1]), True)
     """
 
     name = "radial"

@@ -163,7 +163,18 @@ class MixedFactors(Approximation):
 @loadable_option
 @dataclass(frozen=True)
 class MeanField(Family):
-    """Independent coordinates (Blundell et al. 2015). It underestimates the variance of correlated ones."""
+    """The family of independent coordinates, q(w) = prod_i N(w_i | m_i, s_i^2) (Blundell et al. 2015).
+
+    It has 2P parameters, and underestimates the variance of correlated coordinates (PRML 10.1.2). A discrete
+    coordinate of a `Density` takes a categorical or a Poisson factor. `VI("mean_field")` is short for it.
+
+    Examples
+    --------
+    >>> target = lb.Density(lambda z: -z.square().sum(1) / 8, 2)
+    >>> post = lb.fit(target, method=lb.VI(lb.variational.MeanField(), steps=400))
+    >>> post.std().round().tolist()
+    [2.0, 2.0]
+    """
 
     name = "mean_field"
     dense_whitening = False
@@ -179,7 +190,18 @@ class MeanField(Family):
 @loadable_option
 @dataclass(frozen=True)
 class FullRank(Family):
-    """A Gaussian with a full covariance matrix."""
+    """The family of Gaussians with a full covariance matrix, q(w) = N(w | m, L L') with L triangular.
+
+    It holds P^2 numbers, so it suits up to a few thousand weights. `VI("full_rank")` is short for it.
+
+    Examples
+    --------
+    >>> precision = torch.tensor([[1.0, 0.8], [0.8, 1.0]]).double().inverse()
+    >>> target = lb.Density(lambda z: -((z @ precision) * z).sum(1) / 2, 2)
+    >>> post = lb.fit(target, method=lb.VI(lb.variational.FullRank(), steps=400))
+    >>> post.covariance().round(decimals=1).tolist()
+    [[1.0, 0.8], [0.8, 1.0]]
+    """
 
     name = "full_rank"
     learning_rate = 0.02

@@ -86,13 +86,23 @@ class _AuxiliaryFamily(Family):
 class Hierarchical(_AuxiliaryFamily):
     """Mean-field factors with a prior over their parameters (Ranganath et al. 2016).
 
+    Integrating out the parameters l gives q(w) = integral of q(l) prod_i q(w_i | l_i) dl, which can have correlations
+    and several modes. It has no density in closed form, so the fit maximises a lower bound on the ELBO.
+
     Parameters
     ----------
     prior : {"mixture", "planar", "radial"}, or a flow such as `Planar(16)`
+        The form of q(l): a mixture of Gaussians, or a flow of Gaussian noise.
     components : int
         The number of Gaussians, when the prior is a mixture.
     latent : int
         The most directions in which the prior, or one of its components, varies.
+
+    Examples
+    --------
+    >>> method = lb.VI(lb.variational.Hierarchical(components=2))  # for lb.fit(model, data, method)
+    >>> method.family
+    Hierarchical(prior='mixture', components=2, latent=8)
     """
 
     prior: Any = "mixture"
@@ -128,12 +138,21 @@ class Hierarchical(_AuxiliaryFamily):
 class GaussianProcess(_AuxiliaryFamily):
     """Mean-field factors whose parameters come from a Gaussian process with an ARD kernel (Tran et al. 2016).
 
+    A draw takes xi ~ N(0, I), then l ~ GP(xi) given the learned pairs, then w ~ prod_i q(w_i | l_i). The family has no
+    density in closed form, so the fit maximises a lower bound on the ELBO.
+
     Parameters
     ----------
     points : int
         The number of learned input-output pairs on which the process is conditioned.
     latent : int
         The most dimensions of the process's input.
+
+    Examples
+    --------
+    >>> method = lb.VI(lb.variational.GaussianProcess(32))  # for lb.fit(model, data, method)
+    >>> method.family
+    GaussianProcess(points=32, latent=4)
     """
 
     points: int = 16

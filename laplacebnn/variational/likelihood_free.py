@@ -71,7 +71,7 @@ class LikelihoodFreePosterior(Immutable, Stateful):
         E[ln p(theta) - ln q(theta) + sum_n r(x_n, theta)]. It estimates the ELBO only up to an unknown constant,
         so it bounds nothing and cannot compare models or fits.
     simulations, failed_simulations : int
-        The rows simulated, and those among them that held NaN or infinity and were left out.
+        The rows simulated, and how many of them held NaN or infinity and were left out.
     history : tuple of float
         Minus the ratio estimator's logistic loss at each step. Chance is -2 ln 2.
     converged : bool
@@ -107,13 +107,36 @@ class LikelihoodFreePosterior(Immutable, Stateful):
         return self._std.clone()
 
     def sample(self, n: int, *, seed: int | None = None) -> Tensor:
-        """Draw theta, of shape [n, dim]."""
+        """Draw theta ~ q(theta), inside the prior's support.
+
+        Parameters
+        ----------
+        n : int
+            The number of draws.
+        seed : int or None
+            The same seed gives the same result. None draws from torch's global generator.
+
+        Returns
+        -------
+        Tensor [n, dim]
+        """
         check_draws("n", n, self._support.size, CPU)
         with seeded(seed, CPU):
             return self._theta(self._state.q.noise(n))
 
     def log_prob(self, theta: Any) -> Tensor:
-        """Return ln q [S] at theta [S, dim]. It is minus infinity outside the prior's support."""
+        """Return the log density ln q(theta), with the Jacobian of the map onto the prior's support.
+
+        Parameters
+        ----------
+        theta : array [S, dim]
+            A vector is one theta, or if dim is 1, S of them.
+
+        Returns
+        -------
+        Tensor [S]
+            It is minus infinity outside the support.
+        """
         dim = self._support.dim
         values = as_tensor(theta, "theta").to(CPU, torch.float64)
         if values.ndim == 1:
@@ -128,9 +151,23 @@ class LikelihoodFreePosterior(Immutable, Stateful):
 
     @torch.no_grad()
     def sample_local(self, x: Any, n: int, *, seed: int | None = None) -> Tensor:
-        """Draw z for each of the N rows of x, of shape [n, N, ...].
+        """Draw each row's local variables, z_n ~ q(z | x_n, theta) with theta ~ q(theta).
 
         The rows of one draw share a theta: the one that `sample` gives with the same `n` and `seed`.
+
+        Parameters
+        ----------
+        x : array [N, ...]
+            Rows of the fitted shape. They need not be the training rows.
+        n : int
+            The number of draws.
+        seed : int or None
+            The same seed gives the same result. None draws from torch's global generator.
+
+        Returns
+        -------
+        Tensor [n, N, ...]
+            The last axes are the shape of one row of the simulator's z.
         """
         state = self._state
         rows = read_rows(x)
@@ -196,9 +233,18 @@ class LikelihoodFree:
     samples : int
         The simulations in each step.
     steps : int
-        The length of a full round. The short rounds before it take an eighth of that, and the local posterior half.
+        The length of a full round. The short rounds before it are an eighth as long, and the local fit half.
     learning_rate : float
         Adam's learning rate for the networks.
+
+    Examples
+    --------
+    >>> def simulator(theta):
+    ...     return theta + torch.randn_like(theta)
+    >>> x = np.random.default_rng(0).normal(1.0, 1.0, (20, 1))
+    >>> method = lb.variational.LikelihoodFree(torch.distributions.Normal(0.0, 2.0), simulator, samples=64, steps=400)
+    >>> method.fit(x).mean.round().tolist()
+    [1.0]
     """
 
     prior: Distribution
@@ -218,7 +264,21 @@ class LikelihoodFree:
         check_positive("learning_rate", self.learning_rate)
 
     def fit(self, x: Any, *, seed: int | None = 0, progress: bool = True) -> LikelihoodFreePosterior:
-        """Fit to the rows x [N, ...]. The seed also covers what the simulator draws from torch and from `np.random`."""
+        """Infer theta, and any local variables, from independent rows.
+
+        Parameters
+        ----------
+        x : array [N, ...]
+            Each row has the shape of one row of the simulator's x.
+        seed : int or None
+            It also covers what the simulator draws from torch and from `np.random`. None seeds nothing.
+        progress : bool
+            Show a bar once a round has lasted more than a moment.
+
+        Returns
+        -------
+        LikelihoodFreePosterior
+        """
         with differentiable(), seeded(seed, CPU):
             return LikelihoodFreePosterior(self.prior, self._fit_state(read_rows(x), progress))
 

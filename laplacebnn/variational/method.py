@@ -44,14 +44,18 @@ UNDERFITTING_REMEDY = "Use Laplace, SVGD or HMC, or give VI fewer weights: a sma
 class VI(Method):
     """Variational inference: find the member of a family that maximises the ELBO, by Adam on minibatches.
 
+    The ELBO is E_q[ln p(D, w) - ln q(w)] = ln p(D) - KL(q || p(w | D)) (PRML 10.2), so raising it brings q nearer the
+    posterior. The result is a `VariationalPosterior`.
+
     Parameters
     ----------
     family : "mean_field", "full_rank", "planar", "radial", "hierarchical", "gp", or an object such as `Planar(32)`
+        The form of q. Each name stands for a class in `lb.variational`, with its default options.
     base : optional
         For a flow: the distribution that it starts from and refines. It is a fitted posterior, or anything with
         `sample` and `log_prob`.
     learn_beta : bool
-        Choose the noise precision by the ELBO too. Where that takes a clear signal for noise, the fit is repeated
+        Choose the noise precision by the ELBO too. If the ELBO takes a clear signal for noise, the fit is repeated
         at the precision of the mode's cross-validated residuals.
     estimator : {"auto", "single_sample", "score"}
         How the ELBO's gradient is estimated. "auto" reparameterises, with a closed-form KL where there is one, and
@@ -62,6 +66,13 @@ class VI(Method):
         The length of the run. By default it stops once it has converged.
     learning_rate : float, optional
         Adam's step size, in units of the posterior's standard deviation. By default it follows from the family.
+
+    Examples
+    --------
+    >>> target = lb.Density(lambda z: -(z - 3).square().sum(1) / 2, 2)
+    >>> post = lb.fit(target, method=lb.VI("mean_field", steps=400))
+    >>> post.sample(1000, seed=0).mean(0).round().tolist(), round(post.final_elbo, 1)  # ln Z is 1.84
+    ([3.0, 3.0], 1.8)
     """
 
     family: Any = "mean_field"

@@ -28,7 +28,7 @@ from laplacebnn.variational.saved_names import from_saved_names, to_saved_names
 
 
 class VariationalPosterior(SampledPosterior):
-    """A fitted member of a variational family.
+    """The distribution q that `VI` fitted.
 
     Attributes
     ----------
@@ -51,11 +51,37 @@ class VariationalPosterior(SampledPosterior):
         self._q = q.requires_grad_(False)
 
     def elbo(self, *, samples: int = 1000, seed: int | None = 0, data: Any = None) -> float:
-        """Return a Monte Carlo estimate of a lower bound on ln Z, over all the training rows, or those of `data`."""
+        """Estimate the ELBO, E_q[ln p(D, w) - ln q(w)], which is a lower bound on the log evidence.
+
+        The hierarchical families have no ln q in closed form, and give a lower bound on the ELBO itself.
+
+        Parameters
+        ----------
+        samples : int
+            The number of draws in the mean.
+        seed : int or None
+            The same seed gives the same result. None draws from torch's global generator.
+        data : optional
+            The rows D, in any form that `fit` takes, by default the training rows. A loaded posterior needs it.
+
+        Returns
+        -------
+        float
+        """
         return training_log_joint(self.model, self.provenance.problem, data).elbo(self._q.draw, samples, seed)
 
     def log_prob(self, weights: Any) -> Tensor:
-        """Return ln q at points of shape [..., P]. A flow finds it by a numerical inverse."""
+        """Return the log density ln q. A flow finds it by a numerical inverse, and a hierarchical family has none.
+
+        Parameters
+        ----------
+        weights : array [..., P]
+            Points on the model's own scale, as `sample` gives.
+
+        Returns
+        -------
+        Tensor [...]
+        """
         return self._log_prob_with(lambda points: self._q.log_probs(points).sum(1), weights)
 
     @property
@@ -65,8 +91,8 @@ class VariationalPosterior(SampledPosterior):
     def covariance(self) -> Tensor:
         """Return the covariance [P, P] of a Gaussian family.
 
-        With a `Density`'s `support`, it is in unconstrained coordinates. Where named priors have ranges, it is that of
-        the weights themselves, estimated from draws.
+        With a `Density`'s `support`, it is in unconstrained coordinates. Where named priors have ranges, it is the
+        covariance of the weights themselves, estimated from draws. Other families raise a ValueError.
         """
         size = len(self._central_point)
         check_memory(24 * size**2, self._central_point.device, f"The covariance of {size:,} weights", "Use std().")
@@ -90,7 +116,10 @@ class VariationalPosterior(SampledPosterior):
 
     @property
     def flow(self) -> Flow:
-        """A flow family's map, in standardised coordinates: `forward(z) -> (z, log_det)` and `inverse(z)`."""
+        """A flow family's fitted map, in standardised coordinates.
+
+        `flow.forward(z)` maps points [S, P] to their images [S, P] and ln |det Jacobian| [S]. `flow.inverse` maps back.
+        """
         if not isinstance(self._q, FlowApproximation):
             raise AttributeError(f"The {self.family.name} family has no flow.")
         return self._q.flow

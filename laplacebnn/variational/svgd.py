@@ -41,7 +41,13 @@ def stein_direction(points: Tensor, gradients: Tensor) -> Tensor:
 
 
 class SVGDPosterior(EmpiricalPosterior):
-    """The particles, equally weighted. `history` is their mean log density at each step."""
+    """The particles of `SVGD`, equally weighted.
+
+    Attributes
+    ----------
+    history : tuple of float
+        The particles' mean log density at each step.
+    """
 
     kind = "svgd"
 
@@ -70,14 +76,26 @@ class SVGDPosterior(EmpiricalPosterior):
 class SVGD(Method):
     """Stein variational gradient descent: particles that climb the log density and repel each other.
 
-    In many dimensions the particles spread too little.
+    Particle i moves along the mean over j of k(w_j, w_i) grad ln p(D, w_j) + grad_j k(w_j, w_i), where k is a Gaussian
+    kernel (Liu and Wang 2016). In many dimensions the particles spread too little.
 
     Parameters
     ----------
     particles : int
         The number of particles.
-    batch_size, steps, learning_rate : optional
-        As in `VI`.
+    batch_size : int, optional
+        The rows of one step. By default it follows from the problem.
+    steps : int, optional
+        The length of the run. By default it stops once the particles' mean log density is level.
+    learning_rate : float, optional
+        Adam's step size in standardised coordinates, by default 0.05.
+
+    Examples
+    --------
+    >>> target = lb.Density(lambda z: -(z - 3).square().sum(1) / 2, 2)
+    >>> post = lb.fit(target, method=lb.SVGD(60, steps=800))
+    >>> post.particles.shape, post.particles.mean(0).round().tolist()
+    (torch.Size([60, 2]), [3.0, 3.0])
     """
 
     particles: int = 20

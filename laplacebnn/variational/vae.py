@@ -42,6 +42,8 @@ from laplacebnn.variational.vae_training import train_autoencoder
 class VAE:
     """A variational autoencoder: z ~ N(0, I), x ~ p(x | decoder(z)), and q(z | x) from an encoder.
 
+    `fit` maximises the mean over the rows of the ELBO, E_q[ln p(x | z) + ln p(z) - ln q(z | x)].
+
     Parameters
     ----------
     latent : int
@@ -59,10 +61,18 @@ class VAE:
         The widths of the default encoder, which the default decoder mirrors. By default there are two layers as
         wide as a row, from 64 to 256.
     batch_size : int
+        The rows in one step of training, and in one batch of a query.
     steps : int, optional
         Train on every row for this many steps. By default, hold some rows out and stop when their ELBO stops rising.
     learning_rate : float, optional
         Adam's learning rate, by default 0.003.
+
+    Examples
+    --------
+    >>> x = np.random.default_rng(0).random((200, 6)) < 0.3
+    >>> vae = lb.variational.VAE(2, hidden=8, steps=600).fit(x)
+    >>> vae.encode(x).shape, vae.generate(5, seed=0).shape
+    (torch.Size([200, 2]), torch.Size([5, 6]))
     """
 
     latent: int
@@ -96,7 +106,22 @@ class VAE:
                 check_count("Each width in hidden", width)
 
     def fit(self, x: Any, *, seed: int | None = 0, progress: bool = True) -> "FittedVAE":
-        """Train on rows of any one shape: a tensor, an array, a data frame, or a loader, whose labels are ignored."""
+        """Train on unlabelled rows.
+
+        Parameters
+        ----------
+        x : array [N, ...], data frame or loader
+            Rows of any one shape. A loader's labels are ignored. Under a Bernoulli likelihood each value is 0 or 1.
+        seed : int or None
+            The same seed gives the same result. None draws from torch's global generator.
+        progress : bool
+            Show a bar once the fit has lasted more than a moment.
+
+        Returns
+        -------
+        FittedVAE
+            The options and the user's modules are left as they were.
+        """
         with differentiable(), seeded(seed, CPU):
             rows = Rows(x)
             rows.cache()
@@ -164,7 +189,13 @@ class FittedVAE(Immutable, Stateful):
     columns: tuple[str, ...] | None
 
     def to(self, device: torch.device | str | int) -> "FittedVAE":
-        """Return a copy of this VAE on another device."""
+        """Return a copy of this VAE on another device.
+
+        Parameters
+        ----------
+        device : torch.device, str or int
+            Such as "cuda" or "cpu".
+        """
         network: Any = copy_module(self.network, as_device(device))
         return replace(self, network=network)
 
@@ -203,15 +234,58 @@ class FittedVAE(Immutable, Stateful):
         return self._map_batches(batch_expectation, x, seed)
 
     def encode(self, x: Any, *, samples: int = 64, seed: int | None = 0) -> Tensor:
-        """Return the mean of q(z | x), [N, latent]. It is exact for a diagonal posterior, and sampled for a flow."""
+        """Return each row's code: the mean of q(z | x).
+
+        Parameters
+        ----------
+        x : array [N, ...]
+            Rows of the fitted shape, in any form that `VAE.fit` takes.
+        samples : int
+            The antithetic draws in the mean. For a diagonal posterior any number gives it exactly.
+        seed : int or None
+            The same seed gives the same result. None draws from torch's global generator.
+
+        Returns
+        -------
+        Tensor [N, latent]
+        """
         return self._expectation(lambda z: z, x, samples, seed)
 
     def reconstruct(self, x: Any, *, samples: int = 16, seed: int | None = 0) -> Tensor:
-        """Return the decoder's probabilities or means, averaged over q(z | x), in the shape of x."""
+        """Return the decoder's probabilities or means E[x | z], averaged over q(z | x).
+
+        Parameters
+        ----------
+        x : array [N, ...]
+            Rows of the fitted shape, in any form that `VAE.fit` takes.
+        samples : int
+            The draws of z for each row.
+        seed : int or None
+            The same seed gives the same result. None draws from torch's global generator.
+
+        Returns
+        -------
+        Tensor [N, ...]
+            In the shape of x.
+        """
         return self._expectation(self.network.mean, x, samples, seed)
 
     def sample(self, x: Any, n: int, *, seed: int | None = None) -> Tensor:
-        """Draw `n` samples from q(z | x) for each row, [n, N, latent]."""
+        """Draw codes z ~ q(z | x).
+
+        Parameters
+        ----------
+        x : array [N, ...]
+            Rows of the fitted shape, in any form that `VAE.fit` takes.
+        n : int
+            The draws for each row.
+        seed : int or None
+            The same seed gives the same result. None draws from torch's global generator.
+
+        Returns
+        -------
+        Tensor [n, N, latent]
+        """
         network = self.network
 
         def sample_batch(batch: Tensor) -> Tensor:
@@ -224,7 +298,17 @@ class FittedVAE(Immutable, Stateful):
 
     @torch.no_grad()
     def decode(self, z: Any) -> Tensor:
-        """Return the probabilities or means of x [N, ...], given z [N, latent]."""
+        """Return E[x | z]: the probabilities of binary rows, or the means of real ones.
+
+        Parameters
+        ----------
+        z : array [N, latent]
+
+        Returns
+        -------
+        Tensor [N, ...]
+            Rows of the fitted shape.
+        """
         z = as_tensor(z, "z").to(self.network.centre)
         if z.shape[1:] != (self.network.latent,):
             raise ValueError(f"z must have shape [rows, {self.network.latent}], but it has {tuple(z.shape)}.")
@@ -233,7 +317,21 @@ class FittedVAE(Immutable, Stateful):
 
     @torch.no_grad()
     def generate(self, n: int, *, noise: bool = True, seed: int | None = None) -> Tensor:
-        """Draw new rows [n, ...] from the model. With `noise=False`, return their probabilities or means."""
+        """Draw new rows from the model: z ~ N(0, I), and then x ~ p(x | z).
+
+        Parameters
+        ----------
+        n : int
+            The number of rows.
+        noise : bool
+            If False, return E[x | z] in place of a draw of x.
+        seed : int or None
+            The same seed gives the same result. None draws from torch's global generator.
+
+        Returns
+        -------
+        Tensor [n, ...]
+        """
         network = self.network
         check_draws("n", n, math.prod(network.shape), network.centre.device)
         with seeded(seed, network.centre.device):
@@ -245,14 +343,41 @@ class FittedVAE(Immutable, Stateful):
             return torch.normal(mean, network.noise.reshape(network.shape), generator=generator_on(mean.device))
 
     def elbo(self, x: Any, *, samples: int = 16, seed: int | None = 0) -> Tensor:
-        """Return an unbiased estimate of each row's lower bound on ln p(x), [N]."""
+        """Estimate each row's lower bound on ln p(x), E_q[ln p(x, z) - ln q(z | x)], without bias.
+
+        Parameters
+        ----------
+        x : array [N, ...]
+            Rows of the fitted shape, in any form that `VAE.fit` takes.
+        samples : int
+            The draws of z for each row.
+        seed : int or None
+            The same seed gives the same result. None draws from torch's global generator.
+
+        Returns
+        -------
+        Tensor [N]
+        """
         check_count("samples", samples)
         return self._map_batches(lambda batch: self.network.elbo(batch, samples, self.options.batch_size), x, seed)
 
     def log_prob(self, x: Any, *, samples: int = 200, seed: int | None = 0) -> Tensor:
-        """Estimate ln p(x) of each row [N], by importance sampling from q(z | x).
+        """Estimate each row's ln p(x) by importance sampling: ln of the mean of p(x, z) / q(z | x) over z ~ q(z | x).
 
         The estimate is too low on average, and its bias vanishes as `samples` grows.
+
+        Parameters
+        ----------
+        x : array [N, ...]
+            Rows of the fitted shape, in any form that `VAE.fit` takes.
+        samples : int
+            The draws of z for each row.
+        seed : int or None
+            The same seed gives the same result. None draws from torch's global generator.
+
+        Returns
+        -------
+        Tensor [N]
         """
         check_count("samples", samples)
         return self._map_batches(lambda batch: self.network.log_prob(batch, samples, self.options.batch_size), x, seed)

@@ -73,7 +73,7 @@ class PickleOnly:
 
 
 def user_object(state: State, user_code: UserCode, keyword: str, description: str) -> Any:
-    """Return the user's object that was passed to `load` as `keyword`, or that a pickle held under that key."""
+    """Return the user's object that was passed to `load` as `keyword`, or else a pickle's entry of the same name."""
     for source in (user_code, state):
         if source.get(keyword) is not None:
             return source[keyword]
@@ -96,7 +96,11 @@ def load_weights(module: nn.Module, state_dict: Mapping[str, Any], keyword: str)
 
 
 class Stateful(ABC):
-    """An object that is saved and pickled as its state. Copying it does not go through the state."""
+    """An object that is saved and pickled as its state. Copying it does not go through the state.
+
+    A subclass sets `kind`, and writes `to_state` and `from_state` so that `from_state(to_state(), user_code)` gives
+    the same answers as the original. Files outlive releases, so `from_state` must go on reading every earlier layout.
+    """
 
     #: Its name in a state. A class of the library that sets it can be loaded.
     kind: ClassVar[str]
@@ -107,13 +111,28 @@ class Stateful(ABC):
             _RESULT_CLASSES[cls.kind] = cls
 
     def to_state(self) -> State:
-        """Return everything that `from_state` needs. A subclass adds its entries to these."""
+        """Return everything that `from_state` needs. A subclass adds its entries to its parent's.
+
+        Returns
+        -------
+        dict
+            A tree of dicts, lists, tuples, numbers, strings, tensors, arrays and objects marked `loadable_option`.
+            The user's own code is wrapped in `PickleOnly`. The entry "kind" tells `restore` the class.
+        """
         return {"kind": self.kind}
 
     @classmethod
     @abstractmethod
     def from_state(cls, state: State, user_code: UserCode) -> Self:
-        """Rebuild the object from `to_state()` and from the user's own code, which files do not hold."""
+        """Rebuild the object.
+
+        Parameters
+        ----------
+        state : dict
+            What `to_state` returned, in this release or an earlier one. A file's state lacks the `PickleOnly` entries.
+        user_code : mapping
+            The user's objects, by the keyword of `load`. `user_object` finds one here or in the state.
+        """
 
     def can_be_saved(self) -> bool:
         """Return whether `save` takes this object. Files are for the results of fits."""

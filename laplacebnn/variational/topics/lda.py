@@ -23,6 +23,9 @@ HELD_OUT_FRACTION = 0.2
 class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TopicLearner):
     """Latent Dirichlet allocation by collapsed variational Bayes.
 
+    Document d has topic proportions theta_d, and topic k has word probabilities phi_k, each with a Dirichlet prior.
+    A token of the document is word v with probability sum_k theta_dk phi_kv.
+
     Parameters
     ----------
     n_components : int
@@ -34,7 +37,7 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TopicLearner):
         each topic, and the second with one value for all the words. The second may also be a matrix
         [n_components, words], which steers each topic towards its own words.
     seed_words : dict, optional
-        The short form of that matrix: for some topics' numbers, a list of columns or of a data frame's column names.
+        A short form of `topic_word_prior`: for some topics' numbers, a list of columns or of their names in a frame.
     max_iter : int, optional
         The most sweeps: by default 500, or for ``learning_method="online"`` 10 passes.
     tol : float
@@ -43,13 +46,15 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TopicLearner):
         "online" makes `fit` pass over the corpus in minibatches, as `partial_fit` does.
     batch_size, learning_decay, learning_offset, total_samples
         For online learning. Minibatch t has the weight (learning_offset + t) ** -learning_decay, and is scaled up to
-        `total_samples` documents, by default all those seen so far.
+        `total_samples` documents, by default every document seen so far.
     max_doc_update_iter, mean_change_tol
         The most passes over one document, and the mean change in its topic counts below which they stop.
     n_jobs : int, optional
         The number of threads. It does not change the result.
     verbose : bool
         Show a progress bar once a fit has lasted more than a moment.
+    random_state : int or RandomState, optional
+        Seeds the topics' random start.
 
     Attributes
     ----------
@@ -57,10 +62,17 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TopicLearner):
         Each topic's expected word counts, plus the prior.
     doc_topic_prior_, topic_word_prior_ : float or array
     history_ : array
-        The training perplexity at each sweep: of each token given the others, or for "vb" that of the ELBO.
+        The training perplexity at each sweep: of each token given the others, or for "vb" from the ELBO.
     n_iter_, n_batch_iter_ : int
         The number of sweeps or passes, and the number of online minibatches.
     converged_ : bool
+
+    Examples
+    --------
+    >>> counts = np.array([[5, 4, 0, 0], [6, 3, 0, 0], [0, 0, 4, 5], [0, 0, 2, 6]])
+    >>> lda = lb.variational.LDA(2, random_state=0).fit(counts)
+    >>> sorted(lda.top_words(["cat", "dog", "bond", "tax"], n=2).tolist())
+    [['cat', 'dog'], ['tax', 'bond']]
     """
 
     kind = "LDA"
@@ -93,9 +105,19 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TopicLearner):
             return self._fold_in(counts, parallel_map, self.components_.T, by_word=False).by_doc + self._alpha()
 
     def transform(self, X: Any, *, normalize: bool = True) -> ndarray:
-        """Return each document's topic proportions, [documents, n_components].
+        """Infer each document's topics, with the topics' words held fixed.
 
-        With `normalize=False`, return its expected topic counts plus the prior.
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame [documents, words]
+            Whole-number counts, as from `CountVectorizer`.
+        normalize : bool
+            If False, return the expected topic counts plus the prior, n_dk + alpha_k.
+
+        Returns
+        -------
+        array [documents, n_components]
+            The proportions E[theta_dk] = (n_dk + alpha_k) / (n_d + sum(alpha)).
         """
         check_is_fitted(self, "components_")
         topic_counts = self._doc_topic_counts(self._validate_counts(X))
@@ -120,14 +142,36 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TopicLearner):
         return kernels.log_likelihood(csr_arrays(held_out), proportions, topics), held_out.data.sum(dtype=np.float64)
 
     def score(self, X: Any, y: Any = None) -> float:
-        """Return the log probability of a fifth of each document's tokens, given the rest. Higher is better."""
+        """Return the log probability of a fifth of each document's tokens, given the rest.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame [documents, words]
+            Whole-number counts, as from `CountVectorizer`.
+        y : ignored
+
+        Returns
+        -------
+        float
+            The sum over the held-out tokens of ln sum_k theta_dk phi_kv. Higher is better.
+        """
         log_prob, _ = self._complete_documents(X, None)
         return log_prob
 
     def perplexity(self, X: Any, held_out: Any = None) -> float:
-        """Return the perplexity of the counts `held_out`, given the same documents' counts in X. Lower is better.
+        """Return exp(-(mean log probability of a held-out token)), with theta inferred from the other tokens.
 
-        By default, a fifth of the tokens in X are held out and predicted from the rest.
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame [documents, words]
+            Whole-number counts, as from `CountVectorizer`.
+        held_out : like X, optional
+            More counts from the same documents. By default, a fifth of the tokens in X are held out.
+
+        Returns
+        -------
+        float
+            Lower is better. Guessing words uniformly scores the size of the vocabulary.
         """
         log_prob, n_tokens = self._complete_documents(X, held_out)
         if not n_tokens:
@@ -135,10 +179,19 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TopicLearner):
         return math.exp(-log_prob / n_tokens)
 
     def top_words(self, vocabulary: Any = None, n: int = 10) -> ndarray:
-        """Return each topic's most probable words, [n_components, n].
+        """Return each topic's most probable words, with the likeliest first.
 
-        `vocabulary` lists the words in column order, as `CountVectorizer.get_feature_names_out()` does. Without it,
-        the words are the columns' names, or else their numbers.
+        Parameters
+        ----------
+        vocabulary : sequence [words], optional
+            The words in column order, as `CountVectorizer.get_feature_names_out()` gives. Without it, the words are
+            the columns' names, or else their numbers.
+        n : int
+            The words for each topic.
+
+        Returns
+        -------
+        array [n_components, n]
         """
         columns = self._top_columns(n)
         vocabulary = getattr(self, "feature_names_in_", None) if vocabulary is None else np.asarray(vocabulary)
@@ -154,9 +207,22 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TopicLearner):
         return np.argsort(-self.components_, axis=1, kind="stable")[:, :n]
 
     def coherence(self, X: Any, n: int = 10) -> ndarray:
-        """Return how often each topic's top `n` words occur together in the documents X, [n_components].
+        """Return how often each topic's top words occur in the same documents.
 
-        The score is the mean normalised pointwise mutual information (NPMI) over pairs of words, from -1 to 1.
+        The score is the mean over pairs of words of NPMI = ln(p(a, b) / (p(a) p(b))) / -ln p(a, b), where p is the
+        share of the documents that hold the words.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame [documents, words]
+            Whole-number counts, as from `CountVectorizer`.
+        n : int
+            The top words of each topic, at least 2.
+
+        Returns
+        -------
+        array [n_components]
+            From -1, for words that never meet, to 1, for words that always do.
         """
         check_count("n", n, minimum=2)
         top_columns = self._top_columns(n)

@@ -118,7 +118,19 @@ class TopicLearner(StatefulEstimator, BaseEstimator):
 
     @unchanged_on_failure
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Fit to counts [documents, words], sparse or dense."""
+        """Learn the topics from a corpus, and forget any earlier fit.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame [documents, words]
+            Whole-number counts, as from `CountVectorizer`.
+        y : ignored
+
+        Returns
+        -------
+        LDA
+            The estimator itself.
+        """
         self._check_options()
         counts = self._validate_counts(X, reset=True)
         with self._thread_pool() as parallel_map:
@@ -225,7 +237,20 @@ class TopicLearner(StatefulEstimator, BaseEstimator):
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Learn from more documents, which are not kept. Only the first call learns "auto" priors.
 
-        The vocabulary may have grown. New words are further columns at the end, or in a data frame new names anywhere.
+        Each minibatch moves the topics' counts n to (1 - rate) n + rate n', where n' is the minibatch's own counts,
+        scaled up to the corpus.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame [documents, words]
+            Whole-number counts. The vocabulary may have grown: new words are further columns at the end, or in a data
+            frame new names anywhere.
+        y : ignored
+
+        Returns
+        -------
+        LDA
+            The estimator itself.
         """
         self._check_options()
         is_first_call = not hasattr(self, "components_")
