@@ -7,7 +7,7 @@ from scipy import stats
 import laplacebnn as lb
 from laplacebnn.variational.svgd import stein_direction
 from tests.densities import two_modes
-from tests.problems import close, randn
+from tests.problems import close, randn, small_model, wave
 
 
 def test_the_direction_is_the_papers_sum():
@@ -34,3 +34,9 @@ def test_the_collapse_in_many_dimensions_is_in_the_summary():
     with pytest.warns(lb.FitWarning, match="20 particles cannot describe 50 dimensions"):
         post = lb.fit(lb.Density(lambda z: -z.square().sum(1) / 2, 50), method=lb.SVGD())
     assert post.particles.var(0).mean() < 0.15 and "understate the variance" in repr(post)
+
+
+@pytest.mark.filterwarnings("ignore:SVGD did not converge", "ignore:SVGD.s residuals")
+def test_a_networks_particles_spread_however_precise_its_data():
+    post = lb.fit(small_model(likelihood=lb.Gaussian(1e4)), wave(noise=0.01), lb.SVGD(8, steps=600))
+    assert post.particles.std(0).median() > 0.1
