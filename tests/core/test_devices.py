@@ -11,7 +11,10 @@ import laplacebnn as lb
 from laplacebnn.core.devices import copy_to_device
 from tests.problems import AS_GIVEN, blobs, close, plane, randn, small_model, wave
 
-pytestmark = pytest.mark.filterwarnings("ignore::laplacebnn.FitWarning")
+# The fits here are cut short, since only their tensors' devices matter.
+pytestmark = pytest.mark.filterwarnings(
+    *(f"ignore:{what} did not converge" for what in ("VI", "SVGD", "HMC", "The search for w_MAP", "alpha and beta"))
+)
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 ROWS, X_NEW = wave(30), randn(4, 2, seed=9)
 IMAGES = randn(12, 1, 6, 6), torch.arange(12) % 3
@@ -113,6 +116,7 @@ def test_tuning_and_comparing_ignore_the_default_device():
 @pytest.mark.parametrize(
     "method", [lb.Laplace(), lb.VI("planar", steps=4), lb.SVGD(steps=4), lb.HMC(warmup=0, samples=8)]
 )
+@pytest.mark.filterwarnings("ignore:The approximation fails its check")
 def test_a_density_ignores_the_default_device(method):
     def draws():
         support = [torch.distributions.constraints.real, torch.distributions.constraints.positive]
@@ -149,6 +153,7 @@ def test_to_moves_every_tensor_and_leaves_the_original(case):
 
 
 @pytest.mark.parametrize("wrap", [torch.nn.Identity, torch.jit.script, nn.utils.parametrizations.weight_norm])
+@pytest.mark.filterwarnings("ignore:The network is far from linear")
 def test_a_moved_posterior_answers_alike(wrap):
     network = lb.mlp(2, 3, 1, seed=0)
     network[0] = network[0] if wrap is nn.Identity else wrap(network[0])

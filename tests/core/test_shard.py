@@ -16,7 +16,7 @@ from tests.problems import AS_GIVEN, close, small_model
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-pytestmark = [pytest.mark.filterwarnings("ignore::laplacebnn.FitWarning"), pytest.mark.xdist_group("ranks")]
+pytestmark = pytest.mark.xdist_group("ranks")
 
 
 def launch(size, folder):
@@ -57,6 +57,9 @@ def in_one_process(case):
     return ranks.answers(ranks.EQUAL[case]())
 
 
+@pytest.mark.filterwarnings(  # the fits are cut short
+    *(f"ignore:{what} did not converge" for what in ("VI", "SVGD", "HMC", "The search for w_MAP", "alpha and beta"))
+)
 @on_each_size(ranks.EQUAL)
 def test_shards_give_the_one_process_posterior(results, size, case):
     for name, expected in in_one_process(case).items():

@@ -15,7 +15,6 @@ ALPHA = 2.0
 BETA = 30.0
 STRUCTURES = {"ekfac": "ekfac", "nystrom": lb.Nystrom(10), "matrix_free": "matrix_free"}
 each_structure = pytest.mark.parametrize("structure", STRUCTURES.values(), ids=STRUCTURES)
-pytestmark = pytest.mark.filterwarnings("ignore::laplacebnn.FitWarning")
 
 
 def as_given(model, data, structure, **options):

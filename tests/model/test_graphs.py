@@ -14,7 +14,6 @@ from tests import reference
 from tests.problems import close, randn
 
 AS_GIVEN = lb.Laplace(optimizer=None, tune=None)
-pytestmark = pytest.mark.filterwarnings("ignore::laplacebnn.FitWarning")
 
 
 class ByNode(nn.Module):
