@@ -132,7 +132,7 @@ def _about_fit(fitted: Any) -> dict[str, Any]:
     if _is_estimator(fitted):
         return row | {"converged": all(member.converged for member in fitted.posteriors_)}
     for attribute, kind in (("final_elbo", "ELBO"), ("log_evidence", "evidence")):
-        if fitted._has_evidence and hasattr(fitted, attribute):
+        if fitted.has_evidence and hasattr(fitted, attribute):
             row |= {"ln_z": getattr(fitted, attribute), "kind": kind}
     return row | {"seconds": fitted.provenance.seconds, "converged": fitted.converged, "verdict": verdict_label(fitted)}
 

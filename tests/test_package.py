@@ -1,3 +1,5 @@
+import graphlib
+import grimp
 import subprocess
 import sys
 
@@ -14,3 +16,9 @@ assert settings() == before
 assert not {"sklearn", "matplotlib", "numba"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = grimp.build_graph("laplacebnn", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)

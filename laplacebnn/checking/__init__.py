@@ -68,7 +68,8 @@ def _judge(posterior: Posterior, data: Any) -> Report:
             return Report.unjudged("it does not hold its training rows. Pass them all as data=.")
         problem.data.require_second_pass("a check")
         is_last_layer = len(problem.network.slices) < len(problem.network.trainable)
-        if model.groups and (problem.has_hidden_units or is_last_layer or model.dim > MOST_COORDINATES):
+        hides_weights = problem.has_hidden_units or is_last_layer or model.dim > MOST_COORDINATES
+        if hides_weights and "predictions" in model.defaults.checks:
             return check_predictions(posterior, problem)
         return check_points(posterior, make_log_joint(model, problem))
 

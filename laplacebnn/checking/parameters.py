@@ -40,7 +40,7 @@ def check_points(posterior: Any, log_joint: LogJoint) -> Report:
     is_joint = size <= MOST_COORDINATES
     count = min(max(count, 4 * size * is_joint), max(100, 2**26 // size))
     with torch.no_grad():
-        points, log_q = posterior._points_and_log_q(count)
+        points, log_q = posterior.points_and_log_q(count)
     if log_q is None and not log_joint.has_gradient:
         return Report.unjudged("its target has no gradient, and it has no density to weigh its draws by.")
     if len(points) <= size and is_joint:
@@ -110,7 +110,7 @@ def _whitening(posterior: Any, points: Tensor, is_joint: bool) -> Whitening:
         return Whitening(points.mean(0), points.std(0))
     if DRAWS_PER_COORDINATE * size > len(points):
         with torch.no_grad():
-            points = posterior._points_and_log_q(DRAWS_PER_COORDINATE * size)[0].double()
+            points = posterior.points_and_log_q(DRAWS_PER_COORDINATE * size)[0].double()
     # Through QR, since the coordinates may be all but collinear.
     offsets = points - points.mean(0)
     upper = torch.linalg.qr(offsets, mode="r").R / (len(points) - 1) ** 0.5

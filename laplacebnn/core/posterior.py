@@ -100,7 +100,7 @@ class Posterior(Immutable, Stateful):
         return self.model.beta
 
     @property
-    def _has_evidence(self) -> bool:
+    def has_evidence(self) -> bool:
         """Whether an estimate of ln Z that it gives means anything."""
         return not self.model.why_no_evidence
 
@@ -165,7 +165,7 @@ class Posterior(Immutable, Stateful):
         """Return the mean [P] and the covariance [P, P] of a posterior that is `gaussian` over its model's points."""
         return self._central_point, self.covariance()  # type: ignore[attr-defined]
 
-    def _points_and_log_q(self, count: int) -> tuple[Tensor, Tensor | None]:
+    def points_and_log_q(self, count: int) -> tuple[Tensor, Tensor | None]:
         """Return about `count` unconstrained points [S, P], and their log density [S] if there is one."""
         return self.model.unconstrain(self.sample(count))[0], None
 

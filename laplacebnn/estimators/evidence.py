@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from laplacebnn.calibration.fitting import calibrate, calibrated
 from laplacebnn.calibration.held_out import TRAINING_TEMPERATURES, predict_rows
@@ -27,7 +27,7 @@ from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.model.model import Model
 from laplacebnn.networks.mlp import mlp
-from laplacebnn.networks.wide import Wide, wide
+from laplacebnn.networks.wide import wide
 from laplacebnn.optimize.gauss_newton import CG
 from laplacebnn.prediction.linearised import Linearised
 from laplacebnn.prediction.mixture import Mixture
@@ -64,13 +64,13 @@ class EvidenceMembers(Mixture):
 
         Without `x` they are measured on the training rows that it has kept, or on standard normal rows.
         """
-        best = max(self.posteriors, key=lambda post: (post.model.grouping.n_inputs, post.log_evidence))
+        best = max(self.posteriors, key=lambda post: (post.model.weight_prior.grouping.n_inputs, post.log_evidence))
         network: Any = best.model.to_module()
-        if isinstance(network, Wide):
+        if not isinstance(network, nn.Sequential):  # its first layer is the fixed frequencies
             assert x is not None
             weights = network.frequencies / network.scales[:, None]
             return shuffle_effects(x, network.phases(x), weights, network.of_phases, owners, columns, scale)
-        first = network[0]
+        first: Any = network[0]
         if x is None:
             kept: Any = best.info.replay_rows
             x = fixed_noise(first.weight, SHUFFLED_ROWS, first.in_features) if kept is None else kept.x[:SHUFFLED_ROWS]

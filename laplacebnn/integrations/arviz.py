@@ -60,8 +60,8 @@ def to_arviz(posterior: Any, data: Any = None) -> Any:
     flat = draws.flatten(0, 1)
     by_name = model.by_name(flat) if model.has_predictive else model.named_values(flat)
     groups = {"posterior": {name: values.unflatten(0, draws.shape[:2]) for name, values in by_name.items()}}
-    if isinstance(posterior, HMCPosterior) and posterior._statistics:
-        groups["sample_stats"] = posterior._statistics
+    if isinstance(posterior, HMCPosterior) and posterior.statistics:
+        groups["sample_stats"] = posterior.statistics
     if data is not None:
         with seeded(0, model.device):
             log_likelihood, observed = _pointwise(posterior, flat, Problem(model, data))

@@ -97,9 +97,9 @@ class DensityLaplace(SampledPosterior):
         float
             It is near `log_evidence` if the density is nearly Gaussian.
         """
-        return DensityLogJoint(self.model).elbo(self._points_and_log_q, samples, seed)
+        return DensityLogJoint(self.model).elbo(self.points_and_log_q, samples, seed)
 
-    def _points_and_log_q(self, count: int) -> tuple[Tensor, Tensor]:
+    def points_and_log_q(self, count: int) -> tuple[Tensor, Tensor]:
         noise = self._whitening.noise(count)
         return self._whitening(noise), self._whitening.log_normal(noise)
 

@@ -63,11 +63,11 @@ class FitInfo:
         A formula's predictions allow for it too, by Student-t tails.
         """
         model = quadratic.model
-        if model.named_priors is None or not model.likelihood.has_beta or "beta" in fixed:
+        if not model.has_named_parameters or not model.likelihood.has_beta or "beta" in fixed:
             return self
         # With priors on its parameters, a curve can be fitted to so few points that none is left for the noise.
         dof = max(0.5, float((quadratic.statistics.count - quadratic.gamma_by_beta).min()))
-        has_tails = can_calibrate(model.likelihood) and not model.groups
+        has_tails = can_calibrate(model.likelihood) and model.defaults.student_tails
         return replace(self, noise_dof=dof, calibration=Calibration(dof=dof) if has_tails else self.calibration)
 
     def to_state(self) -> State:

@@ -84,7 +84,7 @@ class LaplacePosterior(PosteriorWithParameters):
             raise ValueError(f'A "{structure}" posterior has no {name}. Use structure="kron" or "full".')
 
     @property
-    def _has_evidence(self) -> bool:
+    def has_evidence(self) -> bool:
         return "log_evidence" not in self.quadratic.curvature.lacks and not self.model.why_no_evidence
 
     # The evidence
@@ -231,9 +231,9 @@ class LaplacePosterior(PosteriorWithParameters):
         float
         """
         self._require("log_prob")
-        return training_log_joint(self.model, self.provenance.problem, data).elbo(self._points_and_log_q, samples, seed)
+        return training_log_joint(self.model, self.provenance.problem, data).elbo(self.points_and_log_q, samples, seed)
 
-    def _points_and_log_q(self, count: int) -> tuple[Tensor, Any]:
+    def points_and_log_q(self, count: int) -> tuple[Tensor, Any]:
         weights = self.sample(count)
         points, _ = self.model.unconstrain(weights)
         if "log_prob" in self.quadratic.curvature.lacks:
@@ -425,21 +425,20 @@ class LaplacePosterior(PosteriorWithParameters):
         lines["weights"] = "as given"
         if info.optimizer is not None:
             lines["weights"] = f"by {info.optimizer}, {outcome(info.weights_converged)}"
-        if self.groups:
+        if "alpha" in self.model.hyperparameters():
             lines["alpha"] = _format_by_group(self.groups, self.alpha)
         lines |= self._likelihood_summary()
         if not info.hyperparameters_converged:
-            lines["alpha" if self.groups else list(lines)[-1]] += " (NOT converged)"
+            lines["alpha" if "alpha" in lines else list(lines)[-1]] += " (NOT converged)"
         lines["gamma"] = f"{self.gamma.sum():,.1f} of {self.model.dim:,} weights are well determined"
-        lines["log evidence"] = f"{quadratic.log_evidence:,.2f}" if self._has_evidence else "not available"
-        if named := self.model.named_priors:
-            if named.improper:
-                lines["log evidence"] = f"undefined, with a flat prior on {', '.join(named.improper)}"
-            if info.noise_dof < math.inf:
-                lines["intervals"] = f"Student-t with {info.noise_dof:,.1f} degrees of freedom, since beta is estimated"
+        lines["log evidence"] = f"{quadratic.log_evidence:,.2f}" if self.has_evidence else "not available"
+        if flat := self.model.weight_prior.improper:
+            lines["log evidence"] = f"undefined, with a flat prior on {', '.join(flat)}"
+        if info.noise_dof < math.inf:
+            lines["intervals"] = f"Student-t with {info.noise_dof:,.1f} degrees of freedom, since beta is estimated"
         if self.calibration not in (UNCALIBRATED, Calibration(dof=info.noise_dof)):
             lines["calibration"] = str(self.calibration)
-        elif self.model.likelihood.is_classification and self.groups:
+        elif self.model.likelihood.is_classification and "confidence" in self.model.defaults.checks:
             lines["calibration"] = "none: the textbook predictive"
         return "Laplace", lines
 

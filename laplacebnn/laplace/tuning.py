@@ -91,7 +91,7 @@ def tune(
         calibration = _calibration_after_tuning(posterior, quadratic)
         info = replace(info, hyperparameters_converged=converged, calibration=calibration)
         info = info.after_tuning(quadratic, fixed)
-        if "beta" in fixed and not quadratic.model.groups:  # then nothing has changed
+        if "beta" in fixed and quadratic.model.defaults.student_tails:  # then nothing has changed
             info = replace(info, calibration=posterior.calibration)
     earlier = posterior.info.history
     if not earlier and quadratic.use_eigenvalues:  # tuning has found those, so they are the cheaper way

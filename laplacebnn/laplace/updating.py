@@ -52,7 +52,7 @@ def add_rows(
             return optimizer.start(objective, callback).minimize(objective.expand_ggn(problem.model))
 
         result = _find_mode(previous, info.replay_rows, problem, structure, minimize)
-        check_mode(result)
+        check_mode(result, optimizer.advice)
         quadratic = result.quadratic
         info = info.after_search(optimizer, result)
     earlier_share = float(previous.statistics.count.sum() / quadratic.statistics.count.sum())
@@ -84,7 +84,7 @@ def _find_mode(
         return result
     forgotten = has_forgotten(previous, result.quadratic.model, replay_rows)
     is_sound = not forgotten and not has_widened(previous, result.quadratic, replay_rows)
-    if is_sound and previous.model.groups:
+    if is_sound and not previous.model.defaults.refits_on_update:
         return result
     both = problem.data.append_rows(replay_rows)
     if both is not None and replay_rows.y.entry_weights.double().sum() >= (1 - 1e-9) * previous.statistics.count.sum():

@@ -66,7 +66,7 @@ class HMCPosterior(EmpiricalPosterior):
         self.divergences = health.divergences
         self._chains = len(draws)
         #: What each transition did, [chains, draws], by ArviZ's names.
-        self._statistics = statistics
+        self.statistics = statistics
 
     @property
     def draws(self) -> Tensor:
@@ -101,7 +101,7 @@ class HMCPosterior(EmpiricalPosterior):
 
     def to_state(self) -> State:
         draws = self._points.unflatten(0, (self._chains, -1))
-        return super().to_state() | {"draws": draws, "health": self.health._asdict(), "statistics": self._statistics}
+        return super().to_state() | {"draws": draws, "health": self.health._asdict(), "statistics": self.statistics}
 
     @classmethod
     def _parts_from_state(cls, model: Any, state: State, user_code: UserCode) -> dict[str, Any]:

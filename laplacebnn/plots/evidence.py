@@ -163,7 +163,7 @@ def _relevances(view: FittedView) -> list[tuple[str, float]]:
     if view.is_estimator:
         return list(view.fitted.relevance_.items())
     model = view.model
-    n_inputs = model.grouping.n_inputs
+    n_inputs = model.weight_prior.grouping.n_inputs
     if not n_inputs:
         raise ValueError(
             f"Relevance needs ARD groups, and this prior has groups={model.prior.groups!r}. "

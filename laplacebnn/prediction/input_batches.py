@@ -75,8 +75,7 @@ class InputBatches:
         self._whole = model.function.rows_interact
         first = as_inputs(raw)
         check_columns(model, self._columns)
-        if not model.function.is_formula and isinstance(first, Graph) != self._whole:
-            raise ValueError(f"The model was fitted on {'a graph' if self._whole else 'rows'}, so x must be that too.")
+        model.function.check_kind_of_inputs(first)
         self.needs_graph = grad_enabled and any(tensor.requires_grad for tensor in tensors_of(first))
         self._network = model.function
         self._cast, self.example_output = find_input_cast(model.function, model.weights, first)

@@ -106,7 +106,7 @@ def read_inputs(quadratic: LocalQuadratic, x: Any, grad_enabled: bool) -> tuple[
 def _needs_products(quadratic: LocalQuadratic, x: Inputs, n_outputs: int) -> bool:
     """Return whether rows like `x` have too many outputs for a backward pass each."""
     network = quadratic.curvature.jacobians.network
-    if network.is_formula:
+    if network.has_few_weights:
         return False
     passes = n_outputs
     if network.rows_interact:

@@ -190,7 +190,7 @@ class EmpiricalPosterior(SampledPosterior):
     def _draw(self, count: int) -> Tensor:
         return resample(self._points, count)
 
-    def _points_and_log_q(self, count: int) -> tuple[Tensor, None]:
+    def points_and_log_q(self, count: int) -> tuple[Tensor, None]:
         return self._points, None
 
     def _most_draws(self, count: int) -> int:

@@ -107,7 +107,9 @@ class VI(Method):
         untrained = copy.deepcopy(q.state_dict()) if self.base is not None else None
         run = self._train(q, log_joint, progress)
         # A run that is shorter than one descent to the mode is not worth a check that takes several.
-        if self.learn_beta and log_joint.problem is not None and model.groups and len(run.history) >= DESCENT_STEPS:
+        is_checked = log_joint.problem is not None and "signal" in model.defaults.checks
+        if self.learn_beta and is_checked and len(run.history) >= DESCENT_STEPS:
+            assert log_joint.problem is not None
             beta = beta_of_missed_signal(start, log_joint.problem, log_joint.model.betas)
             if beta is not None:
                 return replace(self, learn_beta=False).run(start.replace(beta=beta), log_joint.problem, progress)

@@ -44,7 +44,7 @@ class MeanFieldElbo:
         noise = q.whitening.noise(count, paired=True)
         log_likelihood, gradient = log_joint.likelihood_value_and_grad(mean.addcmul(std, noise), minibatch=True)
 
-        offset = log_joint.model.offset(mean)
+        offset = log_joint.model.weight_prior.offset(mean)
         by_mean = _mean_of_rows(gradient).addcmul(self._alpha, offset, value=-1)
         by_std = _mean_of_rows(gradient.mul_(noise)).addcmul_(self._alpha, std, value=-1).add_(std.reciprocal())
         by_rho = by_std.mul_(self._std_per_softplus).mul_(rho.sigmoid_())

@@ -132,7 +132,7 @@ class VariationalPosterior(SampledPosterior):
     def _draw(self, count: int) -> Tensor:
         return self._q.sample(count)
 
-    def _points_and_log_q(self, count: int) -> tuple[Tensor, Tensor | None]:
+    def points_and_log_q(self, count: int) -> tuple[Tensor, Tensor | None]:
         points, log_q = self._q.draw(count)
         return points, None if isinstance(self._q, AuxiliaryApproximation) else log_q
 
@@ -141,7 +141,7 @@ class VariationalPosterior(SampledPosterior):
 
     def _summary(self) -> tuple[str, dict[str, str]]:
         lines = {"family": repr(self.family), "training": f"{len(self.history):,} steps, {outcome(self.converged)}"}
-        if self.model.has_predictive and self.model.likelihood.has_beta and self.model.groups:
+        if self.model.has_predictive and self.model.likelihood.has_beta and not self.model.defaults.student_tails:
             lines["beta"] = listed(self.model.betas)
         lines["ELBO"] = f"{self.final_elbo:,.2f}"
         return "Variational", lines

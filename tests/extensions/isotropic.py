@@ -1,8 +1,7 @@
 import torch
 
 from laplacebnn.curvature.jacobians.blocks import grouped_product
-from laplacebnn.curvature.matrices import Curvature, PosteriorPrecision
-from laplacebnn.curvature.structures.base import Structure
+from laplacebnn.curvature.structures.base import Curvature, PosteriorPrecision, Structure
 
 
 class Isotropic(Structure):

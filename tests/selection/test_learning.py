@@ -38,7 +38,7 @@ def data(rows):
 
 def closed_form(network, x, y, scales, alpha, betas):
     features = network.features(x, scales)
-    covariances = [features @ features.T / alpha + torch.eye(len(x)) / beta for beta in betas]
+    covariances = [features @ features.T / alpha + torch.eye(len(x)).double() / beta for beta in betas]
     return sum(float(MultivariateNormal(0 * own, matrix).log_prob(own)) for own, matrix in zip(y.T, covariances))
 
 

@@ -95,6 +95,7 @@ PICKLED = {name: make for name, (make, _) in EVERY_RESULT.items()} | {
     "targets": lambda: lb.Targets(Y, weight=(Y > 0.5) * SIGMA, sigma=SIGMA, right_censored=Y > 2),
     "every_option": every_option,
     "reports": reports,
+    "surrogate": lambda: lb.Surrogate(X[:9], Y[:9, None]),
 }
 
 
@@ -111,6 +112,8 @@ def answers(value):
     """Numbers, or for options their text, that depend on all that the object holds."""
     if isinstance(value, lb.Predictive):
         return torch.cat([value.mean, value.variance]).flatten().tolist()
+    if hasattr(value, "num_outputs"):
+        return value.posterior(X[20:23]).variance.flatten().tolist()
     if isinstance(value, lb.Targets):
         return results.answers(lb.fit(results.model(), (X, value), AS_GIVEN))
     if isinstance(value, tuple):

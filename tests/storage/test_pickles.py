@@ -19,7 +19,7 @@ RELEASED = [
     (key, file.stem) for key, archive in ARCHIVES.items() for file in archive.iterdir() if file.suffix == ".pkl"
 ]
 #: The fixtures that are not results of fits, and so may name the classes of their parts.
-PLAIN = ("network_of_a_curve", "wide_network", "reports")
+PLAIN = ("network_of_a_curve", "wide_network", "reports", "surrogate")
 PUBLIC_PATHS = (Path(__file__).parents[2] / "docs" / "api.md").read_text().split()
 
 

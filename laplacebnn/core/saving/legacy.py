@@ -62,7 +62,7 @@ _OLD_PATHS: dict[str, dict[str, Any]] = {
     "model.classification": dict.fromkeys(["Bernoulli", "Categorical"], _MOVED),
     "model.counts": {"Poisson": _MOVED},
     "model.likelihood": {"Likelihood": _MOVED, "Misfit": _Record},
-    "model.network": dict.fromkeys(["Network", "Slot"], _Record),
+    "model.network": dict.fromkeys(["Network", "ParameterSlice", "Slot"], _Record),
     "model.prior": {"Groups": _Record, "Prior": _MOVED},
     "model.support": {"Support": _Record, "Range": _Tuple, "_Block": _Tuple},
     "model.regression": dict.fromkeys(["Gaussian", "HeteroscedasticGaussian", "StudentT"], _MOVED),
@@ -76,6 +76,7 @@ _OLD_PATHS: dict[str, dict[str, Any]] = {
     # Release 7220559 pickled results as states, but named the options and networks that users pickled on their own.
     "laplace.evidence": {"Evidence": _MOVED, "Round": _MOVED},
     "likelihoods.calibration": {"Calibration": _MOVED},
+    "likelihoods.statistics": {"LossStatistics": _Record},
     "model.formula": {"Formula": _MOVED},
     "model.mlp": {"mlp": _MOVED},
     "model.named_priors": {"Bounded": _MOVED},
