@@ -18,8 +18,6 @@ from laplacebnn.model.model import Model
 from laplacebnn.priors.gaussian import PriorExpansion
 
 PREDICTION_DRAWS = 32
-
-
 NEEDS_FULL = (
     "A named parameter's error bar depends on its correlations with all the other weights, which this structure drops. "
     'Use structure="full", and restrict the model if it is too large.'
@@ -85,19 +83,30 @@ class Curvature(ABC):
         The operator's provider. Predictions use it too, so that their Jacobians have the same blocks.
     description : str
         For the posterior's summary.
+    form : str
+        Its name in a saved state, and in the error of `require`.
     is_full : bool
         Whether nothing of H is dropped.
     lacks : tuple of str
         What its posterior cannot give, among "log_evidence", "eigenvalues" and "log_prob".
     is_costly : bool
         Whether each `factor` takes passes over the data, so that a search should try few values.
+    tuning_tolerance : float
+        The change of ln alpha and ln beta below which re-estimation at fixed weights stops.
     """
 
     jacobians: JacobianProvider
     description: str
+    form: str
     is_full = False
     lacks: tuple[str, ...] = ()
     is_costly = False
+    tuning_tolerance = 1e-7
+
+    def require(self, name: str) -> None:
+        """Raise a ValueError if its posterior cannot give `name`: "log_evidence", "eigenvalues" or "log_prob"."""
+        if name in self.lacks:
+            raise ValueError(f'A "{self.form}" posterior has no {name}. Use structure="kron" or "full".')
 
     @abstractmethod
     def factor(self, prior_precision: Tensor, betas: Tensor) -> PosteriorPrecision:
@@ -111,9 +120,9 @@ class Curvature(ABC):
     def matvec(self, vectors: Tensor, betas: Tensor) -> Tensor:
         """Return beta H v, from [S, P] to [S, P]."""
 
-    @abstractmethod
     def __add__(self, other: Any) -> "Curvature":
         """Return the curvature of both sets of rows. `other` comes from the same structure."""
+        raise TypeError(f"A {type(self).__name__} cannot be added to another, so this posterior cannot be updated.")
 
     def factor_with_block(
         self, model: Model, expansion: PriorExpansion, prior_precision: Tensor, betas: Tensor

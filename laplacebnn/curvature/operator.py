@@ -174,14 +174,11 @@ class CurvatureOperator:
                 check_shapes(likelihood, output, batch.y.values)
                 return self.curvature_type.hessian_sqrt(terms, output)
 
-            if self.problem.network.rows_interact:  # each row takes passes of its own, so the masked ones are skipped
-                counted = batch.y.row_weights.nonzero()[:, 0]
-                output, jacobian = self.jacobians(
-                    weights, batch.x, hessian_sqrt, rows=counted if len(counted) else None
-                )
-                return [terms.statistics(output), *term(jacobian)]
-            output, jacobian = self.jacobians(weights, batch.x, hessian_sqrt)
-            if batch.y.weight is not None:
+            rows = None
+            if self.problem.network.rows_interact and batch.y.row_weights.any():
+                rows = batch.y.row_weights.nonzero()[:, 0]  # each takes passes of its own, so masked ones are skipped
+            output, jacobian = self.jacobians(weights, batch.x, hessian_sqrt, rows=rows)
+            if batch.y.weight is not None and rows is None:
                 weight = batch.y.row_weights.repeat_interleave(jacobian.rows // len(output))
                 jacobian = replace(jacobian, row_weights=weight)
             return [terms.statistics(output), *term(jacobian)]

@@ -4,7 +4,7 @@ Forward mode is silently wrong on padded embeddings, and `torch.func.hessian` on
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TypeAlias
 
@@ -20,7 +20,6 @@ from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.types import CurvatureType
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.inputs import Inputs, map_inputs
-from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
 from laplacebnn.likelihoods.general.reading import check_shapes
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.model import Model
@@ -53,11 +52,8 @@ def _product_by_jacobian(
     jacobians: JacobianProvider, model: Model, curvature_type: CurvatureType, batch: Batch
 ) -> Matvec:
     """Return the same product from the batch's Jacobian, which needs no derivative of a backward pass."""
-
-    def hessian_sqrt(output: Tensor) -> HessianSqrt:
-        return curvature_type.hessian_sqrt(terms_of(model.likelihood, batch.y), output)
-
-    _, jacobian = jacobians(model.weights, batch.x, hessian_sqrt)
+    directions = partial(curvature_type.hessian_sqrt, terms_of(model.likelihood, batch.y))
+    _, jacobian = jacobians(model.weights, batch.x, directions)
     scale = curvature_type.scale(model).to(jacobian.dtype).repeat(jacobian.count // len(model.betas))
     return lambda vector: jacobian.vjp(jacobian.jvp(vector[None]) * scale)[0]
 
@@ -100,28 +96,22 @@ def exact_hessian(problem: Problem, model: Model) -> Tensor:
 
 def _batch_hessian(problem: Problem, model: Model, batch: Batch) -> Tensor:
     weights = model.weights.requires_grad_()
-    hessians = weights.new_empty(len(model.betas), len(weights), len(weights), dtype=torch.float64)
     eye = torch.eye(len(weights), dtype=weights.dtype, device=weights.device)
     with problem.network.use_weights(weights, plain_kernels=True):
-        for beta_index, hessian in enumerate(hessians):
-            product = _hessian_product(problem, model, weights, batch, beta_index)
-            if not _fill_by_vmap(hessian, product, eye):
-                for row, unit in zip(hessian, eye):
-                    row.copy_(product(unit))
+        products = (_hessian_product(problem, model, weights, batch, index) for index in range(len(model.betas)))
+        hessians = torch.stack([_matrix_of(product, eye) for product in products]).double()
     return (hessians + hessians.mT) / 2
 
 
-def _fill_by_vmap(hessian: Tensor, product: Matvec, eye: Tensor) -> bool:
-    """Fill `hessian` several rows at a time, and return whether vmap ran and agrees with one plain product."""
-    try:
-        with ignore_vmap_warning():
-            for rows, units in zip(hessian.split(HESSIAN_CHUNK), eye.split(HESSIAN_CHUNK)):
-                rows.copy_(torch.func.vmap(product)(units))
-    except RuntimeError:
-        return False
+def _matrix_of(product: Matvec, eye: Tensor) -> Tensor:
+    """Return the products with the rows of `eye`: by vmap if that agrees with one plain product, or else by a loop."""
     direction = fixed_direction(eye)
     expected = product(direction)
-    return agree((direction.double() @ hessian).to(eye), expected, expected.norm())
+    with suppress(RuntimeError), ignore_vmap_warning():
+        matrix = torch.func.vmap(product, chunk_size=HESSIAN_CHUNK)(eye)
+        if agree((direction.double() @ matrix.double()).to(eye), expected, expected.norm()):
+            return matrix
+    return torch.stack([product(unit) for unit in eye])
 
 
 # A user's `autograd.Function` may lack a second derivative, which autograd can silently take for zero.

@@ -78,10 +78,8 @@ class LocalQuadratic:
 
     def for_many_values(self) -> "LocalQuadratic":
         """Return the same expansion, set up to be evaluated at many hyperparameters."""
-        use_eigenvalues = (
-            len(self.model.groups) == len(self.curvature_scale) == 1 and self.model.weight_prior.is_diagonal
-        )
-        use_eigenvalues = use_eigenvalues and "eigenvalues" not in self.curvature.lacks
+        is_isotropic = len(self.model.groups) == len(self.curvature_scale) == 1 and self.model.weight_prior.is_diagonal
+        use_eigenvalues = is_isotropic and "eigenvalues" not in self.curvature.lacks
         return self if use_eigenvalues == self.use_eigenvalues else replace(self, use_eigenvalues=use_eigenvalues)
 
     @cached_property
@@ -113,9 +111,8 @@ class LocalQuadratic:
     @cached_property
     def squared_weights(self) -> Tensor:
         """w'w of each group, with w measured from the prior's mean."""
-        return self.model.weight_prior.grouping.sum(
-            self.model.weight_prior.offset(self.model.weights).double().square()
-        )
+        prior = self.model.weight_prior
+        return prior.grouping.sum(prior.offset(self.model.weights).double().square())
 
     @cached_property
     def error(self) -> float:
@@ -127,7 +124,7 @@ class LocalQuadratic:
     @property
     def checksum(self) -> str:
         """A checksum of the error and the curvature, to compare across ranks."""
-        if "log_prob" in self.curvature.lacks:  # it may have no `matvec`
+        if "eigenvalues" in self.curvature.lacks:  # then it keeps nothing of H to multiply by
             return f"error {self.error:.9g}, gamma {float(self.gamma.sum()):.9g}"
         ones = self.model.prior_precision.new_ones(self.model.dim)
         return f"error {self.error:.9g}, curvature {float(self.matvec(ones).sum()):.9g}"

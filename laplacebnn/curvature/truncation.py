@@ -10,8 +10,6 @@ from laplacebnn.core.random import generator_on, normal
 
 #: A bound this many standard deviations away cuts off nothing that rounding would keep.
 FAR = 8.0
-#: With several bounds the draws have weights, so each is resampled from this many.
-OVERSAMPLING = 8
 
 
 class TruncatedGaussian:
@@ -36,7 +34,8 @@ class TruncatedGaussian:
             return normal(self.center, count, len(self.center))
         if len(self._near) == 1:
             return self._moved_inside(normal(self.center, count, len(self.center)))[0]
-        noise, log_weights = self._moved_inside(normal(self.center, OVERSAMPLING * count, len(self.center)))
+        # With several bounds the draws have weights, so each is resampled from several.
+        noise, log_weights = self._moved_inside(normal(self.center, 8 * count, len(self.center)))
         return noise[torch.multinomial(log_weights.softmax(0), count, True, generator=generator_on(noise.device))]
 
     def log_mass(self, noise: Tensor) -> float:

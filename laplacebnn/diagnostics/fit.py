@@ -14,14 +14,6 @@ from laplacebnn.model.problem import Problem
 from laplacebnn.networks.batched import BatchedNetwork
 from laplacebnn.optimize.base import Optimizer, OptimizeResult
 
-#: The rows and samples by which `check_linearity` judges.
-CHECKED_ROWS = 32
-CHECKED_SAMPLES = 32
-#: The squared error of the linearisation that it lets pass, as a share of the predictive variance.
-NONLINEAR_SHARE = 0.5
-#: A sampled curvature has too low a rank once gamma is this share of it.
-SATURATED_SHARE = 0.9
-
 
 def check_mode(result: OptimizeResult, advice: str = Optimizer.advice) -> None:
     """Warn if the search for w_MAP did not converge. `advice` is its optimiser's."""
@@ -63,7 +55,7 @@ def check_sampled_rank(quadratic: LocalQuadratic, problem: Problem) -> None:
         return
     rows = problem.data.expected_rows
     is_sampled = curvature_type.samples < problem.example_output[0].numel()
-    if rows and is_sampled and quadratic.gamma.sum() > SATURATED_SHARE * rows * curvature_type.samples:
+    if rows and is_sampled and quadratic.gamma.sum() > 0.9 * rows * curvature_type.samples:
         warn(
             f"The sampled curvature has only {rows * curvature_type.samples:,} directions, and the data determine "
             "nearly all of them. So gamma is too small and the error bars too wide. Use more samples, or "
@@ -80,8 +72,8 @@ def check_structure(quadratic: LocalQuadratic) -> None:
 @torch.no_grad()
 def check_linearity(model: Model, network: BatchedNetwork, weights: Tensor, x: Inputs) -> None:
     """Warn if sampled `weights` [S, P] predict at `x` quite unlike they do in the linearised network."""
-    x = take_rows(x, slice(CHECKED_ROWS))
-    weights = weights[:CHECKED_SAMPLES]
+    x = take_rows(x, slice(32))  # a few rows and samples are enough to judge by
+    weights = weights[:32]
     step = torch.finfo(model.dtype).eps ** (1 / 3)
     nudges = step * (weights - model.weights)
     sampled, ahead, behind = network(torch.cat([weights, model.weights + nudges, model.weights - nudges]), x).chunk(3)
@@ -92,7 +84,7 @@ def check_linearity(model: Model, network: BatchedNetwork, weights: Tensor, x: I
 
     squared_error = (target_means(sampled) - target_means(linearised)).square().mean(0)
     variance = mixture_of(model.likelihood, linearised, None).variance_components().sum(-1)
-    if squared_error.sum() > NONLINEAR_SHARE * variance.sum():
+    if squared_error.sum() > variance.sum() / 2:
         warn(
             "The network is far from linear over the posterior's width, so sampled weights predict badly. Leave "
             "samples= out for the linearised predictive, or draw linearised functions with sample_outputs."

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
-import torch
 
 from laplacebnn.core.errors import warn
 from laplacebnn.curvature.quadratic import LocalQuadratic
@@ -16,24 +15,15 @@ from laplacebnn.optimize.least_squares import PointObjective, search
 from laplacebnn.optimize.objective import Objective
 from laplacebnn.priors.product import ProductPrior, as_product
 
-#: The data do not determine a direction whose singular value is below this, in a Jacobian with unit columns.
-SINGULAR = 1e-8
-#: A parameter takes part in such a direction if it has this much of it.
-INVOLVED = 0.01
-#: A parameter is on a bound within this many standard deviations, or this share of the distance between two bounds.
-ON_BOUND = 1e-4
 #: The profile of E is examined this many standard deviations either side of the mode.
 REACH = 2.0
 #: There it must say the same number of standard deviations, to within this factor.
 GAUSSIAN_FACTOR = 1.5
-PROFILE_STEPS = 20
-PROFILE_TOLERANCE = 0.05
-_MAX_NAMES_SHOWN = 8
 
 
 def _listed(names: Iterable[str]) -> str:
     names = [repr(name) for name in names]
-    return ", ".join(names[:_MAX_NAMES_SHOWN] + ["..."] * (len(names) > _MAX_NAMES_SHOWN))
+    return ", ".join(names[:8] + ["..."] * (len(names) > 8))
 
 
 def check_enough_points(problem: Problem, chooses_beta: bool) -> None:
@@ -70,7 +60,8 @@ def check_named_parameters(quadratic: LocalQuadratic, objective: Objective | Non
             fault = f"say nothing about {_listed(names[undetermined].tolist())}"
         warn(f"The data {fault} where the search ended. Fix one, rewrite the function, or try another start.")
     distance = (gaussian.center - gaussian.low).minimum(gaussian.high - gaussian.center)
-    on_bound = (distance <= ON_BOUND * gaussian.std.minimum(gaussian.high - gaussian.low)).cpu().numpy()
+    # Within 1e-4 of a standard deviation, or of the distance between two bounds.
+    on_bound = (distance <= 1e-4 * gaussian.std.minimum(gaussian.high - gaussian.low)).cpu().numpy()
     on_bound &= ~undetermined | (distance == 0).cpu().numpy()
     if on_bound.any():
         warn(
@@ -92,16 +83,16 @@ def _undetermined(quadratic: LocalQuadratic, precision: NamedPrecision) -> np.nd
     named = as_product(quadratic.model.weight_prior)
     if not isinstance(quadratic.curvature, SquareRootCurvature):
         # Beside a network, only a flat prior can leave a parameter without an error bar.
-        is_flat = torch.cat(
-            [torch.full((p.shape.numel(),), p.distribution is None, device="cpu") for p in named.priors]
-        )
-        return (is_flat & (quadratic.all_gammas[len(named.alpha) :].cpu() < 0.9))[named.laplace.positions.cpu()].numpy()
+        is_flat = np.array([prior.distribution is None for prior in named.priors for _ in prior.entry_names])
+        is_loose = quadratic.all_gammas[len(named.alpha) :].cpu().numpy() < 0.9
+        return (is_flat & is_loose)[named.laplace.positions.tolist()]
     rows = precision.to_points(quadratic.curvature.rows(quadratic.curvature_scale)).cpu().numpy()
     norms = np.linalg.norm(rows, axis=0)
     if quadratic.statistics.count.sum() < len(norms):  # then the priors are meant to decide
         return norms == 0
     _, singular_values, directions = np.linalg.svd(rows / np.where(norms > 0, norms, 1), full_matrices=False)
-    return np.linalg.norm(directions[singular_values < SINGULAR], axis=0) > INVOLVED
+    # A parameter takes part in such a direction if it has a hundredth of it.
+    return np.linalg.norm(directions[singular_values < 1e-8], axis=0) > 0.01
 
 
 def _far_from_gaussian(objective: PointObjective, gaussian: TruncatedGaussian) -> list[int]:
@@ -135,8 +126,7 @@ def _far_from_gaussian(objective: PointObjective, gaussian: TruncatedGaussian) -
             return math.inf
         is_held = np.arange(len(center)) == index
         held = (np.where(is_held, point, low), np.where(is_held, point, high))
-        return (
-            search(objective.linearise, start, 10 * std, held, PROFILE_STEPS, PROFILE_TOLERANCE).system.value - at_mode
-        )
+        found = search(objective.linearise, start, 10 * std, held, max_steps=20, tolerance=0.05)
+        return found.system.value - at_mode
 
     return [index for index in range(len(center)) if not all(least <= rise(index, sign) <= most for sign in (-1, 1))]

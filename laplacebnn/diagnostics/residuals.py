@@ -19,14 +19,8 @@ from laplacebnn.model.problem import Problem
 SIGNIFICANT = 3.5
 #: The factor by which error bars must be off before a warning is worth giving.
 MISLEADING = 1.5
-#: The factor by which outliers must have widened the error bars.
-OUTLIER_FACTOR = 4.0
-#: A fit whose outputs vary by less than this share of the targets' variance is a constant.
-CONSTANT_SHARE = 0.01
 #: A chi-square is implausible if a more extreme one has this probability.
 IMPLAUSIBLE = 1e-3
-#: With many points that is not enough, and it must also be this many times its degrees of freedom.
-LARGE_CHI_SQUARE = 1.2
 
 
 class NoSignalWarning(FitWarning):
@@ -86,11 +80,8 @@ def check_chi_square(quadratic: LocalQuadratic) -> None:
     if not dof >= 1:
         return
     found = f"The reduced chi-square is {ratio:.3g} on {dof:,.1f} degrees of freedom"
-    if (
-        needs_sigma(quadratic.model.likelihood)
-        and special.chdtrc(dof, ratio * dof) < IMPLAUSIBLE
-        and ratio > LARGE_CHI_SQUARE
-    ):
+    # With many points the least excess is implausible, so it must also be large.
+    if needs_sigma(quadratic.model.likelihood) and special.chdtrc(dof, ratio * dof) < IMPLAUSIBLE and ratio > 1.2:
         warn(
             f"{found}, so the points scatter more than sigma allows, or the model misses something, and the error bars "
             "are too narrow. Give a finite beta, as in Gaussian(), and the evidence chooses the further scatter."
@@ -104,7 +95,7 @@ def check_chi_square(quadratic: LocalQuadratic) -> None:
 
 def check_signal(output: Tensor, y: Tensor) -> None:
     """Warn if the outputs [n, C] are all but constant where the targets [n, C] are not."""
-    if len(y) > 1 and output.var(0).sum() < CONSTANT_SHARE * y.var(0).sum():
+    if len(y) > 1 and output.var(0).sum() < 0.01 * y.var(0).sum():
         warn(
             "The fit is a constant: it explains all of y as noise. If y does depend on x, there are too few rows to "
             "show how, and the epistemic variance is far too small. Add rows, or fix a known noise level with "
@@ -156,7 +147,7 @@ def _check_outliers(residuals: Tensor) -> None:
     # A Gaussian has nine tenths of its mass within 1.645 standard deviations.
     bulk = residuals.abs().quantile(0.9, dim=0) / 1.645
     factor = (residuals.square().mean(0).sqrt() / bulk).nan_to_num(0, 0).max()
-    if factor > OUTLIER_FACTOR:
+    if factor > 4.0:
         warn(
             f"A few outliers make the noise level {factor:.2g} times that of most rows, and with it the error bars. "
             "Check y for errors and codes for missing values, or use StudentT()."

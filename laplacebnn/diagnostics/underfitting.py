@@ -24,21 +24,6 @@ from laplacebnn.model.problem import Problem
 from laplacebnn.optimize.starting import find_whitening
 
 FOLDS = 5
-#: With this many targets to a weight the mode can hardly overfit, and its training rows stand in for held-out ones.
-TARGETS_PER_WEIGHT = 10
-#: The fewest and the most draws by which a posterior is judged.
-MIN_DRAWS = 16
-MAX_DRAWS = 256
-#: Between those limits, the draws cost at most this many minibatches, and hold at most this many numbers.
-JUDGED_BATCHES = 1000
-JUDGED_NUMEL = 2**24
-#: A fixed beta is too large if the residuals' variance is this many times 1 / beta.
-MAX_RESIDUAL_RATIO = 4.0
-#: A learned beta is too small if 1 / beta is this many times the variance of the mode's held-out residuals.
-MAX_NOISE_RATIO = 3.0
-#: The search for a signal that was taken for noise starts at this multiple of the learned beta.
-TRIAL_BETA_FACTOR = 10.0
-MAX_TRIALS = 3
 #: A posterior underfits if it loses this many nats to the mode on each target.
 MAX_LOSS = 0.3
 #: No difference counts that is below this many nats over all the targets, since chance could explain it.
@@ -62,9 +47,10 @@ def check_fit(name: str, log_joint: LogJoint, draw: Callable[[int], Tensor], sta
     model = log_joint.model
     problem = log_joint.problem
     likelihood = model.likelihood
-    affordable = min(JUDGED_BATCHES / log_joint.n_batches, JUDGED_NUMEL / (model.dim + problem.row_numel))
+    # The draws may cost 1,000 minibatches, and hold 2^24 numbers.
+    affordable = min(1000 / log_joint.n_batches, 2**24 / (model.dim + problem.row_numel))
     with torch.no_grad(), seeded(0, model.device):
-        points, _ = model.constrain(draw(max(MIN_DRAWS, min(MAX_DRAWS, int(affordable)))))
+        points, _ = model.constrain(draw(max(16, min(256, int(affordable)))))
     start = model.at_point(start).weights
     if check_likelihood_fits(problem, model.replace(weights=start)):
         return
@@ -72,7 +58,7 @@ def check_fit(name: str, log_joint: LogJoint, draw: Callable[[int], Tensor], sta
     of_start = problem.statistics(likelihood, start)
 
     ratio = _residual_ratio(likelihood, of_mean)
-    if ratio > MAX_RESIDUAL_RATIO:
+    if ratio > 4:  # the residuals are twice the noise
         if _residual_ratio(likelihood, of_start) > ratio / 2:
             remedy = "Lower beta, or fit Laplace first and pass its model, which has the beta that the evidence chose."
         warn(
@@ -110,11 +96,11 @@ def beta_of_missed_signal(start: Model, problem: Problem, learned: Tensor) -> Te
     if not statistics.hold_at_any_beta:
         return None
     count = statistics.count
-    # The fewer the targets, the larger the ratio that chance could explain.
-    clearly_larger = (MAX_NOISE_RATIO + 4 * CHANCE_NATS / count) * learned
+    # Three times as large, and more where the targets are so few that chance could explain that.
+    clearly_larger = (3 + 4 * CHANCE_NATS / count) * learned
     best = learned
-    trial = TRIAL_BETA_FACTOR * learned
-    for _ in range(MAX_TRIALS):
+    trial = 10 * learned
+    for _ in range(3):
         model = start.replace(beta=trial)
         fitted = problem.statistics(likelihood, mode_weights(model, problem))
         if not (_best_betas(likelihood, fitted) > clearly_larger).any():
@@ -158,30 +144,23 @@ def _held_out(model: Model, problem: Problem, fitted: LossStatistics) -> LossSta
 
     `fitted` are its statistics on the rows that it has seen.
     """
-    if fitted.count.sum() >= TARGETS_PER_WEIGHT * model.dim:
+    if fitted.count.sum() >= 10 * model.dim:  # the mode can hardly overfit, so those rows stand in for new ones
         return fitted
-    if (
-        problem.data.full_batch is None
-        or problem.data.rows < FOLDS
-        or problem.network.rows_interact
-        or "predictions" not in model.defaults.checks
-    ):
+    has_folds = problem.data.full_batch is not None and problem.data.rows >= FOLDS and not problem.network.rows_interact
+    if not has_folds or "predictions" not in model.defaults.checks:
         return None
-    splits = (_split(problem, fold) for fold in range(FOLDS))
+    splits = ((_part(problem, fold, inside=True), _part(problem, fold, inside=False)) for fold in range(FOLDS))
     first, *rest = (test.statistics(model.likelihood, mode_weights(model, train)) for test, train in splits)
     return sum(rest, first)
 
 
-def _split(problem: Problem, fold: int) -> tuple[Problem, Problem]:
-    """Return the problem on the rows of one fold, and on all the others."""
+def _part(problem: Problem, fold: int, inside: bool) -> Problem:
+    """Return the problem on the rows of one fold, or on all the others."""
 
-    def part(inside: bool) -> Problem:
-        def select(batch: Batch) -> Batch:
-            in_fold = torch.arange(len(batch.y), device=batch.y.device) % FOLDS == fold
-            return batch.take((in_fold == inside).nonzero()[:, 0])
+    def select(batch: Batch) -> Batch:
+        in_fold = torch.arange(len(batch.y), device=batch.y.device) % FOLDS == fold
+        return batch.take((in_fold == inside).nonzero()[:, 0])
 
-        data = problem.data.map_batches(select, problem.data.rows, math.inf)
-        assert data is not None
-        return problem.with_data(data)
-
-    return part(True), part(False)
+    data = problem.data.map_batches(select, problem.data.rows, math.inf)
+    assert data is not None
+    return problem.with_data(data)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,6 @@ from torch import Tensor
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch
-from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.likelihoods.noise import as_noise
 from laplacebnn.model.data_checks import DataMoments
@@ -55,9 +55,8 @@ class LearnedParameters:
         start = self.model.defaults.start
         if start is not None and moments.inputs is not None:
             y_mean = 0.0 if moments.targets is None else moments.targets.mean
-            priors = (
-                start(self.model.function.module, moments.inputs.mean, moments.inputs.variance.sqrt(), y_mean) | priors
-            )
+            suited = start(self.model.function.module, moments.inputs.mean, moments.inputs.variance.sqrt(), y_mean)
+            priors = suited | priors
         return {name: with_hyperprior(name, tensor, priors.get(name)) for name, tensor in self.tensors.items()}
 
     @torch.no_grad()
@@ -100,11 +99,8 @@ def _by_network_tensors(operator: CurvatureOperator, quadratic: LocalQuadratic, 
 
     def term(batch: Batch) -> list[Tensor]:
         terms = terms_of(model.likelihood, batch.y)
-
-        def hessian_sqrt(output: Tensor) -> HessianSqrt:
-            return quadratic.curvature_type.hessian_sqrt(terms, output)
-
-        output, jacobian = quadratic.curvature.jacobians(weights, batch.x, hessian_sqrt, create_graph=True)
+        directions = partial(quadratic.curvature_type.hessian_sqrt, terms)
+        output, jacobian = quadratic.curvature.jacobians(weights, batch.x, directions, create_graph=True)
         variances = quadratic.precision.output_covariance(jacobian, 1).reshape(-1, len(quadratic.curvature_scale))
         log_likelihood = terms.log_prob(output).sum(dtype=torch.float64)
         objective = log_likelihood - variances.sum(0).double() @ quadratic.curvature_scale / 2
@@ -113,8 +109,6 @@ def _by_network_tensors(operator: CurvatureOperator, quadratic: LocalQuadratic, 
         gradients = torch.autograd.grad(objective, tensors, materialize_grads=True)
         return [gradient.double().clone() for gradient in gradients]
 
-    problem = operator.problem
-    row_numel = (
-        2 * operator.n_directions * (quadratic.precision.numel_per_output + operator.jacobian_numel.per_direction)
-    )
-    return problem.sum(term, copies=2 + row_numel // problem.row_numel)
+    per_direction = quadratic.precision.numel_per_output + operator.jacobian_numel.per_direction
+    row_numel = 2 * operator.n_directions * per_direction
+    return operator.problem.sum(term, copies=2 + row_numel // operator.problem.row_numel)

@@ -1,6 +1,7 @@
 """Climbing the log evidence in a network's own hyperparameters, together with alpha and beta."""
 
 import math
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -20,18 +21,6 @@ from laplacebnn.model.data_checks import DataMoments
 from laplacebnn.model.model import Model
 from laplacebnn.optimize.objective import Objective
 from laplacebnn.priors.hyperparameter import Hyperparameter, HyperparameterVector
-
-#: L-BFGS stops once a step gains less than this many nats for each target, of which it counts at least 10.
-LEAST_GAIN = 1e-4
-#: The furthest that it may move a hyperparameter, in units of its size.
-FURTHEST = 100.0
-#: Rprop's first step as a share of a hyperparameter's size, its longest, and its factors (Riedmiller and Braun 1993).
-FIRST_STEP = 0.1
-LONGEST_STEP = 0.5
-GROWTH = 1.2
-SHRINKAGE = 0.5
-#: After a fall of this many nats, it goes back to the best round with shorter steps.
-LARGEST_FALL = 1.0
 
 
 class _Variance(NamedTuple):
@@ -120,7 +109,8 @@ class LearningFit(EvidenceFit):
 
         def stop_if_level(intermediate_result: optimize.OptimizeResult) -> None:
             losses.append(intermediate_result.fun * scale)
-            if len(losses) > 2 and losses[-3] - losses[-1] < 2 * LEAST_GAIN * max(10, count):
+            # Two steps have each gained under 1e-4 nats a target, of which at least 10 are counted.
+            if len(losses) > 2 and losses[-3] - losses[-1] < 2e-4 * max(10, count):
                 raise StopIteration
 
         result = optimize.minimize(
@@ -128,7 +118,7 @@ class LearningFit(EvidenceFit):
             np.zeros(len(sizes)),
             jac=True,
             method="L-BFGS-B",
-            bounds=[(-FURTHEST, FURTHEST)] * (len(sizes) - len(bounds)) + bounds,
+            bounds=[(-100.0, 100.0)] * (len(sizes) - len(bounds)) + bounds,
             callback=stop_if_level,
             options={"maxiter": self._options.max_rounds, "maxcor": 20, "gtol": 0, "ftol": 0},
         )
@@ -175,32 +165,29 @@ class _Visit(NamedTuple):
     gradient: Tensor
 
 
+@dataclass
 class _Rprop:
-    """The `stop` and the `update` of an evidence loop that moves the hyperparameters as well as alpha and beta."""
+    """The `stop` and the `update` of an evidence loop that moves the hyperparameters as well as alpha and beta.
 
-    best: _Visit
+    The steps adapt as in Rprop (Riedmiller and Braun 1993). They start at a tenth of the `sizes`, and may reach half.
+    """
 
-    def __init__(
-        self,
-        learned: LearnedParameters,
-        vector: HyperparameterVector,
-        sizes: Tensor,
-        objective: Objective,
-        mackay: MacKayUpdate,
-    ):
-        self._learned = learned
-        self._vector = vector
-        self._sizes = sizes
-        self._objective = objective
-        self._mackay = mackay
-        self._point = vector.start
-        self._steps = FIRST_STEP * sizes
-        self._signs = torch.zeros_like(sizes)
+    learned: LearnedParameters
+    vector: HyperparameterVector
+    sizes: Tensor
+    objective: Objective
+    mackay: MacKayUpdate
+    best: _Visit = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._point = self.vector.start
+        self._steps = 0.1 * self.sizes
+        self._signs = torch.zeros_like(self.sizes)
         self._best_scores: list[float] = []
 
     def has_levelled(self, quadratic: LocalQuadratic) -> bool:
-        by_value = evidence_gradient(quadratic, self._objective.operator, (), self._learned.tensors)
-        log_prior, gradient = self._vector.value_and_grad(self._point, by_value)
+        by_value = evidence_gradient(quadratic, self.objective.operator, (), self.learned.tensors)
+        log_prior, gradient = self.vector.value_and_grad(self._point, by_value)
         self._latest = _Visit(self._point, quadratic.model, quadratic.log_evidence + log_prior, gradient)
         if not self._best_scores or self._latest.score > self.best.score:
             self.best = self._latest
@@ -210,19 +197,19 @@ class _Rprop:
 
     def step(self, quadratic: LocalQuadratic) -> LocalQuadratic:
         visit = self._latest
-        if visit.score > self.best.score - LARGEST_FALL:
-            model = self._mackay(quadratic).model
+        if visit.score > self.best.score - 1:
+            model = self.mackay(quadratic).model
             agreement = visit.gradient * self._signs
-            self._steps = self._steps * torch.where(agreement > 0, GROWTH, torch.where(agreement < 0, SHRINKAGE, 1))
+            self._steps = self._steps * torch.where(agreement > 0, 1.2, torch.where(agreement < 0, 0.5, 1))
             self._signs = visit.gradient.sign().where(agreement >= 0, 0)
-        else:
+        else:  # after a fall of a whole nat, go back to the best round with shorter steps
             visit = self.best
             model = visit.model
-            self._steps = SHRINKAGE * self._steps
+            self._steps = 0.5 * self._steps
             self._signs = visit.gradient.sign()
-        self._point = visit.point + self._steps.minimum(LONGEST_STEP * self._sizes) * self._signs
-        self._learned.assign(self._vector.values(self._point))
-        return self._objective.expand_ggn(model)
+        self._point = visit.point + self._steps.minimum(0.5 * self.sizes) * self._signs
+        self.learned.assign(self.vector.values(self._point))
+        return self.objective.expand_ggn(model)
 
 
 def _precisions(

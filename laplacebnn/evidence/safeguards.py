@@ -28,16 +28,11 @@ GAIN = 0.1
 TIED_ROUNDS = 10
 #: The tolerance of a search that may yet be rejected, in nats for each well-determined weight.
 LOOSE_TOLERANCE = 0.005
-CLIMB_FACTOR = 1.5
 MAX_CLIMBS = 6
 #: An input whose removal would raise E by more than this many nats is not worth a trial without it.
 NEEDED_INPUT = 15.0
-#: The Occam factor, in nats, of an alpha that had to be found among many orders of magnitude (MacKay 1992).
-ALPHA_COST = 3.0
-SWITCHED_OFF_ALPHA = 1e12
-RETRY_ALPHA = 0.01
-RETRY_BETA = 100.0
-RETRY_WARMUP = 20
+#: A start with little noise has this beta, for targets of unit variance.
+HIGH_BETA = 100.0
 #: The rounds of one step each with which `keep="last"` begins, before it finds w_MAP in every round.
 SINGLE_STEP_ROUNDS = 30
 
@@ -63,7 +58,7 @@ def first_beta(model: Model, moments: DataMoments) -> Model:
         return model
     variance = moments.targets.variance.where(moments.targets.variance > 0, moments.targets.mean_square)
     variance = variance if len(variance) == len(model.betas) else variance.mean().expand(len(model.betas))
-    beta = RETRY_BETA / variance.where(variance > 0, 1)
+    beta = HIGH_BETA / variance.where(variance > 0, 1)
     return model.replace(beta=beta if has_default_beta(model.likelihood) else beta.maximum(model.betas))
 
 
@@ -157,7 +152,7 @@ def climb(result: OptimizeResult, minimize: Minimize, update: MacKayUpdate, reco
     for _ in range(MAX_CLIMBS):
         current = result.quadratic
         record("climb", current)
-        trial = minimize(update.with_alpha(current, CLIMB_FACTOR * current.model.alpha))
+        trial = minimize(update.with_alpha(current, 1.5 * current.model.alpha))
         if trial.quadratic.log_evidence < current.log_evidence + TOLERANCE:
             record("climb", trial.quadratic)
             break
@@ -175,7 +170,8 @@ def prune(result: OptimizeResult, minimize: Minimize, objective: Objective, reco
     while groups:
         trial = minimize(objective.expand_ggn(_without_inputs(result.quadratic.model, groups)))
         record("prune", trial.quadratic)
-        if trial.quadratic.log_evidence > result.quadratic.log_evidence - ALPHA_COST * len(groups):
+        # An alpha that had to be found among many orders of magnitude has an Occam factor of 3 nats (MacKay 1992).
+        if trial.quadratic.log_evidence > result.quadratic.log_evidence - 3.0 * len(groups):
             return trial
         groups = groups[: len(groups) // 2]
     return result
@@ -195,7 +191,7 @@ def _hardly_needed_inputs(quadratic: LocalQuadratic) -> list[int]:
 
 def _without_inputs(model: Model, groups: list[int]) -> Model:
     alpha = model.alpha
-    alpha[groups] = SWITCHED_OFF_ALPHA
+    alpha[groups] = 1e12
     dropped = torch.isin(model.weight_prior.grouping.index, model.weight_prior.grouping.index.new_tensor(groups))
     return model.replace(alpha=alpha, weights=model.weights - model.weight_prior.offset(model.weights) * dropped)
 
@@ -203,17 +199,12 @@ def _without_inputs(model: Model, groups: list[int]) -> Model:
 def retry_start(problem: Problem, result: OptimizeResult, fixed: tuple[str, ...], moments: DataMoments) -> Model | None:
     """Return a start with a weak prior and little noise if the fit collapsed to about a constant, or else None."""
     model = problem.model
-    alpha = RETRY_ALPHA if "alpha" in chosen(model, fixed) else None
+    alpha = 0.01 if "alpha" in chosen(model, fixed) else None
     beta = None
     if model.likelihood.has_beta and "beta" not in fixed:
-        beta = torch.full_like(model.betas, RETRY_BETA / (moments.target_variance or 1.0))
-    if (
-        not problem.has_hidden_units
-        or (alpha is None and beta is None)
-        or not explains_little(problem, result.quadratic)
-    ):
-        return None
-    return model.replace(alpha=alpha, beta=beta)
+        beta = torch.full_like(model.betas, HIGH_BETA / (moments.target_variance or 1.0))
+    can_retry = problem.has_hidden_units and (alpha is not None or beta is not None)
+    return model.replace(alpha=alpha, beta=beta) if can_retry and explains_little(problem, result.quadratic) else None
 
 
 def explains_little(problem: Problem, quadratic: LocalQuadratic) -> bool:

@@ -14,11 +14,6 @@ from laplacebnn.model.problem import Problem
 from laplacebnn.optimize.base import Callback, Optimizer, OptimizeResult, OptimizerState
 from laplacebnn.optimize.objective import Objective
 
-#: The most rounds of re-estimation at fixed weights.
-MAX_TUNING_ROUNDS = 100
-#: Where each round takes passes over the data, and gamma is an estimate, this change of a logarithm ends the rounds.
-ROUGH_CHANGE = 0.03
-
 
 class EvidenceResult(NamedTuple):
     """The search for w_MAP at the chosen alpha and beta, and whether the search for those converged."""
@@ -53,7 +48,8 @@ class EvidenceFit:
         start = safeguards.retry_start(self._problem, result.mode, self._options.fixed, self._moments)
         if start is not None:
             to_beat = result.mode.quadratic.log_evidence
-            retry = self._fit_from(start, "retry", max(safeguards.RETRY_WARMUP, self._options.warmup), to_beat)
+            # The weights need a warm-up to grow, or the first re-estimation would shrink them again.
+            retry = self._fit_from(start, "retry", max(20, self._options.warmup), to_beat)
             if retry is not None and retry.mode.quadratic.log_evidence > to_beat:
                 result = retry
         self._record("mode", result.mode.quadratic)
@@ -142,8 +138,7 @@ def tune_at_fixed_weights(
         start.curvature_type.check_beta_can_change(start.model.likelihood)
     start = start.for_many_values()
     update = MacKayUpdate(fixed, problem=problem)
-    tolerance = 1e-10 if start.use_eigenvalues else 1e-7
-    stop = FixedPointTest(update, ROUGH_CHANGE if start.curvature.is_costly else tolerance)
+    stop = FixedPointTest(update, 1e-10 if start.use_eigenvalues else start.curvature.tuning_tolerance)
     history = []
     result, _ = evidence_loop(
         start,
@@ -151,6 +146,6 @@ def tune_at_fixed_weights(
         update=safeguards.shorten_by_secant(update),
         record=lambda quadratic: history.append(Round.of("tune", quadratic)),
         stop=stop,
-        max_rounds=MAX_TUNING_ROUNDS,
+        max_rounds=100,
     )
     return result, stop.converged, tuple(history)

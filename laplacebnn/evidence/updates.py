@@ -15,8 +15,6 @@ from laplacebnn.likelihoods.noise import LARGEST, as_noise
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 
-#: The same for the beta of a formula, whose targets are in any units.
-LARGEST_IN_ANY_UNITS = 1e200
 #: A group with a gamma below this, and an alpha that still rises, is on its way to being switched off.
 FADING_GAMMA = 1e-3
 #: alpha and beta have converged once one more update would change their logarithms by less than this.
@@ -83,7 +81,7 @@ class MacKayUpdate:
         return self._in_range(new.where(squares > 0, old) if quadratic.model.defaults.unit_scale else new, quadratic)
 
     def _in_range(self, beta: Tensor, quadratic: LocalQuadratic) -> Tensor:
-        largest = LARGEST if quadratic.model.defaults.unit_scale else LARGEST_IN_ANY_UNITS
+        largest = LARGEST if quadratic.model.defaults.unit_scale else 1e200  # a formula's targets are in any units
         return beta.clamp(1 / largest, min(largest, self.beta_ceiling))
 
 

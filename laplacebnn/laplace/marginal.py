@@ -16,17 +16,8 @@ from laplacebnn.priors.product import as_product
 
 #: The step of a derived quantity's differences, in standard deviations.
 STEP = 1e-3
-#: The draws that check its interval, and the share of the interval's width by which an end may differ from theirs.
+#: The draws that check its interval.
 CHECKING_DRAWS = 2000
-TOLERATED_SHARE = 0.12
-
-
-def _quantile(levels: np.ndarray, dof: float) -> np.ndarray:
-    return special.ndtri(levels) if dof == math.inf else special.stdtrit(dof, levels)
-
-
-def _cdf(z: np.ndarray, dof: float) -> np.ndarray:
-    return special.ndtr(z) if dof == math.inf else special.stdtr(dof, z)
 
 
 class NamedMarginal:
@@ -64,10 +55,9 @@ class NamedMarginal:
     def _interval(self, level: float) -> Tensor:
         """Return the ends [2, size] of each coordinate's interval. Beside a bound, it reaches to the estimate."""
         gaussian = self._gaussian
-        first, last = _cdf(
-            ((torch.stack([gaussian.low, gaussian.high]) - gaussian.center) / gaussian.std).cpu().numpy(), self._dof
-        )
-        z = _quantile(first + (last - first) * np.array([[1 - level], [1 + level]]) / 2, self._dof)
+        bounds = (torch.stack([gaussian.low, gaussian.high]) - gaussian.center) / gaussian.std
+        first, last = special.stdtr(self._dof, bounds.cpu().numpy())  # at an infinite dof, that of a Gaussian
+        z = special.stdtrit(self._dof, first + (last - first) * np.array([[1 - level], [1 + level]]) / 2)
         z = np.stack([z[0].clip(max=0), z[1].clip(min=0)])
         return (gaussian.center + gaussian.std * gaussian.std.new_tensor(z)).clamp(gaussian.low, gaussian.high)
 
@@ -113,11 +103,11 @@ class NamedMarginal:
         # On a bound only one of the two steps moves its parameter, and the draws then take over.
         gradient = (at(steps) - at(-steps)) / (2 * STEP)
         std = gradient.norm(dim=0)
-        reach = float(_quantile(np.array((1 + level) / 2), self._dof)) * (gradient / std).nan_to_num(0).T
+        reach = float(special.stdtrit(self._dof, (1 + level) / 2)) * (gradient / std).nan_to_num(0).T
         lower = at(-reach).diagonal()
         upper = at(reach).diagonal()
         drawn = summarise_draws(defined_draws(function(self.draws(CHECKING_DRAWS))), level)
-        tolerance = TOLERATED_SHARE * (drawn[3] - drawn[2])
+        tolerance = 0.12 * (drawn[3] - drawn[2])  # by which an end may differ from that of the draws
         holds = ((lower - drawn[2]).abs() <= tolerance) & ((upper - drawn[3]).abs() <= tolerance)
         from_draws = torch.stack([estimate, drawn[1], drawn[2].minimum(estimate), drawn[3].maximum(estimate)])
         return torch.stack([estimate, std, lower, upper]).where(holds, from_draws)

@@ -1,6 +1,7 @@
 """Damped Gauss-Newton steps (Levenberg-Marquardt), solved by conjugate gradients."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -18,8 +19,6 @@ from laplacebnn.optimize.solvers import Iterate, conjugate_gradients, lbfgs
 
 #: The damping that a network with hidden layers starts from.
 FIRST_DAMPING = 100.0
-#: How often a step that raises E is tried again, shorter.
-MAX_REJECTIONS = 12
 #: The L-BFGS steps that follow each Gauss-Newton step of `minimize`.
 LBFGS_STEPS = 12
 #: In `minimize`, a weight's damping is at least this many times its alpha. With less, A soon stops fitting the valley.
@@ -80,7 +79,7 @@ class GaussNewtonState(OptimizerState):
         The L-BFGS steps are far cheaper, and they learn the part of the Hessian that Gauss-Newton leaves out.
         """
         objective = self.objective
-        quadratic = objective.up_to_date(quadratic)
+        quadratic = objective.expand_ggn(quadratic.model) if quadratic.is_stale else objective.as_ggn(quadratic)
         floor = 0.0 if objective.linear else DAMPING_FLOOR
         if objective.linear:
             tolerance *= torch.finfo(quadratic.model.dtype).eps
@@ -157,7 +156,7 @@ class GaussNewtonState(OptimizerState):
         # The first step of conjugate gradients would be the last. Only the factorisation has a prior's dense block.
         if (is_exact and not self.objective.linear) or quadratic.prior_expansion is not None:
             return preconditioner.solve(gradient[None])[0]
-        with self.objective.ggn_matvec(quadratic, self.matrix_free) as matvec:
+        with nullcontext(quadratic.matvec) if is_exact else self.objective.ggn_matvec(quadratic.model) as matvec:
             return conjugate_gradients(
                 lambda vector: matvec(vector).addcmul_(diagonal, vector),
                 gradient,
@@ -173,7 +172,7 @@ class GaussNewtonState(OptimizerState):
         model = quadratic.model
         least_alpha = min(model.alpha.tolist(), default=0.0)
         rounding = 10 * torch.finfo(model.dtype).eps * (1 + abs(start.value))
-        for _ in range(MAX_REJECTIONS):
+        for _ in range(12):
             step, damping, precision = damped
             predicted_decrease = float(step @ start.gradient.addcmul(damping, step)) / 2
             if predicted_decrease <= rounding:

@@ -20,15 +20,6 @@ from laplacebnn.optimize.base import TOLERANCE, Callback, Optimizer, OptimizeRes
 from laplacebnn.optimize.objective import Objective
 from laplacebnn.priors.product import as_product
 
-#: The search goes on until a step would gain less than this many nats: to 1e-7 standard deviations.
-FINEST_TOLERANCE = 1e-14
-#: A direction whose singular value is below this, in a Jacobian with unit columns, is not searched.
-RANK_TOLERANCE = 1e-9
-#: A step goes at most this share of the way to a bound, where a width of 0 would leave other parameters no gradient.
-SHARE_TO_BOUND = 0.9
-#: Within this many standard deviations of a bound, it goes all the way.
-NEAR_BOUND = 1e-3
-
 
 class LinearSystem(NamedTuple):
     """E around a point: its value, how much of that is rounding, its gradient, and a square root of its Hessian."""
@@ -50,7 +41,8 @@ class SearchResult(NamedTuple):
 def _solve(root: ndarray, gradient: ndarray, radius: float) -> ndarray:
     """Return the step s of length at most `radius` that minimises g's + |R s|^2 / 2."""
     _, singular_values, directions = np.linalg.svd(root, full_matrices=False)
-    kept = singular_values > RANK_TOLERANCE * singular_values.max(initial=0)
+    # The columns have unit length, so a direction with less is lost in the Jacobian's error.
+    kept = singular_values > 1e-9 * singular_values.max(initial=0)
     curvatures = singular_values[kept] ** 2
     slopes = directions[kept] @ gradient
     damping = 0.0
@@ -66,7 +58,8 @@ def _solve(root: ndarray, gradient: ndarray, radius: float) -> ndarray:
 def _step(system: LinearSystem, scale: ndarray, radius: float, low: ndarray, high: ndarray) -> ndarray:
     """Return a step within the radius and the bounds. Parameters that would cross a bound stop, and the rest adapt."""
     room = np.array([low, high]) - system.point
-    room[abs(room) * scale > NEAR_BOUND] *= SHARE_TO_BOUND
+    # Unless it is very near, stop short of a bound: a width of 0 would leave other parameters no gradient.
+    room[abs(room) * scale > 1e-3] *= 0.9
     free = np.where(system.gradient > 0, room[0], room[1]) != 0
     step = np.zeros_like(scale)
     while free.any():
@@ -95,9 +88,8 @@ def _remaining(system: LinearSystem, low: ndarray, high: ndarray) -> float:
     free = (np.where(system.gradient > 0, low, high) != system.point) & (norms > 0)
     step = np.zeros_like(norms)
     if free.any():
-        step[free] = (
-            _solve(system.root[:, free] / norms[free], system.gradient[free] / norms[free], math.inf) / norms[free]
-        )
+        units = norms[free]
+        step[free] = _solve(system.root[:, free] / units, system.gradient[free] / units, math.inf) / units
     return _gain(system, step)
 
 
@@ -108,9 +100,12 @@ def search(
     sizes: ndarray,
     bounds: tuple[ndarray, ndarray],
     max_steps: int,
-    tolerance: float = FINEST_TOLERANCE,
+    tolerance: float = 1e-14,
 ) -> SearchResult:
-    """Minimise E from the point of `system`. The first step changes the parameters by about their `sizes` at most."""
+    """Minimise E from the point of `system`. The first step changes the parameters by about their `sizes` at most.
+
+    It goes on until a step would gain less than `tolerance` nats, which by default is to 1e-7 standard deviations.
+    """
     remaining = _remaining(system, *bounds)
     # The trust region is a ball once each parameter is multiplied by the largest norm that its column has had.
     scale = _column_norms(system)

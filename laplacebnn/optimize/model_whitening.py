@@ -21,9 +21,8 @@ from laplacebnn.priors.product import ProductPrior
 
 #: The most weights for which a whitening may be a full matrix.
 MAX_DENSE_WEIGHTS = 2000
-#: The first descent of a network's error takes at most this many steps, and reads at most this many rows in all.
+#: The first descent of a network's error takes at most this many steps.
 DESCENT_STEPS = 200
-DESCENT_ROWS = 2_000_000
 
 
 def whiten_model(log_joint: LogJoint, problem: Problem, dense: bool) -> Whitening:
@@ -80,6 +79,6 @@ def _after_descent(log_joint: LogJoint, problem: Problem) -> Whitening:
     step_sizes = variances_at(log_joint.start)
     in_group = (model.prior_precision > 0)[model.point_order]
     step_sizes = step_sizes.where(~in_group, step_sizes.where(in_group, math.inf).min())
-    steps = min(DESCENT_STEPS, DESCENT_ROWS // problem.data.rows)
+    steps = min(DESCENT_STEPS, 2_000_000 // problem.data.rows)  # the most rows to read in all
     point = lbfgs(loss_and_grad, log_joint.start.double(), step_sizes.mul, steps).point.to(log_joint.start)
     return Whitening(point, variances_at(point).sqrt())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -53,10 +53,6 @@ class Objective:
         if quadratic.curvature_type is self._ggn_operator.curvature_type:
             return quadratic
         return self.expand_ggn(quadratic.model)
-
-    def up_to_date(self, quadratic: LocalQuadratic) -> LocalQuadratic:
-        """Return `quadratic` with the Gauss-Newton curvature, which is computed again if it is stale."""
-        return self.expand_ggn(quadratic.model) if quadratic.is_stale else self.as_ggn(quadratic)
 
     def as_requested(self, quadratic: LocalQuadratic) -> LocalQuadratic:
         """Return `quadratic` if it has the curvature that the user asked for, or else expand again."""
@@ -112,18 +108,10 @@ class Objective:
         (gradient,) = self.problem.data.estimate(term, minibatches)
         return self._prior_term(model, weights)[1].sub_(gradient)
 
-    @contextmanager
-    def ggn_matvec(self, quadratic: LocalQuadratic, matrix_free: bool) -> Iterator[Matvec]:
-        """Yield v -> beta H v for the whole Gauss-Newton H, also where the structure keeps only part of it."""
-        if self.holds_whole_ggn(quadratic) and not matrix_free:
-            yield quadratic.matvec
-        else:
-            with self._matvec_through_network(quadratic.model) as matvec:
-                yield matvec
-
     def holds_whole_ggn(self, quadratic: LocalQuadratic) -> bool:
         """Return whether the curvature of `quadratic` is the whole Gauss-Newton H."""
         return quadratic.curvature.is_full and quadratic.curvature_type.is_ggn
 
-    def _matvec_through_network(self, model: Model) -> AbstractContextManager[Matvec]:
+    def ggn_matvec(self, model: Model) -> AbstractContextManager[Matvec]:
+        """Return a context that yields v -> beta H v for the whole Gauss-Newton H, by passes through the network."""
         return curvature_product(self.problem, model, GGN(), self._ggn_operator.jacobians)

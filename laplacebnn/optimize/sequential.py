@@ -70,6 +70,6 @@ class SequentialObjective(Objective):
         return super().holds_whole_ggn(quadratic) and self._previous.curvature_type.beta_power == 1
 
     @contextmanager
-    def _matvec_through_network(self, model: Model) -> Iterator[Matvec]:
-        with super()._matvec_through_network(model) as new_rows:
+    def ggn_matvec(self, model: Model) -> Iterator[Matvec]:
+        with super().ggn_matvec(model) as new_rows:
             yield lambda vector: new_rows(vector) + self._previous.matvec(vector)

@@ -5,7 +5,8 @@ A block covers an [O, I] matrix of weights. The package's docstring explains the
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,15 +18,8 @@ from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt, IdentitySqr
 
 #: The width of the strips in which `symmetric_product` works is a multiple of this, which fills BLAS's registers.
 _STRIP_UNIT = 48
-#: The most strips in a product.
-_STRIPS = 8
 #: With fewer rows than this, mirroring the strips costs more than they save.
 _MIN_STRIP_ROWS = 128
-#: The fewest rows that it takes at a time, since each piece is a pass over the product.
-_MIN_PIECE_ROWS = 768
-#: With fewer inputs or outputs, or fewer weights, `LayerBlock.gram` spends more on forming pairs than it saves.
-_MIN_PAIRED_SIDE = 8
-_MIN_PAIRED_WEIGHTS = 256
 
 
 def symmetric_product(rows: Tensor) -> Tensor:
@@ -38,10 +32,11 @@ def symmetric_product(rows: Tensor) -> Tensor:
     if size < 2 * _STRIP_UNIT or len(rows) < _MIN_STRIP_ROWS:
         return rows.T @ rows
     product = rows.new_empty(size, size)
-    width = _STRIP_UNIT * math.ceil(size / (_STRIP_UNIT * _STRIPS))
+    width = _STRIP_UNIT * math.ceil(size / (_STRIP_UNIT * 8))  # at most 8 strips
     strips = [slice(start, start + width) for start in range(0, size, width)]
     # Every strip reads the rows again, so they are taken in pieces that stay in the cache.
-    for index, piece in enumerate(rows.split(max(_MIN_PIECE_ROWS, cache_rows(size // 2, rows.device)))):
+    # But each piece is a pass over the product, so none is very short.
+    for index, piece in enumerate(rows.split(max(768, cache_rows(size // 2, rows.device)))):
         for strip in strips:
             out = product[strip.start :, strip]
             torch.addmm(out, piece[:, strip.start :].T, piece[:, strip], beta=min(index, 1), out=out)
@@ -122,8 +117,8 @@ class Block(ABC):
         """Return every entry of J, [n, K, O, I]."""
 
     @abstractmethod
-    def to(self, dtype: torch.dtype) -> "Block":
-        """Return the same block in another dtype."""
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Block":
+        """Return the block with `function` applied to each of its tensors [n, ...], as to cast them or take rows."""
 
     def write(self, out: Tensor) -> None:
         """Write `dense()` into `out`."""
@@ -172,8 +167,8 @@ class DenseBlock(Block):
     def dense(self) -> Tensor:
         return self.values
 
-    def to(self, dtype: torch.dtype) -> Block:
-        return DenseBlock(self.indices, self.values.to(dtype))
+    def map(self, function: Callable[[Tensor], Tensor]) -> Block:
+        return DenseBlock(self.indices, function(self.values))
 
 
 class LayerBlock(Block):
@@ -211,16 +206,16 @@ class LayerBlock(Block):
         else:
             super().write(out)
 
-    def to(self, dtype: torch.dtype) -> Block:
-        return LayerBlock(self.indices, self.a.to(dtype), self.g.to(dtype), self.convolution)
+    def map(self, function: Callable[[Tensor], Tensor]) -> Block:
+        return LayerBlock(self.indices, function(self.a), function(self.g), self.convolution)
 
     @property
     def has_quick_gram(self) -> bool:
         """Whether `gram` is quicker than multiplying out the block's Jacobian."""
-        if not self.has_one_position or min(self.indices.shape) < _MIN_PAIRED_SIDE:
+        if not self.has_one_position or min(self.indices.shape) < 8:  # forming pairs would cost more than it saves
             return False
         # Putting the entries in order takes a few passes over the result, which only many rows repay.
-        return _MIN_PAIRED_WEIGHTS <= self.indices.numel() <= self.g.shape[:2].numel()
+        return 256 <= self.indices.numel() <= self.g.shape[:2].numel()
 
     def gram(self) -> Tensor:
         """Return J'J as [O, I, O, I], for a block with one position.
@@ -380,8 +375,8 @@ class ImageHeadBlock(LayerBlock):
         by_channel = torch.diag_embed(self.scales.mT, dim1=1, dim2=3)  # [n, O, T, O]
         return (by_channel[..., None] * self.a[:, None, :, None]).flatten(1, 2)
 
-    def to(self, dtype: torch.dtype) -> Block:
-        return ImageHeadBlock(self.indices, self.a.to(dtype), self.scales.to(dtype))
+    def map(self, function: Callable[[Tensor], Tensor]) -> Block:
+        return ImageHeadBlock(self.indices, function(self.a), function(self.scales))
 
     def gram_diagonal(self, n_betas: int) -> Tensor:
         return Block.gram_diagonal(self, n_betas)
@@ -430,7 +425,7 @@ class Jacobian:
         return sum(block.indices.numel() for block in self.blocks)
 
     def to(self, dtype: torch.dtype) -> "Jacobian":
-        return Jacobian([block.to(dtype) for block in self.blocks], self.rows, self.count, dtype, self.row_weights)
+        return replace(self, blocks=[block.map(lambda tensor: tensor.to(dtype)) for block in self.blocks], dtype=dtype)
 
     def grouped(self, size: int) -> "Jacobian":
         """Return the Jacobian in which each `size` consecutive rows are the directions of one row."""
@@ -448,7 +443,7 @@ class Jacobian:
         start = 0
         for block in self.blocks:
             stop = start + block.indices.numel()
-            block.to(torch.float64).write(matrix[:, :, start:stop].unflatten(2, block.indices.shape))
+            block.map(Tensor.double).write(matrix[:, :, start:stop].unflatten(2, block.indices.shape))
             start = stop
         return matrix
 

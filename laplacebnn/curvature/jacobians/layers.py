@@ -132,10 +132,8 @@ class Linear(Layer):
             entries = parameter.entries
             width = parameter.value[0].numel()
             output_indices.append(entries // width)
-            if parameter is self.weight:
-                input_indices.append(entries % width)
-            else:
-                input_indices.append(torch.full_like(entries, -1))  # the column of ones
+            # The bias has the last column, of ones.
+            input_indices.append(entries % width if parameter is self.weight else torch.full_like(entries, -1))
         outputs = torch.cat(output_indices)
         inputs = torch.cat(input_indices)
         first = whole_layer[0]

@@ -7,11 +7,9 @@ from torch import Tensor
 
 from laplacebnn.core.autograd import inner_product
 from laplacebnn.core.checks import fixed_noise
+from laplacebnn.core.torch_compat import has_hooks
 from laplacebnn.data.inputs import Inputs
 from laplacebnn.networks.network import Network
-
-#: The two ways to compute u'J v must agree to this share of its typical size.
-TOLERANCE = 0.02
 
 
 class ProductJacobian:
@@ -38,7 +36,7 @@ class ProductJacobian:
         found = self._network.linearise(self._weights, self._x, self._create_graph)
         for index, vector in enumerate(vectors):
             tangent = found.jvp(vector)
-            if index == 0 and self._network.has_user_classes:
+            if index == 0 and (self._network.has_user_classes or has_hooks(self._network.module)):
                 u = fixed_noise(tangent, *tangent.shape)
                 _check_tangent(tangent, u, found.vjp(u) @ vector.to(u))
             yield tangent
@@ -54,9 +52,9 @@ class ProductJacobian:
 
 
 def _check_tangent(tangent: Tensor, u: Tensor, product: Tensor) -> None:
-    """Refuse a J v that does not give the u'J v of the backward pass."""
+    """Refuse a J v that does not give the u'J v of the backward pass, to 2% of its typical size."""
     typical_size = tangent.norm() + product.abs() / 100
-    if (inner_product(tangent, u) - product).abs() > TOLERANCE * typical_size:
+    if (inner_product(tangent, u) - product).abs() > 0.02 * typical_size:
         raise ValueError(
             "The network has a custom backward pass with no derivative, which the error bars of so many "
             "outputs need. Predict by sampled weights, with samples=."

@@ -106,6 +106,12 @@ class JacobianProvider:
         """The indices of all the weights in the flat vector, in the order of the blocks, [P]."""
         return torch.cat([indices.flatten() for indices in self.indices])
 
+    @property
+    def kronecker_sides(self) -> list[int]:
+        """O and I of each block that has Kronecker factors."""
+        factored = [layer for layer in self.layers if layer.has_kronecker_factors]
+        return [side for layer in factored for indices in layer.indices for side in indices.shape]
+
     def without(self, name: str) -> "JacobianProvider":
         """Return a provider in which the layer of this name takes the general path."""
         return JacobianProvider(self.network, {layer.name for layer in self.layers} - {name}, self.layers)
@@ -218,9 +224,7 @@ class JacobianProvider:
                 rows = len(block.a) if isinstance(block, HeadBlock) else len(u)
                 with torch.no_grad(), suppress(*SHAPE_ERRORS):
                     found[block.indices] = block.vjp(u.view(1, rows, -1))[0]
-        overall = expected.norm()
-        pieces = zip(parameters, expected.split([parameter.size for parameter in parameters]))
-        correct = {parameter for parameter, piece in pieces if agree(found[parameter.span], piece, overall)}
+        correct = _agreeing(parameters, found[weight_indices(parameters)[0]], expected)
         return {layer: blocks for layer, blocks in result.blocks.items() if correct.issuperset(layer.slices)}
 
     @torch.enable_grad()
@@ -242,7 +246,7 @@ class JacobianProvider:
             except Exception:  # vmap can fail in many ways, and the loop will raise any error that is the network's
                 self._vmap_works = False
             else:
-                if _agree_on_each(parameters, (u @ jacobian).sum((0, 1)), expected):
+                if _agreeing(parameters, (u @ jacobian).sum((0, 1)), expected).issuperset(parameters):
                     return jacobian
         return jacobian_by_rows(self.network, weights, parameters, x, directions, create_graph)
 
@@ -251,9 +255,7 @@ class JacobianProvider:
         blocks = [block for found in blocks_by_layer.values() for block in found]
         if len(blocks) == 1 and isinstance(blocks[0], HeadBlock) and not self.other_parameters:
             a = blocks[0].a
-            return JacobianNumel(
-                inputs=a.numel() // rows, per_direction=0, diagonal_workspace=0, positions=len(a) // rows
-            )
+            return JacobianNumel(a.numel() // rows, per_direction=0, diagonal_workspace=0, positions=len(a) // rows)
         inputs = 0
         diagonal_workspace = 0
         # The general path holds each whole parameter's gradient, and a copy when it joins them.
@@ -298,12 +300,12 @@ class _SeparableRandomDirection(DiagonalSqrt):
         return HessianSqrt(self.dense().reshape(len(self.dense()) * positions, 1, -1))
 
 
-def _agree_on_each(parameters: list[ParameterSlice], found: Tensor, expected: Tensor) -> bool:
-    """Return whether two gradients [p] by these parameters agree on every one of them."""
+def _agreeing(parameters: list[ParameterSlice], found: Tensor, expected: Tensor) -> set[ParameterSlice]:
+    """Return the parameters on which two gradients [p] by all of them agree."""
     sizes = [parameter.size for parameter in parameters]
     overall = expected.norm()
-    pairs = zip(found.split(sizes), expected.split(sizes))
-    return all(agree(found_piece, expected_piece, overall) for found_piece, expected_piece in pairs)
+    pieces = zip(parameters, found.split(sizes), expected.split(sizes))
+    return {parameter for parameter, own, reference in pieces if agree(own, reference, overall)}
 
 
 def _first_of_two_rows(block: Block) -> Block:
@@ -311,8 +313,4 @@ def _first_of_two_rows(block: Block) -> Block:
     if isinstance(block, HeadBlock):
         positions = len(block.a) // 2
         return HeadBlock(block.indices, block.a[:positions], block.hessian_sqrt.take(list(range(positions))))
-    if isinstance(block, ImageHeadBlock):
-        return ImageHeadBlock(block.indices, block.a[:1], block.scales[:1])
-    if isinstance(block, LayerBlock):
-        return LayerBlock(block.indices, block.a[:1], block.g[:1], block.convolution)
-    return DenseBlock(block.indices, block.dense()[:1])
+    return block.map(lambda tensor: tensor[:1])

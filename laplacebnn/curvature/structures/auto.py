@@ -14,13 +14,10 @@ from laplacebnn.model.problem import Problem
 
 #: The most floating-point operations to spend on the curvature, which take one CPU core about two minutes.
 BUDGET = 4e12
-#: About how often a search for the weights forms the curvature, and what a factorisation costs in cubes of its side.
-SEARCH_ROUNDS = 100
+#: What a factorisation costs, in cubes of its side.
 FACTORISATION = 10
 #: With more backward passes for each row than this, a few random directions stand for the outputs.
 MOST_DIRECTIONS = 100
-#: The rows that are assumed of data that cannot be counted.
-UNCOUNTED_ROWS = 50_000
 
 
 class _Measuring(Diagonal):
@@ -49,8 +46,10 @@ class Automatic(Structure):
             reasons.append(f"{sizes.n_directions:,} backward passes a row would take too long, so a few are sampled")
             curvature_type = SampledFisher()
             sizes = sizes.with_type(curvature_type)
-        rounds = SEARCH_ROUNDS if searches else 1
-        candidates = [(Full(), _full_operations(sizes)), (Kronecker(), _kronecker_operations(sizes))]
+        rounds = 100 if searches else 1  # about how often a search for the weights forms the curvature
+        # Forming Kronecker factors costs about what any structure's pass does, so only their eigenvectors count.
+        eigenvectors = sum(side**3 for side in sizes.jacobians.kronecker_sides)
+        candidates = [(Full(), _full_operations(sizes)), (Kronecker(), eigenvectors)]
         is_sampled = curvature_type.is_random and sizes.n_directions < sizes.n_outputs
         if is_sampled and _jacobian_rows(sizes) < problem.network.size:
             reasons.append('"full" would have too low a rank')
@@ -71,7 +70,7 @@ class Automatic(Structure):
 
 
 def _jacobian_rows(sizes: CurvatureOperator) -> int:
-    return (sizes.expected_rows or UNCOUNTED_ROWS) * sizes.n_directions
+    return (sizes.expected_rows or 50_000) * sizes.n_directions  # data that cannot be counted are taken to be long
 
 
 def _full_operations(sizes: CurvatureOperator) -> float:
@@ -83,12 +82,6 @@ def _full_operations(sizes: CurvatureOperator) -> float:
     numel = sizes.jacobian_numel
     width = weights if numel.diagonal_workspace else numel.inputs + numel.per_direction
     return 2 * targets**2 * width + FACTORISATION * targets**3
-
-
-def _kronecker_operations(sizes: CurvatureOperator) -> float:
-    """Return the cost of the factors' eigenvectors. Forming the factors costs about what any structure's pass does."""
-    factored = [layer for layer in sizes.jacobians.layers if layer.has_kronecker_factors]
-    return sum(side**3 for layer in factored for indices in layer.indices for side in indices.shape)
 
 
 def diagonal_operator(problem: Problem, samples: int) -> CurvatureOperator:

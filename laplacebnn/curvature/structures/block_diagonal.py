@@ -5,7 +5,8 @@ A block covers an [O, I] matrix of weights, and its `indices` say where those ar
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from dataclasses import dataclass, fields
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -15,10 +16,12 @@ from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import FactoredCovariance, HeadBlock, Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.matrices import Curvature, PosteriorPrecision
+from laplacebnn.curvature.structures.base import Structure
 from laplacebnn.model.model import Model
 
 
-class Eigenbasis(NamedTuple):
+@dataclass(eq=False)
+class Eigenbasis:
     """One block's posterior, as W = left Z right' with independent entries in Z [O, I].
 
     Attributes
@@ -28,6 +31,8 @@ class Eigenbasis(NamedTuple):
         The data's precision of each entry of Z, divided by the prior's: lambda / alpha.
     prior_variance : Tensor or float
     left, right : Tensor [O, O] and [I, I], or None for the identity
+    variances : Tensor [O, I]
+        The posterior variance of each entry of Z.
     """
 
     indices: Tensor
@@ -36,10 +41,8 @@ class Eigenbasis(NamedTuple):
     left: Tensor | None = None
     right: Tensor | None = None
 
-    @property
-    def variances(self) -> Tensor:
-        """The posterior variance of each entry of Z."""
-        return self.prior_variance / (1 + self.ratio)
+    def __post_init__(self) -> None:
+        self.variances = self.prior_variance / (1 + self.ratio)
 
     def project(self, matrices: Tensor) -> Tensor:
         """Return left' M right, for matrices [..., O, I]."""
@@ -54,6 +57,7 @@ class Eigenbasis(NamedTuple):
         return self.left.double() ** power @ matrices @ self.right.T.double() ** power
 
 
+@dataclass(frozen=True, eq=False)
 class CurvatureBlock(ABC):
     """One diagonal block of H."""
 
@@ -75,9 +79,9 @@ class CurvatureBlock(ABC):
     def matvec(self, matrices: Tensor, betas: Tensor) -> Tensor:
         """Return beta H v, from [S, O, I] to [S, O, I]."""
 
-    @abstractmethod
     def tensors(self) -> list[Tensor]:
-        """Return the sums over rows that define the block, in the order of its constructor's arguments."""
+        """Return the sums over rows that define the block: its fields after `indices`."""
+        return [getattr(self, field.name) for field in fields(self)[1:]]
 
     def warning(self, prior_precision: Tensor, betas: Tensor) -> str | None:
         """Return the reason, if any, why this block may give wrong error bars."""
@@ -85,7 +89,45 @@ class CurvatureBlock(ABC):
 
     def __add__(self, other: Self) -> Self:
         sums = [own + theirs for own, theirs in zip(self.tensors(), other.tensors())]
-        return type(self)(self.indices, *sums)  # type: ignore[call-arg]
+        return type(self)(self.indices, *sums)
+
+
+@dataclass(frozen=True, eq=False)
+class DiagonalBlock(CurvatureBlock):
+    """The `diagonal` [n_betas, O, I] of one block of H."""
+
+    diagonal: Tensor
+
+    def eigenvalues(self, betas: Tensor) -> Tensor:
+        return torch.tensordot(betas, self.diagonal.double(), 1)
+
+    def eigenbasis(self, prior_precision: Tensor, betas: Tensor) -> Eigenbasis:
+        prior_variance = 1 / prior_precision[self.indices]
+        return Eigenbasis(self.indices, self.eigenvalues(betas) * prior_variance, prior_variance)
+
+    def gamma(self, basis: Eigenbasis, prior_precision: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
+        terms = betas[:, None, None] * self.diagonal * basis.variances
+        return terms.sum(0), terms.sum((1, 2))
+
+    def matvec(self, matrices: Tensor, betas: Tensor) -> Tensor:
+        return matrices * self.eigenvalues(betas)
+
+
+class BlockStructure(Structure):
+    """A structure that keeps a `DiagonalBlock` or a `factored_block` for each block of the Jacobians."""
+
+    factored_block: ClassVar[type[CurvatureBlock]]
+
+    def of_sums(self, jacobians: JacobianProvider, sums: Sequence[Sequence[Tensor]], description: str) -> Curvature:
+        """Return the curvature whose blocks have these `tensors()`. A diagonal block has only one."""
+        blocks = [
+            (DiagonalBlock if len(tensors) == 1 else self.factored_block)(indices, *tensors)
+            for indices, tensors in zip(jacobians.indices, sums, strict=True)
+        ]
+        return BlockDiagonal(jacobians, blocks, description)
+
+    def restore(self, state: State, jacobians: JacobianProvider) -> Curvature:
+        return self.of_sums(jacobians, state["blocks"], state["description"])
 
 
 class BlockDiagonal(Curvature):
@@ -130,7 +172,6 @@ class BlockDiagonalPrecision(PosteriorPrecision):
         self._prior_precision = prior_precision
         self._betas = betas
         self._bases = [block.eigenbasis(prior_precision, betas) for block in blocks]
-        self._variances = [basis.variances for basis in self._bases]
 
     def _assemble(self, pieces: Sequence[Tensor]) -> Tensor:
         """Return vectors [..., P] from one piece [..., O, I] for each block."""
@@ -150,24 +191,20 @@ class BlockDiagonalPrecision(PosteriorPrecision):
         return self._assemble(by_weight), torch.stack(by_beta).sum(0)
 
     def solve(self, vectors: Tensor) -> Tensor:
-        pieces = []
-        for basis, variances in zip(self._bases, self._variances):
-            pieces.append(basis.expand(basis.project(vectors[:, basis.indices]) * variances))
+        pieces = [basis.expand(basis.project(vectors[:, basis.indices]) * basis.variances) for basis in self._bases]
         return self._assemble(pieces)
 
     def sample(self, count: int) -> Tensor:
-        pieces = []
-        for basis, variances in zip(self._bases, self._variances):
-            pieces.append(basis.expand(normal(variances, count, *variances.shape) * variances.sqrt()))
-        return self._assemble(pieces)
+        draws = (normal(basis.variances, count, *basis.indices.shape) * basis.variances.sqrt() for basis in self._bases)
+        return self._assemble([basis.expand(draw) for basis, draw in zip(self._bases, draws)])
 
     def variances(self) -> Tensor:
-        return self._assemble([basis.expand(variances, 2) for basis, variances in zip(self._bases, self._variances)])
+        return self._assemble([basis.expand(basis.variances, 2) for basis in self._bases])
 
     def output_covariance(self, jacobian: Jacobian, block_size: int) -> Tensor:
         terms = (
-            block.covariance(variances.to(jacobian.dtype), basis.left, basis.right, block_size)
-            for block, basis, variances in zip(jacobian.blocks, self._bases, self._variances)
+            block.covariance(basis.variances.to(jacobian.dtype), basis.left, basis.right, block_size)
+            for block, basis in zip(jacobian.blocks, self._bases)
         )
         return sum(terms, next(terms))
 
@@ -176,4 +213,4 @@ class BlockDiagonalPrecision(PosteriorPrecision):
         if others or not isinstance(head, HeadBlock):
             return None
         basis = self._bases[0]
-        return head.factored_covariance(self._variances[0].to(jacobian.dtype), basis.left, basis.right)
+        return head.factored_covariance(basis.variances.to(jacobian.dtype), basis.left, basis.right)

@@ -20,9 +20,6 @@ from laplacebnn.curvature.structures.base import WORKING_COPIES, cholesky_of_ide
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
-#: The most entries of a Jacobian that is multiplied out into one matrix.
-LARGEST_DENSE_JACOBIAN = 2**20
-
 
 def dual_size(operator: CurvatureOperator) -> int:
     """Return the side of the Gram matrix, with the rows of any earlier curvature."""
@@ -35,10 +32,8 @@ def dual_size(operator: CurvatureOperator) -> int:
 def dual_bytes(operator: CurvatureOperator) -> int:
     """Return the memory that the Gram matrix and the Jacobian take."""
     numel = operator.jacobian_numel
-    per_direction = numel.per_direction + (
-        operator.problem.network.size if numel.diagonal_workspace else operator.n_outputs
-    )
-    per_row = numel.inputs + operator.n_directions * per_direction
+    workspace = operator.problem.network.size if numel.diagonal_workspace else operator.n_outputs
+    per_row = numel.inputs + operator.n_directions * (numel.per_direction + workspace)
     return 8 * (WORKING_COPIES * dual_size(operator) ** 2 + 2 * (operator.expected_rows or 0) * per_row)
 
 
@@ -107,7 +102,6 @@ class DualCurvature(Curvature):
 
     description = "full, in the dual form"
     is_full = True
-    #: Its name in a saved state.
     form = "dual"
 
     def __init__(self, jacobians: JacobianProvider, jacobian: Jacobian) -> None:
@@ -153,7 +147,7 @@ class DualCurvature(Curvature):
     @cached_property
     def _matrix(self) -> Tensor | None:
         """J as one matrix, if it is small. An optimiser multiplies thousands of times, and one product beats many."""
-        if self.size * self.jacobian.size > LARGEST_DENSE_JACOBIAN:
+        if self.size * self.jacobian.size > 2**20:
             return None
         return self.jacobian.matrix().flatten(0, 1)
 

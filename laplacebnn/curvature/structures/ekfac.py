@@ -3,25 +3,45 @@
 from dataclasses import dataclass
 from typing import Self
 
-import torch
 from torch import Tensor
 
-from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, Jacobian, LayerBlock
-from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.matrices import Curvature
 from laplacebnn.curvature.operator import CurvatureOperator
-from laplacebnn.curvature.structures.block_diagonal import BlockDiagonal, CurvatureBlock, Eigenbasis
-from laplacebnn.curvature.structures.diag import DiagonalBlock
+from laplacebnn.curvature.structures.block_diagonal import BlockDiagonal, DiagonalBlock, Eigenbasis
 from laplacebnn.curvature.structures.kron import Kronecker
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
+
+
+@dataclass(frozen=True, eq=False)
+class RotatedBlock(DiagonalBlock):
+    """One layer's block of H, which is `diagonal` [n_betas, O, I] in the basis of `left` [O, O] and `right` [I, I]."""
+
+    left: Tensor
+    right: Tensor
+
+    def eigenbasis(self, prior_precision: Tensor, betas: Tensor) -> Eigenbasis:
+        prior_variance = 1 / prior_precision[self.indices[0, 0]]
+        return Eigenbasis(self.indices, self.eigenvalues(betas) * prior_variance, prior_variance, self.left, self.right)
+
+    def gamma(self, basis: Eigenbasis, prior_precision: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
+        by_beta = super().gamma(basis, prior_precision, betas)[1]
+        return (by_beta.sum() / self.indices.numel()).expand(self.indices.shape), by_beta
+
+    def matvec(self, matrices: Tensor, betas: Tensor) -> Tensor:
+        basis = Eigenbasis(self.indices, self.eigenvalues(betas), 1.0, self.left, self.right)
+        return basis.expand(basis.project(matrices) * basis.ratio)
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(self.indices, self.diagonal + other.diagonal, self.left, self.right)
 
 
 class EigenvalueCorrected(Kronecker):
     """Keep the Kronecker factors' eigenvectors, and measure the diagonal of H in that basis in a second pass."""
 
     name = "ekfac"
+    factored_block = RotatedBlock
     takes_many_passes = True
 
     def check(self, operator: CurvatureOperator) -> None:
@@ -46,24 +66,15 @@ class EigenvalueCorrected(Kronecker):
             ]
 
         numel = operator.jacobian_numel
-        rotated_numel = numel.inputs + operator.n_directions * (
-            numel.per_direction or operator.n_outputs * numel.positions
-        )
-        statistics, *diagonals = operator.sum(model, term, rotated_numel)
+        per_direction = numel.per_direction or operator.n_outputs * numel.positions
+        statistics, *diagonals = operator.sum(model, term, numel.inputs + operator.n_directions * per_direction)
         blocks = [
             [own] if basis.left is None else [own, basis.left, basis.right] for own, basis in zip(diagonals, bases)
         ]
         description = factors.description
         if operator.previous is None:
             description = description.replace("Kronecker factors", "Kronecker factors with corrected eigenvalues")
-        return statistics, self.restore({"blocks": blocks, "description": description}, operator.jacobians)
-
-    def restore(self, state: State, jacobians: JacobianProvider) -> Curvature:
-        blocks = [
-            DiagonalBlock(indices, *tensors) if len(tensors) == 1 else RotatedBlock(indices, *tensors)
-            for indices, tensors in zip(jacobians.indices, state["blocks"], strict=True)
-        ]
-        return BlockDiagonal(jacobians, blocks, state["description"])
+        return statistics, self.of_sums(operator.jacobians, blocks, description)
 
 
 def _rotated(block: Block, basis: Eigenbasis) -> Block:
@@ -73,34 +84,3 @@ def _rotated(block: Block, basis: Eigenbasis) -> Block:
     if isinstance(block, LayerBlock):
         return LayerBlock(block.indices, block.a @ basis.right, block.g @ basis.left, block.convolution)
     return DenseBlock(block.indices, basis.left.T @ block.dense() @ basis.right)
-
-
-@dataclass(frozen=True, eq=False)
-class RotatedBlock(CurvatureBlock):
-    """One layer's block of H, which is `diagonal` [n_betas, O, I] in the basis of `left` [O, O] and `right` [I, I]."""
-
-    indices: Tensor
-    diagonal: Tensor
-    left: Tensor
-    right: Tensor
-
-    def tensors(self) -> list[Tensor]:
-        return [self.diagonal, self.left, self.right]
-
-    def eigenvalues(self, betas: Tensor) -> Tensor:
-        return torch.tensordot(betas, self.diagonal.double(), 1)
-
-    def eigenbasis(self, prior_precision: Tensor, betas: Tensor) -> Eigenbasis:
-        prior_variance = 1 / prior_precision[self.indices[0, 0]]
-        return Eigenbasis(self.indices, self.eigenvalues(betas) * prior_variance, prior_variance, self.left, self.right)
-
-    def gamma(self, basis: Eigenbasis, prior_precision: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
-        by_beta = (betas[:, None, None] * self.diagonal * basis.variances).sum((1, 2))
-        return (by_beta.sum() / self.indices.numel()).expand(self.indices.shape), by_beta
-
-    def matvec(self, matrices: Tensor, betas: Tensor) -> Tensor:
-        basis = Eigenbasis(self.indices, self.eigenvalues(betas), 1.0, self.left, self.right)
-        return basis.expand(basis.project(matrices) * basis.ratio)
-
-    def __add__(self, other: Self) -> Self:
-        return type(self)(self.indices, self.diagonal + other.diagonal, self.left, self.right)

@@ -26,9 +26,6 @@ from laplacebnn.curvature.types import CurvatureType
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
-#: Beside named priors, this share of its own curvature is added to each weight's. It is about the rounding of J'J.
-RIDGE = 1e-14
-
 
 class Full(Structure):
     """Keep all of H: as a matrix, or in the dual form where there are fewer targets than weights."""
@@ -107,9 +104,6 @@ class FullCurvature(DenseCurvature):
     An exact Hessian may be `indefinite`. Its negative eigenvalues are then taken as zero.
     """
 
-    description = "full"
-    is_full = True
-
     def __init__(self, jacobians: JacobianProvider, matrices: Tensor, indefinite: bool = False) -> None:
         self.jacobians = jacobians
         self.matrices = matrices
@@ -139,7 +133,7 @@ class FullCurvature(DenseCurvature):
         own_order = self._order.argsort()
         matrix = torch.tensordot(betas, self._clipped_matrices(betas), 1)[own_order][:, own_order]
         matrix = to_points(to_points(matrix).T)
-        diagonal = with_ridge(diagonal, RIDGE * matrix.diagonal())
+        diagonal = with_ridge(diagonal, 1e-14 * matrix.diagonal())  # about the rounding of J'J
         upper, failed = torch.linalg.cholesky_ex(matrix + diagonal.diag(), upper=True)
         if failed:
             upper = triangular(torch.cat([positive_root(matrix), diagonal.sqrt().diag()]))

@@ -3,99 +3,20 @@
 import itertools
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from laplacebnn.core.memory import check_memory
-from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import Jacobian, LayerBlock
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.matrices import Curvature
 from laplacebnn.curvature.operator import CurvatureOperator
-from laplacebnn.curvature.structures.base import WORKING_COPIES, Structure
-from laplacebnn.curvature.structures.block_diagonal import BlockDiagonal, CurvatureBlock, Eigenbasis
-from laplacebnn.curvature.structures.diag import DiagonalBlock
+from laplacebnn.curvature.structures.base import WORKING_COPIES
+from laplacebnn.curvature.structures.block_diagonal import BlockStructure, CurvatureBlock, Eigenbasis
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
-
-
-class _NoFactorsError(ValueError):
-    """A layer had Kronecker factors on the example batch, but not on a later one."""
-
-    def __init__(self, layer: str) -> None:
-        super().__init__(f'The layer {layer!r} has no Kronecker form on some of these rows. Use structure="diag".')
-        self.layer = layer
-
-
-class Kronecker(Structure):
-    """Keep two Kronecker factors for each linear or convolutional layer, and the diagonal for other weights."""
-
-    name = "kron"
-
-    def check(self, operator: CurvatureOperator) -> None:
-        network = operator.problem.network
-        factored = [layer for layer in operator.jacobians.layers if layer.has_kronecker_factors]
-        sides = [side for layer in factored for indices in layer.indices for side in indices.shape]
-        needed = network.dtype.itemsize * WORKING_COPIES * sum(side**2 for side in sides)
-        what = f"Kronecker factors with up to {max(sides, default=0):,} rows"
-        check_memory(needed, network.device, what, 'Use structure="diag", or restrict the model to other layers.')
-        operator.check_jacobian_size(dense_blocks=False)
-
-    def compute(self, operator: CurvatureOperator, model: Model) -> tuple[LossStatistics, Curvature]:
-        jacobians = operator.jacobians
-        # For each block, the name of its layer if it has factors, or else None.
-        factored = [
-            layer.name if layer.has_kronecker_factors else None for layer in jacobians.layers for _ in layer.indices
-        ]
-        if jacobians.other_parameters:
-            factored.append(None)
-
-        def term(jacobian: Jacobian) -> list[Tensor]:
-            sums = []
-            for block, layer in zip(jacobian.blocks, factored):
-                if layer is None:
-                    sums.append(block.gram_diagonal(operator.n_betas))
-                elif isinstance(block, LayerBlock):
-                    sums += block.kronecker_factors(operator.n_betas, jacobian.row_weights)
-                else:
-                    raise _NoFactorsError(layer)
-            return sums
-
-        try:
-            statistics, *sums = operator.sum(model, term)
-        except _NoFactorsError as error:
-            if operator.previous is not None or operator.problem.data.one_shot:
-                raise
-            # Start again, with a diagonal block for that layer.
-            operator.drop_fast_path(error.layer)
-            return self.compute(operator, model)
-        remaining = iter(sums)
-        tensors = [list(itertools.islice(remaining, 1 if layer is None else 3)) for layer in factored]
-        return statistics, self.restore({"blocks": tensors, "description": _describe(jacobians)}, jacobians)
-
-    def restore(self, state: State, jacobians: JacobianProvider) -> Curvature:
-        blocks = [
-            DiagonalBlock(indices, *tensors) if len(tensors) == 1 else KroneckerBlock(indices, *tensors)
-            for indices, tensors in zip(jacobians.indices, state["blocks"], strict=True)
-        ]
-        return BlockDiagonal(jacobians, blocks, state["description"])
-
-
-def _describe(jacobians: JacobianProvider) -> str:
-    """Return the summary's line, which names the layers that have no factors."""
-    unfactored = [
-        parameter for layer in jacobians.layers if not layer.has_kronecker_factors for parameter in layer.slices
-    ]
-    names = list(
-        dict.fromkeys(parameter.layer or parameter.name for parameter in unfactored + jacobians.other_parameters)
-    )
-    description = "Kronecker factors"
-    if names:
-        description += f", with diagonal blocks for {', '.join(map(repr, names[:5]))}"
-    if len(names) > 5:
-        description += f" and {len(names) - 5} more"
-    return description
 
 
 def _eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -128,13 +49,9 @@ class KroneckerBlock(CurvatureBlock):
         The number of terms in `input_sum`, or the sum of their weights.
     """
 
-    indices: Tensor
     output_sum: Tensor
     input_sum: Tensor
     count: Tensor
-
-    def tensors(self) -> list[Tensor]:
-        return [self.output_sum, self.input_sum, self.count]
 
     @cached_property
     def _input_mean(self) -> Tensor:
@@ -198,3 +115,70 @@ class KroneckerBlock(CurvatureBlock):
             f"The curvature is over {resolution:.0e} times alpha = {alpha:.3g}, which Kronecker factors in float32 "
             "cannot resolve, so error bars may be several times off. Use network.double(), or a larger alpha."
         )
+
+
+class _NoFactorsError(ValueError):
+    """A layer had Kronecker factors on the example batch, but not on a later one."""
+
+    def __init__(self, layer: str) -> None:
+        super().__init__(f'The layer {layer!r} has no Kronecker form on some of these rows. Use structure="diag".')
+        self.layer = layer
+
+
+class Kronecker(BlockStructure):
+    """Keep two Kronecker factors for each linear or convolutional layer, and the diagonal for other weights."""
+
+    name = "kron"
+    factored_block: ClassVar[type[CurvatureBlock]] = KroneckerBlock
+
+    def check(self, operator: CurvatureOperator) -> None:
+        network = operator.problem.network
+        sides = operator.jacobians.kronecker_sides
+        needed = network.dtype.itemsize * WORKING_COPIES * sum(side**2 for side in sides)
+        what = f"Kronecker factors with up to {max(sides, default=0):,} rows"
+        check_memory(needed, network.device, what, 'Use structure="diag", or restrict the model to other layers.')
+        operator.check_jacobian_size(dense_blocks=False)
+
+    def compute(self, operator: CurvatureOperator, model: Model) -> tuple[LossStatistics, Curvature]:
+        jacobians = operator.jacobians
+        # For each block, the name of its layer if it has factors, or else None.
+        factored = [
+            layer.name if layer.has_kronecker_factors else None for layer in jacobians.layers for _ in layer.indices
+        ]
+        if jacobians.other_parameters:
+            factored.append(None)
+
+        def term(jacobian: Jacobian) -> list[Tensor]:
+            sums = []
+            for block, layer in zip(jacobian.blocks, factored):
+                if layer is None:
+                    sums.append(block.gram_diagonal(operator.n_betas))
+                elif isinstance(block, LayerBlock):
+                    sums += block.kronecker_factors(operator.n_betas, jacobian.row_weights)
+                else:
+                    raise _NoFactorsError(layer)
+            return sums
+
+        try:
+            statistics, *sums = operator.sum(model, term)
+        except _NoFactorsError as error:
+            if operator.previous is not None or operator.problem.data.one_shot:
+                raise
+            # Start again, with a diagonal block for that layer.
+            operator.drop_fast_path(error.layer)
+            return self.compute(operator, model)
+        remaining = iter(sums)
+        tensors = [list(itertools.islice(remaining, 1 if layer is None else 3)) for layer in factored]
+        return statistics, self.of_sums(jacobians, tensors, _describe(jacobians))
+
+
+def _describe(jacobians: JacobianProvider) -> str:
+    """Return the summary's line, which names the layers that have no factors."""
+    unfactored = [own for layer in jacobians.layers if not layer.has_kronecker_factors for own in layer.slices]
+    names = list(dict.fromkeys(own.layer or own.name for own in unfactored + jacobians.other_parameters))
+    description = "Kronecker factors"
+    if names:
+        description += f", with diagonal blocks for {', '.join(map(repr, names[:5]))}"
+    if len(names) > 5:
+        description += f" and {len(names) - 5} more"
+    return description

@@ -20,8 +20,6 @@ from laplacebnn.curvature.types import CurvatureType
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
-MAX_RESTARTS = 50
-
 
 @loadable_option
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ class LowRank(Structure):
         generator = torch.Generator().manual_seed(0)
         # An orthonormal basis, its products with H, and the vectors that are to extend it.
         basis = products = candidates = weights.new_empty(0, size, dtype=torch.float64)
-        for _ in range(MAX_RESTARTS * self.basis_size // self.block_size):
+        for _ in range(50 * self.basis_size // self.block_size):  # about 50 restarts
             room = min(self.block_size, size - len(basis))
             candidates = candidates[:room]
             if len(basis) < rank or not len(candidates):

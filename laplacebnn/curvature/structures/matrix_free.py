@@ -36,8 +36,6 @@ FEWEST_DRAWS = 4
 #: The copies of the draws that a solve holds, in float64.
 WORKING_COPIES = 10
 MAX_STEPS = 100
-#: A solve ends once its error, in the norm of A, is about this share of gamma.
-TOLERANCE = 2e-3
 
 
 class MatrixFree(Structure):
@@ -69,13 +67,8 @@ class MatrixFree(Structure):
         except TooLargeError:
             rough = CurvatureOperator(operator.problem, SampledFisher(1), Diagonal()).expand(model)
         rough.statistics.check_finite()
-        system = _System(
-            operator,
-            model,
-            rough.curvature,
-            normal(model.prior_precision, count, model.dim),
-            _data_noise(operator, model, count),
-        )
+        prior_noise = normal(model.prior_precision, count, model.dim)
+        system = _System(operator, model, rough.curvature, prior_noise, _data_noise(operator, model, count))
         return rough.statistics, MatrixFreeCurvature(operator.jacobians, system, None)
 
     def restore(self, state: State, jacobians: JacobianProvider) -> Curvature:
@@ -84,23 +77,16 @@ class MatrixFree(Structure):
 
 def _data_noise(operator: CurvatureOperator, model: Model, count: int) -> Tensor:
     """Return `count` draws of J'B e', whose covariance is H."""
-    network = operator.problem.network
     seed = int(integers(2**31))
     numbers = itertools.count()
 
     def term(batch: Batch) -> list[Tensor]:
-        weights = model.weights.requires_grad_()
         # Every rank has the same seed, and their rows must not share their noise.
-        with seeded(crc32(*batch.tensors, start=seed + next(numbers)), model.device), network.use_weights(weights):
-            output = network.run(batch.x)
-            root = terms_of(model.likelihood, batch.y).hessian_sqrt(output.detach())
-            projections = (
-                (root.mix(normal(output, len(output), 1, root.count)) * output.flatten(1)[:, None]).sum()
-                for _ in range(count)
-            )
-            return [
-                torch.stack([torch.autograd.grad(own, weights, retain_graph=True)[0] for own in projections]).double()
-            ]
+        with seeded(crc32(*batch.tensors, start=seed + next(numbers)), model.device):
+            found = operator.problem.network.linearise(model.weights, batch.x, plain_kernels=False)
+            root = terms_of(model.likelihood, batch.y).hessian_sqrt(found.output)
+            noises = (root.mix(normal(found.output, len(found.output), 1, root.count)) for _ in range(count))
+            return [torch.stack([found.vjp(noise) for noise in noises]).double()]
 
     return operator.problem.sum(term, copies=2)[0]
 
@@ -141,7 +127,8 @@ def block_conjugate_gradients(
     for step in range(MAX_STEPS + 1):
         preconditioned = precondition(residuals)
         gamma = (solutions * (targets - residuals - diagonal * solutions)).mean(0)
-        converged = bool((residuals * preconditioned).sum(1).mean() < TOLERANCE * gamma.sum().clamp(min=1))
+        # The error, in the norm of A, is then about this share of gamma.
+        converged = bool((residuals * preconditioned).sum(1).mean() < 2e-3 * gamma.sum().clamp(min=1))
         if converged or step == MAX_STEPS:
             break
         if step:
@@ -157,8 +144,10 @@ def block_conjugate_gradients(
 class MatrixFreeCurvature(Curvature):
     """The means to solve for draws at any alpha and beta while the rows are at hand, and one `solution` to keep."""
 
+    form = "matrix_free"
     lacks = ("log_evidence", "eigenvalues", "log_prob")
     is_costly = True
+    tuning_tolerance = 0.03  # gamma is only an estimate
 
     def __init__(self, jacobians: JacobianProvider, system: _System | None, solution: _Solution | None) -> None:
         self.jacobians = jacobians
@@ -212,12 +201,9 @@ class MatrixFreeCurvature(Curvature):
     def matvec(self, vectors: Tensor, betas: Tensor) -> Tensor:
         raise ValueError('"matrix_free" keeps no curvature. Use structure="kron" or "full".')
 
-    def __add__(self, other: Any) -> Curvature:
-        raise TypeError("Draws from two posteriors cannot be added.")
-
     def to_state(self) -> State:
         assert self._solution is not None
-        return {"form": "matrix_free", "solution": list(self._solution)}
+        return {"form": self.form, "solution": list(self._solution)}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Copy it without the training rows, as a posterior is."""

@@ -1,5 +1,6 @@
 """The posterior precision of a model with named priors, whose curvature may be zero, negative or not diagonal."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import cached_property
@@ -21,22 +22,18 @@ from laplacebnn.priors.product import as_product
 #: Turns derivatives [..., P] by the weights into derivatives by the coordinates of a point.
 ToPoints: TypeAlias = Callable[[Tensor], Tensor]
 
-#: The precision of a flat parameter that no output depends on.
-NO_INFORMATION = 1e-60
-#: A parameter between two bounds has a standard deviation of at most this many times their distance.
-WIDEST = 1e4
-#: The draws that estimate the Gaussian's mass within bounds.
-MASS_DRAWS = 1024
-
 
 def with_ridge(diagonal: Tensor, ridge: Tensor) -> Tensor:
     """Return a diagonal that is positive, so that what nothing determines has a vast variance and not an error."""
     diagonal = diagonal + ridge
-    return diagonal.where(diagonal > 0, NO_INFORMATION)
+    return diagonal.where(diagonal > 0, 1e-60)
 
 
 class DenseCurvature(Curvature):
     """A curvature that can be factorised together with named priors."""
+
+    description = "full"
+    is_full = True
 
     @abstractmethod
     def upper_factor(self, to_points: ToPoints, diagonal: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,7 +72,8 @@ class NamedPrecision(PosteriorPrecision):
 
         positive = expansion.hessian.diagonal().clamp(min=0)
         named_diagonal = positive + prior_precision[self._named.indices] @ expansion.tangent.square()
-        named_diagonal += (WIDEST * (coordinates.high - coordinates.low)) ** -2
+        # A parameter between two bounds has a standard deviation of at most 1e4 times their distance.
+        named_diagonal += (1e4 * (coordinates.high - coordinates.low)) ** -2
         diagonal = torch.cat([prior_precision[self._named.others], named_diagonal])
         self.upper, self._diagonal = curvature.upper_factor(self.to_points, diagonal, betas)
         #: The part of the named priors' Hessian that is in A and not in `_diagonal`.
@@ -128,7 +126,7 @@ class NamedPrecision(PosteriorPrecision):
         gaussian = self.named_gaussian
         if not gaussian.is_truncated:
             return 0.0
-        return gaussian.log_mass(fixed_noise(self.upper, MASS_DRAWS, len(gaussian.center)))
+        return gaussian.log_mass(fixed_noise(self.upper, 1024, len(gaussian.center)))
 
     def log_det_ratio(self) -> Tensor:
         """Return ln det A - ln det diag(alpha) - size ln(2 pi) - 2 `log_mass`, so that the evidence keeps its form.
@@ -137,12 +135,7 @@ class NamedPrecision(PosteriorPrecision):
         """
         log_det = 2 * self.upper.diagonal().abs().log().sum()
         log_prior = self._model.prior_precision[self._named.others].log().sum()
-        return (
-            log_det
-            - log_prior
-            - self._coordinates.size * torch.log(log_det.new_tensor(2 * torch.pi))
-            - 2 * self.log_mass
-        )
+        return log_det - log_prior - self._coordinates.size * math.log(math.tau) - 2 * self.log_mass
 
     def gamma(self) -> tuple[Tensor, Tensor]:
         # diag(A^-1 beta H) = 1 - diag(A^-1 prior), which stays exact where H is nearly singular.
@@ -179,9 +172,8 @@ class NamedPrecision(PosteriorPrecision):
         """Return the log density [S] of those draws at weights [S, P]."""
         points, inside = self._coordinates.unconstrain(weights[:, self._named.indices])
         offsets = torch.cat([(weights - self._model.weights)[:, self._named.others], points - self._expansion.point], 1)
-        log_q = (
-            (self.upper.diagonal().square() / (2 * torch.pi)).log().sum() - (offsets @ self.upper.T).square().sum(1)
-        ) / 2
+        log_det = (self.upper.diagonal().square() / math.tau).log().sum()
+        log_q = (log_det - (offsets @ self.upper.T).square().sum(1)) / 2
         return (log_q - self.log_mass - self._coordinates.constrain(points)[1]).where(inside, -torch.inf)
 
     def variances(self) -> Tensor:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,14 +23,8 @@ from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqr
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
-#: About this many pairs of a row and an output make the kernel, or this many for each direction if that is more.
-PAIRS = 2000
-PAIRS_PER_DIRECTION = 4
-#: One row gives at most this many, unless those are all its outputs.
-MOST_PER_ROW = 16
-#: The subspace iteration carries this many spare vectors, through this many passes (Halko et al. 2011).
+#: The subspace iteration carries this many spare vectors (Halko et al. 2011).
 SPARE_VECTORS = 8
-PASSES = 2
 
 
 @loadable_option
@@ -80,20 +73,16 @@ class Nystrom(Structure):
     def _basis(self, operator: CurvatureOperator, model: Model) -> Tensor:
         """Return orthonormal rows [rank, P] that span the top eigenvectors of J'J on a sample of rows and outputs."""
         problem = operator.problem
-        pairs = max(PAIRS, PAIRS_PER_DIRECTION * self.rank)
+        pairs = max(2000, 4 * self.rank)  # of a row and an output, which make the kernel
         batches = problem.sample(pairs)
         per_row = max(1, pairs // max(1, sum(len(batch.y) for batch in batches)))
         n_outputs = problem.example_output[0].numel()
-        per_row = n_outputs if per_row >= n_outputs else min(per_row, MOST_PER_ROW)
+        per_row = n_outputs if per_row >= n_outputs else min(per_row, 16)  # a few rows must not give all the pairs
         width = min(model.dim, self.rank + SPARE_VECTORS)
         numel = operator.jacobian_numel
-        step = batch_rows(
-            problem.row_numel
-            + numel.inputs
-            + per_row * (numel.per_direction + n_outputs)
-            + width * operator.jvp_numel // operator.n_directions,
-            model.device,
-        )
+        jacobian_numel = numel.inputs + per_row * (numel.per_direction + n_outputs)
+        products_numel = width * operator.jvp_numel // operator.n_directions
+        step = batch_rows(problem.row_numel + jacobian_numel + products_numel, model.device)
         parts = [part for batch in batches for part in problem.split(batch, step)]
 
         def directions(batch: Batch, output: Tensor) -> HessianSqrt:
@@ -111,7 +100,7 @@ class Nystrom(Structure):
             return total
 
         basis = fixed_noise(model.prior_precision, width, model.dim)
-        for _ in range(PASSES):
+        for _ in range(2):  # passes of the subspace iteration
             basis = torch.linalg.svd(kernel_times(basis).T, full_matrices=False).U.T
         return basis[: self.rank].contiguous()
 
@@ -121,6 +110,8 @@ class Nystrom(Structure):
 
 class NystromCurvature(Curvature):
     """H within the span of the orthonormal rows V of `basis` [K, P], as `hessian` = V H V'."""
+
+    form = "nystrom"
 
     def __init__(self, jacobians: JacobianProvider, basis: Tensor, hessian: Tensor) -> None:
         self.jacobians = jacobians
@@ -146,8 +137,5 @@ class NystromCurvature(Curvature):
     def matvec(self, vectors: Tensor, betas: Tensor) -> Tensor:
         return betas * vectors @ self.basis.T @ self.hessian @ self.basis
 
-    def __add__(self, other: Any) -> Curvature:
-        raise TypeError("Two Nyström curvatures have different directions, so they cannot be added.")
-
     def to_state(self) -> State:
-        return {"form": "nystrom", "basis": self.basis, "hessian": self.hessian}
+        return {"form": self.form, "basis": self.basis, "hessian": self.hessian}

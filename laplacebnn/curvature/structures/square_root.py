@@ -17,9 +17,6 @@ from laplacebnn.curvature.structures.named import DenseCurvature, ToPoints, with
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
-#: The share of its own curvature that is added to each coordinate's. It is about the error of a numerical Jacobian.
-RIDGE = 1e-10**2
-
 
 def triangular(rows: Tensor) -> Tensor:
     """Return the upper triangular R [..., P, P] with R'R = rows'rows, for any number of rows [..., n, P]."""
@@ -48,9 +45,6 @@ def compute_square_root(operator: CurvatureOperator, model: Model) -> tuple[Loss
 class SquareRootCurvature(DenseCurvature):
     """H as one square root [n_betas, P, P] for each beta, with the weights in their own order."""
 
-    description = "full"
-    is_full = True
-    #: Its name in a saved state.
     form = "square root"
 
     def __init__(self, jacobians: JacobianProvider, roots: Tensor) -> None:
@@ -63,7 +57,7 @@ class SquareRootCurvature(DenseCurvature):
 
     def upper_factor(self, to_points: ToPoints, diagonal: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
         rows = to_points(self.rows(betas))
-        diagonal = with_ridge(diagonal, RIDGE * rows.square().sum(0))
+        diagonal = with_ridge(diagonal, 1e-10**2 * rows.square().sum(0))  # about a numerical Jacobian's error
         return triangular(torch.cat([rows, diagonal.sqrt().diag()])), diagonal
 
     def factor(self, prior_precision: Tensor, betas: Tensor) -> PosteriorPrecision:
