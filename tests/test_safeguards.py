@@ -8,7 +8,6 @@ from sklearn.datasets import load_diabetes, load_iris
 import laplacebnn as lb
 from laplacebnn.model.joints import make_log_joint
 from laplacebnn.model.problem import Problem
-from laplacebnn.optimize.adam import default_batch_size
 from laplacebnn.optimize.gauss_newton import GaussNewtonState
 from laplacebnn.optimize.objective import Objective
 from laplacebnn.optimize.starting import find_whitening
@@ -118,10 +117,25 @@ def regressor(**options):
     return lb.BayesianMLPRegressor(5, verbose=False, random_state=0, **options)
 
 
-def test_three_priors_and_fewer_classifiers():
-    fitted = regressor().fit(*wave(60, 1))
-    assert [post.model.prior.groups for post in fitted.posteriors_] == ["ard", "all", "tensor"]
-    assert len(lb.BayesianMLPClassifier(3, verbose=False).fit(*blobs(30)).posteriors_) == 2
+def test_three_priors():
+    # Seven of the eight inputs are noise. With one alpha for all weights, the log-likelihood is about 0.
+    x, y = wave(360, 8)
+    fitted = regressor().fit(x[:60], y[:60, 0])
+    assert fitted.predictive(x[60:]).log_prob(y[60:, 0]).mean() > 0.5
+
+
+def test_fewer_classifiers():
+    x, y = blobs(330)
+
+    def rounds_and_score(**options):
+        fitted = lb.BayesianMLPClassifier(3, verbose=False, random_state=0, **options).fit(x[:60], y[:60])
+        rounds = sum(len(post.history) for post in fitted.posteriors_)
+        return rounds, fitted.predictive(x[60:]).log_prob(y[60:]).mean()
+
+    rounds, score = rounds_and_score()
+    rounds_of_three, score_of_three = rounds_and_score(n_members=3)
+    assert rounds < 0.8 * rounds_of_three
+    assert score > score_of_three - 0.02
 
 
 def test_widening():
@@ -155,16 +169,21 @@ def test_single_steps():
 
 
 def test_loose_tolerance(monkeypatch):
-    tolerances = []
-    minimize = GaussNewtonState.minimize
+    gradients = []
+    value_and_grad = Objective.value_and_grad
+    monkeypatch.setattr(Objective, "value_and_grad", lambda *args: gradients.append(1) or value_and_grad(*args))
 
-    def recording(state, quadratic, tolerance=0.01):
-        tolerances.append(tolerance)
-        return minimize(state, quadratic, tolerance)
+    def work_and_evidence():
+        gradients.clear()
+        post = lb.fit(small_model(10, (20,)), diabetes(300))
+        assert post.converged
+        return len(gradients), post.log_evidence
 
-    monkeypatch.setattr(GaussNewtonState, "minimize", recording)
-    assert lb.fit(small_model(), wave()).converged
-    assert tolerances[0] > 0.02
+    work, evidence = work_and_evidence()
+    monkeypatch.setattr("laplacebnn.evidence.safeguards.LOOSE_TOLERANCE", 0.0)
+    strict_work, strict_evidence = work_and_evidence()
+    assert work < 0.85 * strict_work
+    assert evidence > strict_evidence - 1
 
 
 def test_first_damping():
@@ -178,7 +197,14 @@ def test_first_damping():
 
 
 def test_adams_one_batch():
-    assert default_batch_size(Problem(small_model(), wave(300)).cached()) == 300
+    model = lb.Model(lb.mlp(2, 10, 1, activation="relu", seed=0), lb.Gaussian(100.0))
+
+    def final_error(batch_size):
+        method = lb.Laplace(optimizer=lb.Adam(steps=100, batch_size=batch_size), tune=None)
+        return lb.fit(model, wave(300), method).history[-1].error
+
+    # The noise of minibatches stops the search several nats short.
+    assert final_error(None) < final_error(128) - 3
 
 
 def test_first_descent_and_reach():

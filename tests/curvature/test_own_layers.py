@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 import laplacebnn as lb
+from laplacebnn.curvature.jacobians.products import ProductJacobian
 from tests import reference
 from tests.architectures import BODY, frozen
 from tests.problems import close, randn
@@ -97,3 +98,24 @@ def test_a_head_that_needs_too_many_backward_passes_is_told_a_remedy_that_works(
         fit(lb.Model(net, UNIT_NOISE), data, "full")
     assert "last layer" not in str(refusal.value)
     assert fit(lb.Model(net, UNIT_NOISE), data, "full", "sampled_fisher").covariance().isfinite().all()
+
+
+class OpaqueSine(torch.autograd.Function):
+    """Its backward pass is right, and has no derivative."""
+
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(context, gradient):
+        return (gradient * context.saved_tensors[0].cos()).detach()
+
+
+def test_products_refuse_a_backward_pass_with_no_derivative_in_a_hook():
+    network = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 2)).double()
+    network[0].register_forward_hook(lambda module, inputs, output: OpaqueSine.apply(output))
+    model = lb.Model(network)
+    with pytest.raises(ValueError, match="custom backward pass with no derivative"):
+        ProductJacobian(model.function, model.weights, randn(5, 2)).jvp(randn(1, model.dim))

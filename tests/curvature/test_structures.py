@@ -251,3 +251,11 @@ def test_any_convolution_has_autograds_diagonal(kernel, stride, dilation, paddin
     post = fit(lb.Model(net, lb.Gaussian(1.0)), (x, y), "diag")
     close(post.covariance().diagonal(), 1 / (1 + reference.jacobian(net, x)[1].square().sum((0, 1))))
     assert not post.quadratic.curvature.jacobians.other_parameters
+
+
+@pytest.mark.parametrize(("structure", "name"), [("matrix_free", "matrix_free"), (lb.Nystrom(2), "nystrom")])
+def test_a_curvature_refuses_what_it_lacks(structure, name):
+    method = lb.Laplace(structure=structure, optimizer=None, tune=None)
+    curvature = lb.fit(lb.Model(lb.mlp(2, 3, 1, seed=0)), (randn(20, 2), randn(20, 1)), method).quadratic.curvature
+    with pytest.raises(ValueError, match=f'A "{name}" posterior has no log_prob. Use structure="kron" or "full".'):
+        curvature.require("log_prob")
