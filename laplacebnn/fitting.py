@@ -31,9 +31,11 @@ def fit(
     Parameters
     ----------
     model : Model or Density
+        The network or function with its likelihood and prior, or a log density.
     data : (x, y), a re-iterable of such batches, or a Shard of either
         Tensors, arrays or data frames. x may be a tuple or a dict of inputs. A `Density` takes none.
     method : Laplace, VI, SVGD or HMC, default Laplace()
+        How to approximate p(w | x, y), which is proportional to p(y | x, w) p(w).
     seed : int or None
         The same seed gives the same result. None draws from torch's global generator.
     progress : bool
@@ -43,6 +45,17 @@ def fit(
     -------
     Posterior
         The method's own kind. The model, its network and the data are left as they were.
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = (2 * x).sin() + 0.1 * (40 * x).cos()
+    >>> model = lb.Model(lb.mlp(1, 3, 1, seed=0))
+    >>> post = lb.fit(model, (x, y))
+    >>> post.converged
+    True
+    >>> post.predictive(x[:5]).std.shape
+    torch.Size([5, 1])
     """
     if not isinstance(model, BaseModel):
         raise TypeError(f"model must be a lb.Model, but it is a {type(model).__name__}. Pass lb.Model(network).")

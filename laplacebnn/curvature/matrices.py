@@ -25,7 +25,10 @@ NEEDS_FULL = (
 
 
 class PosteriorPrecision(ABC):
-    """A = diag(alpha) + beta H, factorised."""
+    """A = diag(alpha) + beta H, factorised. The posterior is N(w_MAP, A^-1).
+
+    P counts the free weights, S the vectors, n the rows of a batch and K the directions in one row's outputs.
+    """
 
     #: The numbers that `output_covariance` holds for each output of each row, beyond the Jacobian.
     numel_per_output = 0
@@ -40,7 +43,7 @@ class PosteriorPrecision(ABC):
 
     @abstractmethod
     def log_det_ratio(self) -> Tensor:
-        """Return ln det A - ln det diag(alpha)."""
+        """Return the scalar ln det A - ln det diag(alpha). Half of it is the evidence's Occam term."""
 
     @abstractmethod
     def gamma(self) -> tuple[Tensor, Tensor]:
@@ -50,7 +53,7 @@ class PosteriorPrecision(ABC):
         """
 
     def gamma_by_beta(self) -> Tensor:
-        """Return the second result of `gamma` alone, which a structure may find with less work."""
+        """Return tr(A^-1 beta H) for each beta's term, [n_betas]. It may take less work than `gamma`."""
         return self.gamma()[1]
 
     @abstractmethod
@@ -59,7 +62,7 @@ class PosteriorPrecision(ABC):
 
     @abstractmethod
     def sample(self, count: int) -> Tensor:
-        """Draw from N(0, A^-1), [count, P]."""
+        """Return `count` draws [count, P] from N(0, A^-1)."""
 
     @abstractmethod
     def variances(self) -> Tensor:
@@ -67,10 +70,25 @@ class PosteriorPrecision(ABC):
 
     @abstractmethod
     def output_covariance(self, jacobian: Jacobian, block_size: int) -> Tensor:
-        """Return the diagonal blocks [n, K / block_size, block_size, block_size] of each row's J A^-1 J'."""
+        """Return the diagonal blocks of J A^-1 J', the covariance of each row's linearised outputs (PRML 5.173).
+
+        Parameters
+        ----------
+        jacobian : Jacobian
+            J [n, K, P], from the curvature's own `jacobians`.
+        block_size : int
+            1 for the variances alone, and K for the whole covariance.
+
+        Returns
+        -------
+        Tensor [n, K / block_size, block_size, block_size]
+        """
 
     def factored_output_covariance(self, jacobian: Jacobian) -> FactoredCovariance | None:
-        """Return each row's J A^-1 J' in factored form if it has one, for the plain Jacobian of the outputs."""
+        """Return each row's J A^-1 J' as variances [n, C] in a basis that all rows share, or None if there is none.
+
+        `jacobian` is the plain Jacobian [n, C, P] of the outputs.
+        """
         return None
 
 
@@ -110,36 +128,42 @@ class Curvature(ABC):
 
     @abstractmethod
     def factor(self, prior_precision: Tensor, betas: Tensor) -> PosteriorPrecision:
-        """Factorise A, given the alpha [P] of each weight."""
+        """Factorise A = diag(prior_precision) + beta H, given the alpha [P] of each weight and betas [n_betas]."""
 
     @abstractmethod
     def eigenvalues(self, betas: Tensor) -> Tensor:
-        """Return the eigenvalues of beta H, in any order. Negative ones are clipped, and zeros may be left out."""
+        """Return the eigenvalues [at most P] of beta H at betas [n_betas], in any order.
+
+        Negative ones are clipped, and zeros may be left out.
+        """
 
     @abstractmethod
     def matvec(self, vectors: Tensor, betas: Tensor) -> Tensor:
-        """Return beta H v, from [S, P] to [S, P]."""
+        """Return beta H v [S, P], for vectors [S, P] and betas [n_betas]."""
 
     def __add__(self, other: Any) -> "Curvature":
-        """Return the curvature of both sets of rows. `other` comes from the same structure."""
+        """Return the curvature of both sets of rows, as `update` needs. `other` comes from the same structure."""
         raise TypeError(f"A {type(self).__name__} cannot be added to another, so this posterior cannot be updated.")
 
     def factor_with_block(
         self, model: Model, expansion: PriorExpansion, prior_precision: Tensor, betas: Tensor
     ) -> PosteriorPrecision:
-        """Factorise A together with the dense block of the prior's `expansion`."""
+        """Factorise A = diag(prior_precision) + beta H + the dense block of a prior that is not diagonal.
+
+        `expansion` has the block, at the weights of `model`. The other arguments are as in `factor`.
+        """
         raise ValueError(NEEDS_FULL)
 
     def kept_at(self, prior_precision: Tensor, betas: Tensor) -> "Curvature":
-        """Return the curvature that a posterior at these values is to keep, and to save."""
+        """Return the curvature that a posterior is to keep and save, at this alpha [P] and betas [n_betas]."""
         return self
 
     def unclipped_eigenvalues(self, betas: Tensor) -> Tensor:
-        """Return the eigenvalues of beta H, with any negative ones."""
+        """Return the eigenvalues [at most P] of beta H at betas [n_betas], with any negative ones."""
         return self.eigenvalues(betas)
 
     def clipped(self, betas: Tensor) -> "Curvature":
-        """Return this curvature with its negative eigenvalues set to zero for good."""
+        """Return this curvature with the negative eigenvalues of beta H set to zero for good, at these betas."""
         return self
 
     def warnings(self, model: Model, betas: Tensor) -> list[str]:
@@ -147,5 +171,5 @@ class Curvature(ABC):
         return []
 
     def to_state(self) -> State:
-        """Return what the structure's `restore` needs. Without the two, a posterior cannot be saved or pickled."""
+        """Return the tensors and plain values from which `Structure.restore` rebuilds it, to save or to pickle."""
         raise TypeError(f"{type(self).__name__} has no to_state, so this posterior cannot be saved.")

@@ -91,6 +91,7 @@ class CurvatureOperator:
             check_second_derivatives(problem, model)
 
     def with_type(self, curvature_type: CurvatureType) -> "CurvatureOperator":
+        """Return the operator of the same rows and structure, for another approximation to H."""
         return CurvatureOperator(self.problem, curvature_type, self.structure, self.previous)
 
     def drop_fast_path(self, layer: str) -> None:
@@ -156,9 +157,21 @@ class CurvatureOperator:
     # Passes over the data
 
     def sum(self, model: Model, term: Callable[[Jacobian], list[Any]], row_numel: int = 0) -> list[Any]:
-        """Sum `term` of each batch's B'J over the data, and return the loss statistics followed by those sums.
+        """Sum `term` of each batch's B'J over the data. H is the sum of (B'J)'(B'J).
 
-        H is the sum of (B'J)'(B'J). `row_numel` is the memory that `term` takes for each row, in numbers.
+        Parameters
+        ----------
+        model : Model
+            Has the weights and the likelihood.
+        term : callable
+            Maps a batch's `Jacobian` [n, K, P] to a list of tensors, which are added, or of lists, which are joined.
+        row_numel : int
+            The numbers that `term` holds for each row, by which the batches are sized.
+
+        Returns
+        -------
+        list
+            The loss statistics, followed by the sum of each entry of `term`.
         """
         likelihood = model.likelihood
         weights = model.weights

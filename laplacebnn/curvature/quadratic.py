@@ -43,7 +43,7 @@ class LocalQuadratic:
     stale_scale: Tensor | None = None
 
     def at(self, alpha: Any = None, beta: Any = None) -> "LocalQuadratic":
-        """Return the expansion at the same weights, with other hyperparameters."""
+        """Return the expansion at the same weights, with another alpha [G] or beta [n_betas], or one for all."""
         other = replace(self, model=self.model.replace(alpha=alpha, beta=beta))
         if beta is not None and not self.statistics.hold_at_any_beta:
             return other.with_likelihood(other.model.likelihood, self.curvature_scale)
@@ -74,6 +74,7 @@ class LocalQuadratic:
 
     @property
     def is_stale(self) -> bool:
+        """Whether the sums over the rows are for other parameters of the likelihood than the model has."""
         return self.stale_scale is not None
 
     def for_many_values(self) -> "LocalQuadratic":
@@ -159,7 +160,7 @@ class LocalQuadratic:
 
     @property
     def all_gammas(self) -> Tensor:
-        """`gamma`, followed by that of each weight in no group."""
+        """`gamma` of each group, followed by the gamma of each weight that is in no group."""
         return self._gammas[0]
 
     @property

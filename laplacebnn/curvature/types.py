@@ -33,7 +33,7 @@ class CurvatureType:
     beta_power = 1
 
     def hessian_sqrt(self, terms: Terms, output: Tensor) -> HessianSqrt:
-        """Return the B of each row."""
+        """Return each row's B [C, K], for which H is the sum of J'BB'J, from a batch's terms and output [n, C]."""
         return terms.hessian_sqrt(output)
 
     def scale(self, model: Model) -> Tensor:
@@ -41,6 +41,7 @@ class CurvatureType:
         return model.betas**self.beta_power
 
     def check_betas(self, n_betas: int) -> None:
+        """Refuse several betas, unless H can be kept as one term for each."""
         if n_betas > 1 and not self.separates_betas:
             raise ValueError(
                 f'A beta per output cannot be told apart in the {self.description}. Use one beta, or curvature="ggn".'
@@ -75,10 +76,21 @@ class ExactHessian(CurvatureType):
 class SampledFisher(CurvatureType):
     """The Gauss-Newton matrix, estimated without bias from random directions in each row's outputs.
 
+    A row's term J'BB'J becomes J'B S S'B'J / samples, where S [K, samples] holds random signs.
+
     Parameters
     ----------
     samples : int
         The directions, and so the backward passes, for each row. A row with no more than this is taken exactly.
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> labels = torch.arange(20) // 4
+    >>> model = lb.Model(lb.mlp(1, 3, 5, seed=0), lb.Categorical())
+    >>> method = lb.Laplace(curvature=lb.SampledFisher(2), structure="diag", optimizer=None, tune=None)
+    >>> lb.fit(model, (x, labels), method).predictive(x).probs.shape
+    torch.Size([20, 5])
     """
 
     samples: int = 4

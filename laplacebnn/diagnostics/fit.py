@@ -16,7 +16,7 @@ from laplacebnn.optimize.base import Optimizer, OptimizeResult
 
 
 def check_mode(result: OptimizeResult, advice: str = Optimizer.advice) -> None:
-    """Warn if the search for w_MAP did not converge. `advice` is its optimiser's."""
+    """Warn if the search for w_MAP did not converge. `advice` is the `Optimizer.advice` of that search."""
     if not result.converged:
         warn(
             f"The search for w_MAP did not converge: the gradient norm is {result.gradient_norm:.3g}, and about "

@@ -64,7 +64,7 @@ def gamma_share(quadratic: LocalQuadratic) -> float:
 
 
 def reduced_chi_square(quadratic: LocalQuadratic) -> tuple[float, float]:
-    """Return chi-square over its degrees of freedom N - gamma, and those. Both are NaN if no value has a sigma."""
+    """Return chi-square / dof, and the degrees of freedom dof = N - gamma. Both are NaN if no value has a sigma."""
     if quadratic.statistics.hold_at_any_beta:
         return math.nan, math.nan
     chi_square, count = torch.stack(quadratic.statistics.chi_square).sum(0).tolist()
@@ -141,7 +141,7 @@ def _check_noise_by_output(residuals: Tensor, gamma_share: float) -> None:
 
 
 def _check_outliers(residuals: Tensor) -> None:
-    """Warn if a few residuals have set a Gaussian noise level far above that of the other nine tenths."""
+    """Warn if a few residuals have set a Gaussian noise level far above the level of the other nine tenths."""
     if len(residuals) < 30:
         return
     # A Gaussian has nine tenths of its mass within 1.645 standard deviations.

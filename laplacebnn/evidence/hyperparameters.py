@@ -31,14 +31,14 @@ def learned_names(model: Model, patterns: Sequence[str] | None) -> list[str]:
 
 
 class LearnedParameters:
-    """The parameters of a network that `learn=` names. One's own prior is its hyperprior.
+    """The parameters of a network that `learn=` names. A named prior on one of them is its hyperprior.
 
     Attributes
     ----------
     model : Model
-        The model without them among its weights. Its network is a private copy, which `assign` changes in place.
+        The model, in which they are frozen. Its network is a private copy, which `assign` changes in place.
     tensors : dict of Tensor
-        They themselves, by name.
+        The parameters, by name.
     """
 
     def __init__(self, model: Model, names: list[str]) -> None:
@@ -61,6 +61,7 @@ class LearnedParameters:
 
     @torch.no_grad()
     def assign(self, values: Mapping[str, Tensor]) -> None:
+        """Set each of the `tensors`, in place, to its entry of `values`."""
         for name, tensor in self.tensors.items():
             tensor.copy_(values[name])
 
@@ -68,9 +69,20 @@ class LearnedParameters:
 def evidence_gradient(
     quadratic: LocalQuadratic, operator: CurvatureOperator, names: Collection[str], tensors: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """Return the log evidence's gradient at w_MAP, by "alpha" or "beta" if `names` has them, and by the `tensors`.
+    """Return the log evidence's gradient by each hyperparameter, by name and in the shape of its value.
 
-    By their logarithms it is (gamma - alpha w'w) / 2 and (N - gamma - beta sum (y - t)^2) / 2 (PRML 3.89 and 3.94).
+    By ln alpha it is (gamma - alpha w'w) / 2, and by ln beta (N - gamma - beta sum (y - t)^2) / 2 (PRML 3.89 and 3.94).
+
+    Parameters
+    ----------
+    quadratic : LocalQuadratic
+        The expansion at w_MAP, where E is stationary in the weights.
+    operator : CurvatureOperator
+        Has the training rows.
+    names : collection of str
+        Which of "alpha" and "beta" to differentiate by.
+    tensors : mapping of Tensor
+        The frozen parameters of the network to differentiate by.
     """
     model = quadratic.model
     gradients = {}

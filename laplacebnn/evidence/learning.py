@@ -26,7 +26,7 @@ from laplacebnn.priors.hyperparameter import Hyperparameter, HyperparameterVecto
 class _Variance(NamedTuple):
     """What is assumed of 1/alpha or 1/beta, in units of the targets' variance.
 
-    It stays between `least` and `most`. On few rows it would run to those ends, so a wide network gives it a log-normal
+    It stays between `least` and `most`. On few rows it would run to an end, so a wide network gives it a log-normal
     hyperprior with this `median` and `spread`, and this `start`.
     """
 
@@ -44,6 +44,7 @@ class LearningFit(EvidenceFit):
     """Fits the weights, alpha, beta and a network's learned parameters, and keeps the `history` of its rounds."""
 
     def learn(self, learned: LearnedParameters) -> EvidenceResult:
+        """Fit as `run` does, and move the `learned` parameters up the evidence too. They are left at the best."""
         hyperparameters = learned.start_from(self._moments)
         quadratic = self._objective.expand(self._problem.model)
         likelihood = quadratic.model.likelihood

@@ -18,6 +18,9 @@ from laplacebnn.networks.subsets import as_patterns
 class Evidence:
     """Choose alpha, beta and any other parameters of the likelihood from the training data by the evidence.
 
+    Each round lowers the error in the weights, and then sets alpha = gamma / w'w and beta = (N - gamma) / sum (y - t)^2
+    (PRML 5.178 and 5.180). gamma is the number of well-determined weights, and N the number of targets.
+
     Parameters
     ----------
     keep : {"best", "last"}
@@ -33,8 +36,17 @@ class Evidence:
         The most rounds after the warm-up.
     learn : str or tuple of str, optional
         `fnmatch` patterns of the network's parameters that are hyperparameters, such as input scales. They are not
-        inferred as weights, but climb the evidence's gradient. One with a prior in `Prior(parameters=)` has that as
+        inferred as weights, but climb the evidence's gradient. A prior that `Prior(parameters=)` gives one is
         its hyperprior. By default there are none, except in a `wide` network.
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = (2 * x).sin() + 0.1 * (40 * x).cos()
+    >>> model = lb.Model(lb.mlp(1, (), 1, seed=0), lb.Gaussian(25.0))
+    >>> post = lb.fit(model, (x, y), lb.Laplace(tune=lb.Evidence(fixed="beta")))
+    >>> post.beta, round(float(post.gamma), 1)
+    (25.0, 2.0)
     """
 
     keep: str = "best"
@@ -100,6 +112,9 @@ def evidence_loop(
         Moves the weights towards w_MAP, and expands the error there.
     update : callable
         Re-estimates alpha and beta at those weights. `MacKayUpdate` is the book's rule.
+    record, stop : callable
+        Each is given the expansion of every round. The loop ends once `stop` returns true.
+    max_rounds : int
     """
     for _ in range(max_rounds):
         quadratic = optimize(quadratic)  # lower E (5.176), and form A (5.166)

@@ -16,7 +16,7 @@ from laplacebnn.optimize.objective import Objective
 
 
 class EvidenceResult(NamedTuple):
-    """The search for w_MAP at the chosen alpha and beta, and whether the search for those converged."""
+    """The search for w_MAP at the chosen alpha and beta, and whether alpha and beta converged."""
 
     mode: OptimizeResult
     converged: bool
@@ -40,6 +40,7 @@ class EvidenceFit:
         self._update = MacKayUpdate(options.fixed, safeguards.beta_ceiling(self._problem.model, moments), self._problem)
 
     def run(self) -> EvidenceResult:
+        """Fit from the problem's model, and once more from a weaker prior if that collapses to about a constant."""
         model = self._problem.model
         if "beta" not in self._options.fixed:
             model = safeguards.first_beta(model, self._moments)

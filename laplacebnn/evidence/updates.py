@@ -115,7 +115,7 @@ def largest_change(old: LocalQuadratic, new: LocalQuadratic) -> float:
 class FixedPointTest:
     """A `stop` for the evidence loop, which is true once `update` hardly changes alpha and beta.
 
-    That is a change below `tolerance`, or one below `CONVERGED_CHANGE` that rounding keeps from falling further.
+    It stops at a change below `tolerance`, or one below `CONVERGED_CHANGE` that rounding keeps from falling further.
     """
 
     def __init__(self, update: Step, tolerance: float = CONVERGED_CHANGE) -> None:

@@ -40,7 +40,7 @@ class NamedMarginal:
         return self._by_name(self._named.laplace.constrain(points)[0])
 
     def draws(self, count: int) -> NamedValues:
-        """Return draws that are the same on every call."""
+        """Return draws [about count, ...] of each named parameter, which are the same on every call."""
         gaussian = self._gaussian
         with seeded(0, self._model.device):
             if self._dof == math.inf:
@@ -81,6 +81,7 @@ class NamedMarginal:
         return names, columns
 
     def correlations(self) -> tuple[list[str], Tensor]:
+        """Return the names of the K free entries, and their correlations [K, K]."""
         rows = self._root / self._root.norm(dim=1, keepdim=True)
         return self._named.entry_names, rows @ rows.T
 

@@ -52,17 +52,26 @@ class Laplace(Method):
         for many outputs. "exact" is the Hessian with its negative eigenvalues clipped. "empirical_fisher" is the sum
         of the outer products of the rows' gradients.
     structure : "full", "kron", "ekfac", "diag", "matrix_free", "auto", LowRank or Nystrom, default "full"
-        What is kept of H: all of it, two Kronecker factors for each layer, those with corrected eigenvalues, its
-        diagonal, or only draws from the posterior. "auto" takes the best of "full", "kron" and "diag" that fits the
-        memory and a few minutes, and samples the curvature of very many outputs.
+        What is kept of H: all of it, two Kronecker factors for each layer, the same factors with corrected
+        eigenvalues, its diagonal, or only draws from the posterior. "auto" takes the best of "full", "kron" and "diag"
+        that fits the memory and a few minutes, and samples the curvature of very many outputs.
     optimizer : "auto", "cg", "lbfgs", "adam", CG, LBFGS, Adam or None, default "auto"
         "auto" is "cg", or "adam" for a non-smooth network, such as one with ReLU. None keeps the weights as given.
         A curve takes only "auto", a Levenberg-Marquardt search, or None.
-    tune : Evidence or None
-        None keeps alpha and beta as given.
+    tune : Evidence or None, default Evidence()
+        How alpha and beta are chosen. None keeps them as given.
     calibrate : bool
         For classes, with `tune`: if the predictive is clearly less confident on the training rows than the network
         warrants, put a temperature on its logits. False always gives the textbook predictive.
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = (2 * x).sin() + 0.1 * (40 * x).cos()
+    >>> model = lb.Model(lb.mlp(1, 3, 1, seed=0), lb.Gaussian(100.0))
+    >>> post = lb.fit(model, (x, y), lb.Laplace(structure="kron", optimizer=None, tune=None))
+    >>> post.beta, post.covariance().shape
+    (100.0, torch.Size([10, 10]))
     """
 
     curvature: Any = "ggn"
@@ -108,6 +117,7 @@ class Laplace(Method):
         return LaplacePosterior(posterior.quadratic, method, info, posterior.provenance.problem)
 
     def fit_problem(self, problem: Problem, learned: LearnedParameters | None, progress: bool) -> LaplacePosterior:
+        """Fit rows that are already read, with a structure other than "auto". `learned` is what `learn=` names."""
         structure = as_structure(self.structure)
         structure.check_model(problem.model)
         self._check_noise(problem)
@@ -120,7 +130,7 @@ class Laplace(Method):
     def _fit_after_search(
         self, problem: Problem, learned: LearnedParameters | None, progress: bool
     ) -> LaplacePosterior:
-        """Find the weights, alpha and beta with the structure that "auto" takes, and then compute this one there."""
+        """Find the weights, alpha and beta with the structure that "auto" takes. Then compute the given one there."""
         self._operator(problem)  # refuses what is too large, before the search
         choice = as_structure("auto").choose(problem, as_curvature_type(self.curvature), searches=True)
         guide = replace(self, structure=choice.structure, curvature=choice.curvature_type, calibrate=False)
@@ -194,7 +204,10 @@ class Laplace(Method):
     def tune_expansion(
         self, quadratic: LocalQuadratic, fixed: tuple[str, ...], problem: Problem | None
     ) -> tuple[LocalQuadratic, bool, tuple[Round, ...]]:
-        """Maximise the evidence at fixed weights. `problem` has the training rows, if they are at hand."""
+        """Maximise the evidence at fixed weights. Return the new expansion, whether it converged, and the rounds.
+
+        `fixed` names the hyperparameters to hold. `problem` has the training rows, if they are at hand.
+        """
         likelihood = quadratic.model.likelihood
         names = names_without_formula(quadratic, fixed)
         if likelihood.has_beta and has_own_log_prob(likelihood) and "beta" not in fixed:

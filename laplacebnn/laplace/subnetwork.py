@@ -9,7 +9,7 @@ from laplacebnn.model.model import Model
 
 
 def with_subnetwork_chosen(model: Model, data: Any, progress: bool) -> Model:
-    """Return a model that was restricted to `MostUncertain` weights, with those found by a diagonal pass."""
+    """Resolve a model's `MostUncertain(n)` to the n weights of largest variance, which a diagonal pass finds."""
     subset = model.pending_subset
     if subset is None:
         return model

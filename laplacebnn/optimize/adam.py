@@ -23,7 +23,7 @@ FULL_BATCH_NUMEL = 2**19
 @loadable_option
 @dataclass(frozen=True, kw_only=True)
 class Adam(Optimizer):
-    """Adam, for non-smooth networks such as those with ReLU, and for data that is best taken in minibatches.
+    """Adam, for a non-smooth network, such as one with ReLU, and for data that is best taken in minibatches.
 
     Parameters
     ----------
@@ -35,6 +35,14 @@ class Adam(Optimizer):
         By default a small problem is taken whole, and a larger one 128 rows at a time.
     max_steps : int
         The most rounds that follow once alpha and beta are settled.
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = (2 * x).sin() + 0.1 * (40 * x).cos()
+    >>> model = lb.Model(lb.mlp(1, 3, 1, seed=0))
+    >>> lb.fit(model, (x, y), lb.Laplace(optimizer=lb.Adam(steps=50), tune=None)).converged
+    True
     """
 
     learning_rate: float = 0.01

@@ -17,7 +17,7 @@ Callback: TypeAlias = Callable[[], object]
 
 
 class OptimizeResult(NamedTuple):
-    """Where a search ended. `remaining` is an estimate of how much further E could fall, in nats."""
+    """The expansion where a search ended. `remaining` is an estimate of how much further E could fall, in nats."""
 
     quadratic: LocalQuadratic
     converged: bool
@@ -30,11 +30,22 @@ class OptimizerState(ABC):
 
     @abstractmethod
     def step(self, quadratic: LocalQuadratic) -> Tensor:
-        """Return better weights [P], after the little work that is due between two re-estimations."""
+        """Return better weights [P], after the little work that is due between two re-estimations.
+
+        `quadratic` is the expansion at the present weights. Its model has the alpha and beta to use.
+        """
 
     @abstractmethod
     def minimize(self, quadratic: LocalQuadratic, tolerance: float = TOLERANCE) -> OptimizeResult:
-        """Find w_MAP to within `tolerance` nats, from the weights and at the hyperparameters of `quadratic`."""
+        """Find w_MAP, the minimum of E = -ln p(y | w) - ln p(w).
+
+        Parameters
+        ----------
+        quadratic : LocalQuadratic
+            The expansion at the starting weights. Its model has the alpha and beta to use.
+        tolerance : float
+            The search may stop once g'A^-1 g / 2 is below this many nats, where g [P] is the gradient of E.
+        """
 
 
 class Optimizer(ABC):
@@ -47,4 +58,4 @@ class Optimizer(ABC):
 
     @abstractmethod
     def start(self, objective: Objective, callback: Callback) -> OptimizerState:
-        """Begin a new search."""
+        """Begin a new search on `objective`, which gives E and its derivatives. It calls `callback` as it goes."""

@@ -30,6 +30,8 @@ DAMPING_FLOOR = 20.0
 class CG(Optimizer):
     """Damped Gauss-Newton steps, each solved by conjugate gradients.
 
+    A step s solves (A + damping I) s = -g, where g is the gradient of the error and A = diag(alpha) + beta H.
+
     Parameters
     ----------
     max_steps : int
@@ -37,6 +39,14 @@ class CG(Optimizer):
     matrix_free : bool
         Multiply by the curvature through the network, and not by a stored matrix. Every structure but
         "full" does so anyway.
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = (2 * x).sin() + 0.1 * (40 * x).cos()
+    >>> model = lb.Model(lb.mlp(1, 3, 1, seed=0))
+    >>> lb.fit(model, (x, y), lb.Laplace(optimizer=lb.CG(max_steps=50), tune=None)).converged
+    True
     """
 
     max_steps: int = 300
@@ -168,7 +178,7 @@ class GaussNewtonState(OptimizerState):
     def _descend(
         self, quadratic: LocalQuadratic, start: Iterate, damped: _DampedStep, floor: float
     ) -> tuple[Tensor, PosteriorPrecision]:
-        """Take the step, or a shorter one if E would rise, and adapt the damping. Return the weights and that A."""
+        """Take the step, or a shorter one if E would rise, and adapt the damping. Return the weights and damped A."""
         model = quadratic.model
         least_alpha = min(model.alpha.tolist(), default=0.0)
         rounding = 10 * torch.finfo(model.dtype).eps * (1 + abs(start.value))

@@ -22,7 +22,15 @@ class LBFGS(Optimizer):
     steps : int
         Its steps between two re-estimations.
     max_steps : int
-        As in `CG`.
+        The most Gauss-Newton steps that the search for the mode takes once alpha and beta are settled.
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = (2 * x).sin() + 0.1 * (40 * x).cos()
+    >>> model = lb.Model(lb.mlp(1, 3, 1, seed=0))
+    >>> lb.fit(model, (x, y), lb.Laplace(optimizer=lb.LBFGS(steps=10), tune=None)).converged
+    True
     """
 
     steps: int = 20

@@ -29,7 +29,7 @@ class Objective:
     ----------
     problem : Problem
     operator : CurvatureOperator
-        That of the curvature that the user asked for.
+        Computes the curvature that the user asked for.
     linear : bool
         Whether the network is linear in its free weights.
     """
@@ -64,20 +64,22 @@ class Objective:
         return operator.expand(model)
 
     def _prior_term(self, model: Model, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the term of E that stands beside these rows', and its gradient."""
+        """Return the rest of E, beside the error of the problem's rows, and its gradient [P]."""
         return model.weight_prior.value_and_grad(weights)
 
     def value(self, model: Model, weights: Tensor) -> float:
+        """Return E over all rows at weights [P]."""
         statistics = self.problem.statistics(model.likelihood, weights)
         return float(model.likelihood.error(statistics) + self._prior_term(model, weights)[0])
 
     def value_and_grad(self, model: Model, weights: Tensor) -> tuple[float, Tensor]:
+        """Return E over all rows at weights [P], and its gradient [P]."""
         log_likelihood, gradient = self.problem.sum(partial(self.problem.value_and_grad, model.likelihood, weights))
         prior_error, prior_gradient = self._prior_term(model, weights)
         return float(prior_error - log_likelihood), prior_gradient.sub_(gradient)
 
     def linearise(self, model: Model, weights: Tensor) -> tuple[float, float, Tensor, Tensor]:
-        """Return E, the size of the numbers that it is rounded among, its gradient, and R with R'R = beta H.
+        """Return E, the size of its terms, which sets its rounding, its gradient [P], and R with R'R = beta H.
 
         It takes one pass, with the whole Jacobian of each batch, so it suits few weights.
         """
@@ -100,7 +102,7 @@ class Objective:
         return error + float(prior_error), magnitude + abs(float(prior_error)), prior_gradient - gradient, root
 
     def minibatch_grad(self, model: Model, weights: Tensor, minibatches: Iterator[Batch]) -> Tensor:
-        """Return an unbiased estimate of the gradient, from the next minibatch."""
+        """Return an unbiased estimate [P] of the gradient of E at weights [P], from the next minibatch."""
 
         def term(batch: Batch) -> list[Tensor]:
             return [self.problem.grad(model.likelihood, weights, batch)]

@@ -121,7 +121,7 @@ class Block(ABC):
         """Return the block with `function` applied to each of its tensors [n, ...], as to cast them or take rows."""
 
     def write(self, out: Tensor) -> None:
-        """Write `dense()` into `out`."""
+        """Write `dense()` into `out` [n, K, O, I]."""
         out.copy_(self.dense())
 
     def gram_diagonal(self, n_betas: int) -> Tensor:

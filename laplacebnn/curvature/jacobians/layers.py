@@ -32,7 +32,7 @@ class Layer(ABC):
     weight, bias : ParameterSlice or None
         None if the module lacks that parameter, or if it is frozen or shared.
     slices : list of ParameterSlice
-        Those of `weight` and `bias` that are not None.
+        `weight` and `bias`, without any that is None.
     indices : list of Tensor
         The `indices` of each of the layer's blocks. A grouped convolution can have a block for each group.
     has_kronecker_factors : bool

@@ -117,7 +117,7 @@ class JacobianProvider:
         return JacobianProvider(self.network, {layer.name for layer in self.layers} - {name}, self.layers)
 
     def numel(self, weights: Tensor, example_x: Inputs, separable: bool = True) -> JacobianNumel:
-        """Return the size of the Jacobian of one row like those of `example_x`.
+        """Return the size of one row's Jacobian, for rows of the shapes that `example_x` has.
 
         `separable` says that no direction will span two positions of the output.
         """
@@ -144,7 +144,7 @@ class JacobianProvider:
         create_graph : bool
             Whether both results can be differentiated by `x`.
         rows : Tensor, optional
-            Where the rows affect each other, the indices of those whose Jacobian is wanted.
+            Where the rows affect each other, the indices of the rows whose Jacobian is wanted.
         """
         if self.network.has_few_weights or self.network.rows_interact:
             output, values = self.network.jacobian(weights, x, directions, create_graph, rows)

@@ -41,10 +41,14 @@ class Structure(ABC):
     guides_a_search = True
 
     def choose(self, problem: Problem, curvature_type: CurvatureType, searches: bool) -> Choice:
-        """Return what to fit this problem with. `searches` says that the fit is to find the weights too."""
+        """Return the structure and the curvature type with which to fit `problem`. By default nothing changes.
+
+        `curvature_type` is the user's, and `searches` says that the fit is to find the weights too.
+        """
         return Choice(self, curvature_type)
 
     def refuse_several_betas(self, n_betas: int) -> None:
+        """Raise a ValueError for more than one beta. It is for `check_options` to call."""
         if n_betas > 1:
             raise ValueError(
                 f'A beta per output cannot be told apart in the "{self.name}" structure. '
@@ -52,11 +56,15 @@ class Structure(ABC):
             )
 
     def refuse_update(self, operator: CurvatureOperator) -> None:
+        """Raise a ValueError if the operator is to add rows to an earlier curvature. It is for `check` to call."""
         if operator.previous is not None:
             raise ValueError(f'The "{self.name}" structure cannot be updated. Fit again on all rows, or use "kron".')
 
     def check_options(self, curvature_type: CurvatureType, n_betas: int) -> None:
-        """Refuse options that this structure cannot serve. By default that is the exact Hessian, which is not J'J."""
+        """Raise a ValueError for a curvature type, or a number of betas, that this structure cannot serve.
+
+        By default it refuses the exact Hessian, which is not of the form J'J.
+        """
         if curvature_type.is_exact:
             raise ValueError(f'The exact Hessian has no "{self.name}" form. Use curvature="ggn", or structure="full".')
 
@@ -73,15 +81,23 @@ class Structure(ABC):
         self.check(operator)
 
     def check(self, operator: CurvatureOperator) -> None:
-        """Refuse a problem that is too large, before any pass over the data."""
+        """Raise a TooLargeError if the operator's sizes would not fit in memory, before any pass over the data."""
         operator.check_jacobian_size()
 
     @abstractmethod
     def compute(self, operator: CurvatureOperator, model: Model) -> tuple[LossStatistics, Curvature]:
-        """Return the loss statistics and the curvature at the model's weights, by `operator.sum` or `.matvec`."""
+        """Return the loss statistics of all rows, and what is kept of H = sum over the rows of J'BB'J.
+
+        Parameters
+        ----------
+        operator : CurvatureOperator
+            Its `sum` adds up a function of each batch's B'J [n, K, P], and its `matvec` multiplies vectors by H.
+        model : Model
+            Its weights [P] are where H is taken. H leaves beta out.
+        """
 
     def restore(self, state: State, jacobians: JacobianProvider) -> Curvature:
-        """Rebuild a curvature from its `to_state()`."""
+        """Rebuild a curvature from the `state` that its `to_state` gave, and the loaded network's `jacobians`."""
         raise TypeError(f"{type(self).__name__} has no restore, so this posterior cannot be loaded.")
 
 

@@ -59,21 +59,21 @@ class Eigenbasis:
 
 @dataclass(frozen=True, eq=False)
 class CurvatureBlock(ABC):
-    """One diagonal block of H."""
+    """One diagonal block of H, for the [O, I] weights at `indices`. Its other fields are sums over the rows."""
 
     indices: Tensor
 
     @abstractmethod
     def eigenvalues(self, betas: Tensor) -> Tensor:
-        """Return the eigenvalues of beta H, [O, I]."""
+        """Return the eigenvalues [O, I] of this block of beta H, at betas [n_betas]."""
 
     @abstractmethod
     def eigenbasis(self, prior_precision: Tensor, betas: Tensor) -> Eigenbasis:
-        """Diagonalise this block of A. `prior_precision` [P] covers all the weights."""
+        """Diagonalise this block of A = diag(alpha) + beta H. `prior_precision` [P] has every weight's alpha."""
 
     @abstractmethod
     def gamma(self, basis: Eigenbasis, prior_precision: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
-        """Return this block's gamma by weight [O, I] and by beta [n_betas]."""
+        """Return the diagonal [O, I] of A^-1 beta H, and its trace by beta [n_betas]. `basis` is its `eigenbasis`."""
 
     @abstractmethod
     def matvec(self, matrices: Tensor, betas: Tensor) -> Tensor:

@@ -68,9 +68,8 @@ class EigenvalueCorrected(Kronecker):
         numel = operator.jacobian_numel
         per_direction = numel.per_direction or operator.n_outputs * numel.positions
         statistics, *diagonals = operator.sum(model, term, numel.inputs + operator.n_directions * per_direction)
-        blocks = [
-            [own] if basis.left is None else [own, basis.left, basis.right] for own, basis in zip(diagonals, bases)
-        ]
+        eigenvectors = [[side for side in (basis.left, basis.right) if side is not None] for basis in bases]
+        blocks = [[diagonal, *sides] for diagonal, sides in zip(diagonals, eigenvectors)]
         description = factors.description
         if operator.previous is None:
             description = description.replace("Kronecker factors", "Kronecker factors with corrected eigenvalues")

@@ -24,7 +24,25 @@ from laplacebnn.model.model import Model
 @loadable_option
 @dataclass(frozen=True)
 class LowRank(Structure):
-    """Keep the `rank` largest eigenpairs of H. Every other direction keeps the prior's variance."""
+    """Keep the `rank` largest eigenpairs of H. Every other direction keeps the prior's variance.
+
+    A = diag(alpha) + beta V' diag(lambda) V, for the eigenvectors V [rank, P] and their eigenvalues lambda. Lanczos's
+    method finds them from products with H, in several passes over the data.
+
+    Parameters
+    ----------
+    rank : int
+        The eigenpairs to keep. The fit warns if the smallest of them is still above alpha.
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = (2 * x).sin() + 0.1 * (40 * x).cos()
+    >>> model = lb.Model(lb.mlp(1, 3, 1, seed=0))
+    >>> post = lb.fit(model, (x, y), lb.Laplace(structure=lb.LowRank(6), optimizer=None, tune=None))
+    >>> post.predictive(x).std.shape
+    torch.Size([20, 1])
+    """
 
     rank: int
     name = "low_rank"

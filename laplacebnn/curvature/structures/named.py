@@ -37,7 +37,16 @@ class DenseCurvature(Curvature):
 
     @abstractmethod
     def upper_factor(self, to_points: ToPoints, diagonal: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
-        """Return a triangular U with U'U = beta H + diag(d) over the points, and d: `diagonal` with a ridge."""
+        """Return a triangular U [size, size] with U'U = T' beta H T + diag(d), and d [size].
+
+        Parameters
+        ----------
+        to_points : callable
+            Multiplies rows [..., P] by T [P, size], the derivative of the weights by the coordinates of a point.
+        diagonal : Tensor [size]
+            The prior's precision of each coordinate. d is this plus a ridge.
+        betas : Tensor [n_betas]
+        """
 
     def factor_with_block(
         self, model: Model, expansion: PriorExpansion, prior_precision: Tensor, betas: Tensor
@@ -94,6 +103,7 @@ class NamedPrecision(PosteriorPrecision):
         return rest
 
     def to_points(self, derivatives: Tensor) -> Tensor:
+        """Turn derivatives [..., P] by the weights into derivatives [..., size] by the coordinates of a point."""
         if self._is_identity:
             return derivatives
         named = derivatives[..., self._named.indices] @ self._expansion.tangent
@@ -116,13 +126,13 @@ class NamedPrecision(PosteriorPrecision):
 
     @property
     def named_gaussian(self) -> TruncatedGaussian:
-        """The marginal of the named parameters' coordinates, within the bounds of those with flat priors."""
+        """The marginal of the named parameters' coordinates, cut off at the bounds of any flat prior."""
         root = self.root[self._n_gaussian :, self._n_gaussian :]
         return TruncatedGaussian(self._expansion.point, root, self._coordinates.low, self._coordinates.high)
 
     @cached_property
     def log_mass(self) -> float:
-        """The log probability that the Gaussian gives to the inside of those bounds."""
+        """The log of the mass that the uncut Gaussian has inside the flat priors' bounds."""
         gaussian = self.named_gaussian
         if not gaussian.is_truncated:
             return 0.0
@@ -169,7 +179,7 @@ class NamedPrecision(PosteriorPrecision):
         return weights
 
     def log_prob(self, weights: Tensor) -> Tensor:
-        """Return the log density [S] of those draws at weights [S, P]."""
+        """Return the log density [S] at weights [S, P] of the distribution that `sample_weights` draws from."""
         points, inside = self._coordinates.unconstrain(weights[:, self._named.indices])
         offsets = torch.cat([(weights - self._model.weights)[:, self._named.others], points - self._expansion.point], 1)
         log_det = (self.upper.diagonal().square() / math.tau).log().sum()

@@ -32,8 +32,22 @@ SPARE_VECTORS = 8
 class Nystrom(Structure):
     """Keep the posterior only along the `rank` directions in which the weights move the training outputs most.
 
-    The prior's variance in every other direction is dropped, so its error bars are too narrow, where those of `LowRank`
-    are too wide. Tune it on validation rows.
+    For orthonormal directions V [rank, P], the covariance is V'(V A V')^-1 V. The prior's variance in every other
+    direction is dropped, so the error bars are too narrow, whereas `LowRank` errs wide. Tune it on validation rows.
+
+    Parameters
+    ----------
+    rank : int
+        The directions to keep.
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 20)[:, None]
+    >>> y = (2 * x).sin() + 0.1 * (40 * x).cos()
+    >>> model = lb.Model(lb.mlp(1, 3, 1, seed=0))
+    >>> post = lb.fit(model, (x, y), lb.Laplace(structure=lb.Nystrom(4), optimizer=None, tune=None))
+    >>> int(torch.linalg.matrix_rank(post.covariance()))
+    4
     """
 
     rank: int = 20
