@@ -95,7 +95,8 @@ def test_stall_at_kinks():
     assert lb.fit(model, wave(), lb.Laplace(optimizer=lb.CG(max_steps=40), tune=None)).converged
 
 
-def test_damping_floor(gauss_newton_steps, monkeypatch):
+@pytest.mark.parametrize(("name", "off", "share"), [("SLOW_PROGRESS", np.inf, 0.75), ("DAMPING_FLOOR", 0.0, 0.97)])
+def test_momentum_and_damping_floor(name, off, share, gauss_newton_steps, monkeypatch):
     def steps():
         gauss_newton_steps.clear()
         for x in (randn(60, 2, seed=seed) for seed in range(4)):
@@ -104,8 +105,8 @@ def test_damping_floor(gauss_newton_steps, monkeypatch):
         return len(gauss_newton_steps)
 
     with_it = steps()
-    monkeypatch.setattr("laplacebnn.optimize.gauss_newton.DAMPING_FLOOR", 0.0)
-    assert with_it < 0.97 * steps()
+    monkeypatch.setattr(f"laplacebnn.optimize.gauss_newton.{name}", off)
+    assert with_it < share * steps()
 
 
 def test_lbfgs_after_each_step(gauss_newton_steps):

@@ -40,6 +40,7 @@ SWITCHES = {
     "temperature from 1 to 3": ("calibration.held_out.TRAINING_TEMPERATURES", (0.1, 10.0)),
     "first damping": ("optimize.gauss_newton.FIRST_DAMPING", 0.0),
     "L-BFGS after each step": ("optimize.gauss_newton.LBFGS_STEPS", 0),
+    "momentum": ("optimize.gauss_newton.SLOW_PROGRESS", math.inf),
     "damping floor": ("optimize.gauss_newton.DAMPING_FLOOR", 0.0),
     "stall at kinks": ("optimize.gauss_newton.GaussNewtonState._allow_for_kinks", lambda self, remaining, _: remaining),
     "reorthogonalisation": ("optimize.solvers.RESIDUAL_NUMEL", 0),
@@ -92,8 +93,8 @@ EXPERIMENTS = {
     "little noise": Experiment(
         run.fitting(hidden=50), ("yacht", "energy"), ("best round", "loose tolerance"), 600, 8, 40
     ),
-    "long valley": Experiment(run.fitting(hidden=50), ("airfoil",), ("damping floor",), 400, 30, 20),
-    "precise": Experiment(run.fitting(hidden=50), ("Friedman",), ("damping floor",), 400, 10, 30),
+    "long valley": Experiment(run.fitting(hidden=50), ("airfoil",), ("momentum", "damping floor"), 400, 30, 20),
+    "precise": Experiment(run.fitting(hidden=50), ("Friedman",), ("momentum", "damping floor"), 400, 26, 30),
     "ARD, little noise": Experiment(
         run.fitting(hidden=50, groups="ard"), ("energy", "yacht"), ("tied alphas",), 700, 8, 40
     ),

@@ -13,6 +13,7 @@ from laplacebnn.core.errors import check_count
 from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.curvature.matrices import PosteriorPrecision
 from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.model.model import Model
 from laplacebnn.optimize.base import TOLERANCE, Callback, Optimizer, OptimizeResult, OptimizerState
 from laplacebnn.optimize.objective import Objective
 from laplacebnn.optimize.solvers import Iterate, conjugate_gradients, lbfgs
@@ -21,6 +22,10 @@ from laplacebnn.optimize.solvers import Iterate, conjugate_gradients, lbfgs
 FIRST_DAMPING = 100.0
 #: The L-BFGS steps that follow each Gauss-Newton step of `minimize`.
 LBFGS_STEPS = 12
+#: A cycle of `minimize` is slow if it gains at least this share of what the one before it did.
+SLOW_PROGRESS = 0.2
+#: After a slow cycle, the next starts further on by this share of its step.
+MOMENTUM = 0.7
 #: In `minimize`, a weight's damping is at least this many times its alpha. With less, A soon stops fitting the valley.
 DAMPING_FLOOR = 20.0
 
@@ -86,33 +91,48 @@ class GaussNewtonState(OptimizerState):
     def minimize(self, quadratic: LocalQuadratic, tolerance: float = TOLERANCE) -> OptimizeResult:
         """Alternate one Gauss-Newton step with L-BFGS steps that its factorised A preconditions.
 
-        The L-BFGS steps are far cheaper, and they learn the part of the Hessian that Gauss-Newton leaves out.
+        The L-BFGS steps are far cheaper, and they learn the part of the Hessian that Gauss-Newton leaves out. With
+        hidden units the mode lies down a long curved valley, so slow cycles are given momentum.
         """
         objective = self.objective
         quadratic = objective.expand_ggn(quadratic.model) if quadratic.is_stale else objective.as_ggn(quadratic)
         floor = 0.0 if objective.linear else DAMPING_FLOOR
         if objective.linear:
             tolerance *= torch.finfo(quadratic.model.dtype).eps
-        current = self._iterate(quadratic)
+        start = best = self._iterate(quadratic)
         decrease = math.inf
         for cycle in range(self.max_steps + 1):
-            damped = self._damped_step(quadratic, current.gradient, floor)
-            must_stop = cycle == self.max_steps or not decrease > 0
-            remaining = self._remaining(quadratic, current.gradient, damped, math.inf if must_stop else tolerance)
-            remaining = self._allow_for_kinks(remaining, decrease)
-            if must_stop or remaining < tolerance:
+            damped = self._damped_step(quadratic, start.gradient, floor)
+            has_stalled = start is best and not decrease > 0
+            must_stop = cycle == self.max_steps or has_stalled
+            remaining = self._remaining(quadratic, start.gradient, damped, math.inf if must_stop else tolerance)
+            if start is best:
+                remaining = self._allow_for_kinks(remaining, decrease)
+            if must_stop or (remaining < tolerance and start.value < best.value + tolerance):
                 break
-            found = self._cycle(quadratic, current, damped, floor, tolerance)
-            decrease = current.value - found.value
-            current = found
-            quadratic = objective.expand_ggn(quadratic.model, current.point)
+            found = self._cycle(quadratic, start, damped, floor, tolerance)
+            if start is best or found.value < best.value:
+                is_slow = best.value - found.value > max(tolerance, SLOW_PROGRESS * decrease)
+                may_extrapolate = is_slow and not objective.linear and cycle + 1 < self.max_steps
+                start = self._beyond(quadratic.model, best, found) if may_extrapolate else found
+                decrease = best.value - found.value
+                best = found
+            else:  # the extrapolation went too far
+                start = best
+            quadratic = objective.expand_ggn(quadratic.model, start.point)
             self.callback()
-        gradient_norm = float(current.gradient.norm())
-        return OptimizeResult(objective.as_requested(quadratic), remaining < TOLERANCE, gradient_norm, remaining)
+        converged = remaining < TOLERANCE
+        return OptimizeResult(objective.as_requested(quadratic), converged, float(start.gradient.norm()), remaining)
 
     def _iterate(self, quadratic: LocalQuadratic) -> Iterate:
         weights = quadratic.model.weights.double()
         return Iterate(weights, *self.objective.value_and_grad(quadratic.model, weights))
+
+    def _beyond(self, model: Model, earlier: Iterate, later: Iterate) -> Iterate:
+        """Return a point on the line through two iterates, beyond the later. Where E is not finite, return that one."""
+        point = later.point.lerp(earlier.point, -MOMENTUM)
+        beyond = Iterate(point, *self.objective.value_and_grad(model, point))
+        return beyond if math.isfinite(beyond.value) else later
 
     def _cycle(
         self, quadratic: LocalQuadratic, start: Iterate, damped: _DampedStep, floor: float, tolerance: float
