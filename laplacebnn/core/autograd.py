@@ -1,4 +1,6 @@
-"""Two small conveniences over `torch.autograd`."""
+"""Small conveniences over `torch.autograd`."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -17,3 +19,10 @@ def gradient_of(output: Tensor, source: Tensor, cotangent: Tensor | None = None,
     if not output.requires_grad:
         return torch.zeros_like(source)
     return torch.autograd.grad(output, source, cotangent, True, create_graph, materialize_grads=True)[0]
+
+
+@torch.enable_grad()
+def gradient_at(function: Callable[[Tensor], Tensor], point: Tensor) -> Tensor:
+    """Return the gradient of `function(point).sum()`, in the shape of `point` and with no graph."""
+    variable = point.detach().requires_grad_()
+    return torch.autograd.grad(function(variable).sum(), variable)[0]

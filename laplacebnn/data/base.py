@@ -14,7 +14,7 @@ class BaseData(ABC):
 
     `Data` has its rows in this process, and `ShardedData` spreads them over a process group. A batch is *prepared*
     once it has been checked against the model and given the network's dtype and device. All methods return prepared
-    rows.
+    rows. The methods that are not abstract hold for a single process.
 
     Attributes
     ----------
@@ -24,12 +24,15 @@ class BaseData(ABC):
         Whether the source is an iterator, which can be read only once.
     progress : bool
         Whether `sum` shows a progress bar.
+    keeps_batches : bool
+        Whether each of the user's batches must stay whole and in order, because its rows affect each other.
     """
 
     def __init__(self, first: Batch, one_shot: bool) -> None:
         self.first = first
         self.one_shot = one_shot
         self.progress = False
+        self.keeps_batches = False
 
     @property
     @abstractmethod
@@ -47,9 +50,9 @@ class BaseData(ABC):
         """All the rows as one batch, if they are cached in this process and have one shape. Otherwise None."""
 
     @property
-    @abstractmethod
     def has_full_batch(self) -> bool:
         """Whether every process has its rows cached as one batch."""
+        return self.full_batch is not None
 
     def require_second_pass(self, reason: str) -> None:
         """Raise a ValueError if the data can be read only once. `reason` names what needs to read it again."""
@@ -63,15 +66,21 @@ class BaseData(ABC):
     def batches(self, rows: int) -> Iterator[Batch]:
         """Yield this process's rows once, in batches that take at most the memory of `rows` rows of `first`."""
 
-    @abstractmethod
     def all_gather(self, items: list[Any]) -> list[Any]:
         """Concatenate the lists of all processes, such as results that each has computed from its `batches`."""
+        return items
 
     @abstractmethod
     def sum(self, term: Callable[[Batch], list[Any]], rows: int) -> list[Any]:
-        """Return the entrywise sum of `term(batch)` over all the data, in batches of about `rows` rows.
+        """Return the entrywise sum of `term(batch)` over all the data.
 
-        Entries are accumulated in place with `+=`, so `term` must return new objects. Lists are concatenated.
+        Parameters
+        ----------
+        term : callable
+            Maps a `Batch` to a list. Its entries are accumulated in place with `+=`, so they must be new objects.
+            Entries that are lists are concatenated.
+        rows : int
+            About how many rows a batch has.
         """
 
     @abstractmethod
@@ -83,11 +92,19 @@ class BaseData(ABC):
 
     @abstractmethod
     def estimate(self, term: Callable[[Batch], list[Tensor]], minibatches: Iterator[Batch]) -> list[Tensor]:
-        """Estimate the sum of `term` over all N rows, as N / n times its value on the next minibatch of n rows."""
+        """Estimate the sum of `term` over all N rows, as N / n times its value on the next minibatch of n rows.
 
-    @abstractmethod
+        Parameters
+        ----------
+        term : callable
+            Maps a `Batch` to a list of new tensors.
+        minibatches : iterator of Batch
+            As the method `minibatches` returns it.
+        """
+
     def common_seed(self, seed: int | None) -> int | None:
         """Return a seed that all processes share, for random draws that enter a sum over the data."""
+        return seed
 
     @abstractmethod
     def example_rows(self, count: int) -> Batch:

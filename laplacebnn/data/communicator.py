@@ -10,21 +10,15 @@ import torch
 from torch import Tensor, distributed
 
 from laplacebnn.core.devices import CPU, copy_to_device
+from laplacebnn.core.messages import abridged
 
 OUT_OF_STEP = (
     "The ranks fell out of step. Each must make the same calls with a Shard, in the same order, and on the same "
     "kind of hardware, since different rounding sends an optimiser along a different path."
 )
-#: A message lists at most this many ranks.
-MAX_LISTED_RANKS = 8
 
 #: The attribute that marks an error which must not be sent: all ranks have it already, or the group is broken.
 _DO_NOT_SEND = "_known_to_every_rank"
-
-# Of all the ranks' errors, those of the highest priority are raised. A pending error is the cause of any later one.
-_NO_ERROR = 0
-_NEW_ERROR = 1
-_PENDING_ERROR = 2
 
 
 def _mark_do_not_send(error: Exception) -> Exception:
@@ -46,10 +40,7 @@ def _describe_error(error: Exception) -> tuple[type[Exception], str, dict[str, A
 def format_ranks(ranks: list[int]) -> str:
     """Return text such as "rank 1" or "ranks 1, 3"."""
     noun = "ranks" if len(ranks) > 1 else "rank"
-    numbers = ", ".join(map(str, ranks[:MAX_LISTED_RANKS]))
-    if len(ranks) > MAX_LISTED_RANKS:
-        numbers += ", ..."
-    return f"{noun} {numbers}"
+    return f"{noun} {abridged(ranks)}"
 
 
 class Communicator:
@@ -96,13 +87,9 @@ class Communicator:
         If any rank has a `failure` or a pending error, all raise it. All raise a RuntimeError if their `topic`s differ,
         which means that they have reached different points in the program.
         """
-        error: Exception | None
-        if self.pending_error is not None:
-            error = self.pending_error
-            priority = _PENDING_ERROR
-        else:
-            error = failure
-            priority = _NO_ERROR if failure is None else _NEW_ERROR
+        # Of all the ranks' errors, those of the highest priority are raised. A pending one caused any later one.
+        error = failure if self.pending_error is None else self.pending_error
+        priority = int(failure is not None) if self.pending_error is None else 2
         self.pending_error = None
         checksum = zlib.crc32(repr(topic).encode())
         # The maximum of the negated checksums gives their minimum in the same message.
@@ -110,7 +97,7 @@ class Communicator:
         with self._explain_lost_connection():
             distributed.all_reduce(header, distributed.ReduceOp.MAX, self._group)
             max_priority, any_flag, max_checksum, negated_min_checksum = header.tolist()
-        if max_priority != _NO_ERROR:
+        if max_priority:
             self._raise_on_all_ranks(error if priority == max_priority else None)
         if max_checksum != -negated_min_checksum:
             raise _mark_do_not_send(RuntimeError(OUT_OF_STEP))
@@ -148,10 +135,6 @@ class Communicator:
         self.barrier("gather")
         values = self._exchange(pickled)
         return values if device == CPU else copy_to_device(values, device)
-
-    def on_all_ranks(self, condition: bool) -> bool:
-        """Return whether `condition` is true on every rank."""
-        return not self.barrier("condition", flag=not condition)
 
     def all_reduce(self, tensors: list[Tensor]) -> None:
         """Overwrite each tensor with its sum over the ranks. This takes one message per dtype, and no barrier."""

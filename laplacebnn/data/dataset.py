@@ -23,8 +23,6 @@ from laplacebnn.data.weights import WeightTally
 
 #: Data up to this size is copied into memory.
 MAX_CACHED_BYTES = 64 * 2**20
-#: The batch size of a pass that only counts the rows.
-COUNTING_BATCH_ROWS = 1024
 
 
 class NoRowsError(ValueError):
@@ -47,8 +45,6 @@ class Data(BaseData):
         batch's position in the data, for error messages. It does nothing until a `Problem` sets it.
     checks_weights : bool
         Whether the next whole pass is to check the weights. One shard of the rows cannot judge them.
-    keeps_batches : bool
-        Whether each of the user's batches must stay whole and in order, because its rows affect each other.
     """
 
     def __init__(self, source: Any) -> None:
@@ -84,7 +80,7 @@ class Data(BaseData):
     @property
     def rows(self) -> int:
         if self._rows is None:
-            self._rows = sum(len(batch.y) for batch in self.batches(COUNTING_BATCH_ROWS))
+            self._rows = sum(len(batch.y) for batch in self.batches(rows=1024))
         return self._rows
 
     @property
@@ -97,10 +93,6 @@ class Data(BaseData):
     @property
     def full_batch(self) -> Batch | None:
         return self._cache[0] if self._cache and len(self._cache) == 1 else None
-
-    @property
-    def has_full_batch(self) -> bool:
-        return self.full_batch is not None
 
     def _read(self) -> Iterator[Batch]:
         """Return one pass over the source's batches, not yet prepared."""
@@ -120,9 +112,8 @@ class Data(BaseData):
         for batch in self._cache or self._read():
             if self.checks_weights:
                 tally.add(batch.y)
-            max_rows = (
-                len(batch.y) if self.keeps_batches else max(1, rows * row_size(self.first.x) // row_size(batch.x))
-            )
+            fitting_rows = max(1, rows * row_size(self.first.x) // row_size(batch.x))
+            max_rows = len(batch.y) if self.keeps_batches else fitting_rows
             for start in range(0, len(batch.y), max_rows):
                 piece = batch if len(batch.y) <= max_rows else batch.take(slice(start, start + max_rows))
                 if not self._cache:
@@ -146,9 +137,6 @@ class Data(BaseData):
             self.checks_weights = False
             tally.check()
         yield concatenate(buffer)
-
-    def all_gather(self, items: list[Any]) -> list[Any]:
-        return items
 
     def sum(self, term: Callable[[Batch], list[Any]], rows: int) -> list[Any]:
         table = self.full_batch
@@ -194,9 +182,6 @@ class Data(BaseData):
         factor = self.rows / len(batch.y)
         return term(batch) if factor == 1 else [entry.mul_(factor) for entry in term(batch)]
 
-    def common_seed(self, seed: int | None) -> int | None:
-        return seed
-
     def example_rows(self, count: int) -> Batch:
         """Return up to `count` rows of the first batch, the same on every call."""
         example = self.first if self.keeps_batches else self.first.take(slice(count))
@@ -224,11 +209,11 @@ class Data(BaseData):
         if total_bytes > MAX_CACHED_BYTES:
             return self
         if self.keeps_batches or any(row_shapes(batch) != row_shapes(batches[0]) for batch in batches):
-            return self._with_cache([Batch(map_inputs(Tensor.clone, x), y.map(Tensor.clone)) for x, y in batches])
+            return copy.copy(self).hold([Batch(map_inputs(Tensor.clone, x), y.map(Tensor.clone)) for x, y in batches])
         table = concatenate(batches)
         order = _content_order(table) if ordered else torch.arange(len(table.y), device=table.y.device)
         # Indexing by a tensor copies, so the cache never shares the user's memory.
-        return self._with_cache([table.take(order)])
+        return copy.copy(self).hold([table.take(order)])
 
     def map_batches(self, change: Callable[[Batch], Batch | None], rows: int, most_rows: float) -> "Data | None":
         if (self.expected_rows or 0) > most_rows:
@@ -238,24 +223,23 @@ class Data(BaseData):
             if batch is None:
                 return None
             changed.append(batch)
-        return self._with_cache(changed)
+        return copy.copy(self).hold(changed)
 
     def append_rows(self, prepared: Batch) -> "Data | None":
         if self.full_batch is None:
             return None
-        return self._with_cache([self.full_batch, prepared])
+        return copy.copy(self).hold([self.full_batch, prepared])
 
-    def _with_cache(self, prepared: list[Batch]) -> "Data":
-        """Return a copy whose rows are the `prepared` batches."""
-        data = copy.copy(self)
-        data._cache = prepared
-        data._source = None
-        data.checks_weights = False
-        data._rows = sum(len(batch.y) for batch in prepared)
-        data.first = prepared[0]
-        data.in_memory = True
-        data.one_shot = False
-        return data
+    def hold(self, prepared: list[Batch]) -> "Data":
+        """Take the `prepared` batches as the rows, in the place of the source, and return this object."""
+        self._cache = prepared
+        self._source = None
+        self.checks_weights = False
+        self._rows = sum(len(batch.y) for batch in prepared)
+        self.first = prepared[0]
+        self.in_memory = True
+        self.one_shot = False
+        return self
 
 
 def _shuffled_indices(total: int, batch_size: int, device: torch.device) -> Sequence[Tensor]:

@@ -16,9 +16,6 @@ from laplacebnn.data.batch import Batch, concatenate, row_shapes
 from laplacebnn.data.communicator import OUT_OF_STEP, Communicator
 from laplacebnn.data.dataset import Data
 
-#: `check_agreement` compares at most this many weights.
-MAX_COMPARED_WEIGHTS = 1000
-
 
 class Shard:
     """This process's rows, of data that is spread over a `torch.distributed` group.
@@ -32,6 +29,18 @@ class Shard:
         Shards may differ in size. One with no rows, or None, is empty.
     group : ProcessGroup, optional
         By default all processes.
+
+    Examples
+    --------
+    A group of one process. Under `torchrun`, `init_process_group("gloo")` needs no other argument.
+
+    >>> dist = torch.distributed
+    >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    >>> x = torch.linspace(-1, 1, 20)
+    >>> rows = slice(dist.get_rank(), None, dist.get_world_size())
+    >>> lb.Shard((x[rows], x[rows].sin()))
+    Shard(rank 0 of 1)
+    >>> dist.destroy_process_group()
     """
 
     def __init__(self, data: Any, *, group: Any = None) -> None:
@@ -90,7 +99,7 @@ def check_agreement(data: Any, weights: Tensor) -> None:
     """
     if not isinstance(data, Shard):
         return
-    stride = 1 + len(weights) // MAX_COMPARED_WEIGHTS
+    stride = 1 + len(weights) // 1000  # a sample of the weights shows any drift
     first, *others = data.communicator.all_gather(weights[::stride])
     tolerance = torch.finfo(first.dtype).eps ** 0.5 * first.norm()
     if any((other - first).norm() > tolerance for other in others):
@@ -148,7 +157,7 @@ class ShardedData(BaseData):
 
     def _true_of_every_shard(self, condition: Callable[[Data], bool]) -> bool:
         """Return whether `condition` holds on every rank that has rows."""
-        return self._communicator.on_all_ranks(self._local is None or condition(self._local))
+        return not self._communicator.barrier("condition", flag=self._local is not None and not condition(self._local))
 
     @contextmanager
     def _local_random_stream(self, index: int = 0) -> Iterator[None]:
@@ -246,7 +255,7 @@ class ShardedData(BaseData):
         communicator.all_reduce(total)
         return total
 
-    def common_seed(self, seed: int | None) -> int | None:
+    def common_seed(self, seed: int | None) -> int:
         return _common_seed(self._communicator, seed)
 
     def example_rows(self, count: int) -> Batch:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from laplacebnn.core.messages import abridged
 from laplacebnn.data.graphs import GRAPH_REMEDY, Graph, is_graph
 
 #: What a network is called with: one tensor, positional arguments or keyword arguments.
@@ -122,6 +123,13 @@ def check_finite(
     raise ValueError(f"{name} holds {kind} at {position}. {remedy}")
 
 
+def check_inputs(x: Inputs, first_row: int, columns: tuple[str, ...] | None) -> Inputs:
+    """Return `x` if it is finite. `first_row` and `columns` let the error say where it is not."""
+    for tensor in tensors_of(x):
+        check_finite(tensor, "x", first_row, columns)
+    return x
+
+
 def as_inputs(x: Any) -> Inputs:
     """Convert `x` to a network's inputs. A tuple of arrays or a mapping is several inputs; anything else is one."""
     inputs: Inputs
@@ -180,10 +188,6 @@ def byte_size(*tensors: Tensor | None) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors if tensor is not None)
 
 
-#: An error message lists at most this many classes.
-MAX_LISTED_CLASSES = 12
-
-
 def class_indices(y: Any, classes: Sequence[Any]) -> Tensor:
     """Return the index in `classes` of each label in `y`, [N]."""
     check_unmasked(y, "y")
@@ -193,6 +197,6 @@ def class_indices(y: Any, classes: Sequence[Any]) -> Tensor:
     index_of = {label: index for index, label in enumerate(classes)}
     for label in labels.flat:
         if label not in index_of:
-            listed = list(classes)[:MAX_LISTED_CLASSES]
-            raise ValueError(f"y holds the label {label!r}, which is not among the classes {listed}.")
+            listed = abridged(map(repr, classes))
+            raise ValueError(f"y holds the label {label!r}, which is not among the classes [{listed}].")
     return torch.tensor([index_of[label] for label in labels.flat], device="cpu")

@@ -10,9 +10,6 @@ from laplacebnn.data.graphs import Graph, is_geometric, own_targets
 from laplacebnn.data.inputs import as_inputs, count_rows, is_array, map_inputs
 from laplacebnn.data.targets import as_targets, check_same_order
 
-#: The keys under which a dict batch may hold its targets.
-LABEL_KEYS = ("labels", "label")
-
 
 def is_xy_pair(source: Any) -> bool:
     """Return whether `source` is one (x, y) pair, as opposed to a loader or a list of two batches."""
@@ -39,7 +36,7 @@ def split_batch(batch: Any) -> tuple[Any, Any]:
     if isinstance(batch, Graph):
         return batch, None
     if isinstance(batch, Mapping):
-        label_key = next((key for key in LABEL_KEYS if key in batch), None)
+        label_key = next((key for key in ("labels", "label") if key in batch), None)
         inputs = {key: value for key, value in batch.items() if key != label_key}
         return inputs, None if label_key is None else batch[label_key]
     if not isinstance(batch, tuple | list):

@@ -31,9 +31,6 @@ from laplacebnn.data.graphs import collate
 from laplacebnn.data.inputs import Inputs, as_inputs, count_rows, tensors_of
 from laplacebnn.data.loaders import is_empty, split_batch
 
-#: The batch size in which a `Dataset` is read.
-DATASET_BATCH_SIZE = 256
-
 #: The loaders whose persistent workers are in the middle of a pass.
 _BUSY: weakref.WeakSet[DataLoader] = weakref.WeakSet()
 
@@ -45,7 +42,7 @@ def as_loader(source: Any, *, ordered: bool = False, is_shard: bool = False) -> 
     needs. `is_shard` says that other processes read the rows which a `DistributedSampler` leaves out.
     """
     if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
-        return DataLoader(source, batch_size=DATASET_BATCH_SIZE, collate_fn=collate)
+        return DataLoader(source, batch_size=256, collate_fn=collate)
     if not isinstance(source, DataLoader):
         return source
     if isinstance(source.dataset, IterableDataset):
@@ -68,17 +65,15 @@ def one_pass(loader: Iterable[Any]) -> Iterator[Any]:
     Persistent workers serve one pass at a time, and starting a second would rewind the first.
     """
     if not isinstance(loader, DataLoader) or not loader.persistent_workers:
-        batches = loader
+        yield from redirected_items(loader)
     elif loader in _BUSY:
-        batches = _changed(loader)
+        yield from redirected_items(_changed(loader))
     else:
         _BUSY.add(loader)
         try:
             yield from redirected_items(loader)
         finally:
             _BUSY.discard(loader)
-        return
-    yield from redirected_items(batches)
 
 
 def _changed(loader: DataLoader, **options: Any) -> DataLoader:

@@ -24,7 +24,9 @@ def read_arguments(values: Any, options: dict[str, Any]) -> tuple[Tensor, dict[s
     check_finite(torch.atleast_1d(_hidden(tensor, observed)), "values", 0, column_names(values), MISSING_REMEDY)
 
     if "sigma" in fields:
-        fields["sigma"] = _checked_sigma(_hidden(fields["sigma"], observed))
+        sigma = fields["sigma"] = _hidden(fields["sigma"], observed)
+        _refuse(~sigma.isfinite(), "sigma is NaN or infinite at {}. Give it a value, or give that row the weight 0.")
+        _refuse(sigma < 0, "sigma is negative at {}. It is a standard deviation.")
     sides = [name for name in ("left_censored", "right_censored") if name in fields]
     flags = {name: _checked_flags(_hidden(fields.pop(name), observed), name) for name in sides}
     if len(flags) == 2:
@@ -103,12 +105,6 @@ def _refuse(faults: Tensor, message: str) -> None:
     """Raise a ValueError if any of `faults` is true. The first such row goes into the braces of `message`."""
     if faults.any():
         raise ValueError(message.format(f"row {int(torch.atleast_1d(faults).nonzero()[0, 0])}"))
-
-
-def _checked_sigma(sigma: Tensor) -> Tensor:
-    _refuse(~sigma.isfinite(), "sigma is NaN or infinite at {}. Give it a value, or give that row the weight 0.")
-    _refuse(sigma < 0, "sigma is negative at {}. It is a standard deviation.")
-    return sigma
 
 
 def _checked_flags(flags: Tensor, name: str) -> Tensor:

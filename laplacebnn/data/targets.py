@@ -24,7 +24,7 @@ class Targets(Immutable):
 
     Parameters
     ----------
-    values : tensor, array, series or data frame
+    values : tensor, array, series or data frame, [n] or [n, ...]
         Where the weight is 0 a value may be NaN. Under the mask of a masked array the weight is 0.
     weight : optional
         A frequency: 2 counts as the row twice, and 0 as no row. It is not a precision, for which see `sigma`.
@@ -40,7 +40,9 @@ class Targets(Immutable):
 
     Examples
     --------
-    >>> y = Targets([0.5, 1.2, 3.1], sigma=[0.2, 0.1, 0.3], left_censored=[True, False, False])
+    >>> y = lb.Targets([0.5, 1.2, 3.1], sigma=[0.2, 0.1, 0.3], left_censored=[True, False, False])
+    >>> y[:2]
+    Targets(values of shape (2,), sigma, left_censored)
     """
 
     values: Tensor
@@ -88,6 +90,16 @@ class Targets(Immutable):
     def device(self) -> torch.device:
         """The device of `values`."""
         return self.values.device
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        """The names of the columns, if the values came as a data frame or a named series."""
+        return self._names
+
+    @property
+    def row_labels(self) -> Any:
+        """The index that the pandas arguments shared, or None."""
+        return self._index
 
     def __len__(self) -> int:
         return len(self.values)
@@ -184,7 +196,7 @@ class Targets(Immutable):
 def variable_names(values: Any) -> tuple[str, ...] | None:
     """Return a data frame's column names, or a series' name, or None if there are no names."""
     if isinstance(values, Targets):
-        return values._names
+        return values.names
     columns = column_names(values)
     if columns or isinstance(values, Tensor):
         return columns
@@ -195,10 +207,11 @@ def variable_names(values: Any) -> tuple[str, ...] | None:
 def check_same_order(x: Any, y: Any) -> None:
     """Refuse inputs and `Targets` that have the same labels of their rows, in another order."""
     index = row_labels(x)
-    if index is None or not isinstance(y, Targets) or y._index is None or index.equals(y._index):
+    own = y.row_labels if isinstance(y, Targets) else None
+    if index is None or own is None or index.equals(own):
         return
-    if len(index) == len(y._index) and index.isin(y._index).all():
-        common_index({"x": x, "y": y._index.to_series()})
+    if len(index) == len(own) and index.isin(own).all():
+        common_index({"x": x, "y": own.to_series()})
 
 
 def as_targets(y: Any) -> Targets:

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from laplacebnn.core.errors import warn
 from laplacebnn.data.targets import Targets
 
-#: Weights with a mean below this were probably normalised, or meant as precisions.
-SMALL_MEAN_WEIGHT = 0.25
 ALL_ZERO = "weight is 0 for every target, from row 0 on, so there is nothing to fit. Give some a positive weight."
 
 
@@ -30,7 +28,7 @@ class WeightTally:
         """Refuse weights that are all 0, and warn of small ones."""
         if not self.rows:
             raise ValueError(ALL_ZERO)
-        if self.total < SMALL_MEAN_WEIGHT * self.rows:
+        if self.total < self.rows / 4:  # they were probably normalised, or meant as precisions
             warn(
                 f"The weights of {self.rows:,} rows add up to {self.total:.3g}. A weight is a frequency, so they count "
                 "as that many rows, which widens the error bars. Scale them to a mean of 1 or, if they are "

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from laplacebnn.core.autograd import gradient_at
 from laplacebnn.core.errors import check_positive
 from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.general.fisher import fisher_information, hessian_of_own_log_prob, matrix_sqrt, support_of
@@ -18,23 +19,33 @@ from laplacebnn.likelihoods.general.tails import TINY
 
 #: The name of every parameter that some likelihood lets the evidence choose, apart from beta.
 TUNABLE_NAMES: dict[str, None] = {}
+#: The members that a subclass may replace by formulas, which then hold only for its own distribution.
+FORMULAS = (
+    *("elementwise", "given", "log_probs", "cdf", "log_tail", "score", "hessian_sqrt"),
+    *("statistics", "error", "residual_warning", "mixture"),
+)
 
 
 class Likelihood(ABC):
     """p(y | network output). A subclass supplies `distribution`, and the rest follows from it.
 
-    The evidence chooses each attribute that the class names in `tuned_parameters`. Those must be positive numbers.
+    In every method, `output` [n, ...] is the network's output on n rows, and `y` [n, ...] is their targets as
+    `targets` returns them. C is the number of outputs in a row.
+
+    Attributes
+    ----------
+    tuned_parameters : tuple of str
+        The names of the attributes that the evidence chooses. Each attribute must be a positive number.
 
     Examples
     --------
-    >>> class Waiting(Likelihood):
-    ...     def distribution(self, output):
-    ...         return torch.distributions.Exponential(rate=(-output).exp())
-    >>> class Lifetime(Likelihood):
+    >>> class Lifetime(lb.Likelihood):
     ...     tuned_parameters = ("shape",)
     ...     shape = 1.0
     ...     def distribution(self, output):
     ...         return torch.distributions.Weibull(output.exp(), self.shape)
+    >>> lb.Model(lb.mlp(3, 10, 1, seed=0), Lifetime()).likelihood
+    Lifetime(shape=1.0)
     """
 
     #: Whether each target depends on its own output alone.
@@ -48,11 +59,7 @@ class Likelihood(ABC):
     #: The names of the attributes, other than beta, that the evidence chooses.
     tuned_parameters: ClassVar[tuple[str, ...]] = ()
 
-    #: The members that a subclass may replace by formulas, which then hold only for its own distribution.
-    _formulas: ClassVar[tuple[str, ...]] = (
-        *("elementwise", "given", "log_probs", "cdf", "log_tail", "score", "hessian_sqrt"),
-        *("statistics", "error", "residual_warning", "mixture"),
-    )
+    _formulas: ClassVar[tuple[str, ...]] = FORMULAS
 
     def __init_subclass__(cls) -> None:
         """Take back every formula that `cls` would inherit from a likelihood whose distribution it changes."""
@@ -65,7 +72,8 @@ class Likelihood(ABC):
             return next(place for place, base in enumerate(cls.__mro__) if name in vars(base))
 
         # The nearest of the library's abstract classes, whose versions hold for any distribution.
-        general = next(base for base in cls.__mro__ if base.__module__.startswith(__package__) and _is_abstract(base))
+        own: list[Any] = [base for base in cls.__mro__ if base.__module__.startswith(__package__)]
+        general = next(base for base in own if base.distribution is Likelihood.distribution)
         changed_at = min(origin("distribution"), origin("log_prob"))
         outdated = [name for name in cls._formulas if origin(name) > changed_at]
         if origin("log_prob") > origin("distribution"):
@@ -76,12 +84,25 @@ class Likelihood(ABC):
 
     @abstractmethod
     def distribution(self, output: Tensor) -> Distribution:
-        """Return the distribution of the targets, given outputs of shape [rows, ...]."""
+        """Return the distribution of the targets, given the network's output.
+
+        Parameters
+        ----------
+        output : Tensor [n, ...]
+
+        Returns
+        -------
+        torch.distributions.Distribution
+            One draw from it has the shape of the n rows' targets.
+        """
 
     # Reading the targets
 
     def bind(self, output: Tensor, y: Tensor) -> "Likelihood":
-        """Check this likelihood against a few rows, and return it with any options that the data decide."""
+        """Check this likelihood against a few rows, and return it with any options that the data decide.
+
+        Here `y` is as the user gave it, and only its shape after the first axis need match `output`.
+        """
         return self
 
     def target_shape(self, output: Tensor) -> torch.Size:
@@ -101,7 +122,10 @@ class Likelihood(ABC):
         return y
 
     def by_output(self, by_target: Tensor, output: Tensor) -> Tensor:
-        """Give each output the entry of its own target. The result broadcasts against `output`."""
+        """Give each output the entry of `by_target`, such as a weight, that belongs to its own target.
+
+        `by_target` has one entry for each row or each target. The result broadcasts against `output`.
+        """
         if by_target.numel() == len(by_target):
             return by_target.view(-1, *[1] * (output.ndim - 1))
         return by_target.view(*by_target.shape, *[1] * (output.ndim - by_target.ndim))
@@ -121,19 +145,15 @@ class Likelihood(ABC):
     # The error and its curvature
 
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
-        """Return ln p(y | output) of each row, [rows]."""
+        """Return ln p(y | output) of each row, [n]."""
+        return Likelihood.log_probs(self, output, y).reshape(len(y), -1).sum(1)
+
+    def log_probs(self, output: Tensor, y: Tensor) -> Tensor:
+        """Return each target's own term of `log_prob`, in the shape of `y` unless a row's targets form one event."""
         try:
             distribution = self.distribution(output)
         except ValueError:
             # A trial step of the optimiser can overflow a scale or a rate. It is then rejected for its infinite error.
-            return output.flatten(1).sum(1) * 0 - torch.inf
-        return distribution.log_prob(y).reshape(len(y), -1).sum(1)
-
-    def log_probs(self, output: Tensor, y: Tensor) -> Tensor:
-        """Return each target's own term of `log_prob`."""
-        try:
-            distribution = self.distribution(output)
-        except ValueError:  # as in `log_prob`
             return y * 0 + output.sum() * 0 - torch.inf
         return distribution.log_prob(y)
 
@@ -142,24 +162,25 @@ class Likelihood(ABC):
         return self.distribution(output).cdf(y)
 
     def log_tail(self, output: Tensor, y: Tensor, upper: Tensor) -> Tensor:
-        """Return ln P(target >= y) where `upper` is true, and elsewhere ln P(target <= y), in float64."""
+        """Return ln P(target >= y) where `upper` is true, and elsewhere ln P(target <= y).
+
+        `upper` is boolean and broadcasts against `y`. The result is float64, in the shape of `y`.
+        """
         output = output.double()
         try:
             support = support_of(self.distribution(output))
-        except ValueError:  # as in `log_prob`
+        except ValueError:  # as in `log_probs`
             return y * 0 + output.sum() * 0 - torch.inf
         is_discrete = support is not None and support.is_discrete
         below = self.cdf(output, y.double() - upper.double() if is_discrete else y.double())
         return below.where(~upper, 1 - below).clamp(min=TINY).log()
 
-    @torch.enable_grad()
     def score(self, output: Tensor, y: Tensor) -> Tensor:
-        """Return the gradient of `log_prob` by the outputs, in their shape and dtype."""
-        output = output.detach().requires_grad_()
-        return torch.autograd.grad(self.log_prob(output, y).sum(), output)[0]
+        """Return d ln p(y | output) / d output, in the shape and dtype of `output`."""
+        return gradient_at(lambda variable: self.log_prob(variable, y), output)
 
     def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
-        """Return B, where BB' is each row's expected Hessian of -ln p in its outputs, without the factor beta.
+        """Return B, where BB' [C, C] is each row's E[-d^2 ln p / d output^2], without the factor beta.
 
         Where a subclass's `log_prob` is not that of its `distribution`, as for a censored target, there is nothing
         to take the expectation over, and the Hessian is that of `log_prob` at the observed target.
@@ -169,7 +190,7 @@ class Likelihood(ABC):
         return matrix_sqrt(fisher_information(self.distribution, output, y))
 
     def statistics(self, output: Tensor, y: Tensor) -> LossStatistics:
-        """Return the sums over these rows that `error` takes."""
+        """Return the sums over these rows that `error` takes. By default they are -ln p and the number of targets."""
         total = -self.log_prob(output, y).sum(dtype=torch.float64).reshape(1)
         return LossStatistics(total, torch.full_like(total, y.numel()))
 
@@ -178,7 +199,16 @@ class Likelihood(ABC):
         return statistics.total.sum()
 
     def residual_warning(self, output: Tensor, y: Tensor, weight: Tensor, gamma_share: float) -> str | None:
-        """Return the reason, if any, why these training rows belie the likelihood. `gamma_share` is gamma / N."""
+        """Return the reason, if any, why these training rows belie the likelihood.
+
+        Parameters
+        ----------
+        output, y : Tensor [n, ...]
+        weight : Tensor
+            How often each target counts, in the shape of `y`. It is 0 for a limit or a missing value.
+        gamma_share : float
+            gamma / N, the share of the residuals' variance that the fit has absorbed.
+        """
         return None
 
     @property
@@ -189,7 +219,7 @@ class Likelihood(ABC):
     # The parameters that the evidence chooses
 
     def hyperparameters(self) -> dict[str, Any]:
-        """Return them by name: each of `tuned_parameters`, and "beta", which may have a value for each output."""
+        """Return the present values by name: each of `tuned_parameters`, and any "beta", which may be a tuple."""
         values = {name: getattr(self, name) for name in self.tuned_parameters}
         for name, value in values.items():
             check_positive(name, value)
@@ -211,10 +241,6 @@ class Likelihood(ABC):
     def __repr__(self) -> str:
         parameters = ", ".join(f"{name}={getattr(self, name)!r}" for name in self.tuned_parameters)
         return f"{type(self).__name__}({parameters})"
-
-
-def _is_abstract(likelihood_class: Any) -> bool:
-    return likelihood_class.distribution is Likelihood.distribution
 
 
 def match_axes(y: Tensor, shape: torch.Size) -> Tensor:

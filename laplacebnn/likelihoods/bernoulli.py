@@ -18,7 +18,16 @@ from laplacebnn.likelihoods.general.mixture import OutputMixture
 @loadable_option
 @dataclass(frozen=True)
 class Bernoulli(ClassLikelihood):
-    """Labels 0 or 1, with one logit per label (PRML 5.181). Several outputs are independent labels."""
+    """Labels 0 or 1, with one logit per label (PRML 5.181). Several outputs are independent labels.
+
+    P(y = 1 | output) = sigmoid(output). The output and the labels are both [n, C].
+
+    Examples
+    --------
+    >>> model = lb.Model(lb.mlp(3, 10, 1, seed=0), lb.Bernoulli())
+    >>> model.likelihood.distribution(torch.zeros(1, 1)).probs.item()
+    0.5
+    """
 
     one_logit_per_label = True
 

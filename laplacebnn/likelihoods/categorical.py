@@ -24,6 +24,8 @@ _LN_2 = math.log(2)
 class Categorical(ClassLikelihood):
     """One of C classes, by the softmax of C logits. Targets are indices from 0, or one-hot rows.
 
+    P(y = k | output) = exp(output_k) / sum_j exp(output_j). For an output [n, C] the indices are [n].
+
     Parameters
     ----------
     ignore_index : int
@@ -31,6 +33,12 @@ class Categorical(ClassLikelihood):
     class_dim : int, optional
         The axis of the output that holds the classes: -1 for [rows, tokens, C], 1 for [rows, C, H, W].
         By default it is read from the shape of the targets.
+
+    Examples
+    --------
+    >>> model = lb.Model(lb.mlp(3, 10, 4, seed=0), lb.Categorical())
+    >>> model.likelihood.distribution(torch.zeros(1, 4)).probs.numpy().round(2)
+    array([[0.25, 0.25, 0.25, 0.25]]...)
     """
 
     ignore_index: int = -100

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributions
 
+from laplacebnn.core.messages import abridged
 from laplacebnn.core.random import redirected
 from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.base import Likelihood
@@ -21,7 +22,7 @@ class ClassLikelihood(Likelihood):
     one_logit_per_label = False
 
     def counted(self, y: Tensor) -> Tensor:
-        """Return which labels count towards the likelihood."""
+        """Return which labels count towards the likelihood, as booleans in the shape of `y`."""
         return torch.ones_like(y, dtype=torch.bool)
 
     @abstractmethod
@@ -29,7 +30,7 @@ class ClassLikelihood(Likelihood):
         """Flatten `probs` [..., classes] and `labels` to [n, classes] and [n], keeping the labels that count."""
 
     def without_idle_shift(self, change: Tensor, output: Tensor) -> Tensor:
-        """Return a change in the logits less any part of it that leaves the probabilities as they are."""
+        """Return a `change` in the logits `output`, both [..., C], less any part that moves no probability."""
         return change
 
     def weighted_class_table(self, probs: Tensor, y: Targets) -> tuple[Tensor, Tensor, Tensor]:
@@ -123,8 +124,7 @@ def _entropy(probs: Tensor) -> Tensor:
 
 def format_labels(labels: Tensor) -> str:
     """List the distinct labels, for an error message."""
-    values = [f"{value:g}" for value in labels.double().unique().tolist()]
-    return ", ".join(values if len(values) <= 6 else [*values[:3], "...", *values[-2:]])
+    return abridged(f"{value:g}" for value in labels.double().unique().tolist())
 
 
 def has_separate_labels(likelihood: Likelihood) -> bool:

@@ -27,11 +27,19 @@ from laplacebnn.likelihoods.noise import NoiseLikelihood, needs_sigma
 class Gaussian(NoiseLikelihood):
     """Gaussian noise of variance 1/beta around the network's output (PRML 5.161).
 
+    p(y | output) = N(y | output, 1/beta). The output and the targets are both [n, C].
+
     Parameters
     ----------
     beta : float or sequence of float
         One precision for all outputs, or one per output. The evidence starts from it.
-        For `Targets` with a `sigma` it is the precision of the scatter beyond that, and `math.inf` says there is none.
+        For `Targets` with a `sigma` it is the precision of any further scatter, and `math.inf` says there is none.
+
+    Examples
+    --------
+    >>> likelihood = lb.Gaussian(beta=4.0)
+    >>> likelihood.distribution(torch.zeros(1, 1)).stddev.item()
+    0.5
     """
 
     elementwise = True

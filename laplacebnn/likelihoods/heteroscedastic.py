@@ -15,10 +15,27 @@ from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.likelihoods.general.quadrature import covariance_sqrt, invert_cdf, sobol_normal, student_log_prob
 
 
+def _normal_log_tail(self: Likelihood, output: Tensor, y: Tensor, upper: Tensor) -> Tensor:
+    """Return `log_tail` for a likelihood whose distribution is a Normal."""
+    normal = self.distribution(output.double())
+    z = (y - normal.mean) / normal.stddev
+    return torch.special.log_ndtr(z.where(~upper, -z))
+
+
 @loadable_option
 @dataclass(frozen=True)
 class HeteroscedasticGaussian(Likelihood):
-    """Gaussian noise that depends on the input. For C targets the network outputs C means, then C log variances."""
+    """Gaussian noise that depends on the input. For C targets the network outputs C means, then C log variances.
+
+    p(y | mean, s) = N(y | mean, exp(s)). The output is [n, 2 C], and the targets are [n, C].
+
+    Examples
+    --------
+    >>> model = lb.Model(lb.mlp(3, 10, 2, seed=0), lb.HeteroscedasticGaussian())
+    >>> noise = model.likelihood.distribution(torch.tensor([[5.0, 0.0]]))
+    >>> noise.mean.item(), noise.variance.item()
+    (5.0, 1.0)
+    """
 
     def distribution(self, output: Tensor) -> Distribution:
         mean, log_variance = output.chunk(2, -1)
@@ -38,8 +55,7 @@ class HeteroscedasticGaussian(Likelihood):
     def given(self, targets: Targets) -> Likelihood:
         return self if targets.sigma is None else _WithSigma(targets.sigma)
 
-    def log_tail(self, output: Tensor, y: Tensor, upper: Tensor) -> Tensor:
-        return _log_tail(self.distribution(output.double()), y, upper)
+    log_tail = _normal_log_tail
 
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
         mean, log_variance = output.chunk(2, -1)
@@ -71,18 +87,12 @@ class _WithSigma(Likelihood):
         mean, log_variance = output.chunk(2, -1)
         return distributions.Normal(mean, (log_variance.exp() + self._sigma.square()).sqrt(), validate_args=False)
 
-    def log_tail(self, output: Tensor, y: Tensor, upper: Tensor) -> Tensor:
-        return _log_tail(self.distribution(output.double()), y, upper)
+    log_tail = _normal_log_tail
 
     def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
         own = output.chunk(2, -1)[1].exp()
         variance = own + self._sigma.square()
         return DiagonalSqrt(torch.cat([variance.rsqrt(), own / variance * 0.5**0.5], -1))
-
-
-def _log_tail(normal: Distribution, y: Tensor, upper: Tensor) -> Tensor:
-    z = (y - normal.mean) / normal.stddev
-    return torch.special.log_ndtr(z.where(~upper, -z))
 
 
 class HeteroscedasticMixture(OutputMixture):

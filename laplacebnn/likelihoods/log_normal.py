@@ -22,12 +22,19 @@ from laplacebnn.likelihoods.noise import NoiseLikelihood
 class LogNormal(NoiseLikelihood):
     """Positive targets whose scatter is in proportion to their size. The network outputs the mean of ln y.
 
-    The density is that of y itself, so its evidence can be ranked against a `Gaussian`'s on the same targets.
+    p(y | output) = N(ln y | output, 1/beta) / y, where the output and the targets are both [n, C]. This is a density
+    of y itself, so its evidence can be ranked against a `Gaussian`'s on the same targets.
 
     Parameters
     ----------
     beta : float or sequence of float
-        The precision of ln y, as in `Gaussian`. A known `sigma` is that of ln y too: a relative error.
+        The precision of ln y, as in `Gaussian`. A known `sigma` applies to ln y too: a relative error.
+
+    Examples
+    --------
+    >>> targets = lb.LogNormal(beta=100.0).distribution(torch.zeros(1, 1))
+    >>> round(targets.stddev.item(), 1)
+    0.1
     """
 
     elementwise = True
@@ -185,7 +192,7 @@ class LogScaleMixture(LogNormalMixture):
         return super().log_prob(y.clamp(min=TINY)).where((y > 0).all(1), -math.inf)
 
     def log_prob_of_targets(self, y: Targets) -> Tensor:
-        is_impossible = (y.values <= 0) & y.is_measured & (y.entry_weights > 0)
+        is_impossible = (y.values <= 0) & y.is_measured
         return super().log_prob_of_targets(y).where(~is_impossible.any(1), -math.inf)
 
     def _logarithms(self, y: Targets) -> Targets:

@@ -21,10 +21,18 @@ from laplacebnn.likelihoods.poisson import as_counts
 class NegativeBinomial(Likelihood):
     """Counts with mean m and variance m + m^2 / dispersion. The network outputs ln m.
 
+    A count is Poisson, with a rate that is gamma distributed about m. The output and the counts are both [n, C].
+
     Parameters
     ----------
     dispersion : float
         The evidence starts from it. As it grows, the counts become Poisson's.
+
+    Examples
+    --------
+    >>> counts = lb.NegativeBinomial(dispersion=2.0).distribution(torch.zeros(1, 1))
+    >>> round(counts.mean.item(), 3), round(counts.variance.item(), 3)
+    (1.0, 1.5)
     """
 
     dispersion: float = 1.0

@@ -12,7 +12,7 @@ from torch.distributions.transforms import Transform, identity_transform
 
 from laplacebnn.core.errors import positive_values
 from laplacebnn.data.targets import Targets
-from laplacebnn.likelihoods.base import Likelihood, has_own_log_prob, match_axes
+from laplacebnn.likelihoods.base import FORMULAS, Likelihood, has_own_log_prob, match_axes
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 
@@ -39,7 +39,7 @@ class NoiseLikelihood(Likelihood):
     is_gaussian = False
     #: The map from the scale on which the noise is added to that of the targets.
     transform: ClassVar[Transform] = identity_transform
-    _formulas = (*Likelihood._formulas, "is_gaussian", "weighted_statistics", "error_per_beta", "sum_of_squares")
+    _formulas = (*FORMULAS, "is_gaussian", "weighted_statistics", "error_per_beta", "sum_of_squares")
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "beta_is_default", self.beta is DEFAULT_BETA)
@@ -53,6 +53,7 @@ class NoiseLikelihood(Likelihood):
 
     @property
     def needs_sigma(self) -> bool:
+        """Whether beta is infinite, so that the targets' sigma is all the noise."""
         return isinstance(self.beta, float) and self.beta == math.inf
 
     @property
@@ -61,9 +62,11 @@ class NoiseLikelihood(Likelihood):
 
     @property
     def n_betas(self) -> int:
+        """The number of betas: 1, or the number of outputs."""
         return len(self.beta) if isinstance(self.beta, tuple) else 1
 
     def with_beta(self, beta: Any) -> Self:
+        """Return a copy with this beta: a number, or one for each output."""
         # A copy keeps the attributes of a user's subclass, whatever its constructor takes.
         likelihood = copy.copy(self)
         object.__setattr__(likelihood, "beta", beta)

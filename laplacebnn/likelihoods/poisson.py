@@ -11,15 +11,20 @@ from laplacebnn.likelihoods.base import Likelihood, match_axes
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.tails import TINY
 
-#: Counts are overdispersed if their variance is this many standard errors above their mean, and this many times it.
-OVERDISPERSION_Z = 4.0
-OVERDISPERSION_RATIO = 1.5
-
 
 @loadable_option
 @dataclass(frozen=True)
 class Poisson(Likelihood):
-    """Counts. The network outputs the logarithm of each one's rate."""
+    """Counts. The network outputs the logarithm of each one's rate.
+
+    P(y | output) = m^y exp(-m) / y!, where m = exp(output). The output and the counts are both [n, C].
+
+    Examples
+    --------
+    >>> model = lb.Model(lb.mlp(3, 10, 1, seed=0), lb.Poisson())
+    >>> model.likelihood.distribution(torch.zeros(1, 1)).mean.item()
+    1.0
+    """
 
     elementwise = True
 
@@ -58,7 +63,7 @@ class Poisson(Likelihood):
         squares = (y - rate).square() / max(1 - gamma_share, 0.1)
         z = (weight * (squares - y)).sum() / (2 * weight * rate.square()).sum().sqrt()
         ratio = (weight * squares).sum() / (weight * rate).sum()
-        if not (z > OVERDISPERSION_Z and ratio > OVERDISPERSION_RATIO):
+        if not (z > 4 and ratio > 1.5):  # the excess must be both certain and large enough to matter
             return None
         return (
             f"The counts are overdispersed: they vary {ratio:.3g} times as much as Poisson allows, so the error bars "

@@ -30,12 +30,20 @@ from laplacebnn.likelihoods.noise import NoiseLikelihood
 class StudentT(NoiseLikelihood):
     """Noise with heavy tails, which outliers sway far less. Its curvature is the Fisher information.
 
+    p(y | output) is proportional to (1 + beta (y - output)^2 / dof)^(-(dof + 1) / 2). Both are [n, C].
+
     Parameters
     ----------
     beta : float or sequence of float
         The inverse of the squared scale, as in `Gaussian`. The noise variance is dof / (dof - 2) / beta.
     dof : float
         The degrees of freedom, which stay fixed.
+
+    Examples
+    --------
+    >>> likelihood = lb.StudentT(beta=4.0, dof=4.0)
+    >>> likelihood.distribution(torch.zeros(1, 1)).variance.item()
+    0.5
     """
 
     _: KW_ONLY

@@ -26,7 +26,7 @@ class BaseModel(Immutable, Stateful):
     space: Support | WeightPrior
     #: Whether a posterior's summary lists parameters by name.
     has_named_parameters = False
-    #: Whether the user's own functions of those take numpy arrays.
+    #: Whether the user's own functions of the named parameters take numpy arrays.
     uses_numpy = False
     #: The reason, if there is one, why this model has no evidence.
     why_no_evidence: str | None = None
@@ -83,7 +83,7 @@ class BaseModel(Immutable, Stateful):
     @property
     def point_order(self) -> Sequence[int]:
         """The index of the value that each entry of a point stands for."""
-        return self.space.order[: self.space.size]
+        return self.space.order
 
     @property
     def point_names(self) -> list[str]:
@@ -107,7 +107,7 @@ class BaseModel(Immutable, Stateful):
         return False
 
     def at_point(self, point: Tensor) -> Self:
-        """Return the model that a posterior with this central point reports as its own."""
+        """Return the model that a posterior with this central point [unconstrained_dim] reports as its own."""
         return self
 
     @abstractmethod

@@ -15,7 +15,7 @@ from laplacebnn.core.runtime import differentiable
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.model.model import Model
 from laplacebnn.networks.formula import Formula, check_argument_names
-from laplacebnn.priors.named import Bounded, check_prior_type, starting_inside
+from laplacebnn.priors.named import Bounded, NamedPrior, check_prior_type
 from laplacebnn.priors.prior import Prior
 
 
@@ -34,6 +34,13 @@ class Parameter:
         Either may be None. They cut the prior off. Two bounds make a flat prior a proper, uniform one.
     fixed : bool
         Hold the parameter at its start.
+
+    Examples
+    --------
+    >>> rate = lb.Parameter(0.1, prior=torch.distributions.LogNormal(-2.0, 1.0))
+    >>> model = lb.curve(lambda t, rate: torch.exp(-rate * t), {"rate": rate})
+    >>> model.weights.tolist()
+    [0.1]
     """
 
     start: Any
@@ -69,11 +76,20 @@ def curve(
     numpy : bool
         Whether the function takes and returns numpy arrays, and not tensors. It is then differentiated numerically.
 
+    Returns
+    -------
+    Model
+        Its weights are the entries of the parameters that are not fixed, in the order given.
+
     Examples
     --------
     >>> def decay(t, height, rate):
     ...     return height * torch.exp(-rate * t)
-    >>> model = curve(decay, {"height": 5.0, "rate": Parameter(0.1, bounds=(0, None))})
+    >>> model = lb.curve(decay, {"height": 5.0, "rate": lb.Parameter(0.1, bounds=(0, None))})
+    >>> t = np.linspace(0, 10, 40)
+    >>> y = 4 * np.exp(-0.3 * t) + np.random.default_rng(0).normal(0, 0.02, 40)
+    >>> round(lb.fit(model, (t, y)).parameters()["rate"]["estimate"], 1)
+    0.3
     """
     if not isinstance(parameters, Mapping):
         raise TypeError(f'parameters must be a dict of starts by name, such as {{"rate": 0.1}}, not {parameters!r}.')
@@ -87,7 +103,7 @@ def curve(
             raise ValueError(f"The start of {name!r} must be finite numbers, but it is {parameter.start!r}.")
         if not parameter.fixed:
             priors[name] = _with_bounds(name, parameter, start.shape)
-            start = starting_inside(name, priors[name], start)
+            start = NamedPrior(name, priors[name], start.shape, start.device).off_the_ends(start)
         tensors[name] = nn.Parameter(start, requires_grad=not parameter.fixed)
     if not priors:
         raise ValueError("The curve has no parameter that is not fixed, so there is nothing to infer.")

@@ -14,10 +14,6 @@ from laplacebnn.data.inputs import as_tensor, check_finite
 from laplacebnn.model.base import BaseModel
 from laplacebnn.priors.support import Support
 
-#: A file holds the log density at these offsets from the start, to recognise the density that is passed back.
-_CHECK_OFFSETS = (0.0, 0.15, 0.3)
-_CHECK_TOLERANCE = 1e-8
-
 
 class Density(BaseModel):
     """An unnormalised density. Its posteriors' samples and `log_prob` are on the density's own scale.
@@ -39,6 +35,12 @@ class Density(BaseModel):
     names : sequence of str, optional
         A name for each coordinate, for tables, warnings and ArviZ. "theta[0]", "theta[1]" and so on make a vector.
         By default the coordinates are the vector "z".
+
+    Examples
+    --------
+    >>> density = lb.Density(lambda z: -(z - 3).square().sum(1) / 2, dim=2)
+    >>> lb.fit(density).mode.round().tolist()
+    [3.0, 3.0]
     """
 
     kind = "density"
@@ -172,7 +174,8 @@ class Density(BaseModel):
         return self.log_terms(values).sum(1) + log_det
 
     def to_state(self) -> State:
-        offsets = self._starts.new_tensor(_CHECK_OFFSETS)[:, None]
+        # The log density at a few points near the start lets `load` recognise the density that is passed back.
+        offsets = self._starts.new_tensor([0.0, 0.15, 0.3])[:, None]
         if self.discrete_ranges:
             offsets = torch.zeros_like(offsets)
         points = self._starts[:1] + offsets
@@ -209,7 +212,7 @@ class Density(BaseModel):
         if self.dim != state["dim"] or self.unconstrained_dim != points.shape[1]:
             return False
         saved = state["values"]
-        tolerance = _CHECK_TOLERANCE * float(saved.nan_to_num(0, 0, 0).abs().max())
+        tolerance = 1e-8 * float(saved.nan_to_num(0, 0, 0).abs().max())
         return torch.allclose(self._fingerprint(points).to(saved), saved, rtol=0, atol=tolerance, equal_nan=True)
 
 

@@ -10,9 +10,6 @@ from laplacebnn.core.random import normal, redirected, seeded
 from laplacebnn.model.density import Density
 from laplacebnn.model.log_joint import LogJoint, chains_within
 
-#: The overhead of the operations around one saved tensor takes about as long as arithmetic on this many numbers.
-OPERATION_NUMEL = 10_000
-
 
 class DensityLogJoint(LogJoint):
     """The log of a `Density` in its unconstrained coordinates, with the Jacobian."""
@@ -65,7 +62,7 @@ class DensityLogJoint(LogJoint):
 
     @cached_property
     def free_chains(self) -> int:  # type: ignore[override]
-        """It is read from what autograd keeps of one point and of two. A timing would make fits differ between runs."""
+        """The count follows from what autograd keeps of one point and of two. A timing would differ between runs."""
         if not self.has_gradient:
             return chains_within(0)
         try:
@@ -73,7 +70,8 @@ class DensityLogJoint(LogJoint):
         except RuntimeError:  # torch.func refuses such hooks
             return chains_within(0)
         loops_over_rows = len(two) > len(one)
-        return chains_within(0 if loops_over_rows else OPERATION_NUMEL * len(one) / max(1, sum(two) - sum(one)))
+        # The overhead around one saved tensor takes about as long as arithmetic on 10,000 numbers.
+        return chains_within(0 if loops_over_rows else 10_000 * len(one) / max(1, sum(two) - sum(one)))
 
     @torch.enable_grad()
     def _saved_sizes(self, count: int) -> list[int]:

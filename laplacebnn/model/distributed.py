@@ -22,8 +22,6 @@ from laplacebnn.model.problem import Problem
 
 #: How many rows one rank sends to all the others, as their common example.
 SHARED_ROWS = 4
-#: How many of each rank's first rows are compared, to notice that all ranks passed the same data.
-_COMPARED_ROWS = 1000
 
 
 def read_problem(model: Model, source: Any) -> Problem:
@@ -93,7 +91,7 @@ def _local_data(model: Model, source: Any) -> Any:
             problem = None if source is None else Problem(model, source)
     except NoRowsError:
         return None
-    if problem and problem.network.rows_interact:
+    if problem and problem.data.keeps_batches:
         raise ValueError("This model's rows affect each other, so they cannot be spread by Shard. Pass them whole.")
     return problem and problem.data
 
@@ -112,7 +110,7 @@ def _gather_shard_info(local: Data | None, communicator: Communicator) -> list[_
     info = None
     if local is not None:
         rows = local.rows if local.in_memory else None
-        checksum = crc32(*local.first.take(slice(_COMPARED_ROWS)).tensors)
+        checksum = crc32(*local.first.take(slice(1000)).tensors)  # enough to notice that all ranks have the same rows
         info = _ShardInfo(communicator.rank, local.columns, rows, checksum)
     shards = [shard for shard in communicator.all_gather(info) if shard is not None]
     if not shards:

@@ -14,9 +14,6 @@ from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.random import seeded
 from laplacebnn.model.problem import Problem
 
-#: The most draws that an estimate of the ELBO holds at once.
-MAX_ELBO_DRAWS = 4096
-
 
 def chains_within(points: float) -> int:
     """Return `free_chains`, given how many points cost as much as the overhead of one call."""
@@ -73,7 +70,10 @@ class LogJoint(ABC):
 
     @abstractmethod
     def log_prob(self, points: Tensor, *, minibatch: bool = False) -> Tensor:
-        """Return ln p(y, w) [S], detached. With `minibatch`, return an unbiased estimate from the next minibatch."""
+        """Return ln p(y, w) = ln p(y | w) + ln p(w) [S] of points [S, P], detached.
+
+        With `minibatch`, return an unbiased estimate from the next minibatch.
+        """
 
     @abstractmethod
     def value_and_grad(self, points: Tensor, *, minibatch: bool = False) -> tuple[Tensor, Tensor]:
@@ -96,11 +96,14 @@ class LogJoint(ABC):
         raise NotImplementedError
 
     def fit_beta(self, points: Tensor) -> None:
-        """Give `model` the beta that maximises the ELBO, from draws of q. For Student-t noise, take one EM step."""
+        """Give `model` the beta that maximises the ELBO, from draws [S, P] of q.
+
+        For Gaussian noise it is N / E_q[sum (y - t)^2]. For Student-t noise this takes one EM step.
+        """
         raise NotImplementedError
 
     def complete(self, points: Tensor) -> Tensor:
-        """Return the model's own points. They are these, unless some of its weights have been integrated out."""
+        """Return the model's own points for `points` [S, P], with draws of any weights that were integrated out."""
         return points
 
     def monitored(self, points: Tensor) -> Tensor:
@@ -119,7 +122,7 @@ class LogJoint(ABC):
     def elbo(self, draw: Callable[[int], tuple[Tensor, Tensor]], samples: int, seed: int | None) -> float:
         """Estimate E_q[ln p - ln q] from `samples` draws. `draw(count)` returns points [count, P] and their ln q."""
         check_count("samples", samples)
-        chunk = min(MAX_ELBO_DRAWS, batch_rows(len(self.start), self.start.device))
+        chunk = min(4096, batch_rows(len(self.start), self.start.device))
         if self.problem is not None:
             seed = self.problem.data.common_seed(seed)
         total = 0.0

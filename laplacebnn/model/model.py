@@ -24,11 +24,7 @@ from laplacebnn.networks.formula import as_network
 from laplacebnn.networks.last_layer import last_registered_layer
 from laplacebnn.networks.network import Network, copy_module
 from laplacebnn.networks.state import network_state, restore_network
-from laplacebnn.networks.subsets import (
-    FreeEntries,
-    MostUncertain,
-    free_entries,
-)
+from laplacebnn.networks.subsets import FreeEntries, MostUncertain, free_entries
 from laplacebnn.priors.gaussian import WeightPrior
 from laplacebnn.priors.hyperparameter import Hyperparameter
 from laplacebnn.priors.named import entry_names, priors_from_state, priors_to_state
@@ -48,13 +44,24 @@ class Model(BaseModel):
     """A network, a likelihood and a prior.
 
     The model works on its own copy of the network, in eval mode, and infers the parameters that require grad.
+    Its posterior is p(w | data), proportional to p(w) times the product over the rows of p(y | network(x, w)).
 
     Parameters
     ----------
     network : torch.nn.Module
         Maps a batch of inputs to one row of outputs each; for classes, to logits.
     likelihood : Likelihood, default Gaussian()
+        The distribution of a row's targets, given its outputs.
     prior : Prior, default Prior()
+        The distribution of the P free weights w.
+
+    Examples
+    --------
+    >>> model = lb.Model(lb.mlp(2, 8, 1, seed=0), lb.Gaussian(beta=25.0), lb.Prior(groups="layer"))
+    >>> model.weights.shape, model.groups, model.beta
+    (torch.Size([33]), ('0', '2'), 25.0)
+    >>> model.restrict("last_layer").weights.shape
+    torch.Size([9])
     """
 
     kind = "model"
@@ -98,16 +105,17 @@ class Model(BaseModel):
 
     @property
     def network(self) -> nn.Module:
-        """The same as `to_module()`."""
+        """A copy of the network that holds this model's weights, as `to_module()` returns it."""
         return self.to_module()
 
     @property
     def device(self) -> torch.device:
+        """The device of the network, on which a fit runs."""
         return self.function.device
 
     @property
     def groups(self) -> tuple[str, ...]:
-        """The names of the prior's groups."""
+        """The names of the prior's G groups, in the order of `alpha`."""
         return self.weight_prior.grouping.names
 
     @property
@@ -128,7 +136,24 @@ class Model(BaseModel):
         return self.function.to_module(self._weights)
 
     def by_name(self, vector: Tensor) -> dict[str, Tensor]:
-        """Split vectors [..., P] by parameter name. Each has its parameter's shape, or is flat if only part is free."""
+        """Split vectors over the weights by the names of the network's parameters.
+
+        Parameters
+        ----------
+        vector : Tensor [..., P]
+            Such as `weights`, or a posterior's `std()` or samples.
+
+        Returns
+        -------
+        dict of str to Tensor
+            Each is [..., *shape] for its parameter's shape, or [..., p] if only p of its entries are free.
+
+        Examples
+        --------
+        >>> model = lb.Model(lb.mlp(2, 8, 1, seed=0))
+        >>> model.by_name(model.weights)["0.weight"].shape
+        torch.Size([8, 2])
+        """
         named = {}
         for parameter in self.function.slices:
             piece = vector[..., parameter.span]
@@ -145,9 +170,16 @@ class Model(BaseModel):
         Parameters
         ----------
         weights : vector [P]
+            Where a fit starts, or the weights that it keeps if it does not search.
         alpha, beta : float or sequence of float
             One value, or one for each group or output.
         prior : Prior
+            An `alpha` that is given too takes the place of this prior's own.
+
+        Examples
+        --------
+        >>> lb.Model(lb.mlp(2, 8, 1, seed=0)).replace(alpha=0.5).alpha.tolist()
+        [0.5]
         """
         changes: dict[str, Any] = {}
         if weights is not None:
@@ -186,7 +218,14 @@ class Model(BaseModel):
         return found
 
     def with_hyperparameters(self, values: Mapping[str, Any]) -> "Model":
-        """Return this model with other values of some of its `hyperparameters`."""
+        """Return this model with other values of some of its `hyperparameters`.
+
+        Parameters
+        ----------
+        values : mapping
+            By name, each a `Hyperparameter` or its bare value, in the shape that `hyperparameters` gives.
+        """
+        values = {name: own.value if isinstance(own, Hyperparameter) else own for name, own in values.items()}
         model = self.replace(alpha=values.get("alpha"), beta=values.get("beta"))
         others = {name: value for name, value in values.items() if name not in ("alpha", "beta")}
         return model.changed(likelihood=model.likelihood.with_hyperparameters(others)) if others else model
@@ -202,6 +241,11 @@ class Model(BaseModel):
         subset : "last_layer", one or several `fnmatch` patterns, indices into `weights`, a mask, or `MostUncertain`
             "last_layer" is the last layer with a weight matrix to act on each output. Until a fit has run the
             network, it is taken to be the one that was registered last.
+
+        Examples
+        --------
+        >>> lb.Model(lb.mlp(2, 8, 1, seed=0)).restrict("*.bias").weights.shape
+        torch.Size([9])
         """
         if self.pending_subset is not None:
             raise ValueError("MostUncertain chooses among the weights at the fit, so restrict the model to it last.")
@@ -282,7 +326,7 @@ class Model(BaseModel):
         return [entry for name, shape in shapes.items() for entry in entry_names(name, shape)]
 
     def named_values(self, values: Tensor) -> dict[str, Tensor]:
-        return self.function.with_constants(self.weight_prior.by_name(values))
+        return self.function.with_constants(self.weight_prior.by_name(values), self._weights)
 
     # Saving
 
@@ -292,8 +336,6 @@ class Model(BaseModel):
         state |= {"prior": self.prior, "columns": self.columns, "replicated": PickleOnly(self.replicated)}
         if self.pending_subset is not None:
             state["pending_subset"] = self.pending_subset
-        if self.function.rows_interact:
-            state["rows_interact"] = True
         if self.prior.parameters:
             state["prior"] = dataclasses.replace(self.prior, parameters=None)
             state["named"] = {
@@ -308,7 +350,6 @@ class Model(BaseModel):
     @classmethod
     def from_state(cls, state: State, user_code: UserCode) -> Self:
         network = restore_network(state, user_code)
-        network.rows_interact = state.get("rows_interact", False)
         likelihood = restore_likelihood(state, user_code)
         prior = state["prior"]
         model = object.__new__(cls)

@@ -22,18 +22,8 @@ from laplacebnn.networks.batched import BatchedNetwork
 
 #: The numbers in the activations of a default minibatch, below which a step costs little more than its overhead.
 STEP_NUMEL = 2**14
-MIN_BATCH_ROWS = 128
-#: The numbers in the activations of all chains, below which a leapfrog step costs little more than its overhead.
-FREE_NUMEL = 2**17
 #: The most weight vectors that `log_prob` sends through the network at once.
 MAX_STACKED_POINTS = 64
-#: The training rows whose outputs are monitored, and about how many of those outputs are kept.
-MONITORED_ROWS = 32
-MONITORED_OUTPUTS = 64
-#: The steps that `fit_beta` takes where it has no formula.
-NEWTON_STEPS = 3
-
-_BatchTerm = Callable[[Tensor, Batch], list[Tensor]]
 
 
 class NetworkLogJoint(LogJoint):
@@ -54,15 +44,14 @@ class NetworkLogJoint(LogJoint):
         self.nonlinear = problem.has_hidden_units
         self._network = BatchedNetwork(problem.network, model.weights, problem.example_batch.x, problem.row_numel)
         if batch_size is None:
-            batch_size = max(MIN_BATCH_ROWS, STEP_NUMEL // problem.row_numel)
-        if problem.network.rows_interact:
-            batch_size = len(problem.example_batch.y)
-        rows = min(problem.data.rows, batch_size)
+            batch_size = max(128, STEP_NUMEL // problem.row_numel)
+        rows = problem.minibatch_rows(batch_size)
         self.n_batches = problem.data.rows / rows
         self.activation_numel = rows * problem.row_numel
         self.cheap_points = 2 * STEP_NUMEL // self.activation_numel
         if self._network.is_batched:
-            self.free_chains = chains_within(FREE_NUMEL / (problem.data.rows * problem.row_numel))
+            # With fewer activations than this in all chains, a leapfrog step costs little more than its overhead.
+            self.free_chains = chains_within(2**17 / (problem.data.rows * problem.row_numel))
         self._minibatches = problem.data.minibatches(rows)
 
         self._beta_integral: Integral | None = None
@@ -119,7 +108,7 @@ class NetworkLogJoint(LogJoint):
         if statistics.hold_at_any_beta:
             self.model = self.model.replace(beta=as_noise(likelihood).best_betas(statistics))
             return
-        for _ in range(NEWTON_STEPS):
+        for _ in range(3):
             self.model = self.model.replace(beta=self._newton_step_on_beta(weights))
 
     @torch.no_grad()
@@ -141,8 +130,8 @@ class NetworkLogJoint(LogJoint):
         weights, _ = self._prior.constrain(points)
         if not self.nonlinear:
             return weights
-        outputs = self._network(weights, self.problem.data.example_rows(MONITORED_ROWS).x).flatten(1)
-        stride = max(1, outputs.shape[1] // MONITORED_OUTPUTS)
+        outputs = self._network(weights, self.problem.data.example_rows(32).x).flatten(1)
+        stride = max(1, outputs.shape[1] // 64)
         return torch.cat([outputs[:, ::stride], weights[:, self._prior.precision == 0]], 1)
 
     @torch.no_grad()
@@ -152,20 +141,15 @@ class NetworkLogJoint(LogJoint):
 
         def term(batch: Batch) -> list[Any]:
             output = self._network(points, batch.x)
-            by_row = (
-                self._terms(output, batch._replace(y=batch.y.unweighted()))
-                .log_prob(output.flatten(0, 1))
-                .view(len(output), -1)
-                .double()
-                .logsumexp(0)
-            )
+            terms = self._terms(output, batch._replace(y=batch.y.unweighted()))
+            by_row = terms.log_prob(output.flatten(0, 1)).view(len(output), -1).double().logsumexp(0)
             error = -(by_row - math.log(len(points))) @ batch.y.row_weights.double()
             return [error, terms_of(likelihood, batch.y).statistics(output.mean(0))]
 
         error, statistics = self.problem.sum(term, copies=len(points))
         return error, statistics
 
-    def _sum_over_rows(self, term: _BatchTerm, points: Tensor, minibatch: bool) -> list[Tensor]:
+    def _sum_over_rows(self, term: Callable[..., list[Tensor]], points: Tensor, minibatch: bool) -> list[Tensor]:
         """Sum `term(points, batch)` over all rows, or estimate that sum from the next minibatch."""
         if minibatch:
             return self.problem.data.estimate(lambda batch: term(points, batch), self._minibatches)

@@ -11,9 +11,6 @@ from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.noise import has_gaussian_noise
 from laplacebnn.model.model import Model
 
-#: With fewer degrees of freedom than this, holding an estimated beta narrows a 95% interval by more than an eighth.
-FEW_DOF = 10
-
 #: Maps the log-likelihood [S] at the estimated beta to that without beta, and to its derivative by the first.
 Integral: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -24,7 +21,7 @@ def beta_integral(model: Model, statistics: LossStatistics, has_minibatches: boo
     dof = model.noise_dof
     is_gaussian = has_gaussian_noise(likelihood) and statistics.hold_at_any_beta
     if not is_gaussian or len(model.betas) > 1 or has_minibatches:
-        if dof < FEW_DOF:
+        if dof < 10:  # holding beta then narrows a 95% interval by more than an eighth
             warn(
                 f"beta is held at its estimate from only {dof:.1f} degrees of freedom, so the intervals are too "
                 "narrow. Use Laplace, whose intervals allow for that, or give the noise level."

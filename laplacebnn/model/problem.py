@@ -16,7 +16,7 @@ from laplacebnn.core.memory import batch_rows, memory_limit
 from laplacebnn.data.base import BaseData
 from laplacebnn.data.batch import Batch, concatenate, content_hash, row_shapes
 from laplacebnn.data.dataset import Data
-from laplacebnn.data.inputs import Inputs, check_finite, row_size, tensors_of
+from laplacebnn.data.inputs import check_inputs, row_size, tensors_of
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.reading import check_curvature, check_has_noise, check_shapes, read_targets
 from laplacebnn.likelihoods.general.statistics import LossStatistics
@@ -30,8 +30,6 @@ from laplacebnn.networks.inspection.tracing import InputCast, example_rows, find
 from laplacebnn.networks.last_layer import example_features, features
 from laplacebnn.networks.passes import Pass
 
-FEW_ROWS = 4096
-
 
 def check_columns(model: Any, columns: tuple[str, ...] | None) -> None:
     """Refuse a data frame whose column names differ from those that the model was fitted on."""
@@ -40,13 +38,6 @@ def check_columns(model: Any, columns: tuple[str, ...] | None) -> None:
             f"x has the columns {list(columns)}, but the model was fitted on {list(model.columns)}. "
             "Pass the same columns in the same order."
         )
-
-
-def check_inputs(x: Inputs, first_row: int, columns: tuple[str, ...] | None) -> Inputs:
-    """Return `x` if it is finite. `first_row` and `columns` let the error say where it is not."""
-    for tensor in tensors_of(x):
-        check_finite(tensor, "x", first_row, columns)
-    return x
 
 
 @dataclass(frozen=True)
@@ -126,7 +117,7 @@ class Problem:
         """
         if self.data.one_shot or example_features(self.network, self.model.weights, self.example_batch.x) is None:
             return self
-        if (self.data.expected_rows or math.inf) > FEW_ROWS:
+        if (self.data.expected_rows or math.inf) > 4096:
             return self
         return self._on_last_layer_features() or self
 
@@ -163,10 +154,8 @@ class Problem:
     @cached_property
     def linear(self) -> bool:
         """Whether the outputs are linear in the free weights, as a second difference along one direction shows."""
-        if (
-            not self.model.defaults.may_have_hidden_units
-        ):  # a step could leave a parameter's range, and nothing depends on the answer
-            return False
+        if not self.model.defaults.may_have_hidden_units:
+            return False  # a step could leave a parameter's range, and nothing depends on the answer
         weights = self.model.weights
         step = fixed_noise(weights, len(weights))
         with torch.no_grad():
@@ -208,6 +197,10 @@ class Problem:
             return [[batch.take(chosen)] if len(chosen) else []]
 
         return self.sum(term)[0]
+
+    def minibatch_rows(self, wanted: int) -> int:
+        """Return the rows of a minibatch: as many as `wanted`, or those of a whole batch if they affect each other."""
+        return min(self.data.rows, len(self.example_batch.y) if self.network.rows_interact else wanted)
 
     def split(self, batch: Batch, rows: int) -> list[Batch]:
         """Return the batch in pieces of at most so many rows, or whole if its rows affect each other."""

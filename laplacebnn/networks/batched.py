@@ -55,12 +55,14 @@ class BatchedNetwork:
             if not _is_features(x):
                 return self._by_loop(weights, x)
         chunk_size = batch_rows(count_rows(x) * self._row_numel, weights.device)
-        passes = (self._fastest.written_out(chunk, x) for chunk in weights.split(chunk_size))
-        if outputs := [found.output for found in passes if found]:
-            return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        if self._vmap_works and min(chunk_size, len(weights)) > 1:
-            return torch.cat([self._by_vmap(chunk, x) for chunk in weights.split(chunk_size)])
-        return self._by_loop(weights, x)
+        chunks = weights.split(chunk_size)
+        if self._vmap_works and len(chunks[0]) > 1:
+            outputs = [self._by_vmap(chunk, x) for chunk in chunks]
+        else:
+            outputs = [found.output for chunk in chunks if (found := self._fastest.written_out(chunk, x))]
+        if not outputs:
+            return self._by_loop(weights, x)
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def linearise(self, weights: Tensor, x: Inputs) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """Return the outputs [S, n, ...] at `weights` [S, P], and the map from u of that shape to J'u [S, P]."""
@@ -82,7 +84,7 @@ class BatchedNetwork:
 
     @cached_property
     def _stacked_gradient_works(self) -> bool:
-        """It does not, for one, where a checkpointed block reads its weights again in the backward pass."""
+        """Whether one backward pass serves all S vectors. It fails if a checkpointed block reads its weights again."""
         weights, x = self._example
         weights = self.network.trial_weights(weights)
         output, vjp = self._linearise_each(weights, x)

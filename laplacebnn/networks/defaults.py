@@ -16,6 +16,7 @@ class Defaults(NamedTuple):
     optimizer : str or None
         The name of the search that "auto" stands for. None chooses by whether the network is smooth.
     takes_other_optimizers : bool
+        Whether the user may ask for another search.
     square_root : bool
         Whether the full curvature is kept as R, with H = R'R, since the Jacobian may be nearly singular.
     unit_scale : bool
@@ -29,10 +30,10 @@ class Defaults(NamedTuple):
     learn : tuple of str
         The parameters that the evidence learns, unless `Evidence(learn=)` names others.
     start : callable, optional
-        `start(module, x_mean, x_std, y_mean)` sets those to suit the data, and returns their hyperpriors by name.
-        alpha and beta then have weak hyperpriors too.
+        `start(module, x_mean, x_std, y_mean)` sets the learned parameters to suit the data, and returns their
+        hyperpriors by name. alpha and beta then have weak hyperpriors too.
     checks : frozenset of str
-        Those of the checks that suit only some models: "gamma", "signal", "small columns", "confidence" and
+        Which of the optional checks a fit runs: "gamma", "signal", "small columns", "confidence" and
         "predictions" for networks, and "profile" and "approximation" for curves.
     """
 

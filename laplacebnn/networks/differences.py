@@ -14,9 +14,6 @@ ArrayFunction: TypeAlias = Callable[[ndarray], ndarray]
 EPSILON = float(np.finfo(float).eps)
 #: The first step, as a share of the parameter's size. It balances rounding and truncation if that is its only scale.
 RELATIVE_STEP = EPSILON ** (1 / 3)
-#: A derivative with this estimate of its relative error is not improved on.
-GOOD_ENOUGH = 1e-8
-MAX_TRIALS = 6
 
 
 def central_differences(function: ArrayFunction, point: ndarray, output: ndarray) -> ndarray:
@@ -35,7 +32,7 @@ def _derivative(function: ArrayFunction, point: ndarray, output: ndarray, size: 
     step = RELATIVE_STEP * (abs(point[index]) or 1.0)
     best = np.zeros_like(output)
     least_error = np.inf
-    for _ in range(MAX_TRIALS):
+    for _ in range(6):
         step = max((point[index] + step) - point[index], np.spacing(abs(point[index])))  # exact in floating point
         ahead = function(_moved(point, index, step)) - output
         behind = output - function(_moved(point, index, -step))
@@ -51,7 +48,7 @@ def _derivative(function: ArrayFunction, point: ndarray, output: ndarray, size: 
         if rounding + truncation < least_error:
             least_error = rounding + truncation
             best = (ahead + behind) / (2 * step)
-        if least_error < GOOD_ENOUGH:
+        if least_error < 1e-8:  # a smaller relative error is not worth another trial
             break
         if truncation > rounding or (truncation and not change):
             step *= max(RELATIVE_STEP / np.sqrt(truncation), 1e-4)

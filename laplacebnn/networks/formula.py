@@ -14,17 +14,13 @@ from torch import Tensor, nn
 from laplacebnn.core.checks import nearby
 from laplacebnn.core.errors import ignore_warning
 from laplacebnn.core.torch_compat import own_parameters, set_parameter
-from laplacebnn.data.inputs import Inputs, check_finite, count_rows, map_inputs, take_rows, tensors_of
+from laplacebnn.data.inputs import Inputs, check_inputs, count_rows, map_inputs, take_rows, tensors_of
 from laplacebnn.likelihoods.general.hessian_sqrt import IdentitySqrt
 from laplacebnn.networks.defaults import NETWORK, PARAMETRIC, Defaults
 from laplacebnn.networks.differences import Differenced, central_differences
 from laplacebnn.networks.network import Directions, Network, without_zero_parameters
 from laplacebnn.networks.passes import AutogradPass
 
-#: The function is tried out on at most this many rows, if it can run on a part of them.
-TRIED_ROWS = 2**16
-#: Its gradient is compared with differences on about this many.
-DIFFERENCED_ROWS = 64
 _NUMPY_REMEDY = "Write it with torch functions, such as torch.exp, or pass numpy=True."
 
 
@@ -41,7 +37,7 @@ class Formula(nn.Module):
 
     @property
     def function(self) -> Callable[..., Any]:
-        return self._function.func if not (self._function.args or self._function.keywords) else self._function
+        return self._function if self._function.args or self._function.keywords else self._function.func
 
     @property
     def uses_numpy(self) -> bool:
@@ -139,9 +135,9 @@ class FormulaNetwork(Network):
     def trial_weights(self, weights: Tensor) -> Tensor:
         return nearby(weights)
 
-    def with_constants(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
+    def with_constants(self, values: dict[str, Tensor], weights: Tensor | None = None) -> dict[str, Tensor]:
         count = len(next(iter(values.values())))
-        with self.use_weights(self.starting_weights()):
+        with self.use_weights(self.starting_weights() if weights is None else weights):
             everything = dict(own_parameters(self.module))
         return {name: values.get(name, own.expand(count, *own.shape)) for name, own in everything.items()}
 
@@ -180,9 +176,10 @@ class FormulaNetwork(Network):
     def jacobian(
         self, weights: Tensor, x: Inputs, directions: Directions, create_graph: bool = False, rows: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Take it on all the rows, which costs no more."""
+        """Return the Jacobian of all the rows, whatever `rows` are, since a part would cost as much."""
         output, jacobian = self._plain_jacobian(weights, x, create_graph)
-        return output, jacobian if directions is IdentitySqrt else directions(output.detach()).times(jacobian)
+        chosen = directions(output.detach())
+        return output, jacobian if isinstance(chosen, IdentitySqrt) else chosen.dense() @ jacobian
 
     def mended(self, gradients: Tensor, weights: Tensor, x: Inputs, cotangents: Tensor) -> Tensor:
         if not gradients.sum().isfinite():
@@ -217,7 +214,7 @@ class FormulaNetwork(Network):
         return output.detach(), torch.stack(columns, 1)[:, None]
 
     def _can_broadcast(self, weights: Tensor, x: Inputs, output: Tensor, jacobian: Tensor) -> bool:
-        """Return whether that gives this output and Jacobian, as it does for a plain formula of scalars."""
+        """Return whether broadcasting gives this output and Jacobian, as it does for a plain formula of scalars."""
         if self.rows_interact or len(weights) != len(self.slices) or count_rows(x) <= len(weights):
             return False
         try:
@@ -262,10 +259,8 @@ class FormulaNetwork(Network):
 
     def for_inputs(self, weights: Tensor, x: Inputs, columns: tuple[str, ...] | None = None) -> "FormulaNetwork":
         """Try the function on the training inputs, refuse it if it is faulty, and return a network that suits it."""
-        for tensor in tensors_of(x):
-            check_finite(tensor, "x", 0, columns)
         network = copy.copy(self)
-        network.learn_from(weights, x)
+        network.learn_from(weights, check_inputs(x, 0, columns))
         return network
 
     def learn_from(self, weights: Tensor, x: Inputs) -> None:
@@ -280,7 +275,7 @@ class FormulaNetwork(Network):
         if self.rows_interact and not torch.equal(output, self(weights, x)):
             raise ValueError(f"{self.name} gives other values each time. Remove the randomness, or seed it.")
         if not self.module.uses_numpy:
-            stride = 1 if self.rows_interact else max(1, count_rows(x) // DIFFERENCED_ROWS)
+            stride = 1 if self.rows_interact else max(1, count_rows(x) // 64)  # a few rows are enough
             x = take_rows(x, slice(None, None, stride))
             weights = without_zero_parameters(self, weights)
             with ignore_warning("Converting a tensor with requires_grad=True"):
@@ -291,7 +286,8 @@ class FormulaNetwork(Network):
     def _first_run(self, weights: Tensor, x: Inputs) -> tuple[Inputs, Tensor]:
         """Find a way to call the function, and return the rows that it ran on and its output."""
         failures = []
-        for rows in dict.fromkeys([min(TRIED_ROWS, count_rows(x)), count_rows(x)]):
+        # Of very many rows a part will do, if the function can run on a part.
+        for rows in dict.fromkeys([min(2**16, count_rows(x)), count_rows(x)]):
             for self.casts_integers in (True, False):
                 try:
                     part = take_rows(x, slice(rows))

@@ -28,8 +28,8 @@ def last_run_layers(network: Network, example_x: Inputs) -> FreeEntries:
     Layers are perturbed one at a time, from the last to run. A layer is chosen if it moves an output that no
     layer chosen before it moves.
     """
-    with torch.no_grad(), network.use_weights(_starting_pieces(network)):
-        output = network.run(example_x)
+    with torch.no_grad():
+        output = network(network.starting_weights(), example_x)
     layers = _layers_from_last(_in_order_of_use(network, example_x))
     free: FreeEntries = {}
     covered = torch.zeros_like(output[0], dtype=torch.bool)
@@ -47,10 +47,6 @@ def last_run_layers(network: Network, example_x: Inputs) -> FreeEntries:
     return free or as_free(layers[0])
 
 
-def _starting_pieces(network: Network) -> list[Tensor]:
-    return [parameter.select(parameter.value) for parameter in network.slices]
-
-
 def _layers_from_last(parameters: list[ParameterSlice]) -> list[list[ParameterSlice]]:
     """Group the parameters by layer, last first. Layers with no weight matrix are left out, unless none has one."""
     matrices = [parameter for parameter in parameters if parameter.value.ndim >= 2]
@@ -60,7 +56,7 @@ def _layers_from_last(parameters: list[ParameterSlice]) -> list[list[ParameterSl
 
 def _in_order_of_use(network: Network, example_x: Inputs) -> list[ParameterSlice]:
     """Sort the free parameters by their last use in the forward pass. Unused parameters come first."""
-    leaves = [piece.detach().requires_grad_() for piece in _starting_pieces(network)]
+    leaves = network.leaves(network.starting_weights())
     with network.use_weights(leaves):
         # A derivative in the forward pass uses the layers again, in reverse, so the graph would give the first as last.
         uses = last_uses_before_derivatives(network, example_x) or last_uses(network.run(example_x), leaves)
@@ -74,7 +70,7 @@ def features(network: Network, weights: Tensor, x: Inputs) -> Inputs | None:
     Return None unless the head runs once, on one tensor with a row for each row of `x`, and its output is the
     network's output unchanged.
     """
-    if network.is_formula or network.rows_interact:
+    if network.rows_interact:
         return None
     if count_rows(x) == 1:  # `Network.run` doubles a single row too
         doubled = features(network, weights, take_rows(x, [0, 0]))

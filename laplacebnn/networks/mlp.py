@@ -33,12 +33,14 @@ def mlp(
 ) -> nn.Sequential:
     """Build a fully connected network with a linear output layer.
 
+    A hidden layer computes activation(W x + b). The weights start as `torch.nn.Linear` draws them.
+
     Parameters
     ----------
     inputs, outputs : int
         The numbers of inputs and outputs. For classes, the outputs are logits: one for `Bernoulli`, and one per
         class for `Categorical`.
-    hidden : sequence of int
+    hidden : int or sequence of int
         The width of each hidden layer. ``()`` gives a linear model.
     activation : {"tanh", "relu", "gelu", "silu", "softplus", "sigmoid"}
         The function that follows each hidden layer.
@@ -46,6 +48,17 @@ def mlp(
         The dtype of the weights.
     seed : int, optional
         Fixes the starting weights, and leaves torch's global generator as it was.
+
+    Returns
+    -------
+    torch.nn.Sequential
+        It maps [n, inputs] to [n, outputs].
+
+    Examples
+    --------
+    >>> network = lb.mlp(2, (8, 8), 1, seed=0)
+    >>> network(torch.zeros(5, 2, dtype=torch.float64)).shape
+    torch.Size([5, 1])
     """
     check_choice("activation", activation, ACTIVATIONS)
     hidden_widths: Any = [hidden] if isinstance(hidden, numbers.Integral) else hidden

@@ -6,7 +6,6 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, TypeAlias
 
@@ -20,13 +19,14 @@ from laplacebnn.core.devices import copy_to_device
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.random import redirected_if_random
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.core.torch_compat import UnfusedWeightNorm, may_use_weight_norm, set_parameter
+from laplacebnn.core.torch_compat import UnfusedWeightNorm, may_use_weight_norm
 from laplacebnn.data.graphs import Graph
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
 from laplacebnn.networks.defaults import NETWORK, PARAMETRIC, Defaults
 from laplacebnn.networks.inspection.module_checks import check_module, is_quantised, quantised_hint
 from laplacebnn.networks.passes import AutogradPass
+from laplacebnn.networks.slices import ParameterSlice, find_slices
 
 # Running a network swaps weights into a module and switches global kernels, so only one thread may do so at a time.
 _LOCK = threading.RLock()
@@ -35,71 +35,6 @@ FEATURES = "input of the head"
 
 #: Chooses each row's directions, given the network's output.
 Directions: TypeAlias = Callable[[Tensor], HessianSqrt]
-
-
-@dataclass(frozen=True, eq=False)
-class ParameterSlice:
-    """One parameter tensor, and the place of its free entries in the flat vector of weights.
-
-    Attributes
-    ----------
-    names : tuple of str
-        Its names in `named_parameters()`. A tied parameter has several.
-    value : Tensor
-        The module's own tensor, which supplies the entries that are not free.
-    span : slice
-        Where its free entries are in the flat vector.
-    index : Tensor or None
-        Which entries of the flattened tensor are free. None means all of them.
-    owners : tuple of (module, str)
-        Each module that holds the parameter, with the name of the attribute.
-    """
-
-    names: tuple[str, ...]
-    value: Tensor
-    span: slice
-    index: Tensor | None
-    owners: tuple[tuple[nn.Module, str], ...]
-
-    @property
-    def name(self) -> str:
-        return self.names[0]
-
-    @property
-    def layers(self) -> list[str]:
-        """The name of the layer that each of `names` belongs to."""
-        return [_layer_name(name) for name in self.names]
-
-    @property
-    def layer(self) -> str:
-        return _layer_name(self.name)
-
-    @property
-    def entries(self) -> Tensor:
-        """The indices of the free entries in the flattened tensor, even where all are free."""
-        return torch.arange(self.size, device=self.value.device) if self.index is None else self.index
-
-    @property
-    def size(self) -> int:
-        """The number of free entries."""
-        return self.span.stop - self.span.start
-
-    def expand(self, free: Tensor) -> Tensor:
-        """Return the whole parameter in its own shape, with `free` [size] as its free entries."""
-        whole = free if self.index is None else self.value.flatten().index_copy(0, self.index, free)
-        return whole.view(self.value.shape)
-
-    def select(self, whole: Tensor) -> Tensor:
-        """Return the free entries [size] of a tensor that has the parameter's shape."""
-        return whole.flatten() if self.index is None else whole.flatten()[self.index]
-
-
-def _layer_name(parameter_name: str) -> str:
-    """Return the name of a parameter's module. A parametrisation counts as part of the module that it is on."""
-    path = parameter_name.split(".")[:-1]
-    if "parametrizations" in path:
-        path = path[: path.index("parametrizations")]
-    return ".".join(path)
 
 
 def copy_module(module: nn.Module, device: torch.device | None = None) -> nn.Module:
@@ -171,7 +106,7 @@ class Network:
             value.grad = None
         if dtypes != {self.dtype}:
             self.module.to(self.dtype)
-        self.slices = _find_slices(self.module, free)
+        self.slices: list[ParameterSlice] = find_slices(self.module, free)
         self.size = self.slices[-1].span.stop
         self.class_dim = -1
         self.has_user_classes = has_user_classes(module)
@@ -192,7 +127,7 @@ class Network:
         """Return a network that shares this module, with these entries free and the rest at the module's values."""
         network = copy.copy(self)
         with _LOCK:
-            network.slices = _find_slices(self.module, free)
+            network.slices = find_slices(self.module, free)
         network.size = network.slices[-1].span.stop
         return network
 
@@ -213,14 +148,15 @@ class Network:
         """Return three clearly different vectors [3, P], at which to check a fast path."""
         return torch.stack([weights, weights.roll(1), weights.roll(2)])
 
-    def with_constants(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Return the named parameters' values [S, ...], with any fixed ones that a posterior is to list too."""
+    def with_constants(self, values: dict[str, Tensor], weights: Tensor | None = None) -> dict[str, Tensor]:
+        """Return the named parameters' values [S, ...], with any others that a posterior is to list too.
+
+        The others are constants, read at `weights` [P], which are by default the starting weights.
+        """
         return values
 
     def for_inputs(self, weights: Tensor, x: Inputs, columns: tuple[str, ...] | None = None) -> "Network":
         """Return a network that shares this module, and suits these training inputs, which have these `columns`."""
-        if isinstance(x, Graph) == self.rows_interact:
-            return self
         network = copy.copy(self)
         network.rows_interact = isinstance(x, Graph)
         return network
@@ -277,6 +213,10 @@ class Network:
         """Split `weights` [P] into one flat piece for each free parameter, in the network's dtype."""
         return weights.to(self.dtype).split_with_sizes([parameter.size for parameter in self.slices])
 
+    def leaves(self, weights: Tensor) -> list[Tensor]:
+        """Return `weights` [P] as one new leaf tensor for each free parameter."""
+        return [piece.detach().requires_grad_() for piece in self.split(weights)]
+
     @contextmanager
     def use_weights(self, pieces: Tensor | list[Tensor], *, plain_kernels: bool = False) -> Iterator[None]:
         """Put weights into the module until the context ends.
@@ -296,11 +236,11 @@ class Network:
             values = self.split(pieces) if isinstance(pieces, Tensor) else pieces
             try:
                 for parameter, value in zip(self.slices, values):
-                    _assign(parameter, parameter.expand(value))
+                    parameter.assign(parameter.expand(value))
                 yield
             finally:
                 for parameter in self.slices:
-                    _assign(parameter, parameter.value)
+                    parameter.assign(parameter.value)
 
     def _choose_kernels(self, stack: ExitStack, plain_kernels: bool) -> None:
         """Turn off the fused kernels that would fail or give wrong results, until `stack` closes."""
@@ -330,9 +270,7 @@ class Network:
             # Run the row twice, because a `.squeeze()` in the module would drop the axis of a single row.
             return self.run(take_rows(x, [0, 0]))[:1]
         output = self.run_raw(x)
-        if (
-            isinstance(x, Graph) and rows in (0, 1) and output.ndim < 2
-        ):  # its rows are not yet known, or it is one graph
+        if isinstance(x, Graph) and rows <= 1 and output.ndim < 2:  # its rows are not yet known, or it is one graph
             return output.reshape(rows or -1, -1 if rows else 1)
         if output.ndim == 0 or (len(output) != rows and rows):
             raise ValueError(f"The network must return one row per example, but gave {tuple(output.shape)}.")
@@ -407,17 +345,34 @@ class Network:
     def jacobian(
         self, weights: Tensor, x: Inputs, directions: Directions, create_graph: bool = False, rows: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Return the output [n, ...], and its whole Jacobian [r, K, P] on these `rows`, by default all.
+        """Return the output, and the Jacobian B'J of some rows by all the free weights.
 
-        `directions` maps the output to the B that holds each row's K directions. With `create_graph`, both results
-        have a gradient by `x`.
+        Parameters
+        ----------
+        weights : Tensor [P]
+        x : Inputs
+            n rows.
+        directions : callable
+            Maps the output to the B that holds each row's K directions. `IdentitySqrt` gives the plain Jacobian.
+        create_graph : bool
+            Whether both results have a gradient by `x`.
+        rows : Tensor [r], optional
+            The rows whose Jacobian is wanted. By default all.
+
+        Returns
+        -------
+        output : Tensor [n, ...]
+        jacobian : Tensor [r, K, P]
         """
         found = self.linearise(weights, x, create_graph)
         rows = torch.arange(len(found.output), device=self.device) if rows is None else rows
         return found.output, found.jacobian(directions(found.output.detach()).dense()[rows], rows)
 
     def mended(self, gradients: Tensor, weights: Tensor, x: Inputs, cotangents: Tensor) -> Tensor:
-        """Return autograd's J'u [S, P] at weights [S, P], with any NaN replaced that has a finite value."""
+        """Return autograd's `gradients` J'u [S, P], with any NaN replaced whose true value is finite.
+
+        They were taken at `weights` [S, P] on the n rows of `x`, for the `cotangents` u [S, n, ...].
+        """
         return gradients
 
 
@@ -441,28 +396,3 @@ def without_zero_parameters(network: Network, weights: Tensor) -> Tensor:
 
 def _sparse_embeddings(module: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
     return [layer for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse]
-
-
-def _assign(parameter: ParameterSlice, value: Tensor) -> None:
-    for owner, attribute in parameter.owners:
-        set_parameter(owner, attribute, value)
-
-
-def _find_slices(module: nn.Module, free: Mapping[str, Tensor | None]) -> list[ParameterSlice]:
-    """Lay out the free parameters in one flat vector, in the order of `named_parameters()`."""
-    names_of: dict[nn.Parameter, list[str]] = {}
-    for name, value in module.named_parameters(remove_duplicate=False):
-        names_of.setdefault(value, []).append(name)
-    submodules = dict(module.named_modules(remove_duplicate=False))
-    slices = []
-    start = 0
-    for value, names in names_of.items():
-        if names[0] not in free:
-            continue
-        index = free[names[0]]
-        stop = start + (value.numel() if index is None else len(index))
-        paths = [name.rpartition(".") for name in names]
-        owners = dict.fromkeys((submodules[path], attribute) for path, _, attribute in paths)
-        slices.append(ParameterSlice(tuple(names), value, slice(start, stop), index, tuple(owners)))
-        start = stop
-    return slices

@@ -15,6 +15,8 @@ from laplacebnn.core.autograd import gradient_of, inner_product
 class Pass(ABC):
     """One run of a network on n rows. At S vectors of weights, every shape has a first axis of length S too.
 
+    J is d output / d w, for the P free weights w.
+
     Attributes
     ----------
     output : Tensor [n, ...]
@@ -46,7 +48,7 @@ class LayeredPass(Pass):
     def layer_gradients(self, directions: Tensor) -> dict[nn.Module, tuple[Tensor, Tensor]]:
         """Return the input [n, I] of each linear layer with free weights, and the gradients [n, K, O] at its output.
 
-        The gradients are those of each row's outputs along its `directions` [n, K, C], at one vector of weights.
+        They are the gradients of each row's outputs along its `directions` [n, K, C], at one vector of weights.
         """
 
 
@@ -90,7 +92,7 @@ class AutogradPass(Pass):
 
     @cached_property
     def _linear_vjp(self) -> tuple[Tensor, Tensor]:
-        """u, and J'u with its graph. That is linear in u, so its derivative by u gives J v."""
+        """u, and J'u with its graph. J'u is linear in u, so its derivative by u gives J v."""
         cotangent = torch.zeros_like(self._output, requires_grad=True)
         with self._during_backward(self._weights):
             return cotangent, gradient_of(inner_product(self._output, cotangent), self._weights, create_graph=True)

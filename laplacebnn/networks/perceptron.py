@@ -16,9 +16,6 @@ from laplacebnn.networks.activations import WRITTEN_OUT, Activation
 from laplacebnn.networks.network import FEATURES, Network, ParameterSlice, without_zero_parameters
 from laplacebnn.networks.passes import LayeredPass
 
-#: In eval mode these return their input.
-_IDENTITIES = (nn.Identity, nn.Dropout)
-
 #: The free entries [..., p] of each parameter.
 _Pieces: TypeAlias = dict[ParameterSlice, Tensor]
 
@@ -183,9 +180,7 @@ class ForwardPass(LayeredPass):
                 pieces[layer.matrix.free] = layer.matrix.select(gradient.mT.matmul(x).flatten(-2))
             if layer.bias and layer.bias.free:
                 pieces[layer.bias.free] = layer.bias.select(gradient.sum(-2))
-        return torch.cat(
-            [pieces[parameter] for parameter in self._perceptron.network.slices if parameter in pieces], -1
-        )
+        return torch.cat([pieces[own] for own in self._perceptron.network.slices if own in pieces], -1)
 
     def _backward(self, gradient: Tensor, tape: _Tape) -> Iterator[tuple[_Linear, Tensor, Tensor]]:
         """Yield each linear layer from the last, with its input and the gradient at its output."""
@@ -251,7 +246,8 @@ def _chain(module: nn.Module) -> list[nn.Module] | None:
     if "forward" in vars(module):
         return None
     if type(module) is not nn.Sequential:
-        is_known = type(module) in (nn.Linear, *_IDENTITIES, *WRITTEN_OUT) or _is_flatten(module)
+        # In eval mode dropout returns its input.
+        is_known = type(module) in (nn.Linear, nn.Identity, nn.Dropout, *WRITTEN_OUT) or _is_flatten(module)
         return [module] if is_known else None
     chain = []
     for child in module:

@@ -19,10 +19,6 @@ from laplacebnn.networks.mlp import build_layers, describe_layers
 from laplacebnn.networks.network import Network, copy_module
 from laplacebnn.networks.wide import Wide
 
-#: The most inputs in a row on which a rebuilt perceptron's outputs are checked.
-LARGEST_CHECKED_ROW = 10_000
-#: The rows on which a formula's outputs are checked.
-FORMULA_ROWS = 97
 #: What a fit learns about how to call a formula.
 _CALLING_CONVENTION = ("row_shape", "casts_integers", "rows_interact")
 
@@ -31,32 +27,30 @@ def network_state(network: Network, weights: Tensor, example: Inputs | None) -> 
     """Return the state of `network` at `weights`. `example` has the shapes and dtypes of its inputs."""
     module = network.to_module(weights)
     layers = describe_layers(module)
-    formula = {"formula": _formula_state(network)} if isinstance(network, FormulaNetwork) else {}
-    is_wide = type(module) is Wide and not has_hooks(module)
-    return (
-        formula
-        | ({"wide": True} if is_wide else {})
-        | {
-            "name": network.name,
-            "layers": layers,
-            "net": PickleOnly(module if layers is None and not formula and not is_wide else None),
-            # With the module's own tensors, a pickle stores each only once.
-            "state": module.state_dict(keep_vars=True),
-            "double": network.dtype == torch.float64,
-            "trainable": list(network.trainable),
-            "free": {parameter.name: parameter.index for parameter in network.slices},
-            "class_dim": network.class_dim,
-            "example": example,
-            "fingerprint": _fingerprint(network, weights, example),
+    state: State = {}
+    if isinstance(network, FormulaNetwork):
+        state["formula"] = {
+            "function": PickleOnly(network.module.function),
+            "numpy": network.uses_numpy,
+            "calls": {name: getattr(network, name) for name in _CALLING_CONVENTION},
         }
-    )
-
-
-def _formula_state(network: FormulaNetwork) -> State:
-    return {
-        "function": PickleOnly(network.module.function),
-        "numpy": network.module.uses_numpy,
-        "calls": {name: getattr(network, name) for name in _CALLING_CONVENTION},
+    elif type(module) is Wide and not has_hooks(module):
+        state["wide"] = True
+    can_rebuild = bool(state) or layers is not None
+    if network.rows_interact:
+        state["rows_interact"] = True
+    return state | {
+        "name": network.name,
+        "layers": layers,
+        "net": PickleOnly(None if can_rebuild else module),
+        # With the module's own tensors, a pickle stores each only once.
+        "state": module.state_dict(keep_vars=True),
+        "double": network.dtype == torch.float64,
+        "trainable": list(network.trainable),
+        "free": {parameter.name: parameter.index for parameter in network.slices},
+        "class_dim": network.class_dim,
+        "example": example,
+        "fingerprint": _fingerprint(network, weights, example),
     }
 
 
@@ -70,11 +64,12 @@ def restore_network(state: State, user_code: UserCode) -> Network:
     for name, parameter in parameters.items():
         parameter.requires_grad_(name in state["trainable"])
     network = as_network(module, state["free"]).with_classes_last(state["class_dim"])
+    network.rows_interact = state.get("rows_interact", False)
     if "formula" in state:
         vars(network).update({name: state["formula"]["calls"][name] for name in _CALLING_CONVENTION})
     # No tensor vouches for the size of the example's rows, so a large one is run only to check the user's own module.
     is_rebuilt = user_code.get("net") is None and bool(state["layers"])
-    if state["fingerprint"] is not None and not (is_rebuilt and row_size(state["example"]) > LARGEST_CHECKED_ROW):
+    if state["fingerprint"] is not None and not (is_rebuilt and row_size(state["example"]) > 10_000):
         found = _fingerprint(network, network.starting_weights(), state["example"])
         if not matches_saved(state["fingerprint"], found):
             what = "function= is not the function" if "formula" in state else "net= is not the network"
@@ -113,17 +108,17 @@ def _empty_formula(state: State, user_code: UserCode) -> Formula:
 @torch.no_grad()
 def _fingerprint(network: Network, weights: Tensor, example: Inputs | None) -> Tensor | None:
     """Return the output on made-up rows, which tells apart networks that have the same parameters."""
-    rows = FORMULA_ROWS if network.is_formula else 2
+    is_formula = isinstance(network, FormulaNetwork)
+    rows = 97 if is_formula else 2
 
     def made_up(like: Tensor) -> Tensor:
         counter = torch.arange(rows * like.shape[1:].numel(), device=like.device).view(rows, *like.shape[1:])
         values = counter.double().square().sin()
-        if network.is_formula:  # it may be flat near 0, or undefined below, so the rows span many positive sizes
+        if is_formula:  # it may be flat near 0, or undefined below, so the rows span many positive sizes
             if network.rows_interact:  # it may be a solver, which would take for ever over such a span
                 return (1 + counter / rows).to(like.dtype)
-            values = torch.logspace(-12, 12, rows, dtype=values.dtype, device=like.device).view(
-                -1, *[1] * (like.ndim - 1)
-            ) * (1.5 + values)
+            sizes = torch.logspace(-12, 12, rows, dtype=values.dtype, device=like.device)
+            values = sizes.view(-1, *[1] * (like.ndim - 1)) * (1.5 + values)
         return values.to(like.dtype) if like.is_floating_point() else torch.ones_like(counter, dtype=like.dtype)
 
     if example is None:
@@ -133,4 +128,4 @@ def _fingerprint(network: Network, weights: Tensor, example: Inputs | None) -> T
     except Exception:  # a network may refuse such inputs in any way
         return None
     # A formula's largest values must not set the tolerance for all.
-    return output.sign() * output.abs().clamp(1e-100, 1e100).log() if network.is_formula else output
+    return output.sign() * output.abs().clamp(1e-100, 1e100).log() if is_formula else output

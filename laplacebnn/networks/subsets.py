@@ -9,15 +9,13 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.errors import check_count
+from laplacebnn.core.messages import abridged
 from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.data.inputs import as_tensor
 from laplacebnn.networks.network import Network, ParameterSlice
 
 #: For each free parameter's name, the flat indices of its free entries, or None for all of them.
 FreeEntries: TypeAlias = dict[str, Tensor | None]
-
-#: The most parameter names that an error message lists.
-_MAX_NAMES_SHOWN = 12
 
 
 @loadable_option
@@ -27,6 +25,19 @@ class MostUncertain:
 
     A fit finds them by a pass for the diagonal curvature, at the model's own weights, alpha and beta. Until then the
     model still lists all its weights.
+
+    Parameters
+    ----------
+    n : int
+        How many weights stay free. They have the largest 1 / (alpha + beta H_ii).
+
+    Examples
+    --------
+    >>> model = lb.Model(lb.mlp(1, 4, 1, seed=0)).restrict(lb.MostUncertain(5))
+    >>> x = torch.linspace(-1, 1, 20)
+    >>> posterior = lb.fit(model, (x, x.sin()), lb.Laplace(optimizer=None, tune=None))
+    >>> len(model.weights), len(posterior.model.weights)
+    (13, 5)
     """
 
     n: int
@@ -42,7 +53,8 @@ def as_free(parameters: list[ParameterSlice]) -> FreeEntries:
 
 def free_entries(network: Network, subset: Any) -> FreeEntries:
     """Return the entries that `subset` chooses: by name patterns, or by indices or a mask over the flat vector."""
-    if _is_patterns(subset):
+    first = subset[0] if isinstance(subset, list | tuple) and subset else subset
+    if isinstance(first, str):
         return as_free(matching_parameters(network.slices, as_patterns(subset)))
     mask = _as_mask(subset, network.size).to(network.device)
     free: FreeEntries = {}
@@ -53,12 +65,6 @@ def free_entries(network: Network, subset: Any) -> FreeEntries:
     if not free:
         raise ValueError("The mask leaves no weight free. Set at least one entry.")
     return free
-
-
-def _is_patterns(subset: Any) -> bool:
-    if isinstance(subset, list | tuple):
-        return len(subset) > 0 and isinstance(subset[0], str)
-    return isinstance(subset, str)
 
 
 def _as_mask(subset: Any, size: int) -> Tensor:
@@ -99,10 +105,7 @@ def matching_parameters(parameters: Sequence[ParameterSlice], patterns: Sequence
     for pattern in patterns:
         matches = {parameter for parameter in parameters if any(fnmatchcase(name, pattern) for name in parameter.names)}
         if not matches:
-            names = [parameter.name for parameter in parameters]
-            if len(names) > _MAX_NAMES_SHOWN:
-                half = _MAX_NAMES_SHOWN // 2
-                names = [*names[:half], "...", *names[-half:]]
-            raise ValueError(f"The pattern {pattern!r} matches no free parameter. They are: {', '.join(names)}.")
+            names = abridged(parameter.name for parameter in parameters)
+            raise ValueError(f"The pattern {pattern!r} matches no free parameter. They are: {names}.")
         found |= matches
     return [parameter for parameter in parameters if parameter in found]

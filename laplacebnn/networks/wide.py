@@ -12,22 +12,15 @@ from laplacebnn.core.errors import check_count
 from laplacebnn.core.random import integers, seeded
 from laplacebnn.networks.defaults import NETWORK, Defaults
 
-#: The features are those of a Matérn kernel of this smoothness.
-SMOOTHNESS = 2.5
-#: The hyperprior's median length scale, in standard deviations of an input, times the root of the number of inputs.
-#: Distances grow with that root (Hvarfner et al. 2024).
-TYPICAL_SCALE = 1.0
-#: The standard deviation of its logarithm.
-SCALE_SPREAD = 1.5
-
 
 @torch.no_grad()
 def _start_from(module: "Wide", x_mean: Tensor, x_std: Tensor, y_mean: Tensor | float) -> dict[str, Distribution]:
     """Set the hyperparameters to suit data with these moments, and return their hyperpriors by name."""
     module.center.copy_(x_mean)
-    module.scales.copy_(TYPICAL_SCALE * len(x_std) ** 0.5 * x_std.where(x_std > 0, x_mean.abs().where(x_mean != 0, 1)))
+    # Distances grow with the root of the number of inputs, and so does the median length scale (Hvarfner et al. 2024).
+    module.scales.copy_(len(x_std) ** 0.5 * x_std.where(x_std > 0, x_mean.abs().where(x_mean != 0, 1)))
     module.output.bias.copy_(y_mean)
-    return {"scales": LogNormal(module.scales.double().log(), SCALE_SPREAD)}
+    return {"scales": LogNormal(module.scales.double().log(), scale=1.5)}
 
 
 class Wide(nn.Module):
@@ -53,7 +46,7 @@ class Wide(nn.Module):
         inputs, pairs = frequencies.shape
         self.register_buffer("frequencies", frequencies)
         self.register_buffer("center", frequencies.new_zeros(inputs))
-        self.scales = nn.Parameter(frequencies.new_full((inputs,), TYPICAL_SCALE * inputs**0.5), requires_grad=False)
+        self.scales = nn.Parameter(frequencies.new_full((inputs,), inputs**0.5), requires_grad=False)
         self.output = nn.utils.skip_init(
             nn.Linear, 2 * pairs, outputs, dtype=frequencies.dtype, device=frequencies.device
         )
@@ -79,6 +72,8 @@ def wide(inputs: int, outputs: int, features: int = 1024, seed: int | None = 0) 
     It is a Gaussian process with a Matérn kernel, so its error bars return to the prior far from the data. A Laplace
     fit learns `scales`, and the bias, by the evidence. It needs no standardised data.
 
+    The output is W [cos z, sin z] / sqrt(features / 2) + b, where z is x / scales, centred, times random frequencies.
+
     Parameters
     ----------
     inputs, outputs : int
@@ -87,6 +82,16 @@ def wide(inputs: int, outputs: int, features: int = 1024, seed: int | None = 0) 
         The width, rounded up to an even number. Keep it well above the number of rows that the function needs.
     seed : int or None
         Fixes the features, and leaves torch's global generator as it was.
+
+    Returns
+    -------
+    torch.nn.Module
+        It maps float64 inputs [n, inputs] to [n, outputs]. Only W is inferred.
+
+    Examples
+    --------
+    >>> lb.Model(lb.wide(2, 1, features=64)).weights.shape
+    torch.Size([64])
     """
     for name, count in (("inputs", inputs), ("outputs", outputs), ("features", features)):
         check_count(name, count)
@@ -94,7 +99,7 @@ def wide(inputs: int, outputs: int, features: int = 1024, seed: int | None = 0) 
         sobol = torch.quasirandom.SobolEngine(inputs + 1, scramble=True, seed=int(integers(2**31)))
         levels = sobol.draw((features + 1) // 2, dtype=torch.float64).clamp(1e-9, 1 - 1e-9)
     # The kernel's spectrum is a Student-t. Sobol points cover it more evenly than random ones.
-    dof = 2 * SMOOTHNESS
+    dof = 5.0  # twice the smoothness of the Matérn 5/2 kernel
     chi_square = torch.from_numpy(special.chdtri(dof, levels[:, :1].numpy()))
     frequencies = torch.special.ndtri(levels[:, 1:]) * (dof / chi_square).sqrt()
     return Wide(frequencies.T.contiguous().to(torch.get_default_device()), outputs)

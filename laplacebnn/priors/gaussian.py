@@ -26,7 +26,7 @@ class PriorExpansion(NamedTuple):
     tangent : Tensor [K, size]
         The derivative of K of the weights by the point.
     hessian : Tensor [size, size]
-        That of `error` in the point. It need not be positive.
+        The second derivative of `error` by the point. It need not be positive.
     """
 
     error: float
@@ -69,7 +69,7 @@ class WeightPrior:
     #: Whether the prior's curvature is diag(alpha) alone, which most structures and shortcuts need.
     is_diagonal = True
     is_unconstrained = True
-    #: The parameters that a posterior lists by name, and those of them whose priors cannot be normalised.
+    #: The parameters that a posterior lists by name, and the ones whose priors cannot be normalised.
     names: Sequence[str] = ()
     improper: Sequence[str] = ()
     ranges: Sequence[Range] = ()
@@ -120,15 +120,18 @@ class WeightPrior:
         return gradient.dot(offset) / 2, gradient
 
     def expand(self, weights: Tensor) -> PriorExpansion | None:
-        """Return what the prior's term of E has beyond that quadratic, around these weights."""
+        """Return what the prior's term of E has beyond its Gaussian part, around weights [P]. None is nothing."""
         return None
 
     def gammas(self, by_weight: Tensor) -> Tensor:
-        """Sum the diagonal [P] of A^-1 beta H over each group. Any weight in no group follows on its own."""
+        """Sum the diagonal [P] of A^-1 beta H over each group, [G]. Each weight in no group adds its own entry."""
         return self.grouping.sum(by_weight).clamp(min=0)
 
     def in_own_units(self, damping: Tensor, sizes: Callable[[], Tensor]) -> Tensor:
-        """Return a damping [P] that suits weights of unit scale, corrected for any in the user's units."""
+        """Return a `damping` [P] that suits weights of unit scale, corrected for any in the user's units.
+
+        `sizes()` gives the typical size [P] of each weight. `damping` may be overwritten.
+        """
         return damping
 
     def kept_inside(self, weights: Tensor) -> AbstractContextManager[None]:
@@ -167,7 +170,7 @@ class WeightPrior:
         return float((self.precision[self.precision > 0] / math.tau).log().sum()) / 2
 
     def point_precisions(self, weights: Tensor, diagonal: Tensor) -> Tensor:
-        """Return the diagonal [size] of A over the points, given that of beta H [P] at these weights."""
+        """Return the diagonal [size] of A over the points, given the `diagonal` [P] of beta H at `weights` [P]."""
         return diagonal + self.precision
 
     def by_name(self, weights: Tensor) -> dict[str, Tensor]:

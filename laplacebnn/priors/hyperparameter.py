@@ -45,10 +45,9 @@ class HyperparameterVector:
         pieces = {name: self._transforms[name].inv(own.value) for name, own in hyperparameters.items()}
         self._shapes = {name: piece.shape for name, piece in pieces.items()}
         self.start = torch.cat([piece.flatten() for piece in pieces.values()])
-        is_real = {name: own.constraint is constraints.real for name, own in hyperparameters.items()}
-        self.is_mapped = torch.cat(
-            [piece.new_full((piece.numel(),), not is_real[name]) for name, piece in pieces.items()]
-        ).bool()
+        self.is_mapped = torch.zeros_like(self.start, dtype=torch.bool)
+        for name, flags in self._pieces(self.is_mapped).items():
+            flags.fill_(hyperparameters[name].constraint is not constraints.real)
 
     def _pieces(self, point: Tensor) -> dict[str, Tensor]:
         pieces = point.split([shape.numel() for shape in self._shapes.values()])

@@ -160,8 +160,3 @@ def priors_from_state(state: State, user_code: UserCode) -> dict[str, Any]:
         prior = distributions.build(prior)
         priors[name] = Bounded(prior, *entry["bounds"]) if "bounds" in entry else prior
     return priors
-
-
-def starting_inside(name: str, prior: Distribution | Bounded | None, start: Tensor) -> Tensor:
-    """Return the start of the parameter `name`, off the ends of its prior's range."""
-    return NamedPrior(name, prior, start.shape, start.device).off_the_ends(start)

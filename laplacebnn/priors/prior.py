@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from laplacebnn.core.errors import check_choice, positive_values
+from laplacebnn.core.messages import abridged
 from laplacebnn.core.saving.serialize import SAVED_IF_SET, loadable_option
 from laplacebnn.data.inputs import as_tensor, check_finite
 from laplacebnn.networks.network import Network, ParameterSlice
@@ -21,6 +22,8 @@ from laplacebnn.priors.named import check_prior_type
 @dataclass(frozen=True, eq=False)
 class Prior:
     """Independent Gaussian weights, with one precision alpha per group (PRML 5.162).
+
+    p(w) is the product over the groups g of N(w_g | mean_g, I / alpha_g).
 
     Parameters
     ----------
@@ -37,6 +40,13 @@ class Prior:
         Priors of their own for some parameters, by name or pattern: each a continuous `torch.distributions` object, or
         None for a flat one. These parameters belong to no group, and their priors stay as given. A posterior lists
         them in `parameters()`. Laplace then needs the full structure.
+
+    Examples
+    --------
+    >>> prior = lb.Prior(alpha=[1.0, 0.1], groups={"weights": "*.weight", "biases": "*.bias"})
+    >>> model = lb.Model(lb.mlp(2, 8, 1, seed=0), prior=prior)
+    >>> dict(zip(model.groups, model.alpha.tolist()))
+    {'weights': 1.0, 'biases': 0.1}
     """
 
     alpha: Any = 1.0
@@ -92,7 +102,7 @@ def find_mean(mean: float | Tensor | dict[str, Tensor], network: Network) -> Ten
             raise ValueError(f"The prior's mean must have shape ({network.size},), not {tuple(mean.shape)}.")
         return mean.to(like)
     if unknown := sorted(set(mean) - set(network.module.state_dict())):
-        raise ValueError(f"The prior's mean has entries that the network lacks: {', '.join(unknown[:5])}.")
+        raise ValueError(f"The prior's mean has entries that the network lacks: {abridged(unknown)}.")
     pieces = []
     for parameter in network.slices:
         given = [mean[name] for name in parameter.names if name in mean]

@@ -2,7 +2,7 @@
 
 import glob
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,17 +32,13 @@ class ProductPrior(WeightPrior):
     indices, others : Tensor
         The places in the weight vector of the K entries, and of the weights that have a Gaussian prior.
     laplace, sampling : Coordinates
-        Those in which the Laplace approximation is a Gaussian, and those in which VI, SVGD and HMC move.
+        The Laplace approximation is a Gaussian in the first. VI, SVGD and HMC move in the second.
     """
 
     is_diagonal = False
 
     def __init__(
-        self,
-        alpha: float | tuple[float, ...],
-        grouping: Groups,
-        mean: Tensor | None,
-        named: Mapping[ParameterSlice, Any],
+        self, alpha: float | tuple[float, ...], grouping: Groups, mean: Tensor | None, named: dict[ParameterSlice, Any]
     ) -> None:
         super().__init__(alpha, grouping, mean)
         self.priors = [NamedPrior(own.name, prior, own.value.shape, own.value.device) for own, prior in named.items()]
@@ -54,7 +50,8 @@ class ProductPrior(WeightPrior):
         self.indices = is_named.nonzero()[:, 0]
         self.others = (~is_named).nonzero()[:, 0]
         self.laplace = Coordinates(self.priors, maps_bounds=False)
-        self.sampling = Coordinates(self.priors, maps_bounds=True)
+        has_bounds = (self.laplace.low.isfinite() | self.laplace.high.isfinite()).any()
+        self.sampling = Coordinates(self.priors, maps_bounds=True) if has_bounds else self.laplace
         self.is_unconstrained = self.sampling.is_identity
         if not self.is_unconstrained:
             self.order = torch.cat([self.others, self.indices[self.sampling.positions]]).tolist()
@@ -68,10 +65,6 @@ class ProductPrior(WeightPrior):
 
     def by_name(self, weights: Tensor) -> dict[str, Tensor]:
         return self.split(weights[:, self.indices])
-
-    def check_start(self, weights: Tensor) -> None:
-        for prior, value in zip(self.priors, self.by_name(weights[None]).values()):
-            prior.check_start(value[0])
 
     def within_bounds(self, weights: Tensor, margins: Tensor) -> Tensor:
         """Return weights [P] that keep these margins [K] from a flat prior's bounds, or a quarter of their distance."""
@@ -183,9 +176,8 @@ class ProductPrior(WeightPrior):
         expansion = self.expand(weights, self.sampling)
         own = diagonal[self.indices] @ expansion.tangent.square() + expansion.hessian.diagonal().clamp(min=0)
         own = own + LEAST_MAPPED_PRECISION * self.sampling.is_mapped
-        by_weight = (diagonal + self.precision).index_copy(
-            0, self.indices[self.sampling.positions], own.where(own > 0, 1)
-        )
+        by_weight = diagonal + self.precision
+        by_weight[self.indices[self.sampling.positions]] = own.where(own > 0, 1)
         return by_weight[self.order]
 
 
@@ -197,7 +189,8 @@ def lay_out(prior: Prior, network: Network, start: Tensor | None = None) -> Weig
         return WeightPrior(*arguments)
     product = ProductPrior(*arguments, named)
     if start is not None:
-        product.check_start(start)
+        for own, value in zip(product.priors, product.by_name(start[None]).values()):
+            own.check_start(value[0])
     return product
 
 

@@ -28,26 +28,31 @@ class _Block(NamedTuple):
     size: int
 
 
-class Support:
-    """The set on which a density lives, with its map from unconstrained points.
+class BlockMap:
+    """The map from unconstrained points to values whose coordinates each have a constraint.
 
     A point holds `n_continuous` unconstrained reals, and then one discrete coordinate for each of `ranges`.
 
+    Parameters
+    ----------
+    groups : sequence of (constraint, list of int)
+        Each constraint with the coordinates of a value that it governs. Every coordinate is in one of them.
+
     Attributes
     ----------
+    order : list of int
+        The coordinate of a value that each entry of a point stands for. A simplex has no entry for its last.
     dim, size : int
         The lengths of a value and of a point. They differ on a simplex.
     is_unconstrained : bool
         Whether every coordinate is a free real number, so that the map is the identity.
     """
 
-    def __init__(self, support: Any, dim: int) -> None:
-        self.dim = dim
+    def __init__(self, groups: Sequence[tuple[Constraint, list[int]]]) -> None:
         self.ranges: list[Range] = []
         self._blocks: list[_Block] = []
         self._discrete: list[int] = []
-        groups = _group_by_constraint(support, dim)
-        for constraint, coordinates in groups.items():
+        for constraint, coordinates in groups:
             if constraint.is_discrete:
                 self.ranges += _discrete_ranges(constraint, len(coordinates))
                 self._discrete += coordinates
@@ -55,11 +60,12 @@ class Support:
                 self._blocks.append(_continuous_block(constraint, coordinates))
         self.n_continuous = sum(block.size for block in self._blocks)
         self.size = self.n_continuous + len(self.ranges)
-        self.is_unconstrained = list(groups) == [constraints.real]
-        #: The density's coordinates, listed block by block as a point has them.
-        self.order = [coordinate for block in self._blocks for coordinate in block.coordinates] + self._discrete
+        self.is_unconstrained = all(constraint is constraints.real for constraint, _ in groups)
+        self.order = [own for block in self._blocks for own in block.coordinates[: block.size]] + self._discrete
+        by_block = [own for block in self._blocks for own in block.coordinates] + self._discrete
+        self.dim = len(by_block)
         # Where each of the density's coordinates stands, when they are listed block by block.
-        self._positions = sorted(range(dim), key=self.order.__getitem__)
+        self._positions = sorted(range(self.dim), key=by_block.__getitem__)
 
     def point_indices(self, coordinate: int) -> Sequence[int]:
         """Return the entries of a point on which this coordinate of the value depends."""
@@ -105,6 +111,13 @@ class Support:
         return torch.cat([like.new_zeros(self.n_continuous), lowest])
 
 
+class Support(BlockMap):
+    """The set on which a density in `dim` dimensions lives: one constraint of torch's, or one for each coordinate."""
+
+    def __init__(self, support: Any, dim: int) -> None:
+        super().__init__(_group_by_constraint(support, dim))
+
+
 def _or_real(constraint: Constraint | None) -> Constraint:
     """Return `constraints.real` itself for None and for a copy of it, such as a pickle makes."""
     if constraint is None or type(constraint) is type(constraints.real):
@@ -112,10 +125,10 @@ def _or_real(constraint: Constraint | None) -> Constraint:
     return constraint
 
 
-def _group_by_constraint(support: Any, dim: int) -> dict[Constraint, list[int]]:
+def _group_by_constraint(support: Any, dim: int) -> list[tuple[Constraint, list[int]]]:
     """Check the user's `support`, and return the coordinates under each of its constraints."""
     if support is None or isinstance(support, Constraint):
-        return {_or_real(support): list(range(dim))}
+        return [(_or_real(support), list(range(dim)))]
     if not isinstance(support, Sequence) or not all(item is None or isinstance(item, Constraint) for item in support):
         raise TypeError("support must be one of torch.distributions.constraints, or a list with one per coordinate.")
     if len(support) != dim:
@@ -125,7 +138,7 @@ def _group_by_constraint(support: Any, dim: int) -> dict[Constraint, list[int]]:
         if constraint is not None and constraint.event_dim:
             raise ValueError(f"The support {constraint} ties coordinates together, so it must be the only one given.")
         groups.setdefault(_or_real(constraint), []).append(coordinate)
-    return groups
+    return list(groups.items())
 
 
 def _continuous_block(constraint: Constraint, coordinates: list[int]) -> _Block:

@@ -25,10 +25,6 @@ class HessianSqrt:
         """Return S linear combinations of each row's directions, from [rows, S, K] to [rows, S, C]."""
         return coefficients @ self.dense()
 
-    def times(self, jacobian: Tensor) -> Tensor:
-        """Return B'J [rows, K, P] for a Jacobian [rows, C, P]."""
-        return self.dense() @ jacobian
-
     def take(self, rows: list[int]) -> "HessianSqrt":
         """Return the B of these rows."""
         subset = copy.copy(self)
@@ -93,9 +89,6 @@ class IdentitySqrt(DiagonalSqrt):
 
     def __init__(self, output: Tensor) -> None:
         super().__init__(output.new_ones(()).expand(len(output), output.shape[1:].numel()))
-
-    def times(self, jacobian: Tensor) -> Tensor:
-        return jacobian
 
 
 def hessian_blocks(hessian_sqrt: HessianSqrt, like: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Self
 
 import torch
@@ -26,8 +25,6 @@ from laplacebnn.likelihoods.general.terms import terms_of
 
 #: The number of draws behind a Monte Carlo estimate.
 DRAWS = 256
-#: The most outputs over which `log_prob` searches for the integrand's peak.
-LARGEST_INTEGRAL = 300
 
 
 def check_finite_outputs(means: Tensor, covariances: Tensor | None) -> None:
@@ -89,6 +86,7 @@ class OutputMixture:
 
     @property
     def rows(self) -> int:
+        """The number of rows, n."""
         return self.means.shape[1]
 
     def take(self, rows: slice) -> Self:
@@ -122,19 +120,23 @@ class OutputMixture:
         return self.covariances.diagonal(dim1=-2, dim2=-1).clamp(min=0).reshape(self.means.shape)
 
     def output_mean(self) -> Tensor:
+        """Return E[f] [n, ...] of the outputs f."""
         return self.means.mean(0)
 
     def output_variance(self) -> Tensor:
+        """Return Var[f] [n, ...]: the mean of the components' variances, plus the variance of their means."""
         return (self.component_variances() + (self.means - self.means.mean(0)).square()).mean(0)
 
     def mean(self) -> Tensor:
+        """Return E[y] of each target, [n, ...]."""
         return self._moments()[0]
 
     def variance_components(self) -> Tensor:
-        """Return the epistemic and the aleatoric variance of each target, stacked on a last axis."""
+        """Return [n, ..., 2]: the epistemic variance Var[E[y | f]], and the aleatoric one E[Var[y | f]]."""
         return torch.stack(self._moments()[1:], -1)
 
     def probs(self) -> Tensor:
+        """Return the probability of each class, [n, ..., classes], or of the label 1 where each has one logit."""
         raise AttributeError(f"probs is for classes, and the likelihood is {self.likelihood!r}. Use mean.")
 
     def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -180,6 +182,7 @@ class OutputMixture:
         return self.log_prob(y.values).where(y.row_weights > 0, 0)
 
     def log_prob(self, y: Tensor) -> Tensor:
+        """Return ln E[p(y | f)] [n] of plain targets [n, ...], over the outputs f."""
         return self._integrated_log_prob(Targets.unchecked(y))
 
     def log_prob_of_targets(self, y: Targets) -> Tensor:
@@ -199,7 +202,7 @@ class OutputMixture:
         return terms_of(self.likelihood, y).log_prob(outputs.flatten(0, 1)).view(len(outputs), -1)
 
     def cdf(self, y: Targets) -> Tensor:
-        """Return each target's own probability of being at most its value, with its sigma."""
+        """Return each target's own probability of being at most its value, with its sigma, [n, ...]."""
         outputs, weights = self._quadrature_rule(NODES // 4)
         y = y.repeated(len(outputs))
         below = self.likelihood.given(y.cast(torch.float64)).cdf(outputs.flatten(0, 1), y.values.double())
@@ -220,14 +223,14 @@ class OutputMixture:
             sqrt = sqrt.flatten(0, 2)
             means = means.reshape(len(sqrt), -1)
             each_component = each_component.map(lambda tensor: tensor.reshape(len(sqrt), -1))
-        elif dim <= LARGEST_INTEGRAL:
+        elif dim <= 300:  # beyond that, the search for the integrand's peak costs too much
             eye = torch.eye(blocks, device=sqrt.device).to(sqrt)
             sqrt = torch.einsum("mngij,gh->mngihj", sqrt, eye).reshape(-1, dim, dim)
             means = means.flatten(0, 1)
         else:
             outputs = self._sobol_outputs(self.means)
             return self._log_likelihoods(outputs, y.repeated(len(outputs)))
-        log_probs = MarginalLikelihood(partial(terms_of, self.likelihood), means, sqrt, each_component).log_integral()
+        log_probs = MarginalLikelihood(self.likelihood, means, sqrt, each_component).log_integral()
         return log_probs.view(*covariances.shape[:2], -1).sum(2)
 
     # Samples, and what is estimated from them
@@ -264,6 +267,7 @@ class OutputMixture:
         return outputs, targets.unflatten(0, (count, -1))
 
     def quantile(self, level: float) -> Tensor:
+        """Return the least value [n, ...] at which each target's `cdf` reaches `level`."""
         outputs, weights = self._quadrature_rule(NODES // 4)
         flat = outputs.flatten(0, 1)
         support = support_of(self.likelihood.distribution(flat[:1]))
@@ -283,9 +287,11 @@ class OutputMixture:
         return quantile.floor() if discrete else quantile
 
     def mutual_information(self) -> Tensor:
+        """Return I(y; f) = H(y) - E[H(y | f)] of each row, [n]."""
         return self._entropy_terms()[0]
 
     def entropy(self) -> Tensor:
+        """Return H(y) = -E[ln p(y)] of each row, [n]."""
         return torch.add(*self._entropy_terms())
 
     def _entropy_terms(self) -> tuple[Tensor, Tensor]:

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from laplacebnn.core.autograd import gradient_at
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.random import redirected, seeded
 from laplacebnn.data.targets import Targets
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.general.terms import terms_of
 
 #: The number of points of a quadrature rule.
 NODES = 1024
-#: The longest step of the search for an integrand's peak, in standard deviations of the outputs.
-LONGEST_STEP = 4.0
-SEARCH_STEPS = 50
 #: The draws at each node, for a distribution that gives neither its moments nor its quantiles.
 MOMENT_DRAWS = 512
 
@@ -115,8 +115,7 @@ class MarginalLikelihood:
 
     Parameters
     ----------
-    terms_of : callable
-        Maps targets to their `Terms`.
+    likelihood : Likelihood
     mean : Tensor [n, ...]
         The mean of each row's D outputs.
     sqrt : Tensor [n, D, D]
@@ -124,8 +123,8 @@ class MarginalLikelihood:
     y : Targets [n, ...]
     """
 
-    def __init__(self, terms_of: Callable[[Targets], Any], mean: Tensor, sqrt: Tensor, y: Targets) -> None:
-        self._terms_of = terms_of
+    def __init__(self, likelihood: Likelihood, mean: Tensor, sqrt: Tensor, y: Targets) -> None:
+        self._likelihood = likelihood
         self._mean = mean
         self._sqrt = sqrt
         self._y = y
@@ -142,7 +141,7 @@ class MarginalLikelihood:
 
     def _log_integrand(self, z: Tensor) -> Tensor:
         """Return its value [S, n] at points [S, n, D]."""
-        log_likelihood = self._terms_of(self._y.repeated(len(z))).log_prob(self._outputs(z).flatten(0, 1))
+        log_likelihood = terms_of(self._likelihood, self._y.repeated(len(z))).log_prob(self._outputs(z).flatten(0, 1))
         return log_likelihood.view(len(z), -1) + standard_normal_log_prob(z)
 
     @torch.no_grad()
@@ -153,16 +152,15 @@ class MarginalLikelihood:
         eye = torch.eye(sqrt.shape[1], device=sqrt.device).to(sqrt)
         step_sizes = sqrt.new_tensor([0, *(0.5**power for power in range(16))])[:, None, None]
         z = torch.zeros_like(sqrt[:, 0])
-        for _ in range(SEARCH_STEPS):
-            with torch.enable_grad():
-                variable = z.clone().requires_grad_()
-                gradient = torch.autograd.grad(self._log_integrand(variable[None]).sum(), variable)[0]
-            directions = self._terms_of(self._y).directions(self._outputs(z[None])[0])
+        for _ in range(50):
+            gradient = gradient_at(self._log_integrand, z[None].clone())[0]
+            directions = terms_of(self._likelihood, self._y).directions(self._outputs(z[None])[0])
             whitened = (directions @ sqrt).nan_to_num(0, 0, 0)
             # The curvature is I + W'W. QR factorises it without forming the sum, in which rounding can lose the I.
             lower = torch.linalg.qr(torch.cat([whitened, eye.expand_as(sqrt)], 1), mode="r").R.mT
             step = torch.cholesky_solve(gradient[..., None], lower)[..., 0].nan_to_num(0, 0, 0)
-            trials = z + step_sizes * step / (step.norm(dim=1, keepdim=True) / LONGEST_STEP).clamp(min=1)
+            # No step is longer than 4 standard deviations of the outputs.
+            trials = z + step_sizes * step / (step.norm(dim=1, keepdim=True) / 4).clamp(min=1)
             heights = self._log_integrand(trials).nan_to_num(-math.inf)
             height, best = heights.max(0)
             z = trials[best, rows]

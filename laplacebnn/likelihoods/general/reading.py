@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from laplacebnn.core.autograd import gradient_at
 from laplacebnn.core.checks import differ, fixed_noise
 from laplacebnn.data.inputs import check_finite
 from laplacebnn.data.target_options import MISSING_REMEDY
@@ -141,13 +142,11 @@ def _check_has_tails(likelihood: Likelihood, output: Tensor) -> None:
     message = f"left_censored and right_censored need a cdf with a gradient, and {name} has none."
     if likelihood.is_classification or has_own_log_prob(likelihood):
         raise ValueError(f"{message} Leave them out, or use a likelihood such as Gaussian().")
-    with torch.enable_grad():
-        variable = output.detach().clone().requires_grad_()
-        ones = output.new_ones(likelihood.target_shape(output))
-        try:
-            torch.autograd.grad(likelihood.log_tail(variable, ones, ones > 0).sum(), variable)
-        except (NotImplementedError, RuntimeError) as error:
-            raise ValueError(f"{message} Give it a `cdf` in torch operations.") from error
+    ones = output.new_ones(likelihood.target_shape(output))
+    try:
+        gradient_at(lambda variable: likelihood.log_tail(variable, ones, ones > 0), output.clone())
+    except RuntimeError as error:  # NotImplementedError is one
+        raise ValueError(f"{message} Give it a `cdf` in torch operations.") from error
 
 
 def _check_separable(likelihood: Likelihood, y: Targets, output: Tensor) -> None:

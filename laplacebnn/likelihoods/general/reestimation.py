@@ -11,13 +11,8 @@ from laplacebnn.likelihoods.general.terms import Terms, terms_of
 
 #: The spacing of the five points in the parameter's logarithm. Their differences are then good to about 1e-7.
 SPACING = 0.04
-#: The longest step in that logarithm, and the step where the objective is not concave.
+#: The longest step in that logarithm. Half of it is taken where the objective is not concave.
 LONGEST_STEP = 3.0
-BLIND_STEP = 1.5
-#: A parameter on its way to 0 or infinity stops once it has less than about this many nats to gain.
-NEGLIGIBLE_GAIN = 1e-4
-#: beta stops where the scatter beyond sigma has this share of its variance, and so can still find its way back.
-LEAST_SCATTER = 1e-6
 
 
 class StencilStep:
@@ -60,8 +55,9 @@ class StencilStep:
         first = slope(log_likelihoods) + other_slope
         second = log_likelihoods.new_tensor([-1, 16, -30, 16, -1]) @ log_likelihoods / (12 * SPACING**2)
         newton = (1 - first / second).clamp(min=math.exp(-LONGEST_STEP), max=math.exp(LONGEST_STEP)).log()
-        is_fading = (first.abs() < NEGLIGIBLE_GAIN) & (newton.abs() > 0.1)
-        return newton.where(~is_fading, 0).where(second < 0, BLIND_STEP * first.sign()).nan_to_num(0)
+        # A parameter on its way to 0 or infinity stops once it has next to no nats to gain.
+        is_fading = (first.abs() < 1e-4) & (newton.abs() > 0.1)
+        return newton.where(~is_fading, 0).where(second < 0, LONGEST_STEP / 2 * first.sign()).nan_to_num(0)
 
     def moved(self, step: Tensor) -> Tensor:
         return self.value * step.exp()
@@ -81,4 +77,5 @@ def sigma_sums(y: Targets) -> Tensor:
 
 def beta_ceiling(sums: Tensor) -> float:
     """Return the largest beta that makes a difference beside the sigmas, given the sum of their `sigma_sums`."""
-    return float(sums[1] / sums[0]) / LEAST_SCATTER
+    # With a millionth of their variance as scatter, beta can still find its way back.
+    return float(sums[1] / sums[0]) / 1e-6

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from laplacebnn.core.autograd import gradient_at
 from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.fisher import derivatives, matrix_sqrt
@@ -26,7 +27,16 @@ def terms_of(likelihood: Likelihood, y: Targets) -> "Terms":
 
 
 class Terms:
-    """The terms ln p(y | output) of plain targets. The methods are those of `Likelihood`, without `y`."""
+    """The terms ln p(y | output) of plain targets. The methods are those of `Likelihood`, without `y`.
+
+    Each takes the network's `output` [n, ...] on the batch's rows, with C numbers in a row.
+
+    Parameters
+    ----------
+    likelihood : Likelihood
+    values : Tensor [n, ...]
+        The targets, as `read_targets` prepares them.
+    """
 
     def __init__(self, likelihood: Likelihood, values: Tensor) -> None:
         self.likelihood = likelihood
@@ -47,9 +57,11 @@ class Terms:
         return self.likelihood.log_probs(output, self.values)
 
     def score(self, output: Tensor) -> Tensor:
+        """Return the gradient of `log_prob` by the output, in its shape."""
         return self.likelihood.score(output, self.values)
 
     def hessian_sqrt(self, output: Tensor) -> HessianSqrt:
+        """Return B, where BB' [C, C] is the curvature of each row's -ln p in its outputs, without the factor beta."""
         return self.likelihood.hessian_sqrt(output, self.values)
 
     def directions(self, output: Tensor) -> Tensor:
@@ -58,18 +70,18 @@ class Terms:
         return self.hessian_sqrt(output).dense() * root_betas
 
     def statistics(self, output: Tensor) -> LossStatistics:
+        """Return the sums from which `Likelihood.error` gives -ln p of the batch."""
         return self.likelihood.statistics(output, self.values)
 
     def error_per_beta(self, output: Tensor, index: int) -> Tensor:
+        """Return the scalar term of -ln p that beta number `index` multiplies. Without a beta it is all of -ln p."""
         if isinstance(self.likelihood, NoiseLikelihood):
             return self.likelihood.error_per_beta(output, self.values, index)
         return -self.log_prob(output).sum()
 
-    @torch.enable_grad()
     def gradient_sqrt(self, output: Tensor) -> HessianSqrt:
         """Return B, where BB' is the outer product of each row's gradient of `error_per_beta`."""
-        output = output.detach().requires_grad_()
-        gradient = torch.autograd.grad(self.error_per_beta(output, 0), output)[0]
+        gradient = gradient_at(lambda variable: self.error_per_beta(variable, 0), output)
         return HessianSqrt(gradient.flatten(1)[:, None])
 
 
@@ -157,9 +169,7 @@ class MeasuredTerms(WeightedTerms):
     def score(self, output: Tensor) -> Tensor:
         if self._censored is None:
             return self._weighted(self._given.score(self._harmless(output), self.values))
-        with torch.enable_grad():
-            output = output.detach().requires_grad_()
-            return torch.autograd.grad(self._log_probs(output).sum(), output)[0]
+        return gradient_at(self._log_probs, output)
 
     def hessian_sqrt(self, output: Tensor) -> HessianSqrt:
         output = self._harmless(output)

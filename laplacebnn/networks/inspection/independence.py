@@ -8,26 +8,23 @@ from torch import Tensor
 from laplacebnn.core.checks import differ
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.data.inputs import RAGGED_REMEDY, Inputs, count_rows, map_inputs, take_rows, tensors_of
+from laplacebnn.networks.formula import FormulaNetwork
 from laplacebnn.networks.inspection.module_checks import quantised_hint
 from laplacebnn.networks.inspection.tracing import EXAMPLE_ROWS, example_rows
 from laplacebnn.networks.network import Network, without_zero_parameters
-
-#: The most rows among which neighbours are sought. Their number is also held to a quarter of a batch.
-MAX_SAMPLE_ROWS = 512
-#: The most pairs of each kind, near and consecutive, on which the network is run.
-MAX_PAIRS = 8
 
 
 def sample_size(network: Network, row_numel: int) -> int:
     """Return how many rows to take for the checks of a network that needs `row_numel` numbers for each."""
     if not network.has_user_classes:
         return EXAMPLE_ROWS
-    return max(EXAMPLE_ROWS, min(MAX_SAMPLE_ROWS, batch_rows(4 * row_numel, network.device)))
+    # Neighbours are sought among at most a quarter of a batch.
+    return max(EXAMPLE_ROWS, min(512, batch_rows(4 * row_numel, network.device)))
 
 
 def check_rows_independent(network: Network, weights: Tensor, x: Inputs) -> None:
     """Refuse a network whose output for a row of `x` changes with the rest of the batch, or from call to call."""
-    if network.is_formula:  # it has been tried on all its rows
+    if isinstance(network, FormulaNetwork):  # it has been tried on all its rows
         return
     first = example_rows(x)
     with torch.no_grad(), network.use_weights(without_zero_parameters(network, weights)):
@@ -61,7 +58,7 @@ def _outputs_change(network: Network, x: Inputs, chosen: list[int]) -> bool:
 def _likely_neighbours(x: Inputs) -> Tensor:
     """Return the indices [2, pairs] of the closest distinct rows of `x`, and of consecutive rows all through it."""
     rows = count_rows(x)
-    count = max(1, min(MAX_PAIRS, rows // 4))
+    count = max(1, min(8, rows // 4))
     table = torch.cat([tensor.reshape(rows, -1).float() for tensor in tensors_of(x)], 1)
     distances = torch.pdist(table)
     closest = distances.where(distances > 0, torch.inf).topk(count, largest=False).indices

@@ -18,11 +18,6 @@ from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.categorical import Categorical
 from laplacebnn.networks.network import Network
 
-#: A network predicts the next token if its loss on that is under this share of a uniform guess's,
-_SHARE_OF_UNIFORM_LOSS = 0.75
-#: and is lower than its loss on the present token by this many nats.
-_MARGIN = 1.0
-
 
 @torch.no_grad()
 def check_labels_shifted(network: Network, weights: Tensor, likelihood: Likelihood, sample: Batch) -> None:
@@ -43,7 +38,8 @@ def check_labels_shifted(network: Network, weights: Tensor, likelihood: Likeliho
             raise ValueError(advice)
     next_loss = _cross_entropy(logits[:, :-1], sample.y.values[:, 1:], ignored)
     present_loss = _cross_entropy(logits, sample.y.values, ignored)
-    if next_loss < _SHARE_OF_UNIFORM_LOSS * math.log(logits.shape[-1]) and next_loss < present_loss - _MARGIN:
+    # It must clearly beat a uniform guess, and its own loss on the present token by a nat.
+    if next_loss < 0.75 * math.log(logits.shape[-1]) and next_loss < present_loss - 1:
         warn(advice)
 
 

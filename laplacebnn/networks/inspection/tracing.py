@@ -1,14 +1,14 @@
 """Running the network on a few example rows, to learn about it and to refuse a faulty one before any long work."""
 
-from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from laplacebnn.core.checks import differ, perturbed
+from laplacebnn.core.messages import abridged
 from laplacebnn.core.torch_compat import (
     ends_in_softmax_or_sigmoid,
     has_custom_backward,
@@ -23,8 +23,6 @@ from laplacebnn.networks.inspection.module_checks import quantised_hint
 from laplacebnn.networks.network import Network
 
 EXAMPLE_ROWS = 3
-#: The most parameter names that an error message lists.
-_MAX_NAMES_SHOWN = 4
 
 
 def example_rows(x: Inputs, whole: bool = False) -> Inputs:
@@ -140,8 +138,6 @@ class NetworkInfo:
         Whether a free weight acts through a backward pass that may have no derivative, as a user's own may not.
     outputs_probabilities : bool
         Whether the output comes straight from a softmax or a sigmoid.
-    layers : tuple of str
-        The modules with free weights that affect the output, in the order in which they last ran.
     row_numel : int
         Roughly how many activations a backward pass keeps in memory for each row.
     """
@@ -149,15 +145,6 @@ class NetworkInfo:
     nonsmooth: bool
     custom_backward: bool
     outputs_probabilities: bool
-    layers: tuple[str, ...]
-    row_numel: int
-
-
-class _Trace(NamedTuple):
-    """A forward pass: its output, the modules in the order in which they finished, and the activations per row."""
-
-    output: Tensor
-    modules: list[nn.Module]
     row_numel: int
 
 
@@ -166,44 +153,34 @@ def trace_network(network: Network, weights: Tensor, example_x: Inputs) -> Netwo
 
     Raise ValueError if the output is not finite, or if gradients miss a weight or a part of the output.
     """
-    leaves = _leaves(network, weights)
-    output, modules, row_numel = _trace(network, leaves, example_x)
+    leaves = network.leaves(weights)
+    output, row_numel = _trace(network, leaves, example_x)
     if not output.isfinite().all():
         raise ValueError("The network's output is NaN or infinite at its starting weights. Check x and the network.")
     if has_sparse_gradient(output):
         raise ValueError("The network's own code calls an embedding with sparse=True. Pass sparse=False there.")
     check_derivatives_keep_graph(network, leaves, example_x)
-    has_gradient = leaves_in_graph(output, leaves)
-    if not all(has_gradient):
-        has_gradient = _check_gradients(network, leaves, example_x, output.detach())
-    layers = dict.fromkeys(parameter.layer for parameter, used in zip(network.slices, has_gradient) if used)
+    if not all(leaves_in_graph(output, leaves)):
+        _check_gradients(network, leaves, example_x, output.detach())
     return NetworkInfo(
         nonsmooth=has_nonsmooth_operation(output),
         custom_backward=has_custom_backward(output),
         outputs_probabilities=ends_in_softmax_or_sigmoid(output),
-        layers=_sort_by_last_run(network, layers, modules),
         row_numel=row_numel,
     )
 
 
 def activation_numel(network: Network, weights: Tensor, example_x: Inputs) -> int:
     """Return roughly how many activations a backward pass keeps in memory for each row like those of `example_x`."""
-    return _trace(network, _leaves(network, weights), example_x).row_numel
+    return _trace(network, network.leaves(weights), example_x)[1]
 
 
-def _leaves(network: Network, weights: Tensor) -> list[Tensor]:
-    """Return the weights as one new leaf tensor for each free parameter."""
-    return [piece.detach().requires_grad_() for piece in network.split(weights)]
-
-
-def _trace(network: Network, leaves: list[Tensor], example_x: Inputs) -> _Trace:
-    """Run the network with a hook on every module."""
-    modules: list[nn.Module] = []
+def _trace(network: Network, leaves: list[Tensor], example_x: Inputs) -> tuple[Tensor, int]:
+    """Run the network with a hook on every module, and return its output and the activations of one row."""
     saved_sizes = []
     temporary_sizes = [0]
 
     def record(module: nn.Module, args: Any, output: Any) -> None:
-        modules.append(module)
         for tensor in output if isinstance(output, tuple) else (output,):
             if not isinstance(tensor, Tensor):
                 continue
@@ -222,21 +199,7 @@ def _trace(network: Network, leaves: list[Tensor], example_x: Inputs) -> _Trace:
         saved_sizes = [4 * len(network.slices) * output.numel()]
     # The graph keeps every activation that needs a gradient. Of the others, one input and one output exist at a time.
     numel = max(output.numel(), sum(saved_sizes) + 2 * max(temporary_sizes))
-    return _Trace(output, modules, numel // len(output) + 1)
-
-
-def _sort_by_last_run(network: Network, layers: Iterable[str], modules_run: list[nn.Module]) -> tuple[str, ...]:
-    """Sort the names of layers by the last position of each in `modules_run`."""
-    positions = {id(module): position for position, module in enumerate(modules_run)}
-    modules = dict(network.module.named_modules())
-
-    def last_position(name: str) -> int:
-        # A module that is never called, such as attention's output projection, counts as running with its parent.
-        while name and id(modules[name]) not in positions:
-            name = name.rpartition(".")[0]
-        return positions.get(id(modules[name]), 0)
-
-    return tuple(sorted(layers, key=last_position))
+    return output, numel // len(output) + 1
 
 
 def _check_precision(module: nn.Module, output: Tensor) -> None:
@@ -247,11 +210,10 @@ def _check_precision(module: nn.Module, output: Tensor) -> None:
         )
 
 
-def _check_gradients(network: Network, leaves: list[Tensor], example_x: Inputs, output: Tensor) -> list[bool]:
-    """Return whether each free parameter gets a gradient in a backward pass.
+def _check_gradients(network: Network, leaves: list[Tensor], example_x: Inputs, output: Tensor) -> None:
+    """Refuse the network if no free parameter gets a gradient, or if one that gets none affects the output.
 
-    Refuse the network if none does, or if one that gets no gradient affects the output. Its uncertainty would be
-    silently missing from every prediction.
+    That parameter's uncertainty would be silently missing from every prediction.
     """
     with network.use_weights(leaves):
         second_output = network.run(example_x)
@@ -266,12 +228,9 @@ def _check_gradients(network: Network, leaves: list[Tensor], example_x: Inputs, 
     # A random network's output moves anyway, and `check_rows_independent` has the right message for that.
     is_repeatable = not differ(output, second_output.detach())
     if (output_moves and is_repeatable) or not any(has_gradient):
-        names = [parameter.name for parameter, reached in zip(network.slices, has_gradient) if not reached]
-        if len(names) > _MAX_NAMES_SHOWN:
-            names = [*names[:_MAX_NAMES_SHOWN], "..."]
+        names = abridged(parameter.name for parameter, reached in zip(network.slices, has_gradient) if not reached)
         raise ValueError(
-            f"No gradient reaches {', '.join(names)}: they are unused, detached "
+            f"No gradient reaches {names}: they are unused, detached "
             "or under no_grad. Freeze them with requires_grad_(False), or let gradients through. "
             f"A derivative in the forward pass needs create_graph=True.{quantised_hint(network.module)}"
         )
-    return has_gradient
