@@ -21,7 +21,7 @@ from tests.problems import AS_GIVEN, blobs, close, small_model, wave
 def test_groups(groups, names, sizes):
     model = small_model(2, (3,), groups=groups)
     assert model.groups == names
-    assert model.grouping.index.bincount().tolist() == sizes
+    assert model.weight_prior.grouping.index.bincount().tolist() == sizes
 
 
 @pytest.mark.parametrize(

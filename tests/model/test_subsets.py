@@ -170,7 +170,7 @@ def test_two_restrictions_carry_over_groups_alpha_mean_and_weights(groups, alpha
     narrow, places = model.restrict([1, 2, 3, 13, 19, 24]).restrict([0, 2, 4]), [1, 3, 19]
     assert dict(zip(narrow.groups, narrow.alpha.tolist())) == left
     close(narrow.prior_precision, model.prior_precision[places])
-    close(narrow.offset(narrow.weights), (weights - mean)[places])
+    close(narrow.weight_prior.offset(narrow.weights), (weights - mean)[places])
     moved = narrow.replace(weights=[7.0, 8.0, 9.0]).to_module()
     weights[places] = weights.new_tensor([7, 8, 9])
     close(nn.utils.parameters_to_vector(moved.parameters()), weights)
