@@ -37,7 +37,7 @@ class Parameter:
 
     Examples
     --------
-    >>> rate = lb.Parameter(0.1, prior=torch.distributions.LogNormal(-2.0, 1.0))
+    >>> rate = lb.Parameter(0.1, prior=torch.distributions.Normal(0.1, 0.05))
     >>> model = lb.curve(lambda t, rate: torch.exp(-rate * t), {"rate": rate})
     >>> model.weights.tolist()
     [0.1]
