@@ -145,7 +145,8 @@ def _continuous_block(constraint: Constraint, coordinates: list[int]) -> _Block:
     if constraint.event_dim > 1 or not has_bijection(constraint):
         raise ValueError(f"The support {constraint} is not a range of numbers or a simplex. Reparameterise it.")
     transform = biject_to(constraint)
-    (size,) = transform.inverse_shape((len(coordinates),))
+    # For a range with bounds, `inverse_shape` would import sympy, which takes half a second.
+    (size,) = transform.inverse_shape((len(coordinates),)) if constraint.event_dim else (len(coordinates),)
     return _Block(coordinates, constraint, transform, size)
 
 
