@@ -1,7 +1,8 @@
 import graphlib
-import grimp
 import subprocess
 import sys
+
+import grimp
 
 
 def test_importing_loads_no_heavy_extra_and_changes_no_setting():

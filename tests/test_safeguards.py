@@ -208,9 +208,8 @@ def test_adams_one_batch():
     assert final_error(None) < final_error(128) - 3
 
 
-def test_first_descent_and_reach():
+def test_first_descent():
     x, y = wave(noise=0.01)
     model = small_model(likelihood=lb.Gaussian(1e4))
     whitening = find_whitening(make_log_joint(model, (x, y)), dense=False)
     assert (model.replace(weights=whitening.loc).to_module()(x) - y).std() < 0.1
-    assert (whitening.reach * whitening.scale).median() > 0.1

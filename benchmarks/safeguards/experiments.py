@@ -47,7 +47,7 @@ SWITCHES = {
     "Adam for kinks": ("optimize.automatic_optimizer", lambda problem: lb.CG()),
     "Adam's one batch": ("optimize.adam.FULL_BATCH_NUMEL", 0),
     "first descent": ("optimize.model_whitening.DESCENT_STEPS", 0),
-    "reach": ("optimize.starting.REACH_SHARE", 0),
+    "reach": ("variational.svgd.REACH_SHARE", 0),
     "deep members": ("estimators.stacking.DEEP_ROWS", math.inf),
     "narrowing": ("estimators.deep.NARROWING", 0.0),
     "varying noise": ("estimators.deep.NOISE_EXPONENTS", (0.0,)),
@@ -57,7 +57,7 @@ SWITCHES = {
         "estimators.evidence.default_groups",
         lambda *_: ("ard", "all", "tensor"),
     ),
-    "widening": ("estimators.evidence.EvidenceFit._widening", lambda *_: 1.0),
+    "widening": ("estimators.evidence.MemberTrainer._widening", lambda *_: 1.0),
     "structure by size": ("estimators.evidence.choose_method", lambda *_, **__: lb.Laplace(calibrate=False)),
     "sign": ("estimators.preprocessing.canonical_sign", lambda *_: 1.0),
     "grid": ("estimators.preprocessing.GRID", 2.0**-200),
@@ -120,10 +120,11 @@ EXPERIMENTS = {
         run.fitting(lb.Laplace(optimizer="cg"), activation="relu"), NARROW, ("stall at kinks",), pairs=5, cap_seconds=5
     ),
     "ReLU, Adam": Experiment(run.fitting(SHORT_ADAM, activation="relu"), NARROW, ("Adam's one batch",)),
-    "VI": Experiment(run.fitting(lb.VI(learn_beta=True), hidden=10), NARROW, ("first descent", "reach"), 100, 5, 30),
+    "VI": Experiment(run.fitting(lb.VI(learn_beta=True), hidden=10), NARROW, ("first descent",), 100, 5, 30),
     "VI, little noise": Experiment(
-        run.fitting(lb.VI(learn_beta=True)), ("yacht", "energy"), ("first descent", "reach"), 250, 4, 40
+        run.fitting(lb.VI(learn_beta=True)), ("yacht", "energy"), ("first descent",), 250, 4, 40
     ),
+    "SVGD": Experiment(run.fitting(lb.SVGD(), hidden=10), ("concrete", "boston", "wine"), ("reach",), 150, 9, 60),
     "regressor": Experiment(run.estimating(), WITH_NOISE, ("three priors", "refit with ARD"), rows=150),
     "committee": Experiment(
         run.estimating(hidden="auto"),

@@ -4,7 +4,9 @@ Vectors are the rows of float64 tensors [S, P]. H never includes beta. With one 
 term for each, so `betas` is always a tensor [n_betas].
 """
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -63,6 +65,17 @@ class PosteriorPrecision(ABC):
     @abstractmethod
     def sample(self, count: int) -> Tensor:
         """Return `count` draws [count, P] from N(0, A^-1)."""
+
+    def sample_weights(self, model: Model, count: int) -> Tensor:
+        """Draw from the posterior N(w_MAP, A^-1), [count, P], where w_MAP is the model's weights."""
+        return self.sample(count).add_(model.weights)
+
+    def log_prob(self, model: Model, matvec: Callable[[Tensor], Tensor], weights: Tensor) -> Tensor:
+        """Return the log density [S] of `sample_weights` at weights [S, P]. `matvec` multiplies by beta H."""
+        offset = weights - model.weights
+        product = matvec(offset) + model.prior_precision * offset
+        log_det = self.log_det_ratio() + (model.prior_precision / math.tau).log().sum()
+        return (log_det - (offset * product).sum(1)) / 2
 
     @abstractmethod
     def variances(self) -> Tensor:

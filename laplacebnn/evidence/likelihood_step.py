@@ -7,7 +7,6 @@ sum over the rows of the output's variance times the change in the row's curvatu
 import torch
 from torch import Tensor
 
-from laplacebnn.core.memory import batch_rows
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch
 from laplacebnn.likelihoods.base import Likelihood
@@ -15,7 +14,8 @@ from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqr
 from laplacebnn.likelihoods.general.reestimation import StencilStep, beta_ceiling, sigma_sums, slope
 from laplacebnn.likelihoods.general.terms import Terms
 from laplacebnn.model.problem import Problem
-from laplacebnn.prediction.linearised import covariance_numel, linearised_mixture
+from laplacebnn.prediction.linearised import Linearised
+from laplacebnn.prediction.route import Route
 
 
 def names_without_formula(quadratic: LocalQuadratic, fixed: tuple[str, ...]) -> list[str]:
@@ -31,9 +31,11 @@ def reestimate(quadratic: LocalQuadratic, problem: Problem, names: list[str]) ->
     """Take one Newton step on each named parameter. Return the new likelihood, and a guess of its `curvature_scale`."""
     model = quadratic.model
     stencils = [StencilStep(model.likelihood, name, model.device) for name in names]
+    linearised = Linearised(quadratic)
+    route = Route.of_problem(quadratic, problem)
 
     def term(batch: Batch) -> list[Tensor]:
-        mixture = linearised_mixture(quadratic, batch.x)
+        mixture = linearised.outputs(batch.x, route)
         assert mixture.covariances is not None
         output = mixture.means[0].double()
         covariance = mixture.covariances[0].double()
@@ -44,10 +46,8 @@ def reestimate(quadratic: LocalQuadratic, problem: Problem, names: list[str]) ->
             sums.append(stencil.by_value(torch.stack([_trace(terms, output, covariance) for terms in trials])))
         return sums
 
-    n_outputs = problem.example_output[0].numel()
-    row_numel = problem.row_numel + covariance_numel(quadratic, problem.example_batch.x, n_outputs)
     with torch.no_grad():
-        sigmas, *sums = problem.data.sum(term, batch_rows(row_numel, model.device))
+        sigmas, *sums = problem.data.sum(term, route.batch_rows)
 
     likelihood = model.likelihood
     scale = quadratic.curvature_scale

@@ -34,7 +34,7 @@ class NamedMarginal:
         self._root = quadratic.prior_expansion.tangent @ self._gaussian.root
 
     def _by_name(self, entries: Tensor) -> NamedValues:
-        return self._model.function.with_constants(self._named.split(entries))
+        return self._model.function.with_constants(self._named.split(entries), self._model.weights)
 
     def _named_values(self, points: Tensor) -> NamedValues:
         return self._by_name(self._named.laplace.constrain(points)[0])

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -19,7 +19,6 @@ from laplacebnn.core.saving.serialize import State, UserCode, restore
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures import as_structure
-from laplacebnn.curvature.structures.named import NamedPrecision
 from laplacebnn.curvature.types import as_curvature_type
 from laplacebnn.data.distributed import synchronized
 from laplacebnn.data.inputs import as_tensor
@@ -78,11 +77,6 @@ class LaplacePosterior(PosteriorWithParameters):
         with full_precision():
             return self.info.history or (Round.of("mode", self.quadratic),)
 
-    def _require(self, name: str) -> None:
-        if name in self.quadratic.curvature.lacks:
-            structure = as_structure(self.method.structure).name
-            raise ValueError(f'A "{structure}" posterior has no {name}. Use structure="kron" or "full".')
-
     @property
     def has_evidence(self) -> bool:
         return "log_evidence" not in self.quadratic.curvature.lacks and not self.model.why_no_evidence
@@ -109,7 +103,7 @@ class LaplacePosterior(PosteriorWithParameters):
         It has no term for the symmetries of hidden units. A flat prior without two bounds leaves it undefined, up to a
         constant that depends on the units, and it then warns.
         """
-        self._require("log_evidence")
+        self.quadratic.curvature.require("log_evidence")
         if reason := self.model.why_no_evidence:
             warn(f"{reason} This number compares only noise levels and network priors, not one formula with another.")
         return self.quadratic.log_evidence
@@ -129,7 +123,7 @@ class LaplacePosterior(PosteriorWithParameters):
         -------
         float
         """
-        self._require("log_evidence")
+        self.quadratic.curvature.require("log_evidence")
         if beta is not None and not self.quadratic.statistics.hold_at_any_beta:
             expand = self.method.expansion_from_rows(self.provenance.problem, ["beta"])
             with differentiable(), seeded(0, self.model.device):
@@ -183,9 +177,7 @@ class LaplacePosterior(PosteriorWithParameters):
         check_memory(24 * n * len(weights), weights.device, f"{n:,} weight samples", "Draw fewer at a time.")
         precision = self.quadratic.precision
         with seeded(seed, weights.device), redirected_if_foreign(precision):
-            if isinstance(precision, NamedPrecision):
-                return precision.sample_weights(n).to(weights.dtype)
-            return precision.sample(n).add_(weights).to(weights.dtype)
+            return precision.sample_weights(self.model, n).to(weights.dtype)
 
     @full_precision()
     def log_prob(self, weights: Any) -> Tensor:
@@ -199,18 +191,14 @@ class LaplacePosterior(PosteriorWithParameters):
         -------
         Tensor [...]
         """
-        self._require("log_prob")
+        self.quadratic.curvature.require("log_prob")
         quadratic = self.quadratic
-        prior_precision = self.model.prior_precision
-        weights = as_tensor(weights, "weights").to(prior_precision)
+        weights = as_tensor(weights, "weights").to(self.model.prior_precision)
         if weights.shape[-1] != self.model.dim:
             raise ValueError(f"weights must have shape (..., {self.model.dim}), not {tuple(weights.shape)}.")
-        if isinstance(quadratic.precision, NamedPrecision):
-            return quadratic.precision.log_prob(weights.reshape(-1, self.model.dim)).reshape(weights.shape[:-1])
-        offset = (weights - self.model.weights).reshape(-1, self.model.dim)
-        product = quadratic.curvature.matvec(offset, quadratic.curvature_scale) + prior_precision * offset
-        log_det = quadratic.precision.log_det_ratio() + (prior_precision / (2 * math.pi)).log().sum()
-        return ((log_det - (offset * product).sum(1)) / 2).reshape(weights.shape[:-1])
+        matvec = partial(quadratic.curvature.matvec, betas=quadratic.curvature_scale)
+        log_probs = quadratic.precision.log_prob(self.model, matvec, weights.reshape(-1, self.model.dim))
+        return log_probs.reshape(weights.shape[:-1])
 
     def elbo(self, *, samples: int = 1000, seed: int | None = 0, data: Any = None) -> float:
         """Estimate E_q[ln p(y, w) - ln q(w)], the lower bound on the log evidence that this Gaussian q gives.
@@ -230,7 +218,7 @@ class LaplacePosterior(PosteriorWithParameters):
         -------
         float
         """
-        self._require("log_prob")
+        self.quadratic.curvature.require("log_prob")
         return training_log_joint(self.model, self.provenance.problem, data).elbo(self.points_and_log_q, samples, seed)
 
     def points_and_log_q(self, count: int) -> tuple[Tensor, Any]:

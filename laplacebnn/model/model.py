@@ -28,7 +28,7 @@ from laplacebnn.networks.subsets import FreeEntries, MostUncertain, free_entries
 from laplacebnn.priors.gaussian import WeightPrior
 from laplacebnn.priors.hyperparameter import Hyperparameter
 from laplacebnn.priors.named import entry_names, priors_from_state, priors_to_state
-from laplacebnn.priors.prior import Groups, Prior
+from laplacebnn.priors.prior import Prior
 from laplacebnn.priors.product import lay_out, prior_of_subset
 
 
@@ -284,17 +284,6 @@ class Model(BaseModel):
     def prior_precision(self) -> Tensor:
         """The alpha of each weight, [P]. It is 0 for a weight in no group."""
         return self.weight_prior.precision
-
-    @property
-    def grouping(self) -> Groups:  # TEMPORARY
-        return self.weight_prior.grouping
-
-    def offset(self, weights: Tensor) -> Tensor:  # TEMPORARY
-        return self.weight_prior.offset(weights)
-
-    @property
-    def named_priors(self) -> Any:  # TEMPORARY
-        return None if self.weight_prior.is_diagonal else self.weight_prior
 
     @property
     def betas(self) -> Tensor:

@@ -108,7 +108,6 @@ class FormulaNetwork(Network):
     """
 
     module: Formula
-    is_formula = True
     has_few_weights = True
     row_shape: tuple[int, ...] | None = None
     casts_integers = True
@@ -135,9 +134,9 @@ class FormulaNetwork(Network):
     def trial_weights(self, weights: Tensor) -> Tensor:
         return nearby(weights)
 
-    def with_constants(self, values: dict[str, Tensor], weights: Tensor | None = None) -> dict[str, Tensor]:
+    def with_constants(self, values: dict[str, Tensor], weights: Tensor) -> dict[str, Tensor]:
         count = len(next(iter(values.values())))
-        with self.use_weights(self.starting_weights() if weights is None else weights):
+        with self.use_weights(weights):
             everything = dict(own_parameters(self.module))
         return {name: values.get(name, own.expand(count, *own.shape)) for name, own in everything.items()}
 

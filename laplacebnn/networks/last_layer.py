@@ -13,7 +13,8 @@ from laplacebnn.core.checks import differ, fixed_noise, perturbed
 from laplacebnn.core.torch_compat import in_place_count, last_uses
 from laplacebnn.data.inputs import Inputs, count_rows, take_rows
 from laplacebnn.networks.inspection.derivatives import last_uses_before_derivatives
-from laplacebnn.networks.network import FEATURES, Network, ParameterSlice
+from laplacebnn.networks.network import FEATURES, Network
+from laplacebnn.networks.slices import ParameterSlice
 from laplacebnn.networks.subsets import FreeEntries, as_free
 
 

@@ -82,7 +82,6 @@ class Network:
         Whether a row's output depends on the other rows, so that the user's batches must stay whole.
     """
 
-    is_formula = False
     uses_numpy = False
     #: Whether it has so few weights, for its rows, that its Jacobian is best taken whole, by `jacobian`.
     has_few_weights = False
@@ -148,10 +147,10 @@ class Network:
         """Return three clearly different vectors [3, P], at which to check a fast path."""
         return torch.stack([weights, weights.roll(1), weights.roll(2)])
 
-    def with_constants(self, values: dict[str, Tensor], weights: Tensor | None = None) -> dict[str, Tensor]:
+    def with_constants(self, values: dict[str, Tensor], weights: Tensor) -> dict[str, Tensor]:
         """Return the named parameters' values [S, ...], with any others that a posterior is to list too.
 
-        The others are constants, read at `weights` [P], which are by default the starting weights.
+        The others are constants, read at `weights` [P].
         """
         return values
 

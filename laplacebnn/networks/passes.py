@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from laplacebnn.core.autograd import gradient_of, inner_product
+from laplacebnn.core.checks import fixed_direction, fixed_noise
 
 
 class Pass(ABC):
@@ -102,6 +103,17 @@ class AutogradPass(Pass):
         cotangent, vjp = self._linear_vjp
         return gradient_of(inner_product(vjp, vector.to(vjp)), cotangent, create_graph=self._create_graph)
 
+    def check_jvp(self, vector: Tensor) -> None:
+        """Refuse a J v that does not give the u'J v of the backward pass, to 2% of its typical size."""
+        tangent = self.jvp(vector).detach()
+        u = fixed_noise(tangent, *tangent.shape)
+        expected = self.vjp(u).detach() @ vector.to(u)
+        if (inner_product(tangent, u) - expected).abs() > 0.02 * (tangent.norm() + expected.abs() / 100):
+            raise ValueError(
+                "The network has a custom backward pass with no derivative, which the error bars of so many "
+                "outputs need. Predict by sampled weights, with samples=."
+            )
+
     @torch.enable_grad()
     def columns(self) -> Iterator[Tensor]:
         """Yield the derivative of the output by each weight in turn."""
@@ -116,6 +128,7 @@ class AutogradPass(Pass):
         The rows may affect each other. So each direction of each takes a whole backward pass, or each weight one.
         """
         if len(self._weights) < directions.shape[:2].numel() / 2:
+            self.check_jvp(fixed_direction(self._weights))
             return torch.cat([directions @ column.flatten(1)[rows, :, None] for column in self.columns()], 2)
         projected = (directions @ self._output.flatten(1)[rows, :, None]).flatten()
         with self._during_backward(self._weights):

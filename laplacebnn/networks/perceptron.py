@@ -13,8 +13,9 @@ from laplacebnn.core.checks import agree, differ, fixed_noise
 from laplacebnn.core.torch_compat import calls_hooks
 from laplacebnn.data.inputs import Inputs
 from laplacebnn.networks.activations import WRITTEN_OUT, Activation
-from laplacebnn.networks.network import FEATURES, Network, ParameterSlice, without_zero_parameters
+from laplacebnn.networks.network import FEATURES, Network, without_zero_parameters
 from laplacebnn.networks.passes import LayeredPass
+from laplacebnn.networks.slices import ParameterSlice
 
 #: The free entries [..., p] of each parameter.
 _Pieces: TypeAlias = dict[ParameterSlice, Tensor]

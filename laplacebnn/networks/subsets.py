@@ -12,7 +12,8 @@ from laplacebnn.core.errors import check_count
 from laplacebnn.core.messages import abridged
 from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.data.inputs import as_tensor
-from laplacebnn.networks.network import Network, ParameterSlice
+from laplacebnn.networks.network import Network
+from laplacebnn.networks.slices import ParameterSlice
 
 #: For each free parameter's name, the flat indices of its free entries, or None for all of them.
 FreeEntries: TypeAlias = dict[str, Tensor | None]

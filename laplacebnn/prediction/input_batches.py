@@ -12,6 +12,7 @@ from laplacebnn.data.graphs import Graph, is_graph
 from laplacebnn.data.inputs import (
     Inputs,
     as_inputs,
+    check_inputs,
     column_names,
     count_rows,
     is_array,
@@ -23,7 +24,7 @@ from laplacebnn.data.inputs import (
 from laplacebnn.data.loaders import split_batch
 from laplacebnn.data.sampling import as_loader, one_pass
 from laplacebnn.model.model import Model
-from laplacebnn.model.problem import check_columns, check_inputs
+from laplacebnn.model.problem import check_columns
 from laplacebnn.networks.inspection.tracing import activation_numel, example_rows, find_input_cast
 
 

@@ -195,11 +195,3 @@ def _without_own_row(covariance: Tensor, hessian: Tensor, jitters: tuple[float, 
     if (~possible).sum() > max(1, possible.numel() // 20):
         raise ValueError("leave_one_out needs the rows that the posterior was fitted on. Use validation= instead.")
     return ((widened + widened.mT) / 2).where(possible[..., None, None], covariance)
-
-
-def covariance_numel(quadratic: LocalQuadratic, example: Inputs, n_outputs: int) -> int:
-    return Route.of(quadratic, example, n_outputs).row_numel
-
-
-def linearised_mixture(quadratic: LocalQuadratic, x: Inputs) -> OutputMixture:
-    return Linearised(quadratic).outputs(x, Linearised(quadratic).route(x))

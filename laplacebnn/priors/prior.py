@@ -13,7 +13,8 @@ from laplacebnn.core.errors import check_choice, positive_values
 from laplacebnn.core.messages import abridged
 from laplacebnn.core.saving.serialize import SAVED_IF_SET, loadable_option
 from laplacebnn.data.inputs import as_tensor, check_finite
-from laplacebnn.networks.network import Network, ParameterSlice
+from laplacebnn.networks.network import Network
+from laplacebnn.networks.slices import ParameterSlice
 from laplacebnn.networks.subsets import as_patterns, matching_parameters
 from laplacebnn.priors.named import check_prior_type
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.autograd import gradient_of
-from laplacebnn.networks.network import Network, ParameterSlice
+from laplacebnn.networks.network import Network
+from laplacebnn.networks.slices import ParameterSlice
 from laplacebnn.networks.subsets import kept_indices, matching_parameters
 from laplacebnn.priors.coordinates import Coordinates
 from laplacebnn.priors.gaussian import PriorAtPoints, PriorExpansion, WeightPrior

@@ -27,7 +27,7 @@ def test_against_the_dense_reference(rows, curvature, task):
     covariance = torch.linalg.inv(kept + model.prior_precision.diag())
     close(post.eigenvalues, values.flip(0))
     close(post.covariance(), covariance)
-    close(post.gamma, torch.bincount(model.grouping.index, (covariance @ kept).diagonal()))
+    close(post.gamma, torch.bincount(model.weight_prior.grouping.index, (covariance @ kept).diagonal()))
     close(post.predictive(x + 1).output_variance, reference.output_variance(net, x + 1, covariance))
 
 

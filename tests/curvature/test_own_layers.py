@@ -7,6 +7,7 @@ from torch.nn import functional
 
 import laplacebnn as lb
 from laplacebnn.curvature.jacobians.products import ProductJacobian
+from laplacebnn.likelihoods.general.hessian_sqrt import IdentitySqrt
 from tests import reference
 from tests.architectures import BODY, frozen
 from tests.problems import close, randn
@@ -119,3 +120,5 @@ def test_products_refuse_a_backward_pass_with_no_derivative_in_a_hook():
     model = lb.Model(network)
     with pytest.raises(ValueError, match="custom backward pass with no derivative"):
         ProductJacobian(model.function, model.weights, randn(5, 2)).jvp(randn(1, model.dim))
+    with pytest.raises(ValueError, match="custom backward pass with no derivative"):  # taken column by column
+        model.function.jacobian(model.weights, randn(50, 2), IdentitySqrt)

@@ -63,7 +63,11 @@ def check(post, name, curvature, tolerance=1e-8):
     covariance = torch.linalg.inv(curvature + precision.diag())
     close(post.covariance(), covariance, tolerance)
     close(torch.cat([std.flatten() for std in post.std().values()]), covariance.diagonal().sqrt(), tolerance)
-    close(post.gamma, torch.bincount(post.model.grouping.index, (covariance @ curvature).diagonal()), tolerance)
+    close(
+        post.gamma,
+        torch.bincount(post.model.weight_prior.grouping.index, (covariance @ curvature).diagonal()),
+        tolerance,
+    )
     close(post.log_evidence, reference.log_evidence(c.net, c.x, c.error, curvature, precision) + c.constant, tolerance)
     joint, pred = slopes.flatten(0, 1) @ covariance @ slopes.flatten(0, 1).T, post.predictive(c.x_test)
     close(pred.output_mean.flatten(1), output, tolerance)

@@ -8,7 +8,8 @@ from torch import Tensor
 from laplacebnn.core.autograd import inner_product
 from laplacebnn.core.checks import ignore_vmap_warning
 from laplacebnn.data.inputs import Inputs, map_inputs, take_rows
-from laplacebnn.networks.network import Network, ParameterSlice
+from laplacebnn.networks.network import Network
+from laplacebnn.networks.slices import ParameterSlice
 
 
 def _replace_pieces(

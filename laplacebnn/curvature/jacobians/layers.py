@@ -11,7 +11,8 @@ from torch.nn import functional
 from laplacebnn.core.torch_compat import convolution_padding
 from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, HeadBlock, ImageHeadBlock, LayerBlock
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
-from laplacebnn.networks.network import Network, ParameterSlice
+from laplacebnn.networks.network import Network
+from laplacebnn.networks.slices import ParameterSlice
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LayerNorm, nn.GroupNorm)

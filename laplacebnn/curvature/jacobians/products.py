@@ -5,8 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from laplacebnn.core.autograd import inner_product
-from laplacebnn.core.checks import fixed_noise
 from laplacebnn.core.torch_compat import has_hooks
 from laplacebnn.data.inputs import Inputs
 from laplacebnn.networks.network import Network
@@ -34,12 +32,9 @@ class ProductJacobian:
     def tangents(self, vectors: Tensor) -> Iterator[Tensor]:
         """Yield J v in the shape of the output, for each of the vectors [S, P]. The graph lasts only that long."""
         found = self._network.linearise(self._weights, self._x, self._create_graph)
-        for index, vector in enumerate(vectors):
-            tangent = found.jvp(vector)
-            if index == 0 and (self._network.has_user_classes or has_hooks(self._network.module)):
-                u = fixed_noise(tangent, *tangent.shape)
-                _check_tangent(tangent, u, found.vjp(u) @ vector.to(u))
-            yield tangent
+        if self._network.has_user_classes or has_hooks(self._network.module):
+            found.check_jvp(vectors[0])
+        return map(found.jvp, vectors)
 
     def jvp(self, vectors: Tensor) -> Tensor:
         """Return J v [S, n, C] for vectors [S, P]."""
@@ -49,13 +44,3 @@ class ProductJacobian:
         """Return J'u [S, P] for vectors [S, n, C]."""
         found = self._network.linearise(self._weights, self._x, self._create_graph, plain_kernels=self._create_graph)
         return torch.stack([found.vjp(vector.to(self.output)) for vector in vectors]).to(vectors)
-
-
-def _check_tangent(tangent: Tensor, u: Tensor, product: Tensor) -> None:
-    """Refuse a J v that does not give the u'J v of the backward pass, to 2% of its typical size."""
-    typical_size = tangent.norm() + product.abs() / 100
-    if (inner_product(tangent, u) - product).abs() > 0.02 * typical_size:
-        raise ValueError(
-            "The network has a custom backward pass with no derivative, which the error bars of so many "
-            "outputs need. Predict by sampled weights, with samples=."
-        )

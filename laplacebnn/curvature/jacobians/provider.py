@@ -22,7 +22,8 @@ from laplacebnn.curvature.jacobians.recording import (
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows, tensors_of
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt, IdentitySqrt
 from laplacebnn.networks.fastest import unchecked_pass
-from laplacebnn.networks.network import Directions, Network, ParameterSlice, without_zero_parameters
+from laplacebnn.networks.network import Directions, Network, without_zero_parameters
+from laplacebnn.networks.slices import ParameterSlice
 
 #: When to compare the fast path with autograd.
 _Check: TypeAlias = Literal["always", "never", "if needed"]

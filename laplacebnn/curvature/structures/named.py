@@ -168,7 +168,7 @@ class NamedPrecision(PosteriorPrecision):
     def sample(self, count: int) -> Tensor:
         return self._to_weights(normal(self.upper, count, len(self.upper)) @ self.root.T)
 
-    def sample_weights(self, count: int) -> Tensor:
+    def sample_weights(self, model: Model, count: int) -> Tensor:
         """Draw weights [count, P] that respect every bound, as the linear steps of `sample` need not."""
         gaussian = self.named_gaussian
         named_noise = gaussian.noise(count)
@@ -178,7 +178,7 @@ class NamedPrecision(PosteriorPrecision):
         weights[:, self._named.indices] = self._coordinates.constrain(gaussian.points(named_noise))[0]
         return weights
 
-    def log_prob(self, weights: Tensor) -> Tensor:
+    def log_prob(self, model: Model, matvec: Callable[[Tensor], Tensor], weights: Tensor) -> Tensor:
         """Return the log density [S] at weights [S, P] of the distribution that `sample_weights` draws from."""
         points, inside = self._coordinates.unconstrain(weights[:, self._named.indices])
         offsets = torch.cat([(weights - self._model.weights)[:, self._named.others], points - self._expansion.point], 1)
