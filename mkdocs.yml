@@ -29,7 +29,7 @@ nav:
   - Examples: examples.md
   - Estimators: estimators.md
   - The evidence framework: evidence.md
-  - Weights, error bars and limits: measurements.md
+  - Measurements: measurements.md
   - Curves and physical models: curves.md
   - The next measurement: selection.md
   - Trained networks: trained-networks.md
