@@ -1,9 +1,10 @@
 """Calibration and the detection of foreign images, for a LeNet trained on 3,000 MNIST digits.
 
-`python -m benchmarks.digits 0 2 kron ekfac` runs only those seeds and methods.
+`python -m benchmarks.digits 0 2 kron ekfac` runs those seeds and methods. By default only the first seed runs.
 """
 
 import copy
+import sys
 import warnings
 from functools import partial
 
@@ -92,10 +93,12 @@ def made_ready(method, case):
 
 def main():
     methods = {"plain": plain, "temperature": temperature, "laplace-torch": peer}
-    methods |= {name: partial(ours, structure=name) for name in ("kron", "ekfac", "diag", "matrix_free")}
+    methods |= {name: partial(ours, structure=name) for name in ("kron", "ekfac", "diag")}
     methods["Nystrom"] = partial(ours, structure=lb.Nystrom())
     methods["MostUncertain"] = partial(ours, structure="full", subset=lb.MostUncertain(1000))
     seeds, names = chosen(range(SEEDS), methods)
+    if not any(word.isdigit() for word in sys.argv[1:]):
+        seeds = seeds[:1]
     warnings.filterwarnings("ignore", module="laplace|asdl|torch")
     cases = []
     tests = []

@@ -1,6 +1,7 @@
 """Every inference method on its defaults, side by side, at the alpha and beta that the evidence chose.
 
-`python -m benchmarks.methods Ripley yacht` runs only those sets.
+`python -m benchmarks.methods Ripley yacht` runs only those sets, and `... yacht SVGD HMC` only those methods. Laplace
+always runs, since the others take its alpha and beta. The distances need HMC.
 """
 
 import warnings
@@ -11,6 +12,8 @@ import laplacebnn as lb
 from benchmarks.datasets import csv_table, standardised, uci
 from benchmarks.measuring import chosen, time_in_turn
 
+SETS = ("Ripley", "yacht", "boston", "energy")
+METHODS = ("mean_field", "planar", "SVGD", "HMC")
 #: The options that cut each kind of method short, for a warm-up.
 BRIEF = {
     lb.Laplace: {"tune": lb.Evidence(max_rounds=1)},
@@ -41,17 +44,17 @@ def fitted(model, data, method, brief):
         return lb.fit(model, data, method, seed=0, progress=False), caught
 
 
-def side_by_side(title, model, data, test):
+def side_by_side(title, model, data, test, names):
     print(f"\n### {title}\n", flush=True)
     post, _ = fitted(model, data, lb.Laplace(), brief=False)
     methods = {
-        "mean field": lb.VI("mean_field"),
-        "planar flow": lb.VI("planar", base=post),
+        "mean_field": lb.VI("mean_field"),
+        "planar": lb.VI("planar", base=post),
         "SVGD": lb.SVGD(),
         "HMC": lb.HMC(),
     }
     sides = {"Laplace": partial(fitted, model, data, lb.Laplace())}
-    sides |= {name: partial(fitted, post.model, data, method) for name, method in methods.items()}
+    sides |= {name: partial(fitted, post.model, data, methods[name]) for name in names}
     posteriors = {}
     for name, [timing] in time_in_turn(sides, [False], repeats=1, warm_up=True).items():
         posterior, caught = timing.result
@@ -60,11 +63,14 @@ def side_by_side(title, model, data, test):
         # A warning is part of the result, so it is printed with the table.
         for warning in caught:
             print(f"{name}: {warning.message}", flush=True)
-    print(lb.compare(posteriors, test, reference="HMC", progress=False))
-    print(f"Laplace's own ELBO {post.elbo():.1f}; {posteriors['HMC'].health}", flush=True)
+    reference = "HMC" if "HMC" in names else None
+    print(lb.compare(posteriors, test, reference=reference, progress=False))
+    print(f"Laplace's own ELBO: {post.elbo():.1f}", flush=True)
+    if reference:
+        print(posteriors[reference].health, flush=True)
 
 
 if __name__ == "__main__":
-    [names] = chosen(("Ripley", "yacht", "boston", "energy"))
-    for name in names:
-        side_by_side(name, *(ripley() if name == "Ripley" else regression(name)))
+    sets, names = chosen(SETS, METHODS)
+    for name in sets:
+        side_by_side(name, *(ripley() if name == "Ripley" else regression(name)), names)

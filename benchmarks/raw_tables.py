@@ -26,6 +26,7 @@ TABLES = {
     "diamonds": ("diamonds.csv.gz", "price"),
 }
 SPLITS = 5
+LONG_SPLITS = {"bike": 2, "diamonds": 2}
 PEER = {"thread_count": 1, "verbose": False, "allow_writing_files": False, "early_stopping_rounds": 50}
 
 
@@ -89,12 +90,12 @@ def memory():
     return with_peak_memory(ours, split("diamonds", 0))[1]
 
 
-def main(names=None, splits=SPLITS):
+def main(names=None, splits=None):
     warnings.simplefilter("ignore", lb.FitWarning)
     print_header("table", "splits", "log-likelihood", "CatBoost", "lead", "seconds", "CatBoost's", "ratio", "coverage")
     rows = []
     for name in names.split(",") if names else TABLES:
-        cases = [split(name, seed) for seed in range(int(splits))]
+        cases = [split(name, seed) for seed in range(int(splits or LONG_SPLITS.get(name, SPLITS)))]
         timings = time_in_turn({"ours": ours, "peer": catboost}, cases, repeats=1, warm_up=split(name, 0, 90))
         scores, own_rows = zip(*(timing.result for timing in timings["ours"]))
         peer = pd.DataFrame([timing.result for timing in timings["peer"]])
