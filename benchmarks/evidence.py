@@ -1,11 +1,11 @@
 """A default fit and prediction, against laplace-torch's `marglik_training`.
 
-`python -m benchmarks.evidence speed yacht` runs a part. The tables are `speed` and `quality`.
+`python -m benchmarks.evidence speed yacht` runs a part. The tables are `speed`, `long` and `quality`.
 """
 
 import logging
 import warnings
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +19,14 @@ from benchmarks.batches import Batches
 from benchmarks.datasets import standardised, uci
 from benchmarks.measuring import chosen, mean_seconds, print_header, print_row, time_in_turn
 
-SETS = ("yacht", "energy", "concrete")
+#: Yacht and energy helped to set the defaults of `fit`, and the others did not.
+SETS = ("yacht", "energy", "concrete", "boston")
 TIMED_SPLITS = 3
 SCORED_SPLITS = 10
 HIDDEN = 50
-PEER_EPOCHS = 1000
+#: The default of `marglik_training`, and a longer run that shows what more time buys it.
+PEER_EPOCHS = 300
+LONG_EPOCHS = 1000
 
 
 class Case(NamedTuple):
@@ -51,25 +54,28 @@ def ours(case):
     return posterior.predictive(x_test).log_prob(y_test).mean().item() - log_scale
 
 
-def peer(case):
+def tuned_options(epochs, batches):
+    """Return options that suit these tables better than the peer's defaults do."""
+    return {
+        "hessian_structure": "full",
+        "optimizer_kwargs": {"lr": 0.01, "fused": True},
+        "scheduler_cls": torch.optim.lr_scheduler.CosineAnnealingLR,
+        "scheduler_kwargs": {"T_max": epochs * batches},
+        "marglik_frequency": min(epochs, 50),
+        "n_hypersteps": 50,
+    }
+
+
+def peer(case, tuned):
     """Return the test log-likelihood, in the original units, from the same first weights in the same float64."""
     *arrays, log_scale = table(case.name, case.split)
     x, y, x_test, y_test = map(torch.from_numpy, arrays)
     net = lb.mlp(x.shape[1], (case.hidden,), 1, seed=case.split)
     torch.manual_seed(case.split)
     loader = Batches(x, y[:, None], 128, shuffle=True)
+    options = tuned_options(case.peer_epochs, len(loader)) if tuned else {}
     posterior, *_ = marglik_training(
-        net,
-        loader,
-        likelihood="regression",
-        hessian_structure="full",
-        backend=AsdlGGN,
-        n_epochs=case.peer_epochs,
-        optimizer_kwargs={"lr": 0.01, "fused": True},
-        scheduler_cls=torch.optim.lr_scheduler.CosineAnnealingLR,
-        scheduler_kwargs={"T_max": case.peer_epochs * len(loader)},
-        marglik_frequency=min(case.peer_epochs, 50),
-        n_hypersteps=50,
+        net, loader, likelihood="regression", backend=AsdlGGN, n_epochs=case.peer_epochs, **options
     )
     mean, variance = posterior(x_test)
     spread = (variance[:, 0] + posterior.sigma_noise**2).sqrt()
@@ -77,14 +83,22 @@ def peer(case):
 
 
 def print_speed(names):
-    print_header("set", "seconds", "laplace-torch", "ratio", "test log-likelihood", "laplace-torch")
+    sides = {"ours": ours, "laplace-torch": partial(peer, tuned=False), "tuned": partial(peer, tuned=True)}
+    print_header("set", *(f"{side}: {column}" for side in sides for column in ("seconds", "log-likelihood")))
     for name in names:
         cases = [load(name, split) for split in range(TIMED_SPLITS)]
         small = cases[0]._replace(hidden=2, peer_epochs=1)
-        timings = time_in_turn({"ours": ours, "peer": peer}, cases, repeats=1, warm_up=small)
-        seconds, their_seconds = map(mean_seconds, timings.values())
-        scores = (f"{np.mean([timing.result for timing in side]):.2f}" for side in timings.values())
-        print_row(name, f"{seconds:.2f}", f"{their_seconds:.1f}", f"{their_seconds / seconds:.1f}x", *scores)
+        cells = []
+        for timings in time_in_turn(sides, cases, repeats=1, warm_up=small).values():
+            cells += [f"{mean_seconds(timings):.1f}", f"{np.mean([timing.result for timing in timings]):.2f}"]
+        print_row(name, *cells)
+
+
+def print_long(names):
+    print_header("set", f"log-likelihood of the tuned peer after {LONG_EPOCHS:,} epochs")
+    for name in names:
+        cases = [load(name, split)._replace(peer_epochs=LONG_EPOCHS) for split in range(TIMED_SPLITS)]
+        print_row(name, f"{np.mean([peer(case, tuned=True) for case in cases]):.2f}")
 
 
 def print_quality(names):
@@ -95,7 +109,7 @@ def print_quality(names):
 
 
 def main():
-    tables = {"speed": print_speed, "quality": print_quality}
+    tables = {"speed": print_speed, "long": print_long, "quality": print_quality}
     table_names, set_names = chosen(tables, SETS)
     torch.set_default_dtype(torch.float64)
     logging.disable(logging.WARNING)

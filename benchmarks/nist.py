@@ -1,12 +1,11 @@
 """NIST's nonlinear regression problems, from both starts: how many digits are right, and the time beside lmfit's."""
 
+import gc
 import json
 import math
-import os
 import statistics
 import warnings
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,10 +13,15 @@ from scipy import optimize
 
 import laplacebnn as lb
 from benchmarks import measuring
+from benchmarks.datasets import data_folder
+
+#: The peers' options for stopping only where rounding leaves nothing to gain.
+TIGHT = {"ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15}
+MOST_EVALUATIONS = 10_000
 
 
 def problems():
-    return json.loads((Path(os.environ["LAPLACEBNN_DATA"]) / "nist.json").read_text())
+    return json.loads((data_folder() / "nist.json").read_text())
 
 
 def as_function(problem, library):
@@ -48,23 +52,23 @@ def all_digits(problem, estimates, stds, noise):
     )
 
 
-def by_curve_fit(problem, function, start):
+def by_curve_fit(problem, function, start, **options):
     x, y = np.array(problem["x"]), np.array(problem["y"])
-    estimates, covariance = optimize.curve_fit(function, x, y, list(start.values()))
+    estimates, covariance = optimize.curve_fit(function, x, y, list(start.values()), **options)
     noise = np.sqrt(np.sum((function(x, *estimates) - y) ** 2) / (len(y) - len(start)))
     return dict(zip(start, estimates)), dict(zip(start, np.sqrt(covariance.diagonal()))), noise
 
 
-def by_lmfit(problem, function, start):
+def by_lmfit(problem, function, start, **options):
     import lmfit
 
-    result = lmfit.Model(function).fit(np.array(problem["y"]), x=np.array(problem["x"]), **start)
+    result = lmfit.Model(function).fit(np.array(problem["y"]), x=np.array(problem["x"]), **start, **options)
     stds = {name: parameter.stderr or math.nan for name, parameter in result.params.items()}
     return result.best_values, stds, result.redchi**0.5
 
 
 def certified():
-    """Each solver on its defaults. A pass is 6 digits in the estimates, and 4 in the rest (Lanczos1's 2)."""
+    """A pass is 6 digits in the estimates, and 4 in the rest (Lanczos1's 2)."""
     cases = [
         (name, problem, {library: as_function(problem, library) for library in (np, torch)}, start)
         for name, problem in problems().items()
@@ -83,13 +87,20 @@ def certified():
         estimates, *spreads = all_digits(problem, *timing.result) if timing.result else (0, 0)
         return estimates >= 6 and min(spreads) >= (2 if name == "Lanczos1" else 4)
 
+    central = TIGHT | {"method": "trf", "jac": "3-point", "max_nfev": MOST_EVALUATIONS}
+    # lmfit's own step for finite differences is too coarse for six digits.
+    tight_lmfit = {"max_nfev": MOST_EVALUATIONS, "fit_kws": TIGHT | {"epsfcn": None}}
     sides = {
         "`curve_fit`": partial(side, by_curve_fit, np),
+        "`curve_fit`, tight": partial(side, partial(by_curve_fit, maxfev=MOST_EVALUATIONS, **TIGHT), np),
+        "`curve_fit`, tight, central differences": partial(side, partial(by_curve_fit, **central), np),
         "lmfit": partial(side, by_lmfit, np),
+        "lmfit, tight": partial(side, partial(by_lmfit, **tight_lmfit), np),
         "laplacebnn, torch": partial(side, partial(fit, numpy=False), torch),
         "laplacebnn, numpy": partial(side, partial(fit, numpy=True), np),
     }
-    timings = measuring.time_in_turn(sides, cases, repeats=2, warm_up=cases[-3])
+    gc.freeze()  # or the collection before each of these many short runs would take minutes in all
+    timings = measuring.time_in_turn(sides, cases, repeats=3, warm_up=cases[-3])
     medians = {name: statistics.median(timing.seconds for timing in own) for name, own in timings.items()}
     measuring.print_header("solver", f"passes of {len(cases)}", "median ms", "times lmfit's")
     for name, own in timings.items():

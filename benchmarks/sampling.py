@@ -1,6 +1,11 @@
-"""HMC's smallest bulk effective sample size for each second, with the warm-up, and what `check` adds to a fit."""
+"""HMC's smallest bulk effective sample size for each second, with the warm-up, and what `check` adds to a fit.
+
+`python -m benchmarks.sampling densities arK` runs a part, and so does `python -m benchmarks.sampling networks boston`.
+The tables are `densities`, `networks` and `checks`.
+"""
 
 import json
+import os
 import time
 import warnings
 from functools import partial
@@ -16,6 +21,13 @@ from laplacebnn.mcmc.diagnostics import effective_size
 from tests.densities import posteriordb
 
 POSTERIORS = ("eight_schools_noncentered", "kidiq_momiq", "arK")
+NETWORK_SETS = ("boston", "energy", "yacht")
+#: The draws of each of a peer's chains, after a warm-up of half as many.
+PEER_DRAWS = 1000
+#: Enough for an effective sample size of the order of ours, so that its compilation is spread over similar work.
+NUMPYRO_CHAINS = 16
+#: XLA then compiles each of NUTS's loops to one kernel, which makes NumPyro three to five times faster here.
+XLA_FLAGS = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1000000"
 
 
 def peer_model(name, library, distributions, array):
@@ -47,58 +59,74 @@ def peer_model(name, library, distributions, array):
 
 
 def by_pyro(case):
+    """Yield the draws [chains, n, P] of a run that compiles the model, and then of one that reuses it."""
     import pyro
+    from pyro.infer.mcmc.util import initialize_model
 
     name, length = case
     model = peer_model(name, pyro, pyro.distributions, partial(torch.tensor, dtype=torch.float64))
     pyro.set_rng_seed(0)
-    kernel = pyro.infer.NUTS(model, jit_compile=True, ignore_jit_warnings=True, full_mass=True)
-    run = pyro.infer.MCMC(kernel, length, length // 2, disable_progbar=True)
-    run.run()
-    return torch.cat([draws.reshape(1, length, -1) for draws in run.get_samples().values()], 2)
+    start, potential, transforms, _ = initialize_model(model, jit_compile=True, skip_jit_warnings=True)
+    for _ in range(2):
+        pyro.set_rng_seed(0)
+        kernel = pyro.infer.NUTS(potential_fn=potential, full_mass=True)
+        run = pyro.infer.MCMC(
+            kernel, length, length // 2, initial_params=start, transforms=transforms, disable_progbar=True
+        )
+        run.run()
+        yield torch.cat([draws.reshape(1, length, -1) for draws in run.get_samples().values()], 2)
 
 
 def by_numpyro(case):
+    """Yield what `by_pyro` does. A whole chain is jitted, and the chains run in turn: on one core, vmap is slower."""
     import jax
     import numpyro
     from numpyro import distributions, infer
 
     name, length = case
     numpyro.enable_x64()
-    jax.clear_caches()  # its compilation is part of the time, and its imports are not
-    kernel = infer.NUTS(peer_model(name, numpyro, distributions, jax.numpy.asarray), dense_mass=True)
-    run = infer.MCMC(
-        kernel, num_warmup=length, num_samples=length, num_chains=4, chain_method="vectorized", progress_bar=False
-    )
-    run.run(jax.random.key(0))
-    return torch.cat(
-        [torch.tensor(np.asarray(draws)).reshape(4, length, -1) for draws in run.get_samples(True).values()], 2
-    )
+    jax.clear_caches()
+    model = peer_model(name, numpyro, distributions, jax.numpy.asarray)
+
+    @jax.jit
+    def chain(key):
+        kernel = infer.NUTS(model, dense_mass=True)
+        run = infer.MCMC(kernel, num_warmup=length // 2, num_samples=length, progress_bar=False)
+        run.run(key)
+        return jax.numpy.concatenate([draws.reshape(length, -1) for draws in run.get_samples().values()], 1)
+
+    for _ in range(2):
+        yield torch.from_numpy(np.stack([chain(jax.random.key(seed)) for seed in range(NUMPYRO_CHAINS)]))
 
 
 def by_ours(case):
+    """Yield the draws twice, like the peers, though there is nothing to compile."""
     name, length = case
-    method = lb.HMC() if length > 100 else lb.HMC(warmup=length, samples=length)
-    return lb.fit(posteriordb(data_folder(), name)[0], method=method, progress=False).draws
+    method = lb.HMC() if length == PEER_DRAWS else lb.HMC(warmup=length, samples=length)
+    density = posteriordb(data_folder(), name)[0]
+    for _ in range(2):
+        yield lb.fit(density, method=method, seed=0, progress=False).draws
 
 
-def densities():
-    """Ours on its defaults. The peers have a dense mass matrix and are compiled, and NumPyro has four chains."""
-    sides = {"ours": by_ours, "Pyro": by_pyro, "NumPyro": by_numpyro}
-    timings = measuring.time_in_turn(
-        sides, [(name, 1000) for name in POSTERIORS], repeats=1, warm_up=(POSTERIORS[0], 20)
-    )
-    measuring.print_header("posterior", "our seconds", *sides, "times Pyro's", "times NumPyro's")
-    for name, *row in zip(POSTERIORS, *timings.values()):
-        rates = [float(effective_size(timing.result).min()) / timing.seconds for timing in row]
-        ratios = (f"{rates[0] / rate:.1f}" for rate in rates[1:])
-        measuring.print_row(name, f"{row[0].seconds:.1f}", *(f"{rate:,.0f}" for rate in rates), *ratios)
+def densities(names):
+    """Ours on its defaults, beside the peers' NUTS with a dense mass matrix."""
+    sides = {"laplacebnn": by_ours, "NumPyro": by_numpyro, "Pyro": by_pyro}
+    cases = [(name, PEER_DRAWS) for name in names]
+    timings = measuring.time_in_turn(sides, cases, repeats=1, warm_up=(names[0], 20))
+    measuring.print_header("posterior", "sampler", "ESS", "first run, s", "compiled, s", "ESS a second", "compiled")
+    for index, name in enumerate(names):
+        for side in sides:
+            draws, stages = timings[side][index]
+            least = float(effective_size(draws).min())
+            seconds = (f"{stage:.2f}" for stage in stages)
+            rates = (f"{least / stage:,.0f}" for stage in stages)
+            measuring.print_row(name, side, f"{least:,.0f}", *seconds, *rates)
 
 
-def networks():
+def networks(names):
     """50 tanh units at the evidence's alpha and beta. The outputs are those of 32 training rows."""
     measuring.print_header("set", "seconds", "converged", "smallest ESS", "for each second")
-    for name in ("boston", "energy", "yacht"):
+    for name in names:
         model, (x, y), _ = regression(name)
         model = lb.fit(model, (x, y), progress=False).model
         started = time.process_time()
@@ -110,10 +138,10 @@ def networks():
         measuring.print_row(name, f"{seconds:.0f}", posterior.converged, f"{least:.0f}", f"{least / seconds:.3f}")
 
 
-def checks():
+def checks(names):
     """A fit of a density ends in `check`, so this is that check's time over the rest of the fit's."""
     measuring.print_header("posterior", "mean field", "full rank")
-    for name in POSTERIORS:
+    for name in names:
         density = posteriordb(data_folder(), name)[0]
         cells = []
         for family in ("mean_field", "full_rank"):
@@ -130,6 +158,21 @@ def checks():
         measuring.print_row(name, *cells)
 
 
-if __name__ == "__main__":
+def main():
+    tables, posteriors, sets = measuring.chosen(("densities", "networks", "checks"), POSTERIORS, NETWORK_SETS)
+    runs = {
+        "densities": partial(densities, posteriors),
+        "networks": partial(networks, sets),
+        "checks": partial(checks, posteriors),
+    }
+    # XLA ignores OMP_NUM_THREADS, and starts a thread for each core that the process may use.
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    os.environ["XLA_FLAGS"] = XLA_FLAGS
     warnings.simplefilter("ignore")
-    measuring.print_chosen_tables({"densities": densities, "networks": networks, "checks": checks})
+    for table in tables:
+        runs[table]()
+        print()
+
+
+if __name__ == "__main__":
+    main()
