@@ -14,11 +14,27 @@ ROOT = Path(__file__).parent.parent
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 
 
+def code_blocks(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {"__name__": "__main__"})
+    exec("\n".join(code_blocks(page)), {"__name__": "__main__"})
     assert not re.search(r"\bnan\b", capsys.readouterr().out)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_readme_has_one_example_that_needs_no_extra_and_repeats(capsys):
+    [example] = code_blocks(ROOT / "README.md")
+    assert set(re.findall(r"(?m)^(?:import|from) (\w+)", example)) == {"torch", "laplacebnn"}
+    printed = []
+    for _ in range(2):
+        exec(example, {})
+        printed.append(capsys.readouterr().out)
+    assert "log evidence" in printed[0]
+    assert printed[0] == printed[1]
 
 
 def test_the_demo_reports_and_draws(tmp_path, monkeypatch, capsys):
