@@ -107,7 +107,7 @@ EXPERIMENTS = {
     "linear ARD": Experiment(run.fitting(hidden=(), groups="ard"), WITH_NOISE, ("fading groups",)),
     "tune, ARD": Experiment(run.tuning(groups="ard"), WITH_NOISE, ("secant step",)),
     "tune, diag": Experiment(run.tuning(structure="diag"), FIVE, ("EM form of beta",), rows=30),
-    "validation": Experiment(run.validating, FIVE, ("validation ties",)),
+    "validation": Experiment(run.validating, FIVE, ("validation ties",), pairs=60),
     "leave-one-out": Experiment(
         run.leaving_one_out, ("iris species", "cultivars", "cancer"), ("temperature from 1 to 3",), rows=60, pairs=30
     ),
@@ -129,11 +129,12 @@ EXPERIMENTS = {
     "committee": Experiment(
         run.estimating(hidden="auto"),
         ("mcycle", "diabetes"),
-        ("deep members", "narrowing", "varying noise"),
+        ("deep members", "varying noise"),
         300,
         8,
         40,
     ),
+    "narrowing": Experiment(run.estimating(hidden="auto"), NARROW, ("narrowing",), 200, 25, 60),
     "calibration": Experiment(
         run.calibrating, ("airfoil", "kin8nm", "concrete", "power", "boston"), ("widening",), 300
     ),
