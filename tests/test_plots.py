@@ -289,5 +289,5 @@ def test_wrong_input_names_its_cause_and_leaves_no_figure(line, logistic, classi
 def test_a_missing_matplotlib_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     monkeypatch.delitem(sys.modules, "laplacebnn.plots")
-    with pytest.raises(ImportError, match=r'pip install "laplacebnn\[plots\]"'):
+    with pytest.raises(ImportError, match="pip install matplotlib"):
         importlib.import_module("laplacebnn.plots")

@@ -189,7 +189,8 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
             slopes = effects.sqrt() * normal(x, count, *effects.shape)
             return scale.function_values(outputs + newness @ slopes, noise)
 
-        with seeded(check_random_state(random_state).randint(2**31 - 1), CPU):
+        random = check_random_state(random_state)
+        with seeded(random.randint(2**31 - 1), CPU):
             return self._like_y(self._mixture.draws(n_samples, draw).permute(1, 2, 0))
 
 
@@ -197,12 +198,14 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
 class BayesianMLPClassifier(ClassifierMixin, Committee):
     """A committee of networks with moderated class probabilities, for a table as it is.
 
-    The parameters and attributes are as in `BayesianMLPRegressor`, with `classes_`, and a temperature as the
+    The attributes are as in `BayesianMLPRegressor`, with `classes_`, and a temperature as the
     calibration. There are up to two evidence networks, or where the full structure is too costly one without ARD.
     y is one column of labels, or several columns of 0 and 1.
 
     Parameters
     ----------
+    hidden, activation, n_members, structure, calibrate, n_jobs, verbose, random_state
+        As in `BayesianMLPRegressor`.
     class_weight : "balanced", or dict of labels to weights, optional
         It multiplies `sample_weight`. The probabilities then refer to the weighted frequencies of the classes.
 
