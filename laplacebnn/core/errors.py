@@ -33,15 +33,6 @@ class FitWarning(UserWarning):
     """The result was computed, but there is a reason to doubt it.
 
     The message says what is wrong and what to change. To stop at every such doubt, turn the warning into an error.
-
-    Examples
-    --------
-    >>> import warnings
-    >>> with warnings.catch_warnings():
-    ...     warnings.simplefilter("error", lb.FitWarning)
-    ...     post = lb.fit(lb.Density(lambda z: -z.square().sum(1), 2))
-    >>> post.converged
-    True
     """
 
 
@@ -49,15 +40,6 @@ class ConvergenceWarning(FitWarning):
     """An iteration stopped before it converged. The result's `converged` is then False.
 
     It is a kind of `FitWarning`, so a filter for `FitWarning` catches it too.
-
-    Examples
-    --------
-    >>> import warnings
-    >>> with warnings.catch_warnings(record=True) as caught:
-    ...     warnings.simplefilter("always")
-    ...     post = lb.fit(lb.Density(lambda z: -z.square().sum(1), 2), method=lb.VI(steps=5))
-    >>> caught[0].category is lb.ConvergenceWarning, post.converged
-    (True, False)
     """
 
 

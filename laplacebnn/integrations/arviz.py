@@ -50,7 +50,7 @@ def to_arviz(posterior: Any, data: Any = None) -> Any:
     try:
         import arviz
     except ImportError as error:
-        raise ImportError('to_arviz needs ArviZ. Install it with: pip install arviz') from error
+        raise ImportError("to_arviz needs ArviZ. Install it with: pip install arviz") from error
     if not isinstance(posterior, Posterior):
         raise TypeError(f"to_arviz needs a result of lb.fit, not a {type(posterior).__name__}.")
     model = posterior.model

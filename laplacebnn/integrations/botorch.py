@@ -23,7 +23,7 @@ try:
     from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
     from linear_operator import to_linear_operator
 except ImportError as error:
-    raise ImportError('Surrogate needs BoTorch. Install it with: pip install botorch') from error
+    raise ImportError("Surrogate needs BoTorch. Install it with: pip install botorch") from error
 
 
 class _Part(NamedTuple):

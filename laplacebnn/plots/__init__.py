@@ -3,7 +3,7 @@
 try:
     import matplotlib  # noqa: F401
 except ImportError as error:
-    raise ImportError('The plots need matplotlib. Install it with: pip install matplotlib') from error
+    raise ImportError("The plots need matplotlib. Install it with: pip install matplotlib") from error
 
 from laplacebnn.plots.curves import corner, residuals
 from laplacebnn.plots.evidence import evidence_history, relevance, spectrum

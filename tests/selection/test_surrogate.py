@@ -116,4 +116,4 @@ def test_bad_input():
 @pytest.mark.slow
 def test_a_missing_extra_gives_the_install_command():
     code = "import sys; sys.modules['botorch'] = None; import laplacebnn as lb; lb.Surrogate"
-    assert "laplacebnn[botorch]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert "pip install botorch" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr

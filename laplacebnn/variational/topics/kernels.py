@@ -15,7 +15,7 @@ from numpy import float32, ndarray
 try:
     import numba
 except ImportError as error:
-    raise ImportError('LDA needs numba. Install it with: pip install numba') from error
+    raise ImportError("LDA needs numba. Install it with: pip install numba") from error
 
 
 def compiled(function: Callable[..., Any]) -> Any:
