@@ -200,7 +200,10 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
         rows.keeps_batches = _rows_interact(others)
         _check_one_task(tasks | _tasks(others, rows))
         for name, posterior in others.items():
-            check_columns(posterior if name in estimators else posterior.model, rows.columns)
+            fitted_on = (
+                list(getattr(posterior, "feature_names_in_", ())) if name in estimators else posterior.model.columns
+            )
+            check_columns(fitted_on, rows.columns)
         predictions = _predict_all(others, rows, progress)
     _check_one_task(tasks)
     predictions |= {name: _batch_predictions(predictive, as_targets(data[1])) for name, predictive in whole.items()}

@@ -48,7 +48,7 @@ def save(result: Any, path: str | os.PathLike) -> None:
     Parameters
     ----------
     result : posterior, fitted estimator, fitted VAE or LDA
-        The training rows are not saved.
+        A Laplace posterior or an estimator can hold up to 64 KiB of training rows, and in the dual form all the inputs.
     path : str or path
         Its folder must exist. A link is followed. A folder, a pipe or a device is refused.
 

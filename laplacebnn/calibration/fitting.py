@@ -11,7 +11,7 @@ from laplacebnn.core.memory import batch_rows
 from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.classification import ClassMixture
-from laplacebnn.likelihoods.gaussian import GaussianMixture
+from laplacebnn.likelihoods.gaussian import Gaussian, GaussianMixture
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.likelihoods.general.quadrature import student_log_prob
@@ -58,7 +58,7 @@ def minimize_on_log_scale(function: Callable[[float], float], low: float, high: 
 
 def can_calibrate(likelihood: Likelihood) -> bool:
     """Return whether a `Calibration` changes this likelihood's predictive distribution."""
-    return issubclass(likelihood.mixture or OutputMixture, ClassMixture | GaussianMixture)
+    return likelihood.is_classification or (isinstance(likelihood, Gaussian) and likelihood.is_gaussian)
 
 
 def calibrate(batches: Sequence[HeldOut], temperatures: tuple[float, float]) -> tuple[Calibration, float]:

@@ -4,7 +4,7 @@ Forward mode is silently wrong on padded embeddings, and `torch.func.hessian` on
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeAlias
 
@@ -40,14 +40,6 @@ def _hessian_product(problem: Problem, model: Model, weights: Tensor, batch: Bat
     return lambda vector: gradient_of(gradient, weights, vector)
 
 
-def _gauss_newton_product(problem: Problem, model: Model, curvature_type: CurvatureType, batch: Batch) -> Matvec:
-    """Return v -> beta J'BB'J v for a batch."""
-    found = problem.linearise(model.likelihood, model.weights, batch, plain_kernels=True)
-    hessian_sqrt = curvature_type.hessian_sqrt(terms_of(model.likelihood, batch.y), found.output)
-    scale = curvature_type.scale(model).to(found.output).expand(found.output.shape[1:]).flatten()
-    return lambda vector: found.vjp(hessian_sqrt.matvec(found.jvp(vector).flatten(1)) * scale)
-
-
 def _product_by_jacobian(
     jacobians: JacobianProvider, model: Model, curvature_type: CurvatureType, batch: Batch
 ) -> Matvec:
@@ -64,29 +56,38 @@ def curvature_product(
 ) -> Iterator[Matvec]:
     """Yield v -> beta H v over all rows, in float64, for one vector [P] or several [S, P].
 
-    For the exact Hessian, the network keeps the model's weights until the context ends.
+    The network may keep the model's weights until the context ends.
     """
     weights = model.weights.requires_grad_()
 
-    def batch_product(batch: Batch) -> Matvec:
+    @contextmanager
+    def batch_product(batch: Batch) -> Iterator[Matvec]:
         if curvature_type.is_exact:
-            return _hessian_product(problem, model, weights, batch, None)
-        if problem.network_info.custom_backward:
-            return _product_by_jacobian(jacobians, model, curvature_type, batch)
-        return _gauss_newton_product(problem, model, curvature_type, batch)
+            with problem.network.use_weights(weights, plain_kernels=True):
+                yield _hessian_product(problem, model, weights, batch, None)
+        elif problem.network_info.custom_backward:
+            yield _product_by_jacobian(jacobians, model, curvature_type, batch)
+        else:
+            found = problem.linearise(model.likelihood, weights, batch, plain_kernels=True)
+            hessian_sqrt = curvature_type.hessian_sqrt(terms_of(model.likelihood, batch.y), found.output)
+            scale = curvature_type.scale(model).to(found.output).expand(found.output.shape[1:]).flatten()
+            with found.held():
+                yield lambda vector: found.vjp(hessian_sqrt.matvec(found.jvp(vector).flatten(1)) * scale)
 
     def for_each(product: Matvec, vectors: Tensor) -> Tensor:
-        return product(vectors) if vectors.ndim == 1 else torch.stack([product(vector) for vector in vectors])
+        vectors = vectors.to(weights.dtype)
+        return (product(vectors) if vectors.ndim == 1 else torch.stack([product(row) for row in vectors])).double()
 
-    def product_by_batches(vectors: Tensor) -> Tensor:
-        return problem.sum(lambda batch: [for_each(batch_product(batch), vectors)], copies=3)[0]
+    def term(vectors: Tensor, batch: Batch) -> list[Tensor]:
+        with batch_product(batch) as product:
+            return [for_each(product, vectors)]
 
-    with problem.network.use_weights(weights, plain_kernels=True) if curvature_type.is_exact else nullcontext():
-        product: Matvec = product_by_batches
-        table = problem.data.full_batch
-        if table is not None and len(table.y) <= 4 * batch_rows(problem.row_numel, weights.device):
-            product = partial(for_each, batch_product(table))  # one graph serves every vector
-        yield lambda vector: product(vector.to(weights.dtype)).double()
+    table = problem.data.full_batch
+    if table is not None and len(table.y) <= 4 * batch_rows(problem.row_numel, weights.device):
+        with batch_product(table) as product:  # one graph serves every vector
+            yield partial(for_each, product)
+    else:
+        yield lambda vectors: problem.sum(partial(term, vectors), copies=3)[0]
 
 
 def exact_hessian(problem: Problem, model: Model) -> Tensor:
@@ -99,7 +100,9 @@ def _batch_hessian(problem: Problem, model: Model, batch: Batch) -> Tensor:
     eye = torch.eye(len(weights), dtype=weights.dtype, device=weights.device)
     with problem.network.use_weights(weights, plain_kernels=True):
         products = (_hessian_product(problem, model, weights, batch, index) for index in range(len(model.betas)))
-        hessians = torch.stack([_matrix_of(product, eye) for product in products]).double()
+        hessians = weights.new_empty(len(model.betas), *eye.shape, dtype=torch.float64)
+        for hessian, product in zip(hessians, products):
+            hessian.copy_(_matrix_of(product, eye))
     return (hessians + hessians.mT) / 2
 
 
@@ -109,7 +112,7 @@ def _matrix_of(product: Matvec, eye: Tensor) -> Tensor:
     expected = product(direction)
     with suppress(RuntimeError), ignore_vmap_warning():
         matrix = torch.func.vmap(product, chunk_size=HESSIAN_CHUNK)(eye)
-        if agree((direction.double() @ matrix.double()).to(eye), expected, expected.norm()):
+        if agree((direction @ matrix), expected, expected.norm()):
             return matrix
     return torch.stack([product(unit) for unit in eye])
 

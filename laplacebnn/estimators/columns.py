@@ -17,7 +17,6 @@ from laplacebnn.estimators.frames import DATE, Values, as_text, in_utc
 FEW_LEVELS = 12
 RARE = 3
 MOST_LEVELS = 200
-#: Text is an identifier or free text if it has this many levels for each row.
 NUMBER_AS_TEXT = re.compile(r"\s*[-+−<>(]?\s*[$€£¥]?\s*[-+−]?[.,]?\d[\d.,' \u00a0]*([eE][-+]?\d+)?\s*[%$€£¥)]?\s*")  # noqa: RUF001
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T].+)?")
 OTHER_DATE = re.compile(r"\d{1,4}([/-])(\d\d?|[A-Za-z]{3})\1\d{1,4}([ T].+)?|\d\d?\.\d\d?\.\d{4}( .+)?")

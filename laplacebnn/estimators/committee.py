@@ -188,11 +188,6 @@ class Committee(StatefulEstimator, BaseEstimator):
         return StackedPredictive([predictive], [1.0], stops_at_zero) if stops_at_zero else predictive
 
     @property
-    def columns(self) -> tuple[str, ...] | None:
-        """The names of the columns of the training table, if it had any."""
-        return self._columns
-
-    @property
     def has_class_labels(self) -> bool:
         """Whether y was one column of labels, for which `predictive` gives indices into `classes_`."""
         return hasattr(self, "classes_") and self._label_type is None

@@ -243,7 +243,6 @@ def _refuse(faults: Tensor, y: Targets, need: str) -> None:
         raise ValueError(f"{need}, but y holds {y.values[faults][0]:g}. Choose another target.")
 
 
-#: Below this ratio of the largest target to the smallest, the logarithm is too nearly linear to be worth a trial.
 TARGETS = ("auto", "real", "positive", "count")
 SCALES: dict[str, type[Scale]] = {scale.name: scale for scale in (Classes, Labels, Counts, Real, Positive)}
 

@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 from laplacebnn.core.autograd import gradient_at
 from laplacebnn.core.errors import check_positive
 from laplacebnn.data.targets import Targets
+from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.general.fisher import fisher_information, hessian_of_own_log_prob, matrix_sqrt, support_of
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
 from laplacebnn.likelihoods.general.statistics import LossStatistics
@@ -22,7 +23,7 @@ TUNABLE_NAMES: dict[str, None] = {}
 #: The members that a subclass may replace by formulas, which then hold only for its own distribution.
 FORMULAS = (
     *("elementwise", "given", "log_probs", "cdf", "log_tail", "score", "hessian_sqrt"),
-    *("statistics", "error", "residual_warning", "mixture"),
+    *("statistics", "error", "residual_warning", "predictive"),
 )
 
 
@@ -211,9 +212,11 @@ class Likelihood(ABC):
         """
         return None
 
-    @property
-    def mixture(self) -> type[Any] | None:
-        """The subclass of `OutputMixture` that has this likelihood's predictive in closed form. None is quadrature."""
+    def predictive(self, means: Tensor, covariances: Tensor | None, calibration: Calibration) -> Any:
+        """Return the targets' distribution in closed form, as a subclass of `OutputMixture`, or None for quadrature.
+
+        `means` [M, n, ...] and `covariances` [M, n, G, g, g] are Gaussians over the outputs, as that class describes.
+        """
         return None
 
     # The parameters that the evidence chooses

@@ -11,6 +11,7 @@ from torch.nn import functional
 from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.likelihoods.base import match_axes
 from laplacebnn.likelihoods.classification import ClassLikelihood, ClassMixture, format_labels
+from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 
@@ -59,9 +60,8 @@ class Bernoulli(ClassLikelihood):
     def class_table(self, probs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         return torch.stack([1 - probs.flatten(), probs.flatten()], 1), labels.flatten().long()
 
-    @property
-    def mixture(self) -> type[OutputMixture]:
-        return BernoulliMixture
+    def predictive(self, means: Tensor, covariances: Tensor | None, calibration: Calibration) -> OutputMixture:
+        return BernoulliMixture(self, means, covariances, calibration)
 
 
 class BernoulliMixture(ClassMixture):

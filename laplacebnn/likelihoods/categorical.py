@@ -10,6 +10,7 @@ from torch.distributions import Distribution
 from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.classification import ClassLikelihood, ClassMixture, format_labels
+from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 
@@ -113,9 +114,8 @@ class Categorical(ClassLikelihood):
         counted = self.counted(labels)
         return probs[counted], labels[counted]
 
-    @property
-    def mixture(self) -> type[OutputMixture]:
-        return CategoricalMixture
+    def predictive(self, means: Tensor, covariances: Tensor | None, calibration: Calibration) -> OutputMixture:
+        return CategoricalMixture(self, means, covariances, calibration)
 
 
 def _labels_of_one_hot(y: Tensor, classes: int) -> Tensor:

@@ -11,6 +11,7 @@ from laplacebnn.core.messages import abridged
 from laplacebnn.core.random import redirected
 from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 
 
@@ -38,9 +39,8 @@ class ClassLikelihood(Likelihood):
         labels = y.values
         return *self.class_table(probs, labels), y.entry_weights[self.counted(labels)].double()
 
-    @property
-    def mixture(self) -> type[OutputMixture]:
-        return ClassMixture
+    def predictive(self, means: Tensor, covariances: Tensor | None, calibration: Calibration) -> OutputMixture:
+        return ClassMixture(self, means, covariances, calibration)
 
 
 class ClassMixture(OutputMixture):

@@ -13,7 +13,7 @@ from torch.distributions import Distribution
 from laplacebnn.core.random import normal_like, redirected
 from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.data.targets import Targets
-from laplacebnn.likelihoods.general.calibration import UNCALIBRATED
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt, IdentitySqrt
 from laplacebnn.likelihoods.general.mixture import DRAWS, OutputMixture
 from laplacebnn.likelihoods.general.quadrature import invert_cdf, student_log_prob
@@ -87,9 +87,8 @@ class Gaussian(NoiseLikelihood):
     def sum_of_squares(self, statistics: LossStatistics) -> Tensor:
         return 2 * statistics.total
 
-    @property
-    def mixture(self) -> type[OutputMixture]:
-        return GaussianMixture
+    def predictive(self, means: Tensor, covariances: Tensor | None, calibration: Calibration) -> OutputMixture:
+        return GaussianMixture(self, means, covariances, calibration)
 
 
 class GaussianMixture(OutputMixture):

@@ -10,6 +10,7 @@ from torch.distributions import Distribution
 from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.likelihoods.general.quadrature import covariance_sqrt, invert_cdf, sobol_normal, student_log_prob
@@ -72,9 +73,8 @@ class HeteroscedasticGaussian(Likelihood):
         log_variance = output.chunk(2, -1)[1]
         return DiagonalSqrt(torch.cat([(-log_variance / 2).exp(), torch.full_like(log_variance, 0.5**0.5)], -1))
 
-    @property
-    def mixture(self) -> type[OutputMixture]:
-        return HeteroscedasticMixture
+    def predictive(self, means: Tensor, covariances: Tensor | None, calibration: Calibration) -> OutputMixture:
+        return HeteroscedasticMixture(self, means, covariances, calibration)
 
 
 class _WithSigma(Likelihood):

@@ -10,6 +10,7 @@ from torch.distributions import Distribution
 from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.gaussian import Gaussian, GaussianMixture
+from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt, IdentitySqrt
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.likelihoods.general.statistics import LossStatistics
@@ -95,9 +96,8 @@ class LogNormal(NoiseLikelihood):
     def sum_of_squares(self, statistics: LossStatistics) -> Tensor:
         return self.of_logs.sum_of_squares(statistics)
 
-    @property
-    def mixture(self) -> type[OutputMixture]:
-        return LogNormalMixture
+    def predictive(self, means: Tensor, covariances: Tensor | None, calibration: Calibration) -> OutputMixture:
+        return LogNormalMixture(self, means, covariances, calibration)
 
 
 class LogNormalMixture(OutputMixture):
@@ -174,9 +174,8 @@ class LogScale(LogNormal):
     def targets(self, y: Tensor, output: Tensor) -> Tensor:
         return NoiseLikelihood.targets(self, y, output)
 
-    @property
-    def mixture(self) -> type[OutputMixture]:
-        return LogScaleMixture
+    def predictive(self, means: Tensor, covariances: Tensor | None, calibration: Calibration) -> OutputMixture:
+        return LogScaleMixture(self, means, covariances, calibration)
 
 
 class LogScaleMixture(LogNormalMixture):

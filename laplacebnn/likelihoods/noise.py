@@ -172,7 +172,7 @@ class NoiseLikelihood(Likelihood):
 
     def best_betas(self, statistics: LossStatistics) -> Tensor:
         """Return N / `sum_of_squares`, the most likely betas [n_betas]. For other noise it is one step of EM."""
-        return (statistics.count / self.sum_of_squares(statistics)).nan_to_num(1.0).clamp(1 / LARGEST, LARGEST)
+        return (statistics.count / self.sum_of_squares(statistics)).nan_to_num(1.0, posinf=LARGEST)
 
 
 def as_noise(likelihood: Likelihood) -> NoiseLikelihood:

@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 from laplacebnn.core.errors import check_positive
 from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.data.targets import Targets
+from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.likelihoods.general.quadrature import (
@@ -100,9 +101,8 @@ class StudentT(NoiseLikelihood):
         squares, weights = _squares_and_weights(statistics)
         return (weights * (self.dof + 1) * squares / (self.dof + self.beta_like(squares) * squares)).sum(0)
 
-    @property
-    def mixture(self) -> type[OutputMixture]:
-        return StudentTMixture
+    def predictive(self, means: Tensor, covariances: Tensor | None, calibration: Calibration) -> OutputMixture:
+        return StudentTMixture(self, means, covariances, calibration)
 
 
 def _squares_and_weights(statistics: LossStatistics) -> Tensor:

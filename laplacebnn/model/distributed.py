@@ -54,6 +54,7 @@ def _model_facts(model: Model) -> dict[str, Any]:
     network = model.function
     module = network.module
     tensors = (*module.named_parameters(), *module.named_buffers())
+    expansion = model.weight_prior.expand(model.weights)
     negated_prior_mean = model.weight_prior.offset(torch.zeros_like(model.weights))
     return {
         "network's layers": [(name, value.shape, value.dtype) for name, value in tensors],
@@ -64,7 +65,7 @@ def _model_facts(model: Model) -> dict[str, Any]:
         "weights": crc32(model.weights, *module.parameters()),
         "likelihood": (type(model.likelihood).__name__, model.likelihood.hyperparameters()),
         "prior": (model.groups, crc32(model.prior_precision, negated_prior_mean)),
-        "named priors": float(model.weight_prior.value_and_grad(model.weights.double())[0]),
+        "named priors": expansion and expansion.error,
     }
 
 

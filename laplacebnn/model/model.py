@@ -212,7 +212,7 @@ class Model(BaseModel):
 
     def hyperparameters(self) -> dict[str, Hyperparameter]:
         """Return what the evidence may choose: "alpha" [G], "beta" [n_betas] and the likelihood's other parameters."""
-        found = {"alpha": Hyperparameter(self.weight_prior.alpha)} if len(self.weight_prior.alpha) else {}
+        found = {"alpha": Hyperparameter(self.alpha)} if len(self.weight_prior.alpha) else {}
         for name, value in self.likelihood.hyperparameters().items():
             found[name] = Hyperparameter(torch.tensor(value, dtype=torch.float64, device=self.device).reshape(-1))
         return found
@@ -223,7 +223,7 @@ class Model(BaseModel):
         Parameters
         ----------
         values : mapping
-            By name, each a `Hyperparameter` or its bare value, in the shape that `hyperparameters` gives.
+            By name, each a value in the shape that `hyperparameters` gives, or a `Hyperparameter` for its `value`.
         """
         values = {name: own.value if isinstance(own, Hyperparameter) else own for name, own in values.items()}
         model = self.replace(alpha=values.get("alpha"), beta=values.get("beta"))
@@ -370,7 +370,7 @@ def _laid_out(network: Network, prior: Prior, start: Tensor | None = None) -> di
         "prior": prior,
         "weight_prior": weight_prior,
         "space": weight_prior,
-        "defaults": network.defaults(all_named=not len(weight_prior.alpha)),
+        "defaults": network.defaults(all_named=not len(weight_prior.alpha), any_flat=bool(flat)),
         "uses_numpy": network.uses_numpy,
         "has_named_parameters": bool(weight_prior.names),
         "why_no_evidence": undefined if flat else None,

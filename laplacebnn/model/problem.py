@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -31,11 +31,11 @@ from laplacebnn.networks.last_layer import example_features, features
 from laplacebnn.networks.passes import Pass
 
 
-def check_columns(model: Any, columns: tuple[str, ...] | None) -> None:
+def check_columns(fitted_on: Sequence[str] | None, columns: tuple[str, ...] | None) -> None:
     """Refuse a data frame whose column names differ from those that the model was fitted on."""
-    if model.columns and columns and columns != model.columns:
+    if fitted_on and columns and columns != tuple(fitted_on):
         raise ValueError(
-            f"x has the columns {list(columns)}, but the model was fitted on {list(model.columns)}. "
+            f"x has the columns {list(columns)}, but the model was fitted on {list(fitted_on)}. "
             "Pass the same columns in the same order."
         )
 
@@ -75,7 +75,7 @@ class Problem:
     def __init__(self, model: Model, source: Any, columns: tuple[str, ...] | None = None) -> None:
         data = Data(source)
         data.columns = data.columns or columns
-        check_columns(model, data.columns)
+        check_columns(model.columns, data.columns)
 
         model = for_inputs(model, data.first.x, data.columns)
         whole = data.keeps_batches = model.function.rows_interact

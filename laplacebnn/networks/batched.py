@@ -6,7 +6,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from laplacebnn.core.checks import differ, fixed_noise, ignore_vmap_warning
+from laplacebnn.core.checks import differ, fixed_noise, ignore_vmap_warning, nearby
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.data.inputs import Inputs, count_rows
 from laplacebnn.networks.fastest import FastestPass
@@ -86,7 +86,8 @@ class BatchedNetwork:
     def _stacked_gradient_works(self) -> bool:
         """Whether one backward pass serves all S vectors. It fails if a checkpointed block reads its weights again."""
         weights, x = self._example
-        weights = self.network.trial_weights(weights)
+        shrunk = torch.stack([weights, 0.9 * weights, 0.8 * weights + 0.01])  # which keeps them in their ranges
+        weights = nearby(weights) if self.network.has_few_weights else shrunk
         output, vjp = self._linearise_each(weights, x)
         cotangents = fixed_noise(output, *output.shape)
         try:

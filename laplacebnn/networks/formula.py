@@ -125,7 +125,7 @@ class FormulaNetwork(Network):
     def uses_numpy(self) -> bool:  # type: ignore[override]
         return self.module.uses_numpy
 
-    def defaults(self, all_named: bool) -> Defaults:
+    def defaults(self, all_named: bool, any_flat: bool) -> Defaults:
         return PARAMETRIC._replace(takes_other_optimizers=False) if all_named else NETWORK
 
     def check_kind_of_inputs(self, x: Inputs) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +20,7 @@ from laplacebnn.core.devices import copy_to_device
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.random import redirected_if_random
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.core.torch_compat import UnfusedWeightNorm, may_use_weight_norm
+from laplacebnn.core.torch_compat import UnfusedWeightNorm, calls_hooks, may_use_weight_norm
 from laplacebnn.data.graphs import Graph
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
@@ -109,6 +110,9 @@ class Network:
         self.size = self.slices[-1].span.stop
         self.class_dim = -1
         self.has_user_classes = has_user_classes(module)
+        #: Whether any of the user's code runs, which may read the weights again in a backward pass, or have its own.
+        is_patched = any("forward" in vars(submodule) for submodule in module.modules())
+        self.runs_user_code = self.has_user_classes or is_patched or calls_hooks(module)
         self._has_recurrence = any(isinstance(submodule, nn.RNNBase) for submodule in module.modules())
         self._has_attention = any(isinstance(submodule, nn.MultiheadAttention) for submodule in module.modules())
         self._has_weight_norm = may_use_weight_norm(module)
@@ -130,10 +134,15 @@ class Network:
         network.size = network.slices[-1].span.stop
         return network
 
-    def defaults(self, all_named: bool) -> Defaults:
-        """Return what a fit is to assume. `all_named` says that every free parameter has a prior of its own."""
-        has_hidden_layer = sum(parameter.value.ndim >= 2 for parameter in self.slices) > 1
-        if all_named and not has_hidden_layer:
+    def defaults(self, all_named: bool, any_flat: bool) -> Defaults:
+        """Return what a fit is to assume, given whether every free parameter has a named prior, and any a flat one.
+
+        Such a module is taken for a few parameters in any units, unless it plainly has a layer of hidden units: one
+        weight matrix has as many outputs as another has inputs. Under a flat prior those would have no posterior.
+        """
+        shapes = [parameter.value.shape for parameter in self.slices if parameter.value.ndim >= 2]
+        has_hidden_layer = any(first[0] == second[1] > 1 for first, second in itertools.permutations(shapes, 2))
+        if all_named and (any_flat or not has_hidden_layer):
             return PARAMETRIC
         return getattr(self.module, "laplacebnn_defaults", NETWORK)
 
@@ -339,7 +348,7 @@ class Network:
             with use_weights(variable):
                 return self.run(x)
 
-        return AutogradPass(output, weights, create_graph, use_weights if self.has_user_classes else nullcontext)
+        return AutogradPass(output, weights, create_graph, use_weights if self.runs_user_code else nullcontext)
 
     def jacobian(
         self, weights: Tensor, x: Inputs, directions: Directions, create_graph: bool = False, rows: Tensor | None = None

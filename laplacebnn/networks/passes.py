@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,10 @@ class Pass(ABC):
     @abstractmethod
     def jvp(self, vector: Tensor) -> Tensor:
         """Return J v in the shape of the output, for v [P]."""
+
+    def held(self) -> AbstractContextManager[None]:
+        """Return a context in which many products are quicker. Nothing else may run the network inside it."""
+        return nullcontext()
 
 
 class LayeredPass(Pass):
@@ -80,6 +84,16 @@ class AutogradPass(Pass):
         with torch.enable_grad():
             self._output = function(self._weights)
         self.output = self._output if create_graph else self._output.detach()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        during_backward = self._during_backward
+        with during_backward(self._weights):
+            self._during_backward = nullcontext
+            try:
+                yield
+            finally:
+                self._during_backward = during_backward
 
     @torch.enable_grad()
     def vjp(self, cotangent: Tensor) -> Tensor:

@@ -38,12 +38,13 @@ def whiten_model(log_joint: LogJoint, problem: Problem, dense: bool) -> Whitenin
     objective = Objective(CurvatureOperator(problem, GGN(), Full()))
     mode = as_optimizer("auto", problem).start(objective, lambda: None).minimize(objective.expand_ggn(model)).quadratic
     identity = model.prior_precision.new_ones(model.dim).diag()
-    diagonal = mode.curvature.matvec(identity, mode.curvature_scale).diagonal()
     if isinstance(model.weight_prior, ProductPrior):
+        diagonal = mode.curvature.matvec(identity, mode.curvature_scale).diagonal()
         return _without_bounds(mode, model.weight_prior, diagonal, dense)
     if dense:
         return Whitening.from_covariance(mode.model.weights, mode.precision.solve(identity))
-    return Whitening(mode.model.weights, (diagonal + model.prior_precision).rsqrt())
+    variances = diagonal_operator(problem, samples=1).expand(mode.model).precision.variances()
+    return Whitening(mode.model.weights, variances.sqrt())
 
 
 def _without_bounds(mode: LocalQuadratic, prior: ProductPrior, diagonal: Tensor, dense: bool) -> Whitening:

@@ -75,7 +75,7 @@ class InputBatches:
         self._columns = column_names(raw)
         self._whole = model.function.rows_interact
         first = as_inputs(raw)
-        check_columns(model, self._columns)
+        check_columns(model.columns, self._columns)
         model.function.check_kind_of_inputs(first)
         self.needs_graph = grad_enabled and any(tensor.requires_grad for tensor in tensors_of(first))
         self._network = model.function

@@ -19,7 +19,7 @@ from laplacebnn.prediction.stacked import StackedPredictive
 
 
 class Mixture:
-    """The distribution p = sum_m weights[m] p_m over M members, with the methods of `Linearised`.
+    """The distribution p = sum_m weights[m] p_m over M members, with each method of `Linearised` but `joint`.
 
     Parameters
     ----------

@@ -117,8 +117,8 @@ def defined_draws(results: Tensor) -> Tensor:
     defined = results.isfinite().all(1)
     if defined.sum() < 2:
         raise ValueError("The function is NaN or infinite all over the posterior.")
-    if (left_out := 1 - defined.double().mean()) > 0.01:
-        warn(f"The function is NaN or infinite on {left_out:.0%} of the posterior, which is left out.")
+    if (share := defined.double().mean()) < 0.99:
+        warn(f"The function is NaN or infinite on {1 - share:.0%} of the posterior, which is left out.")
     return results[defined]
 
 

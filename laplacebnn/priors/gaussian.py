@@ -94,8 +94,8 @@ class WeightPrior:
     def with_alpha(self, alpha: float | tuple[float, ...]) -> Self:
         """Return this prior with one alpha for all groups, or one for each."""
         prior = copy.copy(self)
-        vars(prior).pop("precision", None)
-        vars(prior).pop("_log_prob_at_mean", None)
+        for outdated in ("precision", "_single_precision", "_log_prob_at_mean"):
+            vars(prior).pop(outdated, None)
         prior.alpha = self._by_group(alpha)
         return prior
 
@@ -156,11 +156,17 @@ class WeightPrior:
         """Return the prior at points [S, size]."""
         points = points.detach()
         offset = self.offset(points)
+        precision = self.precision if points.dtype == torch.float64 else self._single_precision
         return PriorAtPoints(
             points,
             lambda: self._gaussian_log_prob(offset),
-            lambda gradient: gradient.addcmul_(offset, self.precision, value=-1),
+            lambda gradient: gradient.addcmul_(offset, precision, value=-1),
         )
+
+    @cached_property
+    def _single_precision(self) -> Tensor:
+        """`precision` in float32, since a product of mixed dtypes takes ten times as long."""
+        return self.precision.float()
 
     def _gaussian_log_prob(self, offset: Tensor) -> Tensor:
         return self._log_prob_at_mean - (offset * self.precision * offset).sum(1) / 2

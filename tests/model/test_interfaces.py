@@ -1,13 +1,19 @@
 """Priors, passes and hyperparameters mean the same for every kind of model."""
 
+import copy
+import types
+
 import pytest
 import torch
+from scipy import stats
 from torch import nn
 from torch.distributions import Dirichlet, LogNormal, Normal
+from torch.utils.checkpoint import checkpoint
 
 import laplacebnn as lb
 from laplacebnn.core.messages import abridged
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt, IdentitySqrt
+from laplacebnn.model.joints import make_log_joint
 from laplacebnn.model.problem import Problem
 from tests.problems import close, randn, small_model, wave
 
@@ -172,3 +178,46 @@ def test_hyperparameters_round_trip(case):
 def test_a_long_list_in_a_message_keeps_its_ends():
     assert abridged(range(3)) == "0, 1, 2"
     assert abridged(range(100)) == "0, 1, 2, 3, 4, 5, ..., 94, 95, 96, 97, 98, 99"
+
+
+class TwoTerms(nn.Module):
+    """Two weight matrices, and no hidden units."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.third = (nn.Linear(1, 1, bias=False).double() for _ in range(2))
+
+    def forward(self, x):
+        return self.first(x) + self.third(x**3)
+
+
+@pytest.mark.parametrize("prior", [None, Normal(0.0, 100.0)])
+def test_a_linear_module_with_named_priors_keeps_its_student_t_interval(prior):
+    x = randn(6, 1)
+    y = x - x**3 + 0.1 * randn(6, 1, seed=1)
+    model = lb.Model(TwoTerms(), prior=lb.Prior(parameters={"*": prior}))
+    lower, upper = lb.fit(model, (x, y)).predictive(x).interval(0.95)
+    design = torch.cat([x, x**3], 1)
+    hat = design @ torch.linalg.pinv(design)
+    variance = (y - hat @ y).square().sum() / 4
+    close((upper - lower)[:, 0] / 2, stats.t.ppf(0.975, 4) * (variance * (1 + hat.diagonal())).sqrt(), 1e-3)
+    assert lb.fit(model, (x, y), lb.Laplace(optimizer="adam")).converged
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_block_that_is_checkpointed_by_patching_has_the_right_gradient(reentrant):
+    plain = nn.Sequential(nn.Linear(2, 3), nn.Sequential(nn.Linear(3, 3), nn.Tanh()), nn.Linear(3, 1)).double()
+    patched = copy.deepcopy(plain)
+    patched[1].forward = types.MethodType(
+        lambda block, x: checkpoint(nn.Sequential.forward, block, x, use_reentrant=reentrant), patched[1]
+    )
+    data = (randn(9, 2), randn(9, 1, seed=1))
+    points = randn(2, 25, seed=2)
+    expected, found = (make_log_joint(lb.Model(net), data).value_and_grad(points)[1] for net in (plain, patched))
+    close(found, expected, 1e-8)
+
+
+def test_hyperparameters_are_copies():
+    model = small_model(alpha=ALPHA)
+    model.hyperparameters()["alpha"].value.mul_(5)
+    assert float(model.alpha) == ALPHA

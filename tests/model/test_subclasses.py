@@ -86,7 +86,7 @@ def test_a_subclass_that_changes_no_formula_keeps_the_shortcuts():
     class Named(lb.Gaussian):
         label = "mine"
 
-    assert Named.mixture is lb.Gaussian.mixture and Named.statistics is lb.Gaussian.statistics
+    assert Named.predictive is lb.Gaussian.predictive and Named.statistics is lb.Gaussian.statistics
 
 
 def test_a_subclass_of_a_classifier_predicts_by_its_own_distribution():

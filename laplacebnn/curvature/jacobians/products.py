@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from laplacebnn.core.torch_compat import has_hooks
 from laplacebnn.data.inputs import Inputs
 from laplacebnn.networks.network import Network
 
@@ -32,7 +31,7 @@ class ProductJacobian:
     def tangents(self, vectors: Tensor) -> Iterator[Tensor]:
         """Yield J v in the shape of the output, for each of the vectors [S, P]. The graph lasts only that long."""
         found = self._network.linearise(self._weights, self._x, self._create_graph)
-        if self._network.has_user_classes or has_hooks(self._network.module):
+        if self._network.runs_user_code:
             found.check_jvp(vectors[0])
         return map(found.jvp, vectors)
 

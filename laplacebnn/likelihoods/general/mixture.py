@@ -311,4 +311,5 @@ def mixture_of(
     likelihood: Likelihood, means: Tensor, covariances: Tensor | None, calibration: Calibration = UNCALIBRATED
 ) -> OutputMixture:
     """Return the distribution of the targets, given Gaussians over the outputs as `OutputMixture` describes."""
-    return (likelihood.mixture or OutputMixture)(likelihood, means, covariances, calibration)
+    closed_form = likelihood.predictive(means, covariances, calibration)
+    return closed_form or OutputMixture(likelihood, means, covariances, calibration)

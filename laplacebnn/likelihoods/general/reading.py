@@ -104,7 +104,7 @@ def _check_beta_is_precision(likelihood: NoiseLikelihood, output: Tensor, y: Ten
     sharper = likelihood.with_beta(4 * likelihood.betas(output.device))
     if (fisher_information(sharper.distribution, output, y) - 4 * information).norm() > 0.2 * information.norm():
         raise ValueError(
-            f"{name} inherits a beta, but the scale of its distribution is not likelihood.beta ** -0.5. "
+            f"{name} inherits a beta, but the scale of its distribution is not self.beta ** -0.5. "
             "Use that scale, or subclass lb.Likelihood, which has no beta."
         )
 
