@@ -162,7 +162,8 @@ class NetworkLogJoint(LogJoint):
 
     def _batch_grad(self, weights: Tensor, batch: Batch, with_value: bool = True) -> list[Tensor]:
         """Return the gradient [S, P] of one batch's ln p(y | w), and then its value [S]."""
-        if len(weights) == 1 and self.problem.passes.is_written_out:  # in fewer operations, for VI's one draw
+        # VI's one draw takes fewer operations, unless autograd's gradient may need to be mended.
+        if len(weights) == 1 and not self.problem.network.has_few_weights:
             if not with_value:
                 return [self.problem.grad(self.model.likelihood, weights[0], batch)[None]]
             value, gradient = self.problem.value_and_grad(self.model.likelihood, weights[0], batch)

@@ -115,7 +115,7 @@ class AutogradPass(Pass):
     @torch.enable_grad()
     def jvp(self, vector: Tensor) -> Tensor:
         cotangent, vjp = self._linear_vjp
-        return gradient_of(inner_product(vjp, vector.to(vjp)), cotangent, create_graph=self._create_graph)
+        return gradient_of(vjp.dot(vector.to(vjp)), cotangent, create_graph=self._create_graph)
 
     def check_jvp(self, vector: Tensor) -> None:
         """Refuse a J v that does not give the u'J v of the backward pass, to 2% of its typical size."""
