@@ -1,4 +1,4 @@
-"""Switch each heuristic off alone, and compare the held-out log-likelihood and the CPU time on the same splits.
+"""Switch each heuristic off alone, and compare the score and the CPU time on the same splits.
 
 `python -m benchmarks.safeguards NAME ...` runs only the named experiments.
 """
@@ -22,7 +22,7 @@ from benchmarks.safeguards.scenarios import FailedFitError
 
 
 class Result(NamedTuple):
-    log_likelihood: float
+    score: float
     seconds: float
     failed: bool
 
@@ -42,7 +42,7 @@ def switched_off(heuristic):
     return mock.patch(f"laplacebnn.{name}", value)
 
 
-def measure(job, split, heuristic, cap_seconds):
+def measure(job, split, heuristic, cap_seconds, score):
     """Run the job without the heuristic. It fails if it raises, runs out of time or does not converge."""
     fitted = None
     failed = True
@@ -62,7 +62,7 @@ def measure(job, split, heuristic, cap_seconds):
         seconds = time.process_time() - start
     if fitted is None:
         return Result(math.nan, seconds, failed)
-    return Result(float(fitted.predictive(split.x_test).log_prob(split.y_test).mean()), seconds, failed)
+    return Result(score(fitted, split), seconds, failed)
 
 
 def mean_and_error(values):
@@ -79,13 +79,13 @@ def run_experiment(name):
         split = load(experiment.tables[seed % len(experiment.tables)], experiment.rows, seed)
         job = experiment.scenario(split, seed)
         if seed == 0:
-            measure(job, split, None, cap_seconds=3)  # lazy imports must not count against the baseline
+            measure(job, split, None, 3, experiment.score)  # lazy imports must not count against the baseline
         for heuristic, own in results.items():
-            own.append(measure(job, split, heuristic, experiment.cap_seconds))
+            own.append(measure(job, split, heuristic, experiment.cap_seconds, experiment.score))
     on = Result(*np.array(results.pop(None)).T)
     for heuristic, own in results.items():
         off = Result(*np.array(own).T)
-        change, change_error = mean_and_error(off.log_likelihood - on.log_likelihood)
+        change, change_error = mean_and_error(off.score - on.score)
         log_ratio, log_ratio_error = mean_and_error(np.log(off.seconds / on.seconds))
         ratio = math.exp(log_ratio)
         print_row(
@@ -102,7 +102,7 @@ def main():
     signal.signal(signal.SIGPROF, interrupt)
     warnings.simplefilter("ignore", lb.FitWarning)
     print_header(
-        "heuristic", "experiment", "pairs", "log-likelihood without it", "time without it", "failures with, without"
+        "heuristic", "experiment", "pairs", "score without it", "time without it", "failures with, without"
     )
     for name in sys.argv[1:] or EXPERIMENTS:
         run_experiment(name)

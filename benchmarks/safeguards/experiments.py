@@ -47,7 +47,7 @@ SWITCHES = {
     "Adam for kinks": ("optimize.automatic_optimizer", lambda problem: lb.CG()),
     "Adam's one batch": ("optimize.adam.FULL_BATCH_NUMEL", 0),
     "first descent": ("optimize.model_whitening.DESCENT_STEPS", 0),
-    "reach": ("variational.svgd.REACH_SHARE", 0),
+    "reach": ("optimize.starting.REACH_SHARE", 0),
     "deep members": ("estimators.stacking.DEEP_ROWS", math.inf),
     "narrowing": ("estimators.deep.NARROWING", 0.0),
     "varying noise": ("estimators.deep.NOISE_EXPONENTS", (0.0,)),
@@ -74,6 +74,7 @@ class Experiment(NamedTuple):
     rows: int = 200
     pairs: int = 10
     cap_seconds: float = 15.0
+    score: Callable = run.held_out_log_likelihood
 
 
 NARROW = ("airfoil", "kin8nm", "power", "mcycle", "snelson")
@@ -124,6 +125,7 @@ EXPERIMENTS = {
     "VI, little noise": Experiment(
         run.fitting(lb.VI(learn_beta=True)), ("yacht", "energy"), ("first descent",), 250, 4, 40
     ),
+    "mean field": Experiment(run.mean_field, ("concrete", "boston", "wine"), ("reach",), 400, 9, 60, run.elbo_per_row),
     "SVGD": Experiment(run.fitting(lb.SVGD(), hidden=10), ("concrete", "boston", "wine"), ("reach",), 150, 9, 60),
     "regressor": Experiment(run.estimating(), WITH_NOISE, ("three priors", "refit with ARD"), rows=150),
     "committee": Experiment(

@@ -14,6 +14,14 @@ class FailedFitError(Exception):
     """The fit ran, but did not do what it is for. Its argument is the fit, which is still scored."""
 
 
+def held_out_log_likelihood(fitted, split):
+    return float(fitted.predictive(split.x_test).log_prob(split.y_test).mean())
+
+
+def elbo_per_row(fitted, split):
+    return float(fitted.elbo()) / len(split.x)
+
+
 def make_model(split, seed, hidden=20, groups="all", activation="tanh"):
     network = lb.mlp(split.x.shape[1], hidden, split.classes or 1, activation=activation, seed=seed)
     return lb.Model(network, lb.Categorical() if split.classes else lb.Gaussian(), lb.Prior(groups=groups))
@@ -26,6 +34,12 @@ def fit(model, split, method=None):
 def fitting(method=None, **model_options):
     """One network, fitted by this method."""
     return lambda split, seed: lambda: fit(make_model(split, seed, **model_options), split, method)
+
+
+def mean_field(split, seed):
+    """Mean-field VI from a Laplace fit, at its alpha and beta."""
+    model = fit(make_model(split, seed, hidden=50), split).model
+    return lambda: fit(model, split, lb.VI("mean_field"))
 
 
 def selecting_inputs(split, seed):

@@ -146,7 +146,7 @@ class HMC(Method):
     def _initial_points(self, log_joint: LogJoint, whitening: Whitening, count: int) -> Tensor:
         """Return a point for each chain, [chains, P]. They lie apart, so that R-hat can show a second mode."""
         means = self._initial_means(log_joint, whitening, count)
-        spread = 1 if log_joint.nonlinear else 2
+        spread = whitening.reach if log_joint.nonlinear else 2
         offsets = whitening.jvp(whitening.noise(count)) * spread
         for halvings in range(30):
             points = means + offsets / 2**halvings

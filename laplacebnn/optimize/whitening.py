@@ -18,19 +18,25 @@ class Whitening(nn.Module):
     loc : Tensor [P]
     scale : Tensor [P] or [P, P]
         Standard deviations, or a square root of the covariance.
+    reach : Tensor [P]
+        How far each coordinate may have to travel during a fit, in units of its scale. It is 1 by default.
     log_det : Tensor
         ln |det scale|.
     """
 
     loc: Tensor
     scale: Tensor
+    reach: Tensor
     log_det: Tensor
 
-    def __init__(self, loc: Tensor, scale: Tensor) -> None:
+    def __init__(self, loc: Tensor, scale: Tensor, reach: Tensor | None = None) -> None:
         super().__init__()
+        if reach is None:
+            reach = torch.ones_like(loc)
         log_det = scale.double().log().sum() if scale.ndim == 1 else torch.linalg.slogdet(scale.double()).logabsdet
         self.register_buffer("loc", loc)
         self.register_buffer("scale", scale.to(loc))
+        self.register_buffer("reach", reach.to(loc))
         self.register_buffer("log_det", log_det.to(loc))
 
     @classmethod

@@ -107,7 +107,7 @@ class AuxiliaryApproximation(Approximation):
         # The parameters of the factors, given k and xi.
         offsets = self.offsets[component]
         scale, log_scale = scale_of(self.rho)
-        shift = self.offsets[:, :size]
+        shift = self.offsets[:, :size] * self.whitening.reach
         mean = torch.addcmul(shift[component], scale[component], perturbation[:, :size])
         std = scale[component]
         log_det = log_scale.sum(1)[component]

@@ -239,7 +239,7 @@ class Radial(FlowFamily):
 class Flow(nn.Module):
     """An invertible map of points [S, D]: the family's layers, then a shift and a scale for each coordinate.
 
-    It starts as the identity.
+    It starts as the identity. In both directions, `reach` multiplies the shift, as in `Whitening`.
     """
 
     def __init__(self, family: FlowFamily, like: Tensor) -> None:
@@ -248,15 +248,16 @@ class Flow(nn.Module):
         self.raw = nn.Parameter(family.identity(like))
         self.shift_and_rho = nn.Parameter(like.new_zeros(2, len(like)))
 
-    def forward(self, z: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, z: Tensor, reach: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
         """Return the image [S, D] of z, and the log determinant of the Jacobian [S]."""
         z, log_det = self.family.forward(self.raw, z)
         scale, log_scale = scale_of(self.shift_and_rho[1])
-        return torch.addcmul(self.shift_and_rho[0], z, scale), log_det + log_scale.sum()
+        shift = self.shift_and_rho[0] * reach
+        return torch.addcmul(shift, z, scale), log_det + log_scale.sum()
 
-    def inverse(self, z: Tensor) -> Tensor:
+    def inverse(self, z: Tensor, reach: Tensor | float = 1.0) -> Tensor:
         """Return the points [S, D] whose image is z."""
-        centred = z - self.shift_and_rho[0]
+        centred = z - self.shift_and_rho[0] * reach
         scale, _ = scale_of(self.shift_and_rho[1])
         return self.family.inverse(self.raw, centred / scale)
 
@@ -281,11 +282,11 @@ class FlowApproximation(Approximation):
             points = self.base.sample(count)
             start = self.whitening.inverse(points)
             log_base = self.base.log_prob(points)
-        end, log_det = self.flow(start)
+        end, log_det = self.flow(start, self.whitening.reach)
         return Draw(self.whitening(end), log_base - log_det)
 
     def log_probs(self, points: Tensor) -> Tensor:
-        start = self.flow.inverse(self.whitening.inverse(points))
+        start = self.flow.inverse(self.whitening.inverse(points), self.whitening.reach)
         log_base = self.whitening.log_normal(start) if self.base is None else self.base.log_prob(self.whitening(start))
         _, log_det = self.flow(start)
         return (log_base - log_det)[:, None]

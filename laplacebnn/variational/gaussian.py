@@ -25,6 +25,7 @@ class GaussianApproximation(Approximation):
     def _shift_and_scale(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return the mean, the scale and the log scale in whitened coordinates, each [P]."""
         shift, rho = self.shift_and_rho.unbind()
+        shift = shift * self.whitening.reach
         scale, log_scale = scale_of(rho)
         return shift, scale, log_scale
 

@@ -31,6 +31,7 @@ class MeanFieldElbo:
     def __init__(self, q: DiagonalGaussian, log_joint: LogJoint) -> None:
         whitening = q.whitening
         self._shift, self._rho = q.shift_and_rho.detach()
+        self._mean_per_shift = whitening.scale * whitening.reach
         self._std_per_softplus = whitening.scale * SOFTPLUS_SCALE
         self._unit_rho = whitening.loc.new_full((), UNIT_RHO)
         alpha = log_joint.model.prior_precision
@@ -40,7 +41,7 @@ class MeanFieldElbo:
     def __call__(self, q: Any, log_joint: LogJoint, count: int, inverse_temperature: float = 1.0) -> Tensor:
         rho = self._rho.add(self._unit_rho).clamp_(min=SMALLEST_RHO)
         std = softplus(rho).mul_(self._std_per_softplus)
-        mean = q.whitening.loc.addcmul(q.whitening.scale, self._shift)
+        mean = q.whitening.loc.addcmul(self._mean_per_shift, self._shift)
         noise = q.whitening.noise(count, paired=True)
         log_likelihood, gradient = log_joint.likelihood_value_and_grad(mean.addcmul(std, noise), minibatch=True)
 
@@ -48,7 +49,7 @@ class MeanFieldElbo:
         by_mean = _mean_of_rows(gradient).addcmul(self._alpha, offset, value=-1)
         by_std = _mean_of_rows(gradient.mul_(noise)).addcmul_(self._alpha, std, value=-1).add_(std.reciprocal())
         by_rho = by_std.mul_(self._std_per_softplus).mul_(rho.sigmoid_())
-        q.shift_and_rho.grad = torch.stack([by_mean.mul_(q.whitening.scale), by_rho])
+        q.shift_and_rho.grad = torch.stack([by_mean.mul_(self._mean_per_shift), by_rho])
 
         twice_kl = offset.square().addcmul_(std, std).mul_(self._alpha).sub_(std.log(), alpha=2)
         elbo = self._constant.sub(twice_kl.sum(dtype=torch.float64), alpha=0.5)

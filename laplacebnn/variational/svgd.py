@@ -15,14 +15,10 @@ from laplacebnn.core.saving.serialize import State, UserCode, loadable_option
 from laplacebnn.diagnostics.underfitting import check_fit
 from laplacebnn.model.joints import make_log_joint
 from laplacebnn.model.log_joint import LogJoint
-from laplacebnn.model.model import Model
 from laplacebnn.optimize.starting import find_whitening
 from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.prediction.sampled import EmpiricalPosterior, resample
 from laplacebnn.variational.training import Schedule, check_options, cooling_steps, train
-
-#: The share of their own size by which the weights of a network with hidden units keep moving.
-REACH_SHARE = 0.4
 
 
 def stein_direction(points: Tensor, gradients: Tensor) -> Tensor:
@@ -42,19 +38,6 @@ def stein_direction(points: Tensor, gradients: Tensor) -> Tensor:
     kernel = (-squared_distances / bandwidth).exp()
     repulsion = (kernel.sum(1, keepdim=True) * centred - kernel @ centred) * (2 / bandwidth)
     return torch.addmm(repulsion, kernel, gradients) / count
-
-
-def _widened(whitening: Whitening, model: Model) -> Whitening:
-    """Return a network's diagonal whitening, with scales as long as the way that its particles have to travel.
-
-    Hidden units keep moving by a share of their own size, however sharp the posterior is around them.
-    """
-    model = model.at_point(whitening.loc)
-    tensors = model.function.split(model.weights)
-    sizes = torch.cat([tensor.square().mean().sqrt().expand(len(tensor)) for tensor in tensors])
-    sizes = sizes.where(model.prior_precision > 0, 0)  # a named parameter has no such habit
-    reach = (REACH_SHARE * sizes[model.point_order] / whitening.scale).clamp(min=1)
-    return Whitening(whitening.loc, whitening.scale * reach.to(whitening.scale))
 
 
 class SVGDPosterior(EmpiricalPosterior):
@@ -131,7 +114,7 @@ class SVGD(Method):
         self._check_memory(log_joint)
         whitening = find_whitening(log_joint, dense=True)
         if log_joint.nonlinear:
-            whitening = _widened(whitening, log_joint.model)
+            whitening = Whitening(whitening.loc, whitening.scale * whitening.reach)
         u = self._initial_particles(log_joint, whitening).contiguous()
 
         def objective(step: int) -> Tensor:

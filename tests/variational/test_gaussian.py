@@ -22,8 +22,12 @@ CPU = torch.device("cpu")
 
 def at(mean, rho):
     """The Gaussian mean + softplus(rho) eps."""
-    q = DiagonalGaussian(Whitening(torch.zeros_like(mean), torch.full_like(mean, 1 / SOFTPLUS_SCALE)))
-    q.shift_and_rho.data = torch.stack([mean * SOFTPLUS_SCALE, rho - UNIT_RHO])
+    q = DiagonalGaussian(
+        Whitening(
+            torch.zeros_like(mean), torch.full_like(mean, 1 / SOFTPLUS_SCALE), torch.full_like(mean, SOFTPLUS_SCALE)
+        )
+    )
+    q.shift_and_rho.data = torch.stack([mean, rho - UNIT_RHO])
     return q
 
 
@@ -48,7 +52,7 @@ def test_the_single_sample_gradient_of_softmax_regression_is_the_books():
     eps = randn(6, seed=5)
     w = mean + softplus(rho) * eps
     d = 0.7 * w + (((x @ w.view(3, 2).T).softmax(1) - one_hot(y)).T @ x).flatten()
-    close(q.shift_and_rho.grad, torch.stack([d / SOFTPLUS_SCALE, (d * eps - 1 / softplus(rho)) * rho.sigmoid()]))
+    close(q.shift_and_rho.grad, torch.stack([d, (d * eps - 1 / softplus(rho)) * rho.sigmoid()]))
 
 
 @pytest.mark.parametrize("kind", [DiagonalGaussian, FullGaussian])
@@ -69,7 +73,7 @@ def test_the_closed_form_divergence_is_torchs(kind):
 @pytest.mark.parametrize("count", [1, 4])
 def test_the_written_out_mean_field_gradient_is_autograds(count):
     model = small_model(groups="tensor", alpha=(2.0, 0.3, 1.0, 5.0), mean=0.4)
-    q = DiagonalGaussian(Whitening(*randn(2, model.dim).exp() / 3))
+    q = DiagonalGaussian(Whitening(*randn(3, model.dim).exp() / 3))
     q.shift_and_rho.data.normal_()
     target = make_log_joint(model, wave(20))
     with seeded(0, CPU):
