@@ -101,9 +101,7 @@ def run_experiment(name):
 def main():
     signal.signal(signal.SIGPROF, interrupt)
     warnings.simplefilter("ignore", lb.FitWarning)
-    print_header(
-        "heuristic", "experiment", "pairs", "score without it", "time without it", "failures with, without"
-    )
+    print_header("heuristic", "experiment", "pairs", "score without it", "time without it", "failures with, without")
     for name in sys.argv[1:] or EXPERIMENTS:
         run_experiment(name)
 

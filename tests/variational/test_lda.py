@@ -18,8 +18,9 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import laplacebnn as lb
 from laplacebnn.variational import LDA
+from laplacebnn.variational.topics import kernels
 from laplacebnn.variational.topics.collapsed import Collapsed
-from laplacebnn.variational.topics.corpus import clean_counts
+from laplacebnn.variational.topics.corpus import clean_counts, csr_arrays
 from laplacebnn.variational.topics.folding import fold_in, standard_bound
 
 pytestmark = pytest.mark.xdist_group("topics")  # so that one worker alone compiles the kernels
@@ -157,6 +158,21 @@ def test_threads_do_not_change_the_result(method):
     one, two = (fitted(counts, method=method, n_jobs=jobs, max_iter=6, tol=0) for jobs in (1, 2))
     assert (one.components_ == two.components_).all() and (one.transform(counts) == two.transform(counts)).all()
     np.testing.assert_allclose((one.components_ - 0.1).sum(0), counts.sum(0), rtol=1e-4, atol=1e-9)
+
+
+def test_the_result_does_not_depend_on_where_the_arrays_lie_in_memory():
+    random = np.random.default_rng(0)
+    topics = random.random((30, 12), np.float32)
+    rows = csr_arrays(clean_counts(np.ones((1, 30))))
+    results = set()
+    clutter = [None] * 2000
+    for place, size in zip(random.integers(len(clutter), size=20_000), random.integers(1, 60, 20_000)):
+        alpha = np.full(12, 0.1, np.float32)
+        by_doc = np.zeros((1, 12), np.float32)
+        clutter[place] = (alpha, by_doc, np.empty(size, np.float32))  # so that the next arrays go elsewhere
+        kernels.fold_in(rows, topics, alpha, True, (3, 0.0), by_doc, np.zeros((0, 12)))
+        results.add(by_doc.tobytes())
+    assert len(results) == 1
 
 
 @pytest.mark.parametrize("method", METHODS)

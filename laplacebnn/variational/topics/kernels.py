@@ -36,6 +36,17 @@ MIN_LOG_WEIGHT = -35
 
 
 @compiled
+def _scratch(size: int) -> ndarray:
+    """Return an empty vector that lies well apart from every other array.
+
+    A loop that writes close to where it reads is not vectorised, and then sums in another order. Without the margins,
+    a seeded result would depend on where the arrays happen to lie in memory.
+    """
+    margin = 64  # four of the widest vector registers
+    return np.empty(size + 2 * margin, float32)[margin:-margin]
+
+
+@compiled
 def _exp(x: float32) -> float32:
     """Return exp(x) for x <= 0, to within 1e-5. Unlike `math.exp`, this vectorises.
 
@@ -89,9 +100,9 @@ def cvb(pairs: ndarray, counts: ndarray, q: ndarray, means: tuple, variances: An
     by_doc, by_word, by_topic = means
     var_by_doc, var_by_word, var_by_topic = means if variances is None else variances
     # Holds the unnormalised q, and then the change in the means.
-    work = np.empty_like(alpha)
+    work = _scratch(len(alpha))
     # Holds the log of the correction, and then the change in the variances.
-    var_work = np.empty_like(alpha)
+    var_work = _scratch(len(alpha))
     log_prob = 0.0
     for pair in range(len(counts)):
         d = pairs[pair, 0]
@@ -149,7 +160,7 @@ def _collapsed_pass(
     words: ndarray, counts: ndarray, topics: ndarray, alpha: ndarray, q: ndarray, doc_counts: ndarray
 ) -> None:
     """Update one document's q and its expected counts [K] in place, by CVB0 under fixed `topics` [V, K]."""
-    unnormalised = np.empty_like(alpha)
+    unnormalised = _scratch(len(alpha))
     for pair in range(len(words)):
         v = words[pair]
         count = counts[pair]
