@@ -44,6 +44,27 @@ def test_beta_ceiling():
     close(post.beta, 1e10 / y.square().mean(), 1e-6)
 
 
+def ripple(x):
+    return 0.8 * x + 0.3 * (8 * x).sin()
+
+
+def test_a_ripple_on_a_trend_is_found_by_a_steep_retry():
+    random = np.random.default_rng(1)
+    x = torch.tensor(random.uniform(-2, 2, (100, 1)))
+    y = ripple(x) + 0.1 * torch.tensor(random.normal(size=(100, 1)))
+    predictive = lb.fit(lb.Model(lb.mlp(1, 20, 1, seed=1)), (x, y)).predictive(x)
+    errors = predictive.mean - ripple(x)
+    assert errors.std() < 0.07  # the straight line's are 0.21
+    assert (errors.abs() < 1.96 * predictive.epistemic_variance.sqrt()).double().mean() > 0.85
+
+
+@pytest.mark.filterwarnings("ignore:Each row appears:laplacebnn.FitWarning")
+@pytest.mark.parametrize("copies", [1, 3])
+def test_residuals_that_are_only_noise_start_no_retry(copies):
+    x, y = wave(60, 1)
+    assert not stages(lb.fit(small_model(), (x.repeat(copies, 1), y.repeat(copies, 1))), "retry")
+
+
 def test_patience_best_round_and_climb():
     post = lb.fit(small_model(10, (20,)), diabetes(300))
     rounds, climbs = stages(post, "round"), stages(post, "climb")

@@ -40,6 +40,13 @@ def fast_wave():
     return x, np.sin(8 * x[:, 0]) + 0.1 * random.normal(size=3000)
 
 
+def with_detail(function, inputs):
+    """A smooth trend with fine structure of about three times the noise."""
+    random = np.random.default_rng(0)
+    x = random.uniform(-2, 2, (3000, inputs))
+    return x, function(*x.T) + 0.1 * random.normal(size=3000)
+
+
 def noiseless_plane():
     x = np.random.default_rng(0).normal(size=(3000, 3))
     return x, x @ [1.0, -2.0, 0.5]
@@ -54,6 +61,10 @@ REGRESSION = {
     "snelson": lambda: last_column(csv_table("snelson")),
     "Friedman": lambda: datasets.make_friedman1(3000, 5, noise=0.05, random_state=0),
     "sin 8x": fast_wave,
+    "chirp": lambda: with_detail(lambda x: x**2 / 2 + 0.3 * np.sin(2 * (x + 2) ** 1.7), 1),
+    "spikes": lambda: with_detail(lambda x: 2 * np.tanh(x) + 0.8 * np.cos(2.5 * x) ** 8, 1),
+    "stairs": lambda: with_detail(lambda x: np.floor(1.5 * x), 1),
+    "furrows": lambda: with_detail(lambda u, v: u + np.sin(v) + 0.4 * np.cos(6 * u), 2),
     "plane": noiseless_plane,
 }
 CLASSIFICATION = {

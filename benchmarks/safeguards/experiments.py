@@ -25,6 +25,8 @@ class LastRound(BestRound):
 SWITCHES = {
     "beta ceiling": (f"{SAFEGUARDS}.beta_ceiling", lambda model, moments: 1e30),
     "retry": (f"{SAFEGUARDS}.retry_start", lambda *_: None),
+    "test of the residuals": (f"{SAFEGUARDS}.leaves_structure", lambda *_: False),
+    "steep retry": (f"{SAFEGUARDS}.RETRY_STEEPNESS", 1.0),
     "best round": (f"{SAFEGUARDS}.BestRound", LastRound),
     "tied alphas": (f"{SAFEGUARDS}.TIED_ROUNDS", 0),
     "single steps": (f"{SAFEGUARDS}.SINGLE_STEP_ROUNDS", 0),
@@ -103,6 +105,9 @@ EXPERIMENTS = {
         run.fitting(lb.Laplace(tune=lb.Evidence(keep="last")), hidden=10), NARROW, ("single steps",), pairs=40
     ),
     "sin 8x": Experiment(run.fitting(), ("sin 8x",), ("retry",)),
+    "detail": Experiment(
+        run.fitting(), ("chirp", "spikes", "stairs", "furrows"), ("test of the residuals", "steep retry"), 150, 24
+    ),
     "no noise": Experiment(run.fitting(hidden=()), ("plane",), ("beta ceiling",), rows=50),
     "ARD": Experiment(run.selecting_inputs, WITH_NOISE, ("prune",)),
     "linear ARD": Experiment(run.fitting(hidden=(), groups="ard"), WITH_NOISE, ("fading groups",)),

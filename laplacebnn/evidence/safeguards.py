@@ -33,6 +33,9 @@ MAX_CLIMBS = 6
 NEEDED_INPUT = 15.0
 #: A start with little noise has this beta, for targets of unit variance.
 HIGH_BETA = 100.0
+
+#: A retry multiplies the first layer's starting weights by this. Gentle units would find the smooth answer again.
+RETRY_STEEPNESS = 4.0
 #: The rounds of one step each with which `keep="last"` begins, before it finds w_MAP in every round.
 SINGLE_STEP_ROUNDS = 30
 
@@ -197,14 +200,48 @@ def _without_inputs(model: Model, groups: list[int]) -> Model:
 
 
 def retry_start(problem: Problem, result: OptimizeResult, fixed: tuple[str, ...], moments: DataMoments) -> Model | None:
-    """Return a start with a weak prior and little noise if the fit collapsed to about a constant, or else None."""
+    """Return a start with a weak prior, little noise and steep units if the fit took signal for noise, or else None."""
     model = problem.model
     alpha = 0.01 if "alpha" in chosen(model, fixed) else None
     beta = None
     if model.likelihood.has_beta and "beta" not in fixed:
         beta = torch.full_like(model.betas, HIGH_BETA / (moments.target_variance or 1.0))
     can_retry = problem.has_hidden_units and (alpha is not None or beta is not None)
-    return model.replace(alpha=alpha, beta=beta) if can_retry and explains_little(problem, result.quadratic) else None
+    if can_retry and (explains_little(problem, result.quadratic) or leaves_structure(problem, result.quadratic.model)):
+        return model.replace(weights=_steeper(model), alpha=alpha, beta=beta)
+    return None
+
+
+def _steeper(model: Model) -> Tensor:
+    """Return the weights with those of the first layer further from the prior's mean, so that its units bend sooner."""
+    slices = model.function.slices
+    in_first_layer = torch.zeros_like(model.prior_precision, dtype=torch.bool)
+    for parameter in slices:
+        in_first_layer[parameter.span] = parameter.layer == slices[0].layer
+    is_scaled = in_first_layer & (model.prior_precision > 0)  # a named parameter could leave its range
+    return model.weights + (RETRY_STEEPNESS - 1) * model.weight_prior.offset(model.weights) * is_scaled
+
+
+def leaves_structure(problem: Problem, model: Model) -> bool:
+    """Return whether each row's residual resembles that of the nearest other input, by three standard errors.
+
+    A residual is the log-likelihood's gradient in the outputs. Noise leaves them uncorrelated, and a fit that follows
+    some of the noise leaves them opposed.
+    """
+    x = problem.example_batch.x
+    if not (isinstance(x, Tensor) and x.ndim == 2 and x.is_floating_point()):
+        return False
+    sample = problem.sample_outputs(model.weights, 1000)
+    if sample is None:
+        return False
+    (x, y), output = sample
+    assert isinstance(x, Tensor)
+    residuals = terms_of(model.likelihood, y).score(output).flatten(1).double()
+    # Copies of a row would resemble each other whatever the fit.
+    distances = torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")
+    products = residuals * residuals[distances.where(distances > 0, math.inf).argmin(1)]
+    # Two rows that are each other's nearest count their product twice.
+    return bool((products.sum(0) > 3 * (2 * products.square().sum(0)).sqrt()).any())
 
 
 def explains_little(problem: Problem, quadratic: LocalQuadratic) -> bool:

@@ -40,7 +40,7 @@ class EvidenceFit:
         self._update = MacKayUpdate(options.fixed, safeguards.beta_ceiling(self._problem.model, moments), self._problem)
 
     def run(self) -> EvidenceResult:
-        """Fit from the problem's model, and once more from a weaker prior if that collapses to about a constant."""
+        """Fit from the problem's model, and once more from a weaker prior if that takes signal for noise."""
         model = self._problem.model
         if "beta" not in self._options.fixed:
             model = safeguards.first_beta(model, self._moments)
