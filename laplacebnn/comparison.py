@@ -197,6 +197,7 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
     predictions = {}
     if others := {name: posterior for name, posterior in posteriors.items() if name not in whole}:
         rows = Data(data)
+        rows.weights_are_frequencies = False
         rows.keeps_batches = _rows_interact(others)
         _check_one_task(tasks | _tasks(others, rows))
         for name, posterior in others.items():

@@ -62,7 +62,7 @@ def test_a_ripple_on_a_trend_is_found_by_a_steep_retry():
 @pytest.mark.parametrize("copies", [1, 3])
 def test_residuals_that_are_only_noise_start_no_retry(copies):
     x, y = wave(60, 1)
-    assert not stages(lb.fit(small_model(), (x.repeat(copies, 1), y.repeat(copies, 1))), "retry")
+    assert not stages(lb.fit(small_model(1), (x.repeat(copies, 1), y.repeat(copies, 1))), "retry")
 
 
 def test_patience_best_round_and_climb():

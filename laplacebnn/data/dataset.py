@@ -45,6 +45,8 @@ class Data(BaseData):
         batch's position in the data, for error messages. It does nothing until a `Problem` sets it.
     checks_weights : bool
         Whether the next whole pass is to check the weights. One shard of the rows cannot judge them.
+    weights_are_frequencies : bool
+        Whether the weights' sum matters, as it does to a fit and does not to an average.
     """
 
     def __init__(self, source: Any) -> None:
@@ -67,6 +69,7 @@ class Data(BaseData):
         self._cache: list[Batch] | None = None
         self._rows: int | None = None
         self.checks_weights = True
+        self.weights_are_frequencies = True
         self.keeps_batches = isinstance(self.first.x, Graph)
         if self.in_memory:
             self._source = [self.first]
@@ -135,7 +138,7 @@ class Data(BaseData):
         self._rows = rows_read
         if self.checks_weights:
             self.checks_weights = False
-            tally.check()
+            tally.check(self.weights_are_frequencies)
         yield concatenate(buffer)
 
     def sum(self, term: Callable[[Batch], list[Any]], rows: int) -> list[Any]:

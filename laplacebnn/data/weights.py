@@ -1,5 +1,6 @@
 """The checks of weights that need all the rows."""
 
+import math
 from dataclasses import dataclass
 
 from laplacebnn.core.errors import warn
@@ -24,13 +25,17 @@ class WeightTally:
         self.total += float(weights.sum())
         self.rows += int(weights.count_nonzero())
 
-    def check(self) -> None:
-        """Refuse weights that are all 0, and warn of small ones."""
+    def check(self, are_frequencies: bool) -> None:
+        """Refuse weights that are all 0. If they count as rows, refuse normalised ones and warn of other small ones."""
         if not self.rows:
             raise ValueError(ALL_ZERO)
-        if self.total < self.rows / 4:  # they were probably normalised, or meant as precisions
-            warn(
-                f"The weights of {self.rows:,} rows add up to {self.total:.3g}. A weight is a frequency, so they count "
-                "as that many rows, which widens the error bars. Scale them to a mean of 1 or, if they are "
-                "1 / variance, pass the standard deviations as sigma."
-            )
+        if not are_frequencies or self.total >= self.rows / 4:
+            return
+        message = (
+            f"The weights of {self.rows:,} rows add up to {self.total:.3g}. A weight is a frequency, so they count "
+            "as that many rows, which widens the error bars. Scale them to a mean of 1 or, if they are "
+            "1 / variance, pass the standard deviations as sigma."
+        )
+        if math.isclose(self.total, 1, rel_tol=1e-3):
+            raise ValueError(message)
+        warn(message)

@@ -7,7 +7,7 @@ from laplacebnn.calibration.confidence import match_confidence
 from laplacebnn.core.errors import check_choice, warn
 from laplacebnn.core.posterior import Method, Posterior
 from laplacebnn.core.runtime import progress_bar
-from laplacebnn.core.saving.serialize import SAVED_IF_SET, loadable_option
+from laplacebnn.core.saving.serialize import SAVED_IF_SET, is_option, loadable_option
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures import as_structure
@@ -37,6 +37,9 @@ from laplacebnn.optimize import as_optimizer, check_optimizer
 from laplacebnn.optimize.base import Optimizer
 from laplacebnn.optimize.objective import Objective
 
+#: The full structure keeps a matrix for each beta, so more outputs than this share one.
+MOST_BETAS = 16
+
 
 @loadable_option
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +65,8 @@ class Laplace(Method):
         How alpha and beta are chosen. None keeps them as given.
     calibrate : bool
         For classes, with `tune`: if the predictive is clearly less confident on the training rows than the network
-        warrants, put a temperature on its logits. False always gives the textbook predictive.
+        warrants, put a temperature on its logits. For a network's real outputs with no beta given: choose one for
+        each. False always gives the textbook predictive.
 
     Examples
     --------
@@ -104,6 +108,7 @@ class Laplace(Method):
         names = [] if self.tune is None or self.optimizer is None else learned_names(model, self.tune.learn)
         learned = LearnedParameters(model, names) if names else None
         problem = read_problem(learned.model if learned else model, data)
+        problem = self._with_beta_for_each_output(problem)
         given = as_structure(self.structure)
         choice = given.choose(problem, as_curvature_type(self.curvature), searches=self.optimizer is not None)
         if choice.structure is given:
@@ -115,6 +120,21 @@ class Laplace(Method):
         posterior = method.fit_problem(problem, learned, progress)
         info = replace(posterior.info, reason=choice.reason)
         return LaplacePosterior(posterior.quadratic, method, info, posterior.provenance.problem)
+
+    def _with_beta_for_each_output(self, problem: Problem) -> Problem:
+        """Return the problem with a beta for each column of y, if the user left beta out and the options allow it."""
+        model = problem.model
+        shape = problem.example_output.shape[1:]
+        is_left_open = has_default_beta(model.likelihood) and self.tune is not None and "beta" not in self.tune.fixed
+        is_suited = is_option(model.likelihood) and model.defaults.unit_scale and len(shape) == 1
+        if not (self.calibrate and is_left_open and is_suited and 1 < shape[0] <= MOST_BETAS):
+            return problem
+        separate = problem.with_model(model.replace(beta=[model.beta] * shape[0]))
+        try:
+            self._operator(separate)
+        except ValueError:  # this curvature or structure takes one beta, or has no room for more
+            return problem
+        return separate
 
     def fit_problem(self, problem: Problem, learned: LearnedParameters | None, progress: bool) -> LaplacePosterior:
         """Fit rows that are already read, with a structure other than "auto". `learned` is what `learn=` names."""

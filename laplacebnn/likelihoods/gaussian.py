@@ -32,7 +32,8 @@ class Gaussian(NoiseLikelihood):
     Parameters
     ----------
     beta : float or sequence of float
-        One precision for all outputs, or one per output. The evidence starts from it.
+        One precision for all outputs, or one per output. The evidence starts from it. If it is left out, a Laplace
+        fit of a network chooses one per output.
         For `Targets` with a `sigma` it is the precision of any further scatter, and `math.inf` says there is none.
 
     Examples

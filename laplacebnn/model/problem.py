@@ -13,6 +13,7 @@ from torch import Tensor
 from laplacebnn.core.checks import fixed_noise
 from laplacebnn.core.errors import warn
 from laplacebnn.core.memory import batch_rows, memory_limit
+from laplacebnn.core.saving.serialize import is_option
 from laplacebnn.data.base import BaseData
 from laplacebnn.data.batch import Batch, concatenate, content_hash, row_shapes
 from laplacebnn.data.dataset import Data
@@ -103,7 +104,10 @@ class Problem:
             check_rows_independent(model.function, model.weights, sample.x)
             check_labels_shifted(model.function, model.weights, model.likelihood, sample)
         if self.network_info.outputs_probabilities and model.likelihood.is_classification:
-            warn("The network ends in a softmax or sigmoid, but logits are expected. Remove that last step.")
+            message = "The network ends in a softmax or sigmoid, but logits are expected. Remove that last step."
+            if is_option(model.likelihood):
+                raise ValueError(message)
+            warn(message)  # a user's own likelihood may mean to take probabilities
 
     def cached(self, ordered: bool = True) -> "Problem":
         """Return the same problem, ready for many passes: with its rows, or its last layer's inputs, in memory."""
@@ -125,6 +129,12 @@ class Problem:
         """Return the same problem on other rows, which are already prepared."""
         problem = copy.copy(self)
         problem.data = data
+        return problem
+
+    def with_model(self, model: Model) -> "Problem":
+        """Return the same problem for its model at other hyperparameters."""
+        problem = copy.copy(self)
+        problem.model = model
         return problem
 
     @torch.no_grad()

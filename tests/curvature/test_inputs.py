@@ -241,7 +241,7 @@ def test_a_parameter_with_no_axes():
     close(fit(lb.Model(net, lb.Categorical()), (x, y), "kron").std()["gain"], expected.sqrt())
 
 
-def test_a_network_that_ends_in_a_sigmoid_is_warned_of():
+def test_a_network_that_ends_in_a_sigmoid_is_refused():
     x, y = blobs(6, 2)
-    with pytest.warns(lb.FitWarning, match="logits are expected"):
+    with pytest.raises(ValueError, match="logits are expected"):
         fit(lb.Model(nn.Sequential(nn.Linear(2, 1), nn.Sigmoid()), lb.Bernoulli()), (x, y), "kron")

@@ -15,12 +15,22 @@ def linear(outputs=1, likelihood=None):
     return small_model(2, (), outputs, likelihood)
 
 
-def test_outputs_of_unequal_noise_are_told_to_take_a_beta_each():
+def test_outputs_of_unequal_noise_get_a_beta_each():
+    y = X + randn(100, 2, seed=5) * torch.tensor([0.05, 0.5])
+    residuals = y - torch.cat([X, X[:, :1] ** 0], 1) @ torch.linalg.lstsq(torch.cat([X, X[:, :1] ** 0], 1), y).solution
+    for method in (lb.Laplace(), lb.Laplace(structure="auto"), lb.Laplace(structure="kron")):
+        close(lb.fit(linear(2), (X, y), method).beta * residuals.square().sum(0) / 97, [1, 1], 0.01)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "method"),
+    [(lb.Gaussian(10.0), None), (None, lb.Laplace(calibrate=False)), (None, lb.Laplace(structure=lb.LowRank(6)))],
+)
+def test_outputs_of_unequal_noise_that_share_a_beta_are_told_to_take_one_each(likelihood, method):
     y = X + randn(100, 2, seed=5) * torch.tensor([0.05, 0.5])
     with pytest.warns(lb.FitWarning, match="one beta per output"):
-        lb.fit(linear(2), (X, y))
-    close(lb.fit(linear(2, lb.Gaussian([10.0, 10.0])), (X, y)).beta.rsqrt() / (y - X).std(0), [1, 1], 0.05)
-    lb.fit(linear(2), (X, X + 0.3 * randn(100, 2, seed=5)))
+        assert isinstance(lb.fit(linear(2, likelihood), (X, y), method).beta, float)
+    lb.fit(linear(2, likelihood), (X, X + 0.3 * randn(100, 2, seed=5)), method)
 
 
 def test_a_column_in_small_units_is_noticed_only_if_it_matters():

@@ -167,9 +167,18 @@ def test_a_frame_in_another_order_than_its_targets_is_refused():
         evidence(lb.Targets(pd.Series(SIGMA), sigma=0.1), x=frame[::-1])
 
 
-def test_weights_that_sum_to_one_are_warned_of():
-    with pytest.warns(lb.FitWarning, match="add up to 1.*sigma") as caught:
-        lb.fit(LINE, (X, lb.Targets(Y, weight=1 / 12)), lb.Laplace(tune=None))
+def test_weights_that_sum_to_one_are_refused_by_a_fit_and_not_by_a_score():
+    normalised = (X, lb.Targets(Y, weight=1 / 12))
+    with pytest.raises(ValueError, match=r"add up to 1\..*mean of 1.*sigma"):
+        lb.fit(LINE, normalised, lb.Laplace(tune=None))
+    posteriors = {"line": lb.fit(LINE, (X, Y), lb.Laplace(tune=None))}
+    plain, weighted = (lb.compare(posteriors, data)["line"]["log_likelihood"] for data in ((X, Y), normalised))
+    assert weighted == pytest.approx(plain)
+
+
+def test_other_small_weights_are_warned_of():
+    with pytest.warns(lb.FitWarning, match="add up to 2.*sigma") as caught:
+        lb.fit(LINE, (X, lb.Targets(Y, weight=1 / 6)), lb.Laplace(tune=None))
     assert len(caught) == 1
 
 
