@@ -65,6 +65,10 @@ REGRESSION = {
     "spikes": lambda: with_detail(lambda x: 2 * np.tanh(x) + 0.8 * np.cos(2.5 * x) ** 8, 1),
     "stairs": lambda: with_detail(lambda x: np.floor(1.5 * x), 1),
     "furrows": lambda: with_detail(lambda u, v: u + np.sin(v) + 0.4 * np.cos(6 * u), 2),
+    "ripple on a sine": lambda: with_detail(lambda x: np.sin(x) + 0.3 * np.sin(8 * x), 1),
+    "ripple on a line": lambda: with_detail(lambda x: x + 0.25 * np.sin(10 * x), 1),
+    "ripple on a rise": lambda: with_detail(lambda x: np.exp(x / 2) + 0.3 * np.cos(7 * x + 1), 1),
+    "ripple on a vee": lambda: with_detail(lambda x: np.abs(x) + 0.4 * np.sin(9 * x), 1),
     "plane": noiseless_plane,
 }
 CLASSIFICATION = {

@@ -83,6 +83,7 @@ NARROW = ("airfoil", "kin8nm", "power", "mcycle", "snelson")
 FIVE = ("airfoil", "kin8nm", "power", "hitters", "protein")
 WITH_NOISE = tuple(f"{name}+noise" for name in NARROW)
 CLASSES = ("credit", "pima", "ripley", "cancer")
+RIPPLES = tuple(f"ripple on a {trend}" for trend in ("sine", "line", "rise", "vee"))
 SHORT_ADAM = lb.Laplace(optimizer=lb.Adam(steps=100))
 
 EXPERIMENTS = {
@@ -108,6 +109,7 @@ EXPERIMENTS = {
     "detail": Experiment(
         run.fitting(), ("chirp", "spikes", "stairs", "furrows"), ("test of the residuals", "steep retry"), 150, 24
     ),
+    "ripples": Experiment(run.fitting(), RIPPLES, ("test of the residuals", "steep retry"), 150, 32),
     "no noise": Experiment(run.fitting(hidden=()), ("plane",), ("beta ceiling",), rows=50),
     "ARD": Experiment(run.selecting_inputs, WITH_NOISE, ("prune",)),
     "linear ARD": Experiment(run.fitting(hidden=(), groups="ard"), WITH_NOISE, ("fading groups",)),

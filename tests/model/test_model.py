@@ -98,8 +98,8 @@ def test_fitting_works_with_gradients_switched_off(mode):
         close(lb.fit(small_model(), wave(), AS_GIVEN).predictive(wave()[0]).variance, expected)
 
 
-def test_a_network_that_ends_in_softmax_is_warned_of():
-    with pytest.warns(lb.FitWarning, match="logits"):
+def test_a_network_that_ends_in_softmax_is_refused():
+    with pytest.raises(ValueError, match="logits"):
         lb.fit(lb.Model(nn.Sequential(nn.Linear(2, 3), nn.Softmax(1)), lb.Categorical()), blobs(), AS_GIVEN)
 
 
