@@ -33,7 +33,6 @@ MAX_CLIMBS = 6
 NEEDED_INPUT = 15.0
 #: A start with little noise has this beta, for targets of unit variance.
 HIGH_BETA = 100.0
-
 #: A retry multiplies the first layer's starting weights by this. Gentle units would find the smooth answer again.
 RETRY_STEEPNESS = 4.0
 #: The rounds of one step each with which `keep="last"` begins, before it finds w_MAP in every round.
