@@ -34,16 +34,10 @@ def last_column(*tables):
     return table[:, :-1], table[:, -1]
 
 
-def fast_wave():
+def noisy(function, inputs=1, limit=2.0):
+    """The function of uniform inputs within the limit, with noise of 0.1."""
     random = np.random.default_rng(0)
-    x = random.uniform(-1.7, 1.7, (3000, 1))
-    return x, np.sin(8 * x[:, 0]) + 0.1 * random.normal(size=3000)
-
-
-def with_detail(function, inputs):
-    """A smooth trend with fine structure of about three times the noise."""
-    random = np.random.default_rng(0)
-    x = random.uniform(-2, 2, (3000, inputs))
+    x = random.uniform(-limit, limit, (3000, inputs))
     return x, function(*x.T) + 0.1 * random.normal(size=3000)
 
 
@@ -60,15 +54,15 @@ REGRESSION = {
     "mcycle": lambda: last_column(csv_table("mcycle")),
     "snelson": lambda: last_column(csv_table("snelson")),
     "Friedman": lambda: datasets.make_friedman1(3000, 5, noise=0.05, random_state=0),
-    "sin 8x": fast_wave,
-    "chirp": lambda: with_detail(lambda x: x**2 / 2 + 0.3 * np.sin(2 * (x + 2) ** 1.7), 1),
-    "spikes": lambda: with_detail(lambda x: 2 * np.tanh(x) + 0.8 * np.cos(2.5 * x) ** 8, 1),
-    "stairs": lambda: with_detail(lambda x: np.floor(1.5 * x), 1),
-    "furrows": lambda: with_detail(lambda u, v: u + np.sin(v) + 0.4 * np.cos(6 * u), 2),
-    "ripple on a sine": lambda: with_detail(lambda x: np.sin(x) + 0.3 * np.sin(8 * x), 1),
-    "ripple on a line": lambda: with_detail(lambda x: x + 0.25 * np.sin(10 * x), 1),
-    "ripple on a rise": lambda: with_detail(lambda x: np.exp(x / 2) + 0.3 * np.cos(7 * x + 1), 1),
-    "ripple on a vee": lambda: with_detail(lambda x: np.abs(x) + 0.4 * np.sin(9 * x), 1),
+    "sin 8x": lambda: noisy(lambda x: np.sin(8 * x), limit=1.7),
+    "chirp": lambda: noisy(lambda x: x**2 / 2 + 0.3 * np.sin(2 * (x + 2) ** 1.7)),
+    "spikes": lambda: noisy(lambda x: 2 * np.tanh(x) + 0.8 * np.cos(2.5 * x) ** 8),
+    "stairs": lambda: noisy(lambda x: np.floor(1.5 * x)),
+    "furrows": lambda: noisy(lambda u, v: u + np.sin(v) + 0.4 * np.cos(6 * u), inputs=2),
+    "ripple on a sine": lambda: noisy(lambda x: np.sin(x) + 0.3 * np.sin(8 * x)),
+    "ripple on a line": lambda: noisy(lambda x: x + 0.25 * np.sin(10 * x)),
+    "ripple on a rise": lambda: noisy(lambda x: np.exp(x / 2) + 0.3 * np.cos(7 * x + 1)),
+    "ripple on a vee": lambda: noisy(lambda x: np.abs(x) + 0.4 * np.sin(9 * x)),
     "plane": noiseless_plane,
 }
 CLASSIFICATION = {
