@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from laplacebnn.calibration.confidence import match_confidence
+from laplacebnn.calibration.training import calibrate_fit
 from laplacebnn.core.errors import check_choice, warn
 from laplacebnn.core.posterior import Method, Posterior
 from laplacebnn.core.runtime import progress_bar
@@ -105,6 +105,8 @@ class Laplace(Method):
             if not as_structure(self.structure).is_full:
                 raise ValueError('A Density has no layers or rows to give a structure. Use structure="full".')
             return fit_density(DensityLogJoint(model, data), search=self.optimizer is not None)
+        if model.prior.alpha_is_default and self.tune is not None and "alpha" not in self.tune.fixed:
+            model = model.changed(is_adapted=True)
         names = [] if self.tune is None or self.optimizer is None else learned_names(model, self.tune.learn)
         learned = LearnedParameters(model, names) if names else None
         problem = read_problem(learned.model if learned else model, data)
@@ -249,13 +251,10 @@ class Laplace(Method):
         return lambda current: operator.expand(current.model)
 
     def calibration(self, quadratic: LocalQuadratic, problem: Problem) -> Calibration:
-        """Return the temperature, if any, of a posterior whose alpha the evidence has chosen."""
-        model = quadratic.model
-        if not (self.calibrate and model.likelihood.is_classification and "confidence" in model.defaults.checks):
+        """Return the correction, if any, to the predictive of a posterior that the evidence has tuned."""
+        if not self.calibrate:
             return UNCALIBRATED
-        # At a true mode with the whole curvature, some loss of confidence is MacKay's moderation and is right.
-        is_textbook = self.optimizer is not None and quadratic.curvature.is_full
-        return match_confidence(quadratic, problem, tolerance=0.1 if is_textbook else 0.02)
+        return calibrate_fit(quadratic, problem, self.tune.fixed if self.tune else (), self.optimizer is not None)
 
     def _posterior(self, quadratic: LocalQuadratic, info: FitInfo, problem: Problem) -> LaplacePosterior:
         """Check the result of a fit, and return its posterior."""

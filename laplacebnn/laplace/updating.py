@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from laplacebnn.calibration.held_out import predict_rows
+from laplacebnn.calibration.training import calibrate_update
 from laplacebnn.core.errors import TooLargeError, warn
 from laplacebnn.core.random import permutation
 from laplacebnn.curvature.operator import CurvatureOperator
@@ -61,6 +62,7 @@ def add_rows(
     check_structure(quadratic)
     check_chi_square(quadratic)
     check_named_parameters(quadratic, None)
+    info = replace(info, calibration=calibrate_update(info.calibration, quadratic, problem))
     return quadratic, replace(info, history=(*info.history, Round.of("update", quadratic)), replay_rows=replay_rows)
 
 

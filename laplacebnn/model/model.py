@@ -73,6 +73,8 @@ class Model(BaseModel):
     #: A subset of the weights that only the data can choose.
     pending_subset: MostUncertain | None = None
     guess: LastLayerGuess | None = None
+    #: Whether a fit chose alpha for a user who stated none. One who states it gets the textbook's model and predictive.
+    is_adapted = False
     #: The column names of the data frame that it was fitted on, and inputs of those shapes and dtypes with no rows.
     columns: tuple[str, ...] | None = None
     example: Inputs | None = None
@@ -193,6 +195,7 @@ class Model(BaseModel):
         if prior is not None:
             _check_type("prior", prior, Prior, "lb.Prior(alpha=1.0)")
             changes |= _laid_out(self.function, prior if alpha is None else prior.with_alpha(alpha))
+            changes["is_adapted"] = False
         elif alpha is not None and len(self.weight_prior.alpha):
             prior = self.prior.with_alpha(alpha)
             changes["prior"] = prior

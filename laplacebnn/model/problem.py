@@ -71,7 +71,11 @@ class Problem:
     example_output : Tensor
         The network's output on them, at the starting weights.
     network_info : NetworkInfo
+    before_features : Problem or None
+        Where the rows are a last layer's cached inputs, the problem on the user's own rows.
     """
+
+    before_features: "Problem | None" = None
 
     def __init__(self, model: Model, source: Any, columns: tuple[str, ...] | None = None) -> None:
         data = Data(source)
@@ -155,6 +159,7 @@ class Problem:
         if data is None:
             return None
         problem = self.with_data(data)
+        problem.before_features = self
         problem.example_batch = Batch(example, self.example_batch.y)
         for outdated in ("passes", "row_numel"):
             vars(problem).pop(outdated, None)

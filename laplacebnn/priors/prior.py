@@ -18,6 +18,9 @@ from laplacebnn.networks.slices import ParameterSlice
 from laplacebnn.networks.subsets import as_patterns, matching_parameters
 from laplacebnn.priors.named import check_prior_type
 
+#: An alpha that is this very object was not given by the user.
+DEFAULT_ALPHA = 1.0
+
 
 @loadable_option
 @dataclass(frozen=True, eq=False)
@@ -50,13 +53,16 @@ class Prior:
     {'weights': 1.0, 'biases': 0.1}
     """
 
-    alpha: Any = 1.0
+    alpha: Any = DEFAULT_ALPHA
     _: KW_ONLY
     groups: str | Mapping[str, str | Sequence[str]] = "all"
     mean: Any = field(default=0.0, repr=False)
     parameters: Mapping[str, Any] | None = field(default=None, repr=False, metadata=SAVED_IF_SET)
+    #: Whether the user left alpha out.
+    alpha_is_default = False
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "alpha_is_default", self.alpha is DEFAULT_ALPHA)
         object.__setattr__(self, "mean", _copy_mean(self.mean))
         object.__setattr__(self, "alpha", positive_values("alpha", self.alpha))
         if isinstance(self.groups, Mapping):
@@ -75,6 +81,7 @@ class Prior:
         """Return a prior with the same groups and mean, and this alpha."""
         prior = copy.copy(self)
         object.__setattr__(prior, "alpha", positive_values("alpha", alpha))
+        object.__setattr__(prior, "alpha_is_default", False)
         return prior
 
 
