@@ -7,6 +7,7 @@ import sys
 
 BENCHMARKS = (
     "evidence",
+    "calibration",
     "activations",
     "tables",
     "safeguards",

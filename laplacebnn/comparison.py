@@ -294,6 +294,11 @@ def rank_models(
         for message, category in collected:
             warn(f"{message} (This is the model {name!r}.)", category)
     _check_one_task(_tasks(posteriors, rows))
+    if len({posterior.model.copies for posterior in posteriors.values()}) > 1:
+        raise ValueError(
+            "Some rows are exact copies, which only some of these models count once, so their evidences are of "
+            "different rows. Drop the copies, or count them all with Laplace(calibrate=False)."
+        )
     posteriors = dict(sorted(posteriors.items(), key=lambda item: -item[1].log_evidence))
     best = next(iter(posteriors.values())).log_evidence
     total = sum(math.exp(posterior.log_evidence - best) for posterior in posteriors.values())

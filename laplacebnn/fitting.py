@@ -7,14 +7,16 @@ from typing import Any
 from laplacebnn.checking import check
 from laplacebnn.core.errors import collect_warnings, warn
 from laplacebnn.core.posterior import Method, Posterior
-from laplacebnn.core.random import redirected_if_foreign
+from laplacebnn.core.random import redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.data.distributed import check_agreement, synchronized
 from laplacebnn.evidence.loop import Evidence
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.subnetwork import with_subnetwork_chosen
 from laplacebnn.likelihoods.noise import has_default_beta
+from laplacebnn.model.adapting import read_adapted
 from laplacebnn.model.base import BaseModel
+from laplacebnn.model.joints import cached_for_sampling
 from laplacebnn.model.model import Model
 
 
@@ -69,8 +71,9 @@ def fit(
     with differentiable(), synchronized(data, seed, model.device, method), redirected_if_foreign(method):
         if isinstance(model, Model):
             model = with_subnetwork_chosen(model, data, progress)
-        if isinstance(model, Model) and not model.defaults.unit_scale and not isinstance(method, Laplace):
-            model = _at_mode(model, data, progress)
+        if isinstance(model, Model) and not isinstance(method, Laplace):
+            method.check_model(model)
+            model = (_suited_to_data if model.defaults.unit_scale else _at_mode)(model, data, method, progress)
         posterior = method.run(model, data, progress)
         if data is not None:
             check_agreement(data, posterior.model.weights)
@@ -93,10 +96,28 @@ def _is_checked(posterior: Posterior, method: Method) -> bool:
     return posterior.converged and "approximation" in model.defaults.checks and not isinstance(method, Laplace)
 
 
-def _at_mode(model: Model, data: Any, progress: bool) -> Model:
+def _at_mode(model: Model, data: Any, method: Method, progress: bool) -> Model:
     """Return a curve at its mode, for a method that tunes nothing. If no beta was given, the evidence chooses it."""
     chooses_beta = has_default_beta(model.likelihood) or model.noise_dof < math.inf
     fixed = (*model.likelihood.tuned_parameters, *(() if chooses_beta else ("beta",)))
     with collect_warnings():  # they are about Laplace's approximation, which is not the one asked for
         laplace: Any = Laplace(tune=Evidence(fixed=fixed)).run(model, data, progress)
     return laplace.model.changed(noise_dof=laplace.info.noise_dof)
+
+
+def _suited_to_data(model: Model, data: Any, method: Method, progress: bool) -> Model:
+    """Return a network for a method that tunes nothing: standardised if no alpha was given, and with a noise level.
+
+    If no beta was given, the evidence chooses it, and the method starts from that fit's weights.
+    """
+    has_default_alpha = model.prior.alpha_is_default
+    if has_default_beta(model.likelihood) and not method.chooses_beta:
+        fixed = (*model.likelihood.tuned_parameters, *(() if has_default_alpha else ("alpha",)))
+        with collect_warnings():  # they are about Laplace's approximation, which is not the one asked for
+            fitted = Laplace(structure="auto", tune=Evidence(fixed=fixed)).run(model, data, progress).model
+        # The evidence can all but switch a network off, which a sampler need not. A wide one's alpha has y's units.
+        return fitted if model.defaults.start else fitted.replace(alpha=model.alpha)
+    if not has_default_alpha or model.is_adapted:
+        return model
+    with seeded(0, model.device), collect_warnings():  # the method reads the rows again, and warns of them
+        return read_adapted(model, data, cached_for_sampling).model.in_user_units()

@@ -41,7 +41,7 @@ def test_beta_ceiling():
     x = randn(50, 3)
     y = x @ randn(3, 1, seed=1)
     post = lb.fit(small_model(3, ()), (x, y))
-    close(post.beta, 1e10 / y.square().mean(), 1e-6)
+    close(post.beta, 1e10 / y.var(correction=0), 1e-6)
 
 
 def ripple(x):
@@ -61,8 +61,17 @@ def test_a_ripple_on_a_trend_is_found_by_a_steep_retry():
 @pytest.mark.filterwarnings("ignore:Each row appears:laplacebnn.FitWarning")
 @pytest.mark.parametrize("copies", [1, 3])
 def test_residuals_that_are_only_noise_start_no_retry(copies):
-    x, y = wave(60, 1)
+    x, y = wave(150, 1)
     assert not stages(lb.fit(small_model(1), (x.repeat(copies, 1), y.repeat(copies, 1))), "retry")
+
+
+def test_a_wave_in_few_rows_is_kept_although_a_constant_has_the_higher_evidence():
+    random = np.random.default_rng(1)
+    x = torch.tensor(random.uniform(-2, 2, (30, 1)))
+    y = (7 * x).sin() + 0.1 * torch.tensor(random.normal(size=(30, 1)))
+    post = lb.fit(lb.Model(lb.mlp(1, 20, 1, seed=1)), (x, y))
+    assert post.log_evidence < max(entry.log_evidence for entry in stages(post, "round"))
+    assert post.beta**-0.5 < 0.25  # a constant's is 0.7
 
 
 def test_patience_best_round_and_climb():

@@ -24,9 +24,12 @@ class LastRound(BestRound):
 #: By heuristic, a name within the package and the value that switches it off.
 SWITCHES = {
     "beta ceiling": (f"{SAFEGUARDS}.beta_ceiling", lambda model, moments: 1e30),
-    "retry": (f"{SAFEGUARDS}.retry_start", lambda *_: None),
-    "test of the residuals": (f"{SAFEGUARDS}.leaves_structure", lambda *_: False),
-    "steep retry": (f"{SAFEGUARDS}.RETRY_STEEPNESS", 1.0),
+    "retry": ("evidence.retry.retry_start", lambda *_: None),
+    "test of the residuals": ("evidence.retry.leaves_structure", lambda *_: False),
+    "steep retry": ("evidence.retry.RETRY_STEEPNESS", 1.0),
+    "retry on weak signs": ("evidence.retry.FEW_ROWS", 1),
+    "retry judged by leave-one-out": ("evidence.retry.MOST_GAMMA_SHARE", 0),
+    "alpha ceiling": ("evidence.updates.LEAST_PRIOR_VARIANCE", 1e-30),
     "best round": (f"{SAFEGUARDS}.BestRound", LastRound),
     "tied alphas": (f"{SAFEGUARDS}.TIED_ROUNDS", 0),
     "single steps": (f"{SAFEGUARDS}.SINGLE_STEP_ROUNDS", 0),
@@ -38,7 +41,7 @@ SWITCHES = {
     "EM form of beta": ("evidence.updates.em_beta", lambda old, count, gamma, squares: (count - gamma) / squares),
     "fading groups": ("evidence.updates.FADING_GAMMA", 0),
     "validation ties": ("calibration.validation.TIE", 0),
-    "replay": ("laplace.updating.REPLAY_ROWS", 0),
+    "replay": ("laplace.replay.REPLAY_ROWS", 0),
     "temperature from 1 to 3": ("calibration.held_out.TRAINING_TEMPERATURES", (0.1, 10.0)),
     "first damping": ("optimize.gauss_newton.FIRST_DAMPING", 0.0),
     "L-BFGS after each step": ("optimize.gauss_newton.LBFGS_STEPS", 0),
@@ -110,6 +113,13 @@ EXPERIMENTS = {
         run.fitting(), ("chirp", "spikes", "stairs", "furrows"), ("test of the residuals", "steep retry"), 150, 24
     ),
     "ripples": Experiment(run.fitting(), RIPPLES, ("test of the residuals", "steep retry"), 150, 32),
+    "few rows": Experiment(
+        run.fitting(),
+        ("chirp", "spikes", "stairs", "furrows", "concrete", "boston", *RIPPLES),
+        ("retry on weak signs", "retry judged by leave-one-out"),
+        rows=40,
+        pairs=50,
+    ),
     "no noise": Experiment(run.fitting(hidden=()), ("plane",), ("beta ceiling",), rows=50),
     "ARD": Experiment(run.selecting_inputs, WITH_NOISE, ("prune",)),
     "linear ARD": Experiment(run.fitting(hidden=(), groups="ard"), WITH_NOISE, ("fading groups",)),

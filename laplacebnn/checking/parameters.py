@@ -157,7 +157,7 @@ def _by_chains(log_joint: LogJoint, points: Tensor, whitening: Whitening) -> _Fa
         # One step size for all, since a chain's own would depend on where it is, and bias it.
         chains.step_size = chains.step_size * (acceptance.mean() - 0.7).exp().to(points)
         draws.append(chains.points)
-    model = log_joint.model
+    model = log_joint.model.in_user_units()
     after, _ = model.constrain(torch.cat(draws[len(draws) // 2 :]))
     weights = after.new_full((len(after),), 1 / len(after), dtype=torch.float64)
     return _moved(model, model.constrain(points)[0], after, weights, "Short chains of HMC from its draws")

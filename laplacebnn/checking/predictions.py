@@ -7,6 +7,7 @@ from laplacebnn.checking.report import Report
 from laplacebnn.diagnostics.underfitting import CHANCE_NATS, MAX_LOSS, loss_beyond_chance, mode_weights
 from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.likelihoods.general.terms import terms_of
+from laplacebnn.model.model import standardised
 from laplacebnn.model.problem import Problem
 
 _SCOPE = (
@@ -19,7 +20,7 @@ def check_predictions(posterior: Any, problem: Problem) -> Report:
     """Compare the training rows' log-likelihood under the posterior's predictive with that at the mode."""
     if not posterior.converged:
         return Report(ok=False, verdict="Its fit did not converge. See the warning that it gave.")
-    model = posterior.model
+    model = standardised(posterior.model)
     # Fewer rows are predicted where each has many outputs.
     batches = problem.sample(max(4, min(1000, 2**14 // problem.example_output[0].numel())))
     if not batches:

@@ -175,6 +175,7 @@ class Posterior(Immutable, Stateful):
 
     def __repr__(self) -> str:
         method, lines = self._summary()
+        lines |= self.model.adaptations()
         details = [f"  {line}".rstrip() for line in self._details()]
         return "\n".join([summary(f"{method} posterior of {self.model.description}", lines), *details])
 
@@ -191,6 +192,14 @@ class Method(ABC):
 
     A subclass is a frozen dataclass, which checks its options as it is made and holds nothing of any fit.
     """
+
+    @property
+    def chooses_beta(self) -> bool:
+        """Whether it estimates the noise itself. If not, and the user gave no beta, the evidence chooses one first."""
+        return getattr(self, "learn_beta", False)
+
+    def check_model(self, model: Any) -> None:  # noqa: B027
+        """Refuse, before any work, a model that these options cannot fit."""
 
     @abstractmethod
     def run(self, model: Any, data: Any, progress: bool) -> Posterior:

@@ -39,10 +39,15 @@ def row_shapes(batch: Batch) -> list[torch.Size]:
     return [tensor.shape[1:] for tensor in (*tensors_of(batch.x), batch.y.values)]
 
 
-def content_hash(batch: Batch) -> Tensor:
-    """Return a number in [0, 1) for each row, which looks random and depends only on the row's inputs and values."""
+def projection(batch: Batch) -> Tensor:
+    """Return each row's inputs and values, projected on a fixed and irregular direction, [n]."""
     key = torch.zeros(len(batch.y), dtype=torch.float64, device=batch.y.device)
     for tensor in (*tensors_of(batch.x), batch.y.values):
         rows = tensor.reshape(len(key), -1).double()
         key = 3**0.5 * key + rows @ fixed_direction(rows[0])
-    return (1e4 * key.asinh()).remainder(1)
+    return key
+
+
+def content_hash(batch: Batch) -> Tensor:
+    """Return a number in [0, 1) for each row, which looks random and depends only on the row's inputs and values."""
+    return (1e4 * projection(batch).asinh()).remainder(1)

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from laplacebnn.core.checks import fixed_noise
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.random import permutation
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.data.base import BaseData
-from laplacebnn.data.batch import Batch, concatenate, content_hash, row_shapes
+from laplacebnn.data.batch import Batch, concatenate, projection, row_shapes
 from laplacebnn.data.graphs import Graph, is_geometric, own_targets
 from laplacebnn.data.inputs import byte_size, column_names, is_array, map_inputs, row_size
 from laplacebnn.data.loaders import as_batch, is_empty, is_xy_pair, split_batch
@@ -67,6 +68,7 @@ class Data(BaseData):
         # The pass that was started to look at the first batch. The next reader finishes it.
         self._started_pass: Iterator[Any] | None = itertools.chain([loaded], stream)
         self._cache: list[Batch] | None = None
+        self._is_ordered = False
         self._rows: int | None = None
         self.checks_weights = True
         self.weights_are_frequencies = True
@@ -199,6 +201,8 @@ class Data(BaseData):
         return next(self.minibatches(count))
 
     def cached(self, ordered: bool = True) -> "Data":
+        if self._is_ordered:
+            return self
         # Each batch is a small part of the limit, so little is read beyond it.
         batch_numel = MAX_CACHED_BYTES // 64
         batches = []
@@ -216,7 +220,7 @@ class Data(BaseData):
         table = concatenate(batches)
         order = _content_order(table) if ordered else torch.arange(len(table.y), device=table.y.device)
         # Indexing by a tensor copies, so the cache never shares the user's memory.
-        return copy.copy(self).hold([table.take(order)])
+        return copy.copy(self).hold([table.take(order)], ordered)
 
     def map_batches(self, change: Callable[[Batch], Batch | None], rows: int, most_rows: float) -> "Data | None":
         if (self.expected_rows or 0) > most_rows:
@@ -233,9 +237,10 @@ class Data(BaseData):
             return None
         return copy.copy(self).hold([self.full_batch, prepared])
 
-    def hold(self, prepared: list[Batch]) -> "Data":
+    def hold(self, prepared: list[Batch], is_ordered: bool = False) -> "Data":
         """Take the `prepared` batches as the rows, in the place of the source, and return this object."""
         self._cache = prepared
+        self._is_ordered = is_ordered
         self._source = None
         self.checks_weights = False
         self._rows = sum(len(batch.y) for batch in prepared)
@@ -251,12 +256,22 @@ def _shuffled_indices(total: int, batch_size: int, device: torch.device) -> Sequ
 
 
 def _content_order(table: Batch) -> Tensor:
-    """Return a permutation [N] that mixes the rows in the same way, whatever order they came in.
+    """Return a permutation [N] that mixes the rows in the same way, whatever their order and their columns' units.
 
     It ignores the targets' signs, so that a fit to -y can mirror the fit to y exactly.
     """
-    sizes = table.y.values.double().abs()
-    if table.y.options:
-        # Rows may differ only in what is known of them. A missing value holds an arbitrary placeholder.
-        sizes = torch.stack([sizes * table.y.entry_weights, *table.y.entrywise().options.values()], 1)
-    return content_hash(table._replace(y=Targets.unchecked(sizes))).argsort(stable=True)
+    y = table.y
+    # Rows may differ only in what is known of them. A missing value holds an arbitrary placeholder.
+    values = y.values.double().where(y.entry_weights > 0, torch.nan)
+    sizes = torch.stack([_within_range(values).abs(), *map(_within_range, y.entrywise().options.values())], 1)
+    keys = projection(Batch(map_inputs(_within_range, table.x), Targets.unchecked(sizes)))
+    by_sign = values.nan_to_num(0).reshape(len(y), -1).sum(1).argsort(stable=True)  # it only settles ties
+    return by_sign[keys[by_sign].argsort(stable=True)][fixed_noise(keys, len(keys)).argsort()]
+
+
+def _within_range(values: Tensor) -> Tensor:
+    """Map each column's range to [-1, 1], and NaN to 0. The ends of a range do not depend on the rows' order."""
+    values = values.double()
+    low = values.nan_to_num(math.inf).amin(0)
+    high = values.nan_to_num(-math.inf).amax(0)
+    return (((values - low) - (high - values)) / (high - low)).nan_to_num(0, 0, 0)

@@ -7,7 +7,7 @@ from laplacebnn.core.errors import ConvergenceWarning, warn
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.types import SampledFisher
 from laplacebnn.data.inputs import Inputs, take_rows
-from laplacebnn.evidence.updates import chosen
+from laplacebnn.evidence.updates import MOST_GAMMA_SHARE, chosen
 from laplacebnn.likelihoods.general.mixture import mixture_of
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
@@ -41,7 +41,7 @@ def check_hyperparameters(quadratic: LocalQuadratic, converged: bool, fixed: tup
         return
     gamma = quadratic.gamma_by_beta
     count = quadratic.statistics.count
-    if (gamma > 0.8 * count).any():
+    if (gamma > MOST_GAMMA_SHARE * count).any():
         warn(
             f"gamma = {gamma.sum():.1f} is close to the number of targets, {count.sum():.0f}, or above it, so beta "
             'is poorly determined. Use more rows or fewer weights, or give beta with Evidence(fixed=("beta",)).'

@@ -37,7 +37,7 @@ def check_residuals(problem: Problem, quadratic: LocalQuadratic, fixed: tuple[st
     if sample is None:
         return
     batch, output = sample
-    has_weight_per_column = problem.linear and "small columns" in model.defaults.checks
+    has_weight_per_column = problem.linear and "small columns" in model.defaults.checks and not problem.network.ends
     if chose_prior_and_weights and has_weight_per_column and isinstance(batch.x, Tensor) and batch.x.ndim == 2:
         _check_small_columns(batch.x.double(), terms_of(model.likelihood, batch.y).score(output).double())
     if not model.likelihood.has_beta:
@@ -95,6 +95,7 @@ def check_chi_square(quadratic: LocalQuadratic) -> None:
 
 def check_signal(output: Tensor, y: Tensor) -> None:
     """Warn if the outputs [n, C] are all but constant where the targets [n, C] are not."""
+    y = y.clamp(*y.quantile(y.new_tensor([0.05, 0.95]), dim=0)) if len(y) else y  # a robust fit ignores wild ones
     if len(y) > 1 and output.var(0).sum() < 0.01 * y.var(0).sum():
         warn(
             "The fit is a constant: it explains all of y as noise. If y does depend on x, there are too few rows to "

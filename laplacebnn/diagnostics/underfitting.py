@@ -14,7 +14,7 @@ from laplacebnn.core.random import seeded
 from laplacebnn.data.batch import Batch
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.statistics import LossStatistics
-from laplacebnn.likelihoods.noise import LARGEST, as_noise
+from laplacebnn.likelihoods.noise import as_noise, beta_in_range
 from laplacebnn.model.data_checks import check_likelihood_fits
 from laplacebnn.model.joints import make_log_joint
 from laplacebnn.model.log_joint import LogJoint
@@ -129,7 +129,7 @@ def _best_betas(likelihood: Likelihood, statistics: LossStatistics) -> Tensor:
     """Return the betas under which these residuals are most likely. Student-t noise takes several steps of EM."""
     noise = as_noise(likelihood)
     for _ in range(1 if noise.is_gaussian else 50):
-        noise = noise.with_beta(noise.best_betas(statistics).clamp(1 / LARGEST, LARGEST))
+        noise = noise.with_beta(beta_in_range(noise.best_betas(statistics), statistics.total.dtype))
     return noise.betas(statistics.total.device)
 
 

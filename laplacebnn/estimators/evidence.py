@@ -127,13 +127,14 @@ class MemberTrainer:
             check_count("n_members", options.n_members)
             groups = (GROUPS * options.n_members)[: options.n_members]
         networks += [new_network() for _ in groups[1:]]
-        models = [Model(net, scale.likelihood, Prior(groups=name)) for net, name in zip(networks, groups)]
+        # The table is standardised already, which a stated alpha tells the fit.
+        models = [Model(net, scale.likelihood, Prior(1.0, groups=name)) for net, name in zip(networks, groups)]
         return cls(rows, scale, options, models, method)
 
     @classmethod
     def of_wide(cls, rows: Rows, scale: Scale, options: Any) -> Self:
         """Return the trainer of one wide network, which learns a length scale for each column."""
-        model = Model(wide(rows.x.shape[1], scale.outputs), scale.likelihood)
+        model = Model(wide(rows.x.shape[1], scale.outputs), scale.likelihood, Prior(1.0))
         return cls(rows, scale, options, [model], Laplace(), learns_scales=True)
 
     def cut_short(self) -> None:
@@ -160,11 +161,12 @@ class MemberTrainer:
         for index, member in zip(trailing, self._fitted([self.models[i].replace(prior=prior) for i in trailing])):
             self.members[index] = member
 
-    def warn(self) -> None:
-        """Give the members' warnings, each once."""
+    def warn(self, has_other_signal: bool = False) -> None:
+        """Give the members' warnings, each once. `has_other_signal` says that another kind of member found one."""
         for message, category in dict.fromkeys(warning for member in self.members for warning in member.warnings):
             # One member that found no signal does no harm beside others that did.
-            if category is not NoSignalWarning or all((message, category) in m.warnings for m in self.members):
+            is_constant = not has_other_signal and all((message, category) in m.warnings for m in self.members)
+            if category is not NoSignalWarning or is_constant:
                 warn(message, category)
 
     def scored(self, rows: Rows, were_fitted: bool = True) -> tuple[EvidenceMembers, Tensor]:

@@ -114,12 +114,14 @@ class Stacker:
         count = len(rows.x)
         if not self.has_deep:
             fit = self._evidence(rows, scale).fit()
-            fit.warn()
             evidence, densities = fit.scored(rows)
             if not (self.has_wide and scale.has_noise and scale.outputs == 1):
+                fit.warn()
                 return evidence, None, 0.0
             wide, wide_densities = MemberTrainer.of_wide(rows, scale, self.options).fit().scored(rows)
-            return evidence, wide, stacking_weight(wide_densities, densities, rows.y.row_weights)
+            weight = stacking_weight(wide_densities, densities, rows.y.row_weights)
+            fit.warn(has_other_signal=weight > 1 - WORTH_MORE)
+            return evidence, wide, weight
 
         is_long = count > LONG_ROWS
         scored = self.order[TRIAL_ROWS * is_long :][:SCORED_ROWS]

@@ -10,12 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.data.batch import Batch
 from laplacebnn.evidence.loop import Step
 from laplacebnn.evidence.updates import MacKayUpdate, chosen, log_change
-from laplacebnn.likelihoods.general.statistics import LossStatistics
-from laplacebnn.likelihoods.general.terms import terms_of
-from laplacebnn.likelihoods.noise import LARGEST, has_default_beta, has_gaussian_noise
+from laplacebnn.likelihoods.noise import has_default_beta
 from laplacebnn.model.data_checks import DataMoments
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
@@ -33,8 +30,6 @@ MAX_CLIMBS = 6
 NEEDED_INPUT = 15.0
 #: A start with little noise has this beta, for targets of unit variance.
 HIGH_BETA = 100.0
-#: A retry multiplies the first layer's starting weights by this. Gentle units would find the smooth answer again.
-RETRY_STEEPNESS = 4.0
 #: The rounds of one step each with which `keep="last"` begins, before it finds w_MAP in every round.
 SINGLE_STEP_ROUNDS = 30
 
@@ -47,20 +42,19 @@ Record: TypeAlias = Callable[[str, LocalQuadratic], None]
 # The range of beta
 
 
-def beta_ceiling(model: Model, moments: DataMoments) -> float:
+def beta_ceiling(model: Model, moments: DataMoments) -> Tensor | float:
     """Return the largest beta to allow. On data with no noise, beta would rise until rounding decides the fit."""
+    at_rounding = (50 * torch.finfo(model.dtype).eps) ** -2
     if not model.defaults.unit_scale:  # a formula can be right to its last digits
-        return (50 * torch.finfo(model.dtype).eps) ** -2 / (moments.target_mean_square or 1.0)
-    return min(LARGEST, 1e10 / (moments.target_mean_square or 1.0))
+        return at_rounding / (moments.target_mean_square or 1.0)
+    return 1e10 / moments.variance_by_beta(model)
 
 
 def first_beta(model: Model, moments: DataMoments) -> Model:
     """Return a formula with a first beta in its targets' units, and so high that no prior pulls it off its start."""
     if model.defaults.unit_scale or not model.likelihood.has_beta or moments.targets is None:
         return model
-    variance = moments.targets.variance.where(moments.targets.variance > 0, moments.targets.mean_square)
-    variance = variance if len(variance) == len(model.betas) else variance.mean().expand(len(model.betas))
-    beta = HIGH_BETA / variance.where(variance > 0, 1)
+    beta = HIGH_BETA / moments.variance_by_beta(model)
     return model.replace(beta=beta if has_default_beta(model.likelihood) else beta.maximum(model.betas))
 
 
@@ -196,71 +190,3 @@ def _without_inputs(model: Model, groups: list[int]) -> Model:
     alpha[groups] = 1e12
     dropped = torch.isin(model.weight_prior.grouping.index, model.weight_prior.grouping.index.new_tensor(groups))
     return model.replace(alpha=alpha, weights=model.weights - model.weight_prior.offset(model.weights) * dropped)
-
-
-def retry_start(problem: Problem, result: OptimizeResult, fixed: tuple[str, ...], moments: DataMoments) -> Model | None:
-    """Return a start with a weak prior, little noise and steep units if the fit took signal for noise, or else None."""
-    model = problem.model
-    alpha = 0.01 if "alpha" in chosen(model, fixed) else None
-    beta = None
-    if model.likelihood.has_beta and "beta" not in fixed:
-        beta = torch.full_like(model.betas, HIGH_BETA / (moments.target_variance or 1.0))
-    can_retry = problem.has_hidden_units and (alpha is not None or beta is not None)
-    if can_retry and (explains_little(problem, result.quadratic) or leaves_structure(problem, result.quadratic.model)):
-        return model.replace(weights=_steeper(model), alpha=alpha, beta=beta)
-    return None
-
-
-def _steeper(model: Model) -> Tensor:
-    """Return the weights with those of the first layer further from the prior's mean, so that its units bend sooner."""
-    slices = model.function.slices
-    in_first_layer = torch.zeros_like(model.prior_precision, dtype=torch.bool)
-    for parameter in slices:
-        in_first_layer[parameter.span] = parameter.layer == slices[0].layer
-    is_scaled = in_first_layer & (model.prior_precision > 0)  # a named parameter could leave its range
-    return model.weights + (RETRY_STEEPNESS - 1) * model.weight_prior.offset(model.weights) * is_scaled
-
-
-def leaves_structure(problem: Problem, model: Model) -> bool:
-    """Return whether each row's residual resembles that of the nearest other input, by three standard errors.
-
-    A residual is the log-likelihood's gradient in the outputs. Noise leaves them uncorrelated, and a fit that follows
-    some of the noise leaves them opposed.
-    """
-    x = problem.example_batch.x
-    if not (isinstance(x, Tensor) and x.ndim == 2 and x.is_floating_point()):
-        return False
-    sample = problem.sample_outputs(model.weights, 1000)
-    if sample is None:
-        return False
-    (x, y), output = sample
-    assert isinstance(x, Tensor)
-    residuals = terms_of(model.likelihood, y).score(output).flatten(1).double()
-    # Copies of a row would resemble each other whatever the fit.
-    distances = torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")
-    products = residuals * residuals[distances.where(distances > 0, math.inf).argmin(1)]
-    # Two rows that are each other's nearest count their product twice.
-    return bool((products.sum(0) > 3 * (2 * products.square().sum(0)).sqrt()).any())
-
-
-def explains_little(problem: Problem, quadratic: LocalQuadratic) -> bool:
-    """Return whether the fit is little better than its own mean output would be."""
-    likelihood = quadratic.model.likelihood
-
-    def output_sums(batch: Batch) -> list[Tensor]:
-        output = problem.network.run(batch.x)
-        weights = batch.y.row_weights.to(output).repeat_interleave(output.shape[1:-1].numel())
-        return [weights @ output.flatten(0, -2), weights.sum()]
-
-    def statistics_of_mean(batch: Batch) -> list[LossStatistics]:
-        return [terms_of(likelihood, batch.y).statistics(mean_output.expand_as(problem.network.run(batch.x)))]
-
-    with torch.no_grad(), problem.network.use_weights(quadratic.model.weights):
-        total, count = problem.sum(output_sums)
-        mean_output = total / count
-        (constant,) = problem.sum(statistics_of_mean)
-    fitted = quadratic.statistics
-    if likelihood.is_classification or (has_gaussian_noise(likelihood) and fitted.hold_at_any_beta):
-        return bool(fitted.total.sum() > constant.total.sum() / 2)  # half of the cross-entropy, or of the variance
-    # Halving a Gaussian's variance would gain this much.
-    return bool(likelihood.error(constant) - likelihood.error(fitted) < constant.count.sum() * math.log(2) / 2)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.evidence import safeguards
+from laplacebnn.evidence import retry, safeguards
 from laplacebnn.evidence.loop import Evidence, Round, Step, evidence_loop
 from laplacebnn.evidence.updates import CONVERGED_CHANGE, FixedPointTest, MacKayUpdate, chosen
 from laplacebnn.model.data_checks import DataMoments
@@ -46,14 +46,20 @@ class EvidenceFit:
             model = safeguards.first_beta(model, self._moments)
         result = self._fit_from(model, "round", self._options.warmup)
         assert result is not None
-        start = safeguards.retry_start(self._problem, result.mode, self._options.fixed, self._moments)
+        start = retry.retry_start(self._problem, result.mode, self._options.fixed, self._moments)
         if start is not None:
-            to_beat = result.mode.quadratic.log_evidence
+            is_better = partial(retry.is_better, self._problem, first=result.mode.quadratic)
             # The weights need a warm-up to grow, or the first re-estimation would shrink them again.
-            retry = self._fit_from(start, "retry", max(20, self._options.warmup), to_beat)
-            if retry is not None and retry.mode.quadratic.log_evidence > to_beat:
-                result = retry
+            second = self._fit_from(start, "retry", max(20, self._options.warmup), is_better)
+            if second is not None and is_better(second.mode.quadratic):
+                result = second
         self._record("mode", result.mode.quadratic)
+        return result
+
+    def resume(self, start: LocalQuadratic) -> EvidenceResult:
+        """Run the loop on from a mode, with no second start."""
+        result = self._fit_from(start.model, "round", warmup=0)
+        assert result is not None
         return result
 
     def _record(self, stage: str, quadratic: LocalQuadratic) -> None:
@@ -62,8 +68,10 @@ class EvidenceFit:
             self.history.append(Round.of(stage, quadratic))
         self._callback()
 
-    def _fit_from(self, model: Model, stage: str, warmup: int, to_beat: float | None = None) -> EvidenceResult | None:
-        """Fit from one start. Return None, and save the search for w_MAP, if no round beats the evidence `to_beat`."""
+    def _fit_from(
+        self, model: Model, stage: str, warmup: int, is_better: Callable[[LocalQuadratic], bool] | None = None
+    ) -> EvidenceResult | None:
+        """Fit from one start. Return None, and save the search for w_MAP, unless the best round `is_better`."""
         optimizer = self._optimizer.start(self._objective, self._callback)
         quadratic = self._objective.expand_ggn(model)
         for _ in range(warmup):
@@ -74,7 +82,7 @@ class EvidenceFit:
         # The given hyperparameters are only a start, and tied ones are not ARD, so those rounds cannot be the best.
         stop = safeguards.BestRound(skip=safeguards.tied_rounds(self._problem) + 1)
         _, peaked = self._single_steps(optimizer, quadratic, stage, stop, self._options.max_rounds)
-        if to_beat is not None and stop.best.log_evidence <= to_beat:
+        if is_better is not None and not is_better(stop.best):
             return None
         return EvidenceResult(self._finish(optimizer, stop.best), peaked)
 

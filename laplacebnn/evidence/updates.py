@@ -11,12 +11,16 @@ from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.evidence.likelihood_step import names_without_formula, reestimate
 from laplacebnn.evidence.loop import Step
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.noise import LARGEST, as_noise
+from laplacebnn.likelihoods.noise import LARGEST, as_noise, beta_in_range
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 
 #: A group with a gamma below this, and an alpha that still rises, is on its way to being switched off.
 FADING_GAMMA = 1e-3
+#: beta is poorly determined once gamma is this share of the number of targets.
+MOST_GAMMA_SHARE = 0.8
+#: On standardised data, the prior lets the inputs explain at least this share of the targets' variance.
+LEAST_PRIOR_VARIANCE = 0.2
 #: alpha and beta have converged once one more update would change their logarithms by less than this.
 CONVERGED_CHANGE = 1e-3
 
@@ -28,13 +32,13 @@ class MacKayUpdate:
     Attributes
     ----------
     fixed : tuple of str
-    beta_ceiling : float
+    beta_ceiling : float or Tensor [n_betas]
     problem : Problem, optional
         The training rows. A parameter of the likelihood that has no formula needs them, and leaves the result stale.
     """
 
     fixed: tuple[str, ...] = ()
-    beta_ceiling: float = math.inf
+    beta_ceiling: Tensor | float = math.inf
     problem: Problem | None = None
     #: The last pass over the rows, since the test for a fixed point asks for the same update as the loop.
     _passes: WeakKeyDictionary[LocalQuadratic, tuple[Likelihood, Tensor]] = field(default_factory=WeakKeyDictionary)
@@ -45,6 +49,8 @@ class MacKayUpdate:
 
     def with_alpha(self, quadratic: LocalQuadratic, alpha: Tensor) -> LocalQuadratic:
         """Return the expansion with this alpha, and with the likelihood's parameters re-estimated."""
+        if "alpha" not in self.fixed:
+            alpha = alpha.minimum(alpha_ceiling(quadratic.model))
         names = names_without_formula(quadratic, self.fixed)
         if not names:
             return quadratic.at(alpha, self.beta(quadratic))
@@ -81,8 +87,20 @@ class MacKayUpdate:
         return self._in_range(new.where(squares > 0, old) if quadratic.model.defaults.unit_scale else new, quadratic)
 
     def _in_range(self, beta: Tensor, quadratic: LocalQuadratic) -> Tensor:
-        largest = LARGEST if quadratic.model.defaults.unit_scale else 1e200  # a formula's targets are in any units
-        return beta.clamp(1 / largest, min(largest, self.beta_ceiling))
+        return beta_in_range(beta.clamp(max=self.beta_ceiling), quadratic.model.dtype)
+
+
+def alpha_ceiling(model: Model) -> Tensor:
+    """Return the largest alpha [G] to allow. Only a standardised model has a limit, and ARD's inputs have none.
+
+    Centred targets with a weak signal would send alpha to infinity, and every error bar to 0, even that of their mean.
+    """
+    ceiling = torch.full_like(model.alpha, math.inf)
+    if ends := model.function.ends:
+        grouping = model.weight_prior.grouping
+        terms = grouping.sum(torch.ones_like(model.prior_precision)).clamp(max=len(ends[0].scale) + 1)
+        ceiling[grouping.n_inputs :] = terms[grouping.n_inputs :] / LEAST_PRIOR_VARIANCE
+    return ceiling
 
 
 def em_beta(old: Tensor, count: Tensor, gamma: Tensor, squares: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from laplacebnn.likelihoods.noise import target_transform
 from laplacebnn.mcmc.posterior import HMCPosterior
 from laplacebnn.model.problem import Problem
 from laplacebnn.networks.batched import BatchedNetwork
+from laplacebnn.networks.units import SameUnits
 from laplacebnn.variational.svgd import SVGDPosterior
 
 
@@ -92,7 +93,7 @@ def _pointwise(posterior: Posterior, weights: Tensor, problem: Problem) -> tuple
 
     def log_probs(batch: Batch) -> Tensor:
         if isinstance(posterior, LaplacePosterior) and problem.has_hidden_units:  # as its predictive does
-            outputs = posterior.linearised.joint(batch.x).at(weights)
+            outputs = posterior.linearised.joint(batch.x).at((model.unit_map or SameUnits()).unconstrain(weights)[0])
         else:
             outputs = network(weights, batch.x)
         terms = terms_of(model.likelihood, batch.y.repeated(len(weights)))

@@ -12,6 +12,7 @@ from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures import as_structure
 from laplacebnn.curvature.types import as_curvature_type
+from laplacebnn.data.batch import Batch
 from laplacebnn.diagnostics.fit import check_hyperparameters, check_mode, check_sampled_rank, check_structure
 from laplacebnn.diagnostics.named import check_enough_points, check_named_parameters
 from laplacebnn.diagnostics.residuals import check_chi_square, check_residuals, gamma_share
@@ -24,14 +25,16 @@ from laplacebnn.evidence.updates import chosen
 from laplacebnn.laplace.density import fit_density
 from laplacebnn.laplace.fit_info import FitInfo
 from laplacebnn.laplace.posterior import LaplacePosterior
-from laplacebnn.laplace.updating import sample_replay_rows
+from laplacebnn.laplace.replay import sample_replay_rows
 from laplacebnn.likelihoods.base import has_own_log_prob
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
-from laplacebnn.likelihoods.noise import has_default_beta
+from laplacebnn.likelihoods.noise import DEFAULT_BETA, has_default_beta
+from laplacebnn.model.adapting import read_adapted, takes_defaults, without_copies
 from laplacebnn.model.data_checks import DataMoments, check_likelihood_fits, typical_sigma
 from laplacebnn.model.density import Density
 from laplacebnn.model.density_log_joint import DensityLogJoint
 from laplacebnn.model.distributed import read_problem
+from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize import as_optimizer, check_optimizer
 from laplacebnn.optimize.base import Optimizer
@@ -64,9 +67,9 @@ class Laplace(Method):
     tune : Evidence or None, default Evidence()
         How alpha and beta are chosen. None keeps them as given.
     calibrate : bool
-        For classes, with `tune`: if the predictive is clearly less confident on the training rows than the network
-        warrants, put a temperature on its logits. For a network's real outputs with no beta given: choose one for
-        each. False always gives the textbook predictive.
+        With `tune`, let the predictive depart from the textbook's where the data show that it must: beyond the inputs'
+        range, where the noise varies, and for a trained network. Exact copies of rows count once. False always gives
+        the textbook's.
 
     Examples
     --------
@@ -97,7 +100,8 @@ class Laplace(Method):
                 'learn= needs w_MAP in each round, and its Jacobian. Give an optimizer, and curvature="ggn".'
             )
 
-    def _operator(self, problem: Problem) -> CurvatureOperator:
+    def operator(self, problem: Problem) -> CurvatureOperator:
+        """Return what computes the curvature of `problem` with these options. It refuses a job that is too large."""
         return CurvatureOperator(problem, as_curvature_type(self.curvature), as_structure(self.structure))
 
     def run(self, model: Any, data: Any, progress: bool) -> Posterior:
@@ -105,35 +109,62 @@ class Laplace(Method):
             if not as_structure(self.structure).is_full:
                 raise ValueError('A Density has no layers or rows to give a structure. Use structure="full".')
             return fit_density(DensityLogJoint(model, data), search=self.optimizer is not None)
-        if model.prior.alpha_is_default and self.tune is not None and "alpha" not in self.tune.fixed:
-            model = model.changed(is_adapted=True)
+        return self.fit_rows(model, data, progress)
+
+    def fit_rows(self, model: Model, data: Any, progress: bool, earlier: Batch | None = None) -> LaplacePosterior:
+        """Fit a model to `data`, together with any `earlier` rows that an update has kept."""
         names = [] if self.tune is None or self.optimizer is None else learned_names(model, self.tune.learn)
         learned = LearnedParameters(model, names) if names else None
-        problem = read_problem(learned.model if learned else model, data)
-        problem = self._with_beta_for_each_output(problem)
-        given = as_structure(self.structure)
-        choice = given.choose(problem, as_curvature_type(self.curvature), searches=self.optimizer is not None)
-        if choice.structure is given:
-            return self.fit_problem(problem, learned, progress)
-        curvature = (
-            self.curvature if choice.curvature_type is as_curvature_type(self.curvature) else choice.curvature_type
-        )
-        method = replace(self, structure=choice.structure.name, curvature=curvature)
+        problem = self._read(learned.model if learned else model, data, earlier)
+        if has_default_beta(model.likelihood):
+            problem = self._with_beta_for_each_output(problem)
+        method, reason = self._chosen(problem)
         posterior = method.fit_problem(problem, learned, progress)
-        info = replace(posterior.info, reason=choice.reason)
+        if method is self:
+            return posterior
+        info = replace(posterior.info, reason=reason)
         return LaplacePosterior(posterior.quadratic, method, info, posterior.provenance.problem)
 
+    def _read(self, model: Model, data: Any, earlier: Batch | None) -> Problem:
+        """Return the problem to fit. Unless the user has stated or holds alpha, it is adapted to the data."""
+        adapts = takes_defaults(model) and self.tune is not None and "alpha" not in self.tune.fixed
+        if self.optimizer is None:
+            return read_problem(model.changed(is_adapted=True) if adapts else model, data)
+
+        def prepare(problem: Problem) -> Problem:
+            problem.data.require_second_pass("the search for w_MAP")
+            as_structure(self.structure).check_model(problem.model)
+            self._chosen(problem)[0].operator(problem)  # refuses what is too large, before the rows are read
+            rows = problem.data.cached()
+            if earlier is not None:
+                rows = (rows.append_rows(earlier) or rows).cached()
+            problem = problem.with_data(rows)
+            return without_copies(problem) if adapts and self.calibrate else problem
+
+        return read_adapted(model, data, prepare) if adapts else prepare(read_problem(model, data))
+
+    def _chosen(self, problem: Problem) -> tuple["Laplace", str | None]:
+        """Return these options with the structure and the curvature that "auto" takes, and its reason."""
+        given = as_structure(self.structure)
+        curvature_type = as_curvature_type(self.curvature)
+        choice = given.choose(problem, curvature_type, searches=self.optimizer is not None)
+        if choice.structure is given:
+            return self, None
+        curvature = self.curvature if choice.curvature_type is curvature_type else choice.curvature_type
+        return replace(self, structure=choice.structure.name, curvature=curvature), choice.reason
+
     def _with_beta_for_each_output(self, problem: Problem) -> Problem:
-        """Return the problem with a beta for each column of y, if the user left beta out and the options allow it."""
+        """Return the problem with a default beta for each column of y, if the options allow it."""
         model = problem.model
         shape = problem.example_output.shape[1:]
-        is_left_open = has_default_beta(model.likelihood) and self.tune is not None and "beta" not in self.tune.fixed
+        is_left_open = self.tune is not None and "beta" not in self.tune.fixed
         is_suited = is_option(model.likelihood) and model.defaults.unit_scale and len(shape) == 1
-        if not (self.calibrate and is_left_open and is_suited and 1 < shape[0] <= MOST_BETAS):
+        if not (is_left_open and is_suited and 1 < shape[0] <= MOST_BETAS):
             return problem
-        separate = problem.with_model(model.replace(beta=[model.beta] * shape[0]))
+        scales = problem.network.ends[-1].scale.double() if problem.network.ends else model.betas.new_ones(shape)
+        separate = problem.with_model(model.replace(beta=DEFAULT_BETA / scales.square()))
         try:
-            self._operator(separate)
+            self.operator(separate)
         except ValueError:  # this curvature or structure takes one beta, or has no room for more
             return problem
         return separate
@@ -153,13 +184,12 @@ class Laplace(Method):
         self, problem: Problem, learned: LearnedParameters | None, progress: bool
     ) -> LaplacePosterior:
         """Find the weights, alpha and beta with the structure that "auto" takes. Then compute the given one there."""
-        self._operator(problem)  # refuses what is too large, before the search
         choice = as_structure("auto").choose(problem, as_curvature_type(self.curvature), searches=True)
         guide = replace(self, structure=choice.structure, curvature=choice.curvature_type, calibrate=False)
         found = guide.fit_problem(problem, learned, progress)
         problem = found.provenance.problem
         assert problem is not None
-        quadratic = self._operator(problem).expand(found.model)
+        quadratic = self.operator(problem).expand(found.model)
         check_structure(quadratic)
         calibration = UNCALIBRATED if self.tune is None else self.calibration(quadratic, problem)
         return LaplacePosterior(quadratic, self, replace(found.info, calibration=calibration), problem)
@@ -175,13 +205,10 @@ class Laplace(Method):
     def _fit_weights(
         self, problem: Problem, optimizer: Optimizer, learned: LearnedParameters | None, progress: bool
     ) -> LaplacePosterior:
-        problem.data.require_second_pass("the search for w_MAP")
-        self._operator(problem)  # refuses what is too large, before the rows are read
         # A last layer's inputs cannot be cached while learned parameters change them.
-        objective = Objective(self._operator(problem.with_data(problem.data.cached()) if learned else problem.cached()))
+        objective = Objective(self.operator(problem if learned else problem.cached()))
         moments = DataMoments.of(objective.problem)
-        if objective.problem.has_hidden_units:
-            moments.check_scale()
+        moments.check_scale(objective.problem, holds_prior=self.tune is None or "alpha" in self.tune.fixed)
         with progress_bar("Fitting", progress, unit=" rounds") as bar:
             if self.tune is None:
                 search = optimizer.start(objective, bar.update)
@@ -204,12 +231,12 @@ class Laplace(Method):
         if self.tune is not None and "beta" not in self.tune.fixed:
             as_curvature_type(self.curvature).check_beta_can_change(problem.model.likelihood)
         if as_structure(self.structure).takes_many_passes:
-            self._operator(problem)  # refuses what is too large, before the rows are read
+            self.operator(problem)  # refuses what is too large, before the rows are read
             problem = problem.cached()
         elif self.tune is not None:
             problem = problem.with_few_features_cached()
         problem.data.progress = progress
-        quadratic = self._operator(problem).expand(problem.model)
+        quadratic = self.operator(problem).expand(problem.model)
         problem.data.progress = False
         quadratic.statistics.check_finite()
         history: tuple[Round, ...] = ()
@@ -247,7 +274,7 @@ class Laplace(Method):
                 "which are not at hand. Fit again on a list of batches, or hold it with "
                 f"Evidence(fixed={tuple(dict.fromkeys(names))!r})."
             )
-        operator = self._operator(problem)
+        operator = self.operator(problem)
         return lambda current: operator.expand(current.model)
 
     def calibration(self, quadratic: LocalQuadratic, problem: Problem) -> Calibration:

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from laplacebnn.core.devices import full_precision
-from laplacebnn.core.errors import check_count, warn
+from laplacebnn.core.errors import check_choice, check_count, warn
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import listed, outcome
 from laplacebnn.core.random import redirected_if_foreign, seeded
-from laplacebnn.core.runtime import differentiable, progress_bar
+from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.saving.serialize import State, UserCode, restore
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.quadratic import LocalQuadratic
@@ -24,15 +24,16 @@ from laplacebnn.data.distributed import synchronized
 from laplacebnn.data.inputs import as_tensor
 from laplacebnn.diagnostics.fit import check_linearity
 from laplacebnn.diagnostics.residuals import reduced_chi_square
-from laplacebnn.evidence.loop import Round
+from laplacebnn.evidence.loop import Evidence, Round
 from laplacebnn.laplace.fit_info import FitInfo
 from laplacebnn.laplace.marginal import NamedMarginal
-from laplacebnn.laplace.updating import add_rows
+from laplacebnn.laplace.updating import Update
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.noise import needs_sigma
-from laplacebnn.model.distributed import read_problem
+from laplacebnn.model.model import standardised
 from laplacebnn.model.problem import Problem
+from laplacebnn.networks.units import SameUnits
 from laplacebnn.optimize import check_optimizer
 from laplacebnn.prediction.linearised import Linearised
 from laplacebnn.prediction.parameters import DRAWS, DerivedFunction, NamedValues, PosteriorWithParameters
@@ -66,7 +67,7 @@ class LaplacePosterior(PosteriorWithParameters):
         self.method = method
         self.info = info
         self.provenance.problem = problem
-        self.model = quadratic.model
+        self.model = quadratic.model.in_user_units()
         self.converged = info.weights_converged and info.hyperparameters_converged
         self.gradient_norm = info.gradient_norm
         self.calibration = info.calibration
@@ -134,7 +135,7 @@ class LaplacePosterior(PosteriorWithParameters):
 
     @property
     def eigenvalues(self) -> Tensor:
-        """The eigenvalues [P] of beta H, largest first. With the exact Hessian they include the negative ones."""
+        """The eigenvalues [P] of beta H, largest first, in the units of alpha. Exact ones may be negative."""
         values = self.quadratic.curvature.unclipped_eigenvalues(self.quadratic.curvature_scale)
         if not self.quadratic.curvature_type.is_exact:
             values = values.clamp(min=0)
@@ -153,8 +154,12 @@ class LaplacePosterior(PosteriorWithParameters):
     # The distribution of the weights
 
     @property
-    def _central_point(self) -> Tensor:
-        return self.model.weights
+    def _units(self) -> SameUnits:
+        return self.model.unit_map or SameUnits()
+
+    def gaussian_moments(self) -> tuple[Tensor, Tensor]:
+        weights = self.quadratic.model.weights
+        return weights, self.quadratic.precision.solve(torch.ones_like(self.model.prior_precision).diag())
 
     @full_precision()
     def sample(self, n: int, *, seed: int | None = None) -> Tensor:
@@ -177,7 +182,7 @@ class LaplacePosterior(PosteriorWithParameters):
         check_memory(24 * n * len(weights), weights.device, f"{n:,} weight samples", "Draw fewer at a time.")
         precision = self.quadratic.precision
         with seeded(seed, weights.device), redirected_if_foreign(precision):
-            return precision.sample_weights(self.model, n).to(weights.dtype)
+            return self._units.constrain(precision.sample_weights(self.quadratic.model, n))[0].to(weights.dtype)
 
     @full_precision()
     def log_prob(self, weights: Any) -> Tensor:
@@ -197,7 +202,8 @@ class LaplacePosterior(PosteriorWithParameters):
         if weights.shape[-1] != self.model.dim:
             raise ValueError(f"weights must have shape (..., {self.model.dim}), not {tuple(weights.shape)}.")
         matvec = partial(quadratic.curvature.matvec, betas=quadratic.curvature_scale)
-        log_probs = quadratic.precision.log_prob(self.model, matvec, weights.reshape(-1, self.model.dim))
+        points, _ = self._units.unconstrain(weights.reshape(-1, self.model.dim))
+        log_probs = quadratic.precision.log_prob(quadratic.model, matvec, points) - self._units.log_det
         return log_probs.reshape(weights.shape[:-1])
 
     def elbo(self, *, samples: int = 1000, seed: int | None = 0, data: Any = None) -> float:
@@ -250,7 +256,8 @@ class LaplacePosterior(PosteriorWithParameters):
         check_memory(16 * len(indices) ** 2, self.model.device, what, "Name one parameter, or use std().")
         rows = []
         for chunk in indices.split(max(1, 2**22 // size)):
-            rows.append(self.quadratic.precision.solve(functional.one_hot(chunk, size).double())[:, indices])
+            columns = self._units.transposed_times(functional.one_hot(chunk, size).double())
+            rows.append(self._units.times(self.quadratic.precision.solve(columns))[:, indices])
         covariance = torch.cat(rows)
         return (covariance + covariance.T) / 2
 
@@ -263,7 +270,8 @@ class LaplacePosterior(PosteriorWithParameters):
         dict of str to Tensor
             By parameter name, each in its parameter's shape.
         """
-        return self.model.by_name(self.quadratic.precision.variances().sqrt())
+        precision = self.quadratic.precision
+        return self.model.by_name(self._units.variances(precision.variances(), precision.solve).sqrt())
 
     # Named parameters
 
@@ -365,13 +373,14 @@ class LaplacePosterior(PosteriorWithParameters):
 
     @differentiable()
     def update(
-        self, data: Any, *, optimizer: Any = "auto", seed: int | None = 0, progress: bool = True
+        self, data: Any, *, optimizer: Any = "auto", tune: Any = "auto", seed: int | None = 0, progress: bool = True
     ) -> "LaplacePosterior":
-        """Return the posterior after more rows, at the same hyperparameters. Its evidence is that of all rows so far.
+        """Return the posterior after more rows, tuned again. Its evidence is that of all rows so far.
 
-        The earlier rows enter by their quadratic expansion, so they are not needed. Kronecker factors add factor by
-        factor, and `LowRank` is cut back to its rank; the other structures add exactly. The expansion holds only
-        near the present weights, so a few of the earlier rows are kept, and replayed if the update forgets them.
+        The earlier rows are not needed. A posterior keeps up to 1,024 of them, and while that is all of them a tuned
+        one is fitted again. After that they enter by their quadratic expansion: Kronecker factors add factor by factor,
+        `LowRank` is cut back to its rank, and the other structures add exactly. The expansion holds only near the
+        present weights, so if the kept rows show that it has failed, they stand in for the earlier ones.
 
         Parameters
         ----------
@@ -379,6 +388,8 @@ class LaplacePosterior(PosteriorWithParameters):
             The new rows alone.
         optimizer : as in `Laplace`
             "auto" takes the fit's own, if it had one. None adds the rows' curvature at the present weights.
+        tune : "auto", Evidence or None
+            "auto" tunes as the fit did, unless validation rows have been used since. None keeps alpha and beta.
         seed : int or None
             As in `fit`.
         progress : bool
@@ -391,15 +402,13 @@ class LaplacePosterior(PosteriorWithParameters):
         check_optimizer(optimizer)
         if optimizer == "auto":
             optimizer = self.method.optimizer or "auto"
-        call = {"optimizer": optimizer, "posterior": self.quadratic.checksum}
-        structure = as_structure(self.method.structure)
-        with (
-            synchronized(data, seed, self.model.device, call),
-            progress_bar("Updating", progress, unit=" rounds") as bar,
-        ):
-            problem = read_problem(self.model, data)
+        if not isinstance(tune, Evidence):
+            check_choice("tune", tune, ("auto", None), "or lb.Evidence(...)")
+            tune = tune and self.method.tune
+        call = {"optimizer": optimizer, "tune": tune, "posterior": self.quadratic.checksum}
+        with synchronized(data, seed, self.model.device, call):
             info = replace(self.info, history=self.history)
-            quadratic, info = add_rows(self.quadratic, info, problem, structure, optimizer, bar.update)
+            quadratic, info = Update(self.quadratic, info, data, self.method, optimizer, tune, progress).run()
         return LaplacePosterior(quadratic, self.method, info)
 
     def _summary(self) -> tuple[str, dict[str, str]]:
@@ -461,7 +470,7 @@ class LaplacePosterior(PosteriorWithParameters):
 
     @classmethod
     def from_state(cls, state: State, user_code: UserCode) -> Self:
-        model = restore(state["model"], user_code)
+        model = standardised(restore(state["model"], user_code))
         method = state["method"]
         jacobians = JacobianProvider(model.function, state["fast_layers"])
         if len(jacobians.layers) != len(state["fast_layers"]):

@@ -20,4 +20,4 @@ def with_subnetwork_chosen(model: Model, data: Any, progress: bool) -> Model:
     quadratic = diagonal_operator(problem, SampledFisher.samples).expand(model)
     quadratic.statistics.check_finite()
     order = quadratic.precision.variances().argsort(descending=True, stable=True)
-    return model.changed(pending_subset=None).restrict(order[: subset.n])
+    return model.in_user_units().changed(pending_subset=None).restrict(order[: subset.n])

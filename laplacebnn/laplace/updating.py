@@ -1,153 +1,216 @@
 """Adding rows to a Laplace posterior, with a check that the earlier ones are not forgotten."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from laplacebnn.calibration.held_out import predict_rows
 from laplacebnn.calibration.training import calibrate_update
-from laplacebnn.core.errors import TooLargeError, warn
-from laplacebnn.core.random import permutation
+from laplacebnn.core.errors import warn
+from laplacebnn.core.runtime import progress_bar
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.curvature.structures.base import Structure
-from laplacebnn.data.batch import Batch, concatenate, row_shapes
-from laplacebnn.data.inputs import byte_size
-from laplacebnn.diagnostics.fit import check_mode, check_structure
+from laplacebnn.curvature.structures import as_structure
+from laplacebnn.data.batch import Batch, concatenate
+from laplacebnn.diagnostics.fit import check_hyperparameters, check_mode, check_structure
 from laplacebnn.diagnostics.named import check_named_parameters
-from laplacebnn.diagnostics.residuals import check_chi_square
-from laplacebnn.evidence.loop import Round
+from laplacebnn.diagnostics.residuals import check_chi_square, gamma_share
+from laplacebnn.evidence.loop import Evidence, Round
+from laplacebnn.evidence.stages import EvidenceFit
+from laplacebnn.evidence.updates import chosen
 from laplacebnn.laplace.fit_info import FitInfo
-from laplacebnn.likelihoods.general.terms import terms_of
-from laplacebnn.model.model import Model
+from laplacebnn.laplace.replay import has_forgotten, has_widened, sample_replay_rows
+from laplacebnn.likelihoods.noise import NoiseLikelihood, has_gaussian_noise
+from laplacebnn.model.data_checks import DataMoments
+from laplacebnn.model.distributed import read_problem
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize import as_optimizer
-from laplacebnn.optimize.base import Callback, OptimizeResult
+from laplacebnn.optimize.base import Callback, Optimizer, OptimizeResult
 from laplacebnn.optimize.objective import Objective
 from laplacebnn.optimize.sequential import SequentialObjective
-from laplacebnn.prediction.linearised import Linearised
-
-#: The most rows, and the most bytes of them, that a posterior keeps for replay.
-REPLAY_ROWS = 1024
-REPLAY_BYTES = 2**16
-#: More rows cannot widen an error bar, so an update that multiplies the earlier rows' by this much has failed.
-LARGEST_WIDENING = 1.5
 
 
-def add_rows(
-    previous: LocalQuadratic, info: FitInfo, problem: Problem, structure: Structure, optimizer: Any, callback: Callback
-) -> tuple[LocalQuadratic, FitInfo]:
-    """Return the expansion of the earlier rows and the rows of `problem` together, and the record of the fit."""
-    if optimizer is None:
-        quadratic = _sequential(previous, problem, structure).expand(problem.model)
-        info = replace(info, optimizer=None, gradient_norm=None)
-    else:
+@dataclass(frozen=True)
+class Update:
+    """The adding of `data` to the rows behind the expansion `previous`.
+
+    Attributes
+    ----------
+    method : Laplace
+        The options of the first fit.
+    optimizer, tune
+        As in `Laplace`, for this update.
+    """
+
+    previous: LocalQuadratic
+    info: FitInfo
+    data: Any
+    method: Any
+    optimizer: Any
+    tune: Evidence | None
+    progress: bool
+
+    def run(self) -> tuple[LocalQuadratic, FitInfo]:
+        """Return the expansion of all the rows, and the record of the fit."""
+        problem = read_problem(self.previous.model, self.data)
+        if self.optimizer is None:
+            quadratic = self._sequential(problem).expand(problem.model)
+            return self._finished(problem, quadratic, replace(self.info, optimizer=None, gradient_norm=None))
         problem.data.require_second_pass("the search for w_MAP")
         problem = problem.cached()
-        optimizer = as_optimizer(optimizer, problem)
-
-        def minimize(objective: Objective) -> OptimizeResult:
-            return optimizer.start(objective, callback).minimize(objective.expand_ggn(problem.model))
-
-        result = _find_mode(previous, info.replay_rows, problem, structure, minimize)
+        kept = self.info.replay_rows
+        can_replay = kept is not None and problem.data.has_full_batch
+        is_worth_a_refit = self._tunes_with_weights or self.previous.model.defaults.refits_on_update
+        if can_replay and self._has_kept_all and is_worth_a_refit:
+            return self._refitted(problem, kept)
+        with progress_bar("Updating", self.progress, unit=" rounds") as bar:
+            optimizer = as_optimizer(self.optimizer, problem)
+            objective = self._sequential(problem)
+            result = optimizer.start(objective, bar.update).minimize(objective.expand_ggn(problem.model))
+            info = self.info
+            if self._is_sound(result.quadratic):
+                result, info = self._tuned_with_weights(objective, optimizer, result, bar.update)
+            elif can_replay and (self._has_kept_all or self._kept_share > 2 * gamma_share(self.previous)):
+                return self._refitted(problem, kept if self._has_kept_all else self._stand_ins())
+            else:
+                result = self._replayed(objective, optimizer, result, bar.update)
         check_mode(result, optimizer.advice)
-        quadratic = result.quadratic
-        info = info.after_search(optimizer, result)
-    earlier_share = float(previous.statistics.count.sum() / quadratic.statistics.count.sum())
-    replay_rows = sample_replay_rows(problem, info.replay_rows, earlier_share)
-    quadratic.statistics.check_finite()
-    check_structure(quadratic)
-    check_chi_square(quadratic)
-    check_named_parameters(quadratic, None)
-    info = replace(info, calibration=calibrate_update(info.calibration, quadratic, problem))
-    return quadratic, replace(info, history=(*info.history, Round.of("update", quadratic)), replay_rows=replay_rows)
+        return self._finished(problem, result.quadratic, info.after_search(optimizer, result))
 
+    @property
+    def _kept_share(self) -> float:
+        kept = self.info.replay_rows
+        return (
+            0.0 if kept is None else float(kept.y.entry_weights.double().sum() / self.previous.statistics.count.sum())
+        )
 
-def _sequential(previous: LocalQuadratic, problem: Problem, structure: Structure) -> SequentialObjective:
-    """Return the error of the rows of `problem`, with the earlier rows' expansion as their prior."""
-    operator = CurvatureOperator(problem, previous.curvature_type, structure, previous.curvature)
-    return SequentialObjective(operator, previous)
+    @property
+    def _has_kept_all(self) -> bool:
+        return self._kept_share > 1 - 1e-9
 
+    @property
+    def _tunes_with_weights(self) -> bool:
+        """Whether to tune as a fit does that finds the weights. A trained network is tuned at fixed weights."""
+        return self.tune is not None and self.optimizer is not None and self.method.optimizer is not None
 
-def _find_mode(
-    previous: LocalQuadratic,
-    replay_rows: Batch | None,
-    problem: Problem,
-    structure: Structure,
-    minimize: Callable[[Objective], OptimizeResult],
-) -> OptimizeResult:
-    """Find w_MAP with the earlier rows' expansion as the prior, and replay rows if the expansion fails."""
-    objective = _sequential(previous, problem, structure)
-    result = minimize(objective)
-    if replay_rows is None:
+    def _sequential(self, problem: Problem) -> SequentialObjective:
+        """Return the error of the rows of `problem`, with the earlier rows' expansion as their prior."""
+        previous = self.previous
+        structure = as_structure(self.method.structure)
+        operator = CurvatureOperator(problem, previous.curvature_type, structure, previous.curvature)
+        return SequentialObjective(operator, previous)
+
+    def _is_sound(self, quadratic: LocalQuadratic) -> bool:
+        """Return whether the earlier rows' expansion still holds at these weights, as far as the kept rows show."""
+        kept = self.info.replay_rows
+        if kept is None:
+            return True
+        # Only the weights are on trial: a noise level that the new rows have raised widens the error bars rightly.
+        quadratic = quadratic.with_hyperparameters(chosen(self.previous.model, self._held(quadratic)))
+        return not (has_forgotten(self.previous, quadratic.model, kept) or has_widened(self.previous, quadratic, kept))
+
+    def _held(self, quadratic: LocalQuadratic) -> tuple[str, ...]:
+        """Return the hyperparameters that stay: the user's, and any whose re-estimation needs the earlier rows."""
+        likelihood = quadratic.model.likelihood
+        has_formula = has_gaussian_noise(likelihood) and quadratic.statistics.hold_at_any_beta
+        fixed = ("alpha", "beta") if self.tune is None else self.tune.fixed
+        return (*fixed, *likelihood.tuned_parameters, *(() if has_formula else ("beta",)))
+
+    def _tuned_with_weights(
+        self, objective: Objective, optimizer: Optimizer, result: OptimizeResult, callback: Callback
+    ) -> tuple[OptimizeResult, FitInfo]:
+        """Run the evidence loop on from a sequential result. Keep its outcome if that is better, and sound."""
+        start = result.quadratic
+        fixed = self._held(start)
+        if self.tune is None or not self._tunes_with_weights or not chosen(start.model, fixed):
+            return result, self.info
+        options = replace(self.tune, fixed=fixed)
+        found = EvidenceFit(objective, optimizer, options, DataMoments.of(objective.problem), callback).resume(start)
+        quadratic = found.mode.quadratic
+        if not objective.linear and (quadratic.log_evidence < start.log_evidence or not self._is_sound(quadratic)):
+            return result, self.info
+        check_hyperparameters(quadratic, found.converged, fixed)
+        return found.mode, replace(self.info, hyperparameters_converged=found.converged)
+
+    def _replayed(
+        self, objective: Objective, optimizer: Optimizer, result: OptimizeResult, callback: Callback
+    ) -> OptimizeResult:
+        """Mend an unsound result with too few kept rows to refit on, or warn that it cannot be mended."""
+        kept = self.info.replay_rows
+        assert kept is not None
+        problem = objective.problem
+        both = problem.data.append_rows(kept)
+        if both is not None and has_forgotten(self.previous, result.quadratic.model, kept):
+            # The replayed rows count twice in the search, but once in the result.
+            replaying = self._sequential(problem.with_data(both))
+            result = optimizer.start(replaying, callback).minimize(replaying.expand_ggn(problem.model))
+            result = result._replace(quadratic=objective.expand(result.quadratic.model))
+            if not has_widened(self.previous, result.quadratic, kept):
+                return result
+        warn(
+            "The update moved the weights so far that the earlier rows are fitted worse, or have wider error bars than "
+            "before. Fit again on all rows."
+        )
         return result
-    forgotten = has_forgotten(previous, result.quadratic.model, replay_rows)
-    is_sound = not forgotten and not has_widened(previous, result.quadratic, replay_rows)
-    if is_sound and not previous.model.defaults.refits_on_update:
-        return result
-    both = problem.data.append_rows(replay_rows)
-    if both is not None and replay_rows.y.entry_weights.double().sum() >= (1 - 1e-9) * previous.statistics.count.sum():
-        # Every earlier row was kept, so this is an ordinary fit. For a formula that is always worth its time.
-        return minimize(Objective(CurvatureOperator(problem.with_data(both), previous.curvature_type, structure)))
-    if is_sound:
-        return result
-    if both is not None and forgotten:
-        # The replayed rows count twice in the search, but once in the result.
-        result = minimize(_sequential(previous, problem.with_data(both), structure))
-        result = result._replace(quadratic=objective.expand(result.quadratic.model))
-        if not has_widened(previous, result.quadratic, replay_rows):
-            return result
-    warn(
-        "The update moved the weights so far that the earlier rows are fitted worse, or have wider error bars than "
-        "before. Fit again on all rows."
-    )
-    return result
 
+    @torch.no_grad()
+    def _stand_ins(self) -> Batch:
+        """Return the kept rows, weighted up to stand for all the earlier ones.
 
-def sample_replay_rows(problem: Problem, earlier: Batch | None = None, earlier_share: float = 0.0) -> Batch | None:
-    """Return a small random sample of all rows so far, of which `earlier_share` came before this problem's.
+        Under additive noise each comes with its mirror image in the earlier fit. Their residuals then cancel, so the
+        function stays as accurate as all the earlier rows made it, and does not follow the noise of these few.
+        """
+        kept = self.info.replay_rows
+        assert kept is not None
+        model = self.previous.model
+        y = kept.y
+        weight = (y.values.new_ones(len(y), *[1] * (y.values.ndim - 1)) if y.weight is None else y.weight).double()
+        y = y.with_weight(weight / self._kept_share)
+        if not isinstance(model.likelihood, NoiseLikelihood) or y.censored is not None:
+            return Batch(kept.x, y)
+        output = model.function(model.weights, kept.x)
+        residuals = model.likelihood.transform.inv(y.values) - output
+        y = y.with_weight(weight / self._kept_share / 2)
+        sides = [y.with_values(model.likelihood.transform(output + sign * residuals)) for sign in (1, -1)]
+        return concatenate([Batch(kept.x, side) for side in sides])
 
-    A linear model needs none, since its quadratic expansion holds far from the mode.
-    """
-    example = problem.example_batch
-    count = min(REPLAY_ROWS, REPLAY_BYTES * len(example.y) // byte_size(*example.tensors))
-    new = None if count < 8 or problem.linear else problem.data.sample_rows(count)
-    if new is None:
-        return earlier
-    if earlier is None:
-        return new.take(torch.arange(len(new.y), device=new.y.device))  # a copy, where a view would keep all the rows
-    if row_shapes(earlier) != row_shapes(new):
-        return earlier
-    kept = min(len(earlier.y), max(round(count * earlier_share), count - len(new.y)))
-    chosen = permutation(len(earlier.y), new.y.device)[:kept]
-    return concatenate([earlier.take(chosen), new.take(slice(count - kept))])
+    def _refitted(self, problem: Problem, earlier: Batch | None) -> tuple[LocalQuadratic, FitInfo]:
+        """Fit the new rows together with the `earlier` ones, from the present weights."""
+        tune = self.tune if self._tunes_with_weights else None
+        method = replace(self.method, optimizer=self.optimizer, tune=tune)
+        fitted = method.fit_rows(self.previous.model.in_user_units(), self.data, self.progress, earlier)
+        quadratic = fitted.quadratic
+        if tune is None:
+            searched = {
+                name: getattr(fitted.info, name) for name in ("optimizer", "weights_converged", "gradient_norm")
+            }
+            return self._finished(problem, quadratic, replace(self.info, **searched), is_checked=True)
+        replay_rows = fitted.info.replay_rows if self._has_kept_all else self._replay_rows(problem, quadratic)
+        history = (*self.info.history, Round.of("update", quadratic))
+        return quadratic, replace(fitted.info, history=history, replay_rows=replay_rows, reason=self.info.reason)
 
+    def _replay_rows(self, problem: Problem, quadratic: LocalQuadratic) -> Batch | None:
+        earlier_share = float(self.previous.statistics.count.sum() / quadratic.statistics.count.sum())
+        return sample_replay_rows(problem, self.info.replay_rows, earlier_share)
 
-def has_forgotten(previous: LocalQuadratic, model: Model, replay_rows: Batch) -> bool:
-    """Return whether these few rows' error rose by more than twice what the expansion predicts for all earlier rows."""
-
-    def error_at(weights: Tensor) -> Tensor:
-        return -terms_of(model.likelihood, replay_rows.y).log_prob(model.function(weights, replay_rows.x)).sum()
-
-    rise = error_at(model.weights) - error_at(previous.model.weights)
-    step = (model.weights - previous.model.weights).double()
-    curvature = previous.curvature.clipped(previous.curvature_scale)
-    predicted_rise = step @ curvature.matvec(step[None], previous.curvature_scale)[0] / 2
-    return not rise < 2 * predicted_rise + 3
-
-
-def has_widened(previous: LocalQuadratic, current: LocalQuadratic, replay_rows: Batch) -> bool:
-    """Return whether these rows' error bars grew, as they do once the stored curvature is out of date."""
-
-    def mean_std(quadratic: LocalQuadratic) -> Tensor:
-        linearised = Linearised(quadratic)
-        predictions = predict_rows(linearised, [replay_rows], linearised.route(replay_rows.x))
-        return torch.cat([mixture.output_variance() for mixture, _ in predictions]).sqrt().mean()
-
-    try:
-        return bool(mean_std(current) > LARGEST_WIDENING * mean_std(previous))
-    except TooLargeError:  # such a posterior has no linearised error bars
-        return False
+    def _finished(
+        self, problem: Problem, quadratic: LocalQuadratic, info: FitInfo, is_checked: bool = False
+    ) -> tuple[LocalQuadratic, FitInfo]:
+        """Tune at these weights unless the search has tuned, check the result, and complete the record."""
+        quadratic.statistics.check_finite()
+        fixed = self._held(quadratic)
+        if self.tune is not None and not self._tunes_with_weights and chosen(quadratic.model, fixed):
+            quadratic, converged, _ = self.method.tune_expansion(quadratic, fixed, None)
+            check_hyperparameters(quadratic, converged, fixed)
+            info = replace(info, hyperparameters_converged=converged)
+        if not is_checked:
+            check_structure(quadratic)
+            check_chi_square(quadratic)
+            check_named_parameters(quadratic, None)
+        info = info.after_tuning(quadratic, fixed)
+        return quadratic, replace(
+            info,
+            history=(*info.history, Round.of("update", quadratic)),
+            replay_rows=self._replay_rows(problem, quadratic),
+            calibration=calibrate_update(info.calibration, quadratic, problem),
+        )

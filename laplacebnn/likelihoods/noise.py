@@ -19,7 +19,7 @@ from laplacebnn.likelihoods.general.statistics import LossStatistics
 #: A start that suits standardised targets. A beta that is this very object was not given by the user.
 DEFAULT_BETA = 10.0
 
-#: alpha and beta stay between the inverse of this and this.
+#: alpha stays between the inverse of this and this.
 LARGEST = 1e30
 
 
@@ -207,3 +207,9 @@ def with_error(likelihood: Likelihood, statistics: LossStatistics, error: Tensor
     # Each output's sum of squares changes by the same factor.
     shares = statistics.total.clamp(min=1e-200)
     return replace(statistics, total=statistics.total + change * shares / (likelihood.betas(error.device) @ shares))
+
+
+def beta_in_range(beta: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return beta within the range that a network of this dtype can work with. Targets may be in any units."""
+    largest = 1e200 if dtype == torch.float64 else LARGEST
+    return beta.clamp(1 / largest, largest)

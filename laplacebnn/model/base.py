@@ -9,6 +9,7 @@ from torch import Tensor
 
 from laplacebnn.core.posterior import Immutable
 from laplacebnn.core.saving.serialize import Stateful
+from laplacebnn.networks.units import UnitMap
 from laplacebnn.priors.gaussian import WeightPrior
 from laplacebnn.priors.support import Range, Support
 
@@ -17,13 +18,13 @@ class BaseModel(Immutable, Stateful):
     """A space of unknowns to infer.
 
     The methods move through unconstrained *points*. `constrain` maps those to the *values* that the user sees.
-    For a `Model` both are the weight vector, unless a named prior has a range.
+    For a `Model` both are the weight vector, unless a named prior has a range or the points are standardised weights.
     """
 
     #: Whether a posterior of this model can predict targets from inputs.
     has_predictive: bool
     #: The map between points and values.
-    space: Support | WeightPrior
+    space: Support | WeightPrior | UnitMap
     #: Whether a posterior's summary lists parameters by name.
     has_named_parameters = False
     #: Whether the user's own functions of the named parameters take numpy arrays.
@@ -68,6 +69,8 @@ class BaseModel(Immutable, Stateful):
 
     def has_same_points(self, other: "BaseModel") -> bool:
         """Return whether a point is known to stand for the same value in `other` as in this model."""
+        if isinstance(self.space, UnitMap) and isinstance(other.space, UnitMap):
+            return all(map(torch.equal, self.space.units, other.space.units))
         # A Laplace posterior's covariance is that of the weights, whatever their ranges.
         return self.is_unconstrained and other.is_unconstrained
 
@@ -109,6 +112,14 @@ class BaseModel(Immutable, Stateful):
     def at_point(self, point: Tensor) -> Self:
         """Return the model that a posterior with this central point [unconstrained_dim] reports as its own."""
         return self
+
+    def in_user_units(self) -> Self:
+        """Return the model that the user sees, if this is the standardised one on which a fit works."""
+        return self
+
+    def adaptations(self) -> dict[str, str]:
+        """Return the lines of a posterior's summary that say what its fit did about the data."""
+        return {}
 
     @abstractmethod
     def copies_on(self, device: torch.device) -> dict[int, Any]:

@@ -25,7 +25,12 @@ SHARED_ROWS = 4
 
 
 def read_problem(model: Model, source: Any) -> Problem:
-    """Return the problem of this model on the data `source`. If that is a `Shard`, every rank must call this."""
+    """Return the problem of the `standardised` model on `source`. If that is a `Shard`, every rank must call this."""
+    return read_in_user_units(model, source).standardised()
+
+
+def read_in_user_units(model: Model, source: Any) -> Problem:
+    """Return the problem of the model as it is."""
     if not isinstance(source, Shard):
         return Problem(model, source)
     local_source = as_loader(source.data, is_shard=True)
@@ -65,6 +70,7 @@ def _model_facts(model: Model) -> dict[str, Any]:
         "weights": crc32(model.weights, *module.parameters()),
         "likelihood": (type(model.likelihood).__name__, model.likelihood.hyperparameters()),
         "prior": (model.groups, crc32(model.prior_precision, negated_prior_mean)),
+        "units": model.unit_map and crc32(*model.unit_map.units),
         "named priors": expansion and expansion.error,
     }
 

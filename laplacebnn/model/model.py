@@ -23,12 +23,14 @@ from laplacebnn.networks.defaults import Defaults
 from laplacebnn.networks.formula import as_network
 from laplacebnn.networks.last_layer import last_registered_layer
 from laplacebnn.networks.network import Network, copy_module
+from laplacebnn.networks.perceptron import end_layers
 from laplacebnn.networks.state import network_state, restore_network
 from laplacebnn.networks.subsets import FreeEntries, MostUncertain, free_entries
+from laplacebnn.networks.units import StandardisedNetwork, UnitMap, Units
 from laplacebnn.priors.gaussian import WeightPrior
 from laplacebnn.priors.hyperparameter import Hyperparameter
 from laplacebnn.priors.named import entry_names, priors_from_state, priors_to_state
-from laplacebnn.priors.prior import Prior
+from laplacebnn.priors.prior import DEFAULT_ALPHA, Prior
 from laplacebnn.priors.product import lay_out, prior_of_subset
 
 
@@ -73,8 +75,13 @@ class Model(BaseModel):
     #: A subset of the weights that only the data can choose.
     pending_subset: MostUncertain | None = None
     guess: LastLayerGuess | None = None
-    #: Whether a fit chose alpha for a user who stated none. One who states it gets the textbook's model and predictive.
+    #: Whether a fit took the defaults for a user who stated no alpha. One who states or holds it gets the textbook.
     is_adapted = False
+    #: Where the prior is over standardised weights: their map to `weights`, and their values before its rounding.
+    unit_map: UnitMap | None = None
+    standard_weights: Tensor | None = None
+    #: How many of the rows that it was fitted on were left out as exact copies of others.
+    copies = 0
     #: The column names of the data frame that it was fitted on, and inputs of those shapes and dtypes with no rows.
     columns: tuple[str, ...] | None = None
     example: Inputs | None = None
@@ -195,11 +202,11 @@ class Model(BaseModel):
         if prior is not None:
             _check_type("prior", prior, Prior, "lb.Prior(alpha=1.0)")
             changes |= _laid_out(self.function, prior if alpha is None else prior.with_alpha(alpha))
-            changes["is_adapted"] = False
+            changes |= {"is_adapted": False, "unit_map": None}
         elif alpha is not None and len(self.weight_prior.alpha):
             prior = self.prior.with_alpha(alpha)
             changes["prior"] = prior
-            changes["weight_prior"] = changes["space"] = self.weight_prior.with_alpha(prior.alpha)
+            changes["weight_prior"] = self.weight_prior.with_alpha(prior.alpha)
         elif alpha is not None and torch.as_tensor(alpha).numel():
             raise ValueError("Every parameter of this model has a prior of its own, so it has no alpha.")
         if beta is not None:
@@ -271,9 +278,14 @@ class Model(BaseModel):
         else:
             network = as_network(self.to_module(), free).with_classes_last(self.function.class_dim)
         prior = prior_of_subset(self.prior, self.weight_prior, self.function, network)
-        return self.changed(**_laid_out(network, prior), _weights=network.starting_weights(), guess=None)
+        model = self.changed(**_laid_out(network, prior), _weights=network.starting_weights(), guess=None)
+        return model if self.unit_map is None else with_units(model, self.unit_map.units).changed(standard_weights=None)
 
     # What the inference methods use
+
+    @property
+    def space(self) -> WeightPrior | UnitMap:  # type: ignore[override]
+        return self.unit_map or self.weight_prior
 
     @property
     def dim(self) -> int:
@@ -295,6 +307,17 @@ class Model(BaseModel):
 
     def at_point(self, point: Tensor) -> Any:
         return self.replace(weights=self.constrain(point[None])[0][0])
+
+    def in_user_units(self) -> Any:
+        network = self.function
+        if not isinstance(network, StandardisedNetwork):
+            return self
+        model = self.changed(function=network.original, unit_map=network.unit_map, standard_weights=self._weights)
+        return model.at_point(self._weights)
+
+    def adaptations(self) -> dict[str, str]:
+        lines = {"units": "standardised within the fit, so alpha is that of standardised data"} if self.unit_map else {}
+        return lines | ({"rows": f"{self.copies:,} exact copies of others are left out"} if self.copies else {})
 
     def copies_on(self, device: torch.device) -> dict[int, Any]:
         return self.function.copies_on(device)
@@ -326,15 +349,18 @@ class Model(BaseModel):
         state = super().to_state() | network_state(self.function, self._weights, self.example)
         state |= likelihood_state(self.likelihood)
         state |= {"prior": self.prior, "columns": self.columns, "replicated": PickleOnly(self.replicated)}
+        state |= {
+            "default_alpha": self.prior.alpha_is_default,
+            "default_beta": has_default_beta(self.likelihood),
+            "adapted": self.is_adapted,
+            "copies": self.copies,
+            "units": self.unit_map and [*self.unit_map.units, self.standard_weights],
+        }
         if self.pending_subset is not None:
             state["pending_subset"] = self.pending_subset
         if self.prior.parameters:
             state["prior"] = dataclasses.replace(self.prior, parameters=None)
-            state["named"] = {
-                "priors": priors_to_state(self.prior.parameters),
-                "noise_dof": self.noise_dof,
-                "default_beta": has_default_beta(self.likelihood),
-            }
+            state["named"] = {"priors": priors_to_state(self.prior.parameters), "noise_dof": self.noise_dof}
         if self.guess is not None:
             state["guess"] = PickleOnly((self.guess.unrestricted.to_state(), self.guess.can_correct))
         return state
@@ -345,9 +371,12 @@ class Model(BaseModel):
         likelihood = restore_likelihood(state, user_code)
         prior = state["prior"]
         model = object.__new__(cls)
+        if state.get("named", {}).get("default_beta") or state.get("default_beta"):  # format 2 has the first
+            likelihood = as_noise(likelihood).with_beta(DEFAULT_BETA)
+        if state.get("default_alpha"):
+            prior = dataclasses.replace(prior, alpha=DEFAULT_ALPHA)
         if named := state.get("named"):
             prior = dataclasses.replace(prior, parameters=priors_from_state(named["priors"], user_code))
-            likelihood = as_noise(likelihood).with_beta(DEFAULT_BETA) if named["default_beta"] else likelihood
             vars(model)["noise_dof"] = float(named["noise_dof"])
         if "guess" in state:
             unrestricted, can_correct = state["guess"]
@@ -359,8 +388,32 @@ class Model(BaseModel):
             replicated=state.get("replicated", False),
             columns=state["columns"],
             example=state["example"],
+            is_adapted=state.get("adapted", False),
+            copies=state.get("copies", 0),
         )
+        if state.get("units"):
+            *units, standard_weights = state["units"]
+            vars(model).update(unit_map=with_units(model, Units(*units)).unit_map, standard_weights=standard_weights)
         return model
+
+
+def with_units(model: Model, units: Units) -> Model:
+    """Return the model of a perceptron with the same weights, whose prior is over the standardised ones."""
+    layers = end_layers(model.function)
+    if layers is None:
+        raise ValueError("net= is not the network that was saved, which was a plain perceptron.")
+    return model.changed(unit_map=UnitMap(model.function, *layers, units))
+
+
+def standardised(model: Model) -> Model:
+    """Return the model on which a fit works, whose weights are those that the prior is over."""
+    unit_map = model.unit_map
+    if unit_map is None:
+        return model
+    weights = model.standard_weights
+    if weights is None or not torch.equal(unit_map.constrain(weights[None])[0][0], model.weights):
+        weights = unit_map.unconstrain(model.weights[None])[0][0]
+    return model.changed(function=StandardisedNetwork(model.function, unit_map), unit_map=None, _weights=weights)
 
 
 def _laid_out(network: Network, prior: Prior, start: Tensor | None = None) -> dict[str, Any]:
@@ -372,7 +425,6 @@ def _laid_out(network: Network, prior: Prior, start: Tensor | None = None) -> di
         "function": network,
         "prior": prior,
         "weight_prior": weight_prior,
-        "space": weight_prior,
         "defaults": network.defaults(all_named=not len(weight_prior.alpha), any_flat=bool(flat)),
         "uses_numpy": network.uses_numpy,
         "has_named_parameters": bool(weight_prior.names),

@@ -23,7 +23,7 @@ from laplacebnn.likelihoods.general.reading import check_curvature, check_has_no
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.model.binding import bound, for_inputs, with_last_layer_confirmed
-from laplacebnn.model.model import Model
+from laplacebnn.model.model import Model, standardised
 from laplacebnn.networks.fastest import FastestPass
 from laplacebnn.networks.inspection.independence import check_rows_independent, sample_size
 from laplacebnn.networks.inspection.next_token import check_labels_shifted
@@ -141,6 +141,19 @@ class Problem:
         problem.model = model
         return problem
 
+    def with_start(self, model: Model) -> "Problem":
+        """Return the problem of the same rows for the `standardised` form of a model with other weights or units."""
+        problem = self.with_model(standardised(model))
+        problem.network = problem.model.function
+        problem.example_output = problem.network(problem.model.weights, self.example_batch.x)
+        for outdated in ("passes", "linear"):
+            vars(problem).pop(outdated, None)
+        return problem
+
+    def standardised(self) -> "Problem":
+        """Return the problem on which a fit works."""
+        return self if self.model.unit_map is None else self.with_start(self.model)
+
     @torch.no_grad()
     def _on_last_layer_features(self) -> "Problem | None":
         """Return the problem of the last layer alone, if only that is free and its inputs fit in memory."""
@@ -177,8 +190,9 @@ class Problem:
             ahead = self.network(weights + step, self.example_batch.x)
             behind = self.network(weights - step, self.example_batch.x)
         second_difference = (ahead + behind - 2 * self.example_output).abs().max()
-        size = max(ahead.abs().max(), behind.abs().max())
-        return bool(second_difference <= torch.finfo(weights.dtype).eps ** 0.6 * size)
+        eps = torch.finfo(weights.dtype).eps
+        rounding = eps**0.6 * (ahead - behind).abs().max() + 16 * eps * ahead.abs().max()
+        return bool(second_difference <= rounding)
 
     @property
     def has_hidden_units(self) -> bool:

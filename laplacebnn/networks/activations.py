@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from laplacebnn.networks.units import Standardise, Unstandardise
+
 aten = torch.ops.aten
 
 
@@ -67,4 +69,11 @@ WRITTEN_OUT: dict[type, Activation] = {
         # On a CPU this kernel does not broadcast.
         lambda module, g, z, h: aten.gelu_backward.default(g, z.expand_as(g), approximate=module.approximate),
     ),
+}
+
+
+#: The fixed layers at the two ends of a standardised network.
+ENDS: dict[type, Activation] = {
+    Standardise: Activation(Standardise.forward, lambda module, g, z, h: g / module.scale),
+    Unstandardise: Activation(Unstandardise.forward, lambda module, g, z, h: g * module.scale),
 }

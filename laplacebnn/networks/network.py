@@ -87,6 +87,8 @@ class Network:
     #: Whether it has so few weights, for its rows, that its Jacobian is best taken whole, by `jacobian`.
     has_few_weights = False
     rows_interact = False
+    #: The fixed layers, if any, that standardise the module's inputs and put its outputs in the user's units.
+    ends: tuple[Any, ...] = ()
 
     def __init__(self, module: nn.Module, free: Mapping[str, Tensor | None] | None = None) -> None:
         check_module(module)
@@ -133,6 +135,10 @@ class Network:
             network.slices = find_slices(self.module, free)
         network.size = network.slices[-1].span.stop
         return network
+
+    def without_ends(self) -> "Network":
+        """Return the network from standardised inputs to standardised outputs, which shares this module."""
+        return self
 
     def defaults(self, all_named: bool, any_flat: bool) -> Defaults:
         """Return what a fit is to assume, given whether every free parameter has a named prior, and any a flat one.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from laplacebnn.core.checks import agree, differ, fixed_noise
 from laplacebnn.core.torch_compat import calls_hooks
 from laplacebnn.data.inputs import Inputs
-from laplacebnn.networks.activations import WRITTEN_OUT, Activation
+from laplacebnn.networks.activations import ENDS, WRITTEN_OUT, Activation
 from laplacebnn.networks.network import FEATURES, Network, without_zero_parameters
 from laplacebnn.networks.passes import LayeredPass
 from laplacebnn.networks.slices import ParameterSlice
@@ -112,6 +112,7 @@ class Perceptron:
         with network.use_weights(weights):  # so that no other thread has its weights or its hooks in the module
             if calls_hooks(module):
                 return None
+            chain = [*network.ends[:1], *chain, *network.ends[1:]]
             layers = _layers(network, [layer for layer in chain if not _is_flatten(layer)])
         return None if layers is None else cls(network, layers, example_x)
 
@@ -230,6 +231,16 @@ class ForwardPass(LayeredPass):
         return found
 
 
+def end_layers(network: Network) -> tuple[nn.Linear, nn.Linear] | None:
+    """Return the first and the last layer of a perceptron that begins and ends with a linear one, or else None."""
+    chain = _chain(network.module)
+    if not chain or calls_hooks(network.module) or _layers(network, chain) is None:
+        return None
+    first, *others = [layer for layer in chain if type(layer) in (nn.Linear, *WRITTEN_OUT)]
+    last = others[-1] if others else first
+    return (first, last) if isinstance(first, nn.Linear) and isinstance(last, nn.Linear) else None
+
+
 def _table(x: Inputs) -> Tensor | None:
     """Return the one input tensor of the network or of its head, or None if there are several."""
     if isinstance(x, dict):
@@ -281,6 +292,6 @@ def _layers(network: Network, chain: list[nn.Module]) -> list[_Linear | _Nonline
                 return None
             layers.append(layer)
             used += layer.free
-        elif type(module) in WRITTEN_OUT:
-            layers.append(_Nonlinear(module, WRITTEN_OUT[type(module)]))
+        elif activation := (WRITTEN_OUT | ENDS).get(type(module)):
+            layers.append(_Nonlinear(module, activation))
     return layers if len(used) == len(set(used)) == len(network.slices) else None

@@ -20,28 +20,39 @@ from laplacebnn.optimize.objective import Objective
 class SequentialObjective(Objective):
     """E of all rows, in which the earlier rows and the prior are replaced by their quadratic expansion, `previous`.
 
-    alpha and beta cannot change.
+    alpha may change, and so may the beta of Gaussian noise.
     """
 
     def __init__(self, operator: CurvatureOperator, previous: LocalQuadratic) -> None:
         super().__init__(operator)
         self._previous = replace(previous, curvature=previous.curvature.clipped(previous.curvature_scale))
         self._previous_weights = previous.model.weights.double()
-        self._previous_prior = previous.model.weight_prior.value_and_grad(self._previous_weights)
+        # At the earlier mode, the prior's slope balanced that of the earlier rows.
+        self._previous_slope = -previous.model.weight_prior.value_and_grad(self._previous_weights)[1]
+
+    def _earlier_scale(self, model: Model) -> Tensor:
+        return self._previous.curvature_scale * model.betas / self._previous.model.betas
+
+    def _earlier_matvec(self, model: Model, vector: Tensor) -> Tensor:
+        return self._previous.curvature.matvec(vector[None], self._earlier_scale(model))[0]
+
+    def _earlier_error(self, model: Model, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the earlier rows' term of E at the model's beta, and its gradient [P]."""
+        step = weights - self._previous_weights
+        slope = self._previous_slope * (model.betas / self._previous.model.betas).mean()
+        product = self._earlier_matvec(model, step)
+        return model.likelihood.error(self._previous.statistics) + (slope + product / 2) @ step, slope + product
 
     def _prior_term(self, model: Model, weights: Tensor) -> tuple[Tensor, Tensor]:
-        # The prior stays exact. At the earlier mode its slope balanced that of the earlier rows.
-        step = weights - self._previous_weights
         error, gradient = super()._prior_term(model, weights)
-        before, slope = self._previous_prior
-        of_rows = self._previous.matvec(step)
-        return self._previous.error + (of_rows / 2 - slope) @ step + (error - before), of_rows + (gradient - slope)
+        earlier_error, earlier_gradient = self._earlier_error(model, weights)
+        return error + earlier_error, gradient + earlier_gradient
 
     def linearise(self, model: Model, weights: Tensor) -> tuple[float, float, Tensor, Tensor]:
         error, magnitude, gradient, root = super().linearise(model, weights)
         earlier = self._previous.curvature
         assert isinstance(earlier, SquareRootCurvature)
-        return error, magnitude, gradient, torch.cat([root, earlier.rows(self._previous.curvature_scale)])
+        return error, magnitude, gradient, torch.cat([root, earlier.rows(self._earlier_scale(model))])
 
     def _expand(self, operator: CurvatureOperator, model: Model) -> LocalQuadratic:
         new = operator.expand(model)
@@ -52,7 +63,7 @@ class SequentialObjective(Objective):
         """Return the earlier rows' loss statistics at the model's weights, as their expansion predicts them."""
         previous = self._previous
         weights = model.weights.double()
-        error = self._prior_term(model, weights)[0] - super()._prior_term(model, weights)[0]
+        error = self._earlier_error(model, weights)[0]
         statistics = previous.statistics
         if len(previous.curvature_scale) > 1:
             # Each output gets its own quadratic term. Its gradient was not kept, so `with_error` shares out the rest.
@@ -72,4 +83,4 @@ class SequentialObjective(Objective):
     @contextmanager
     def ggn_matvec(self, model: Model) -> Iterator[Matvec]:
         with super().ggn_matvec(model) as new_rows:
-            yield lambda vector: new_rows(vector) + self._previous.matvec(vector)
+            yield lambda vector: new_rows(vector) + self._earlier_matvec(model, vector)

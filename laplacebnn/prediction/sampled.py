@@ -62,7 +62,7 @@ class SampledPosterior(PosteriorWithParameters):
     """
 
     def __init__(self, model: BaseModel, central_point: Tensor, converged: bool, history: Sequence[float]) -> None:
-        self.model = model.at_point(central_point)
+        self.model = model.at_point(central_point).in_user_units()
         self.converged = converged
         self.history = tuple(history)
         self._central_point = central_point

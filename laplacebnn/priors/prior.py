@@ -32,7 +32,9 @@ class Prior:
     Parameters
     ----------
     alpha : float or sequence of float
-        The precision: one value for all groups, or one per group. Tuning by the evidence starts from it.
+        The precision: one value for all groups, or one per group. Tuning by the evidence starts from it. If it is left
+        out it is 1, over the weights that a perceptron would have on standardised data. A value that you state is over
+        the weights themselves.
     groups : {"all", "layer", "tensor", "ard"} or dict
         Which weights share an alpha. "all" makes one group, "layer" one per module, and "tensor" one per
         parameter tensor. "ard" makes one per input column of the first weight matrix, and then one per remaining

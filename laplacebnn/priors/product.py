@@ -16,7 +16,7 @@ from laplacebnn.networks.subsets import kept_indices, matching_parameters
 from laplacebnn.priors.coordinates import Coordinates
 from laplacebnn.priors.gaussian import PriorAtPoints, PriorExpansion, WeightPrior
 from laplacebnn.priors.named import NamedPrior
-from laplacebnn.priors.prior import Groups, Prior, find_groups, find_mean, find_named
+from laplacebnn.priors.prior import DEFAULT_ALPHA, Groups, Prior, find_groups, find_mean, find_named
 
 #: A coordinate that is a logarithm or a logit starts no wider than this precision allows.
 LEAST_MAPPED_PRECISION = 0.25
@@ -212,7 +212,7 @@ def prior_of_subset(prior: Prior, laid_out: WeightPrior, network: Network, subse
     if isinstance(alpha, tuple):
         grouping = find_groups(groups, subset, find_named(named, subset))
         by_group = laid_out.alpha.new_empty(len(grouping.names) + 1)
-        alpha = by_group.index_copy_(0, grouping.index, laid_out.precision[kept])[:-1].tolist() or 1.0
+        alpha = by_group.index_copy_(0, grouping.index, laid_out.precision[kept])[:-1].tolist() or DEFAULT_ALPHA
     return Prior(alpha, groups=groups, mean=0.0 if laid_out.mean is None else laid_out.mean[kept], parameters=named)
 
 

@@ -16,13 +16,14 @@ from laplacebnn.core.saving.serialize import (
     restore,
     user_object,
 )
+from laplacebnn.networks.units import SameUnits, UnitMap
 from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.prediction.parameters import DRAWN_NUMEL, DRAWS
 from laplacebnn.prediction.sampled import SampledPosterior, training_log_joint
 from laplacebnn.variational.auxiliary import AuxiliaryApproximation
 from laplacebnn.variational.family import Approximation, Family
 from laplacebnn.variational.flows import Flow, FlowApproximation
-from laplacebnn.variational.gaussian import GaussianApproximation
+from laplacebnn.variational.gaussian import DiagonalGaussian, GaussianApproximation
 from laplacebnn.variational.refining import GivenBase
 from laplacebnn.variational.saved_names import from_saved_names, to_saved_names
 
@@ -97,7 +98,13 @@ class VariationalPosterior(SampledPosterior):
         size = len(self._central_point)
         check_memory(24 * size**2, self._central_point.device, f"The covariance of {size:,} weights", "Use std().")
         q = self._require_gaussian("covariance")
-        return self._weight_draws().T.cov().reshape(self.model.dim, -1) if self._has_ranges else q.covariance()
+        if self._has_ranges:
+            return self._weight_draws().T.cov().reshape(self.model.dim, -1)
+        covariance = q.covariance()
+        return self._units.times(self._units.times(covariance).T).to(covariance)
+
+    def gaussian_moments(self) -> tuple[Tensor, Tensor]:
+        return self._central_point, self._require_gaussian("covariance").covariance()
 
     def std(self) -> Any:
         """Return the standard deviations of a Gaussian family.
@@ -105,11 +112,22 @@ class VariationalPosterior(SampledPosterior):
         For a `Model` they are a dict by parameter name. For a `Density` they are a vector, as in `covariance`.
         """
         q = self._require_gaussian("std")
-        return self.model.by_name(self._weight_draws().std(0) if self._has_ranges else q.variances().sqrt())
+        if self._has_ranges:
+            return self.model.by_name(self._weight_draws().std(0))
+        variances = q.variances()
+
+        def times_covariance(vectors: Tensor) -> Tensor:
+            return vectors * variances if isinstance(q, DiagonalGaussian) else vectors @ q.covariance().double()
+
+        return self.model.by_name(self._units.variances(variances, times_covariance).sqrt().to(variances))
+
+    @property
+    def _units(self) -> SameUnits:
+        return self.model.space if isinstance(self.model.space, UnitMap) else SameUnits()
 
     @property
     def _has_ranges(self) -> bool:
-        return bool(self.model.has_predictive and not self.model.is_unconstrained)
+        return bool(self.model.has_predictive and not self.model.weight_prior.is_unconstrained)
 
     def _weight_draws(self) -> Tensor:
         return self._low_variance_sample(max(100, min(DRAWS, DRAWN_NUMEL // self.model.dim)), seed=0)

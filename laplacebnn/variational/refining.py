@@ -40,7 +40,7 @@ class GivenBase:
 
 def flow_on(given: Any, family: FlowFamily, log_joint: LogJoint) -> FlowApproximation:
     """Return an approximation that starts equal to `given`: the identity flow, applied to its draws."""
-    model = log_joint.model
+    model = log_joint.model.in_user_units()
     like = log_joint.start
     base = GivenBase(given, model, like)
     shape = tuple(base.sample_values(2).shape)

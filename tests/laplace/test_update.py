@@ -152,3 +152,42 @@ def test_batches_that_march_along_the_input_are_all_kept(seed):
     model = lb.Model(lb.mlp(1, 20, 1, seed=seed), lb.Gaussian(100.0))
     pred = in_turn(model, x, x.sin() + 0.1 * randn(180, 1, seed=seed), [30, 60, 90, 120, 150]).predictive(x)
     assert (pred.mean - x.sin()).view(6, 30).square().mean(1).sqrt().max() < 0.1
+
+
+@pytest.mark.parametrize("structure", ["full", "kron"])
+def test_updates_of_a_linear_model_are_tuned_as_one_fit_is(structure):
+    """The first rows are too many to keep, so they enter by their expansion alone."""
+    x, y = plane(1400)
+    y = y + (torch.arange(1400) >= 1100)[:, None] * randn(1400, 1, seed=5)
+    model, method = lb.Model(lb.mlp(3, (), 1, seed=0), prior=lb.Prior(1.0)), lb.Laplace(structure=structure)
+    post, whole = in_turn(model, x, y, [1100], method), lb.fit(model, (x, y), method)
+    assert post.beta == pytest.approx(whole.beta, rel=1e-3)
+    assert float(post.alpha) == pytest.approx(float(whole.alpha), rel=1e-3)
+    assert post.log_evidence == pytest.approx(whole.log_evidence, abs=1e-2)
+    assert in_turn(model, x, y, [1100], method, tune=None).beta > 2 * whole.beta
+
+
+def test_kept_weights_are_tuned_again_too():
+    (x, y), method = wave(60), lb.Laplace(optimizer=None, calibrate=False)
+    post, whole = in_turn(small_model(), x, y, [20], method, optimizer=None), lb.fit(small_model(), (x, y), method)
+    close(post.beta, whole.beta, 1e-5)
+    close(post.alpha, whole.alpha, 1e-5)
+
+
+def test_an_update_finds_what_the_first_few_rows_could_not_show():
+    x = 4 * torch.rand(220, 1, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) - 2
+    truth = x + 0.4 * (5 * x).sin()
+    post = in_turn(lb.Model(lb.mlp(1, 12, 1, seed=0)), 1990 + x, truth + 0.1 * randn(220, 1), [10], lb.Laplace())
+    assert (post.predictive(1990 + x).mean - truth).square().mean().sqrt() < 0.05
+    assert post.beta**-0.5 == pytest.approx(0.1, rel=0.15)
+
+
+def test_a_few_kept_rows_stand_in_for_many_without_lending_their_noise(monkeypatch):
+    monkeypatch.setattr("laplacebnn.laplace.replay.REPLAY_ROWS", 60)
+    x = torch.linspace(-2, 2, 2400, dtype=torch.float64)[:, None]
+    y = (3 * x).sin() + 0.1 * randn(2400, 1)
+    first = lb.fit(lb.Model(lb.mlp(1, 10, 1, seed=0)), (x[:1200], y[:1200]))
+    before, after = (post.predictive(x[:1200]) for post in (first, first.update((x[1200:], y[1200:]))))
+    band = before.epistemic_variance.mean().sqrt()
+    assert after.epistemic_variance.mean().sqrt() / band == pytest.approx(1, abs=0.35)
+    assert (after.mean - before.mean).square().mean().sqrt() < band  # 60 rows as they are would miss by four times it

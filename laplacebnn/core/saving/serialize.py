@@ -26,7 +26,7 @@ UserCode: TypeAlias = Mapping[str, Any]
 State: TypeAlias = dict[str, Any]
 
 #: The version of the state's layout. docs/storage.md describes it.
-VERSION = 2
+VERSION = 3
 
 #: The only classes that a state can name. `loadable_option` and `Stateful` fill these tables.
 OPTION_CLASSES: dict[str, type] = {}
