@@ -73,7 +73,10 @@ def fit(
             model = with_subnetwork_chosen(model, data, progress)
         if isinstance(model, Model) and not isinstance(method, Laplace):
             method.check_model(model)
-            model = (_suited_to_data if model.defaults.unit_scale else _at_mode)(model, data, method, progress)
+            # A loader draws from the generator, which must not make the fit differ from one on tensors.
+            with seeded(0, model.device):
+                is_curve = not model.defaults.unit_scale
+                model = _at_mode(model, data, progress) if is_curve else _suited_to_data(model, data, method, progress)
         posterior = method.run(model, data, progress)
         if data is not None:
             check_agreement(data, posterior.model.weights)
@@ -96,7 +99,7 @@ def _is_checked(posterior: Posterior, method: Method) -> bool:
     return posterior.converged and "approximation" in model.defaults.checks and not isinstance(method, Laplace)
 
 
-def _at_mode(model: Model, data: Any, method: Method, progress: bool) -> Model:
+def _at_mode(model: Model, data: Any, progress: bool) -> Model:
     """Return a curve at its mode, for a method that tunes nothing. If no beta was given, the evidence chooses it."""
     chooses_beta = has_default_beta(model.likelihood) or model.noise_dof < math.inf
     fixed = (*model.likelihood.tuned_parameters, *(() if chooses_beta else ("beta",)))
@@ -119,5 +122,5 @@ def _suited_to_data(model: Model, data: Any, method: Method, progress: bool) -> 
         return fitted if model.defaults.start else fitted.replace(alpha=model.alpha)
     if not has_default_alpha or model.is_adapted:
         return model
-    with seeded(0, model.device), collect_warnings():  # the method reads the rows again, and warns of them
+    with collect_warnings():  # the method reads the rows again, and warns of them
         return read_adapted(model, data, cached_for_sampling).model.in_user_units()

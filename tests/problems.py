@@ -32,6 +32,11 @@ def small_model(inputs=2, hidden=(6,), outputs=1, likelihood=None, **prior):
     return lb.Model(lb.mlp(inputs, hidden, outputs, seed=0), likelihood, lb.Prior(**prior))
 
 
+def textbook_model(inputs=2, hidden=(6,), outputs=1, likelihood=None, **prior):
+    """With alpha and beta stated, so that a fit neither standardises nor chooses a sampler's noise."""
+    return small_model(inputs, hidden, outputs, likelihood or lb.Gaussian(10.0), **({"alpha": 1.0} | prior))
+
+
 def close(found, expected, tolerance=1e-8):
     """Equal in shape, and in value relative to the largest expected entry."""
     found, expected = (torch.as_tensor(value, dtype=torch.float64).detach().cpu() for value in (found, expected))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import laplacebnn as lb
-from tests.problems import blobs, close, small_model, wave
+from tests.problems import blobs, close, small_model, textbook_model, wave
 
 pytestmark = pytest.mark.xdist_group("contract")
 BRIEF = {"steps": 60}
@@ -92,7 +92,8 @@ def test_a_density_has_samples_in_its_support_and_no_predictive(method):
 
 @pytest.mark.parametrize("method", ["laplace", "mean_field", "full_rank"])
 def test_a_gaussian_posterior_agrees_with_itself(method):
-    post, (model, (x, y)) = fitted(method, "values"), TASKS["values"]
+    model, (x, y) = textbook_model(), wave(30)
+    post = quietly(model, (x, y), METHODS[method])
     normal, draws = torch.distributions.MultivariateNormal(post.model.weights, post.covariance()), post.sample(20_000)
     close(post.log_prob(draws[:9]), normal.log_prob(draws[:9]))
     close(draws.T.cov(), post.covariance(), 0.05)

@@ -164,7 +164,7 @@ def test_contours_follow_the_frames_order_of_columns_and_keep_the_users_labels(c
 
 
 def test_the_history_ends_at_the_marginal_likelihood(regressor):
-    post = lb.fit(lb.Model(linear([[0.0]], [0.0])), (X, Y))
+    post = lb.fit(lb.Model(linear([[0.0]], [0.0]), prior=lb.Prior(1.0)), (X, Y))
     rounds, kept = plots.evidence_history(post).lines
     covariance = (np.outer(X, X) + 1) / float(post.alpha) + np.eye(40) / post.beta
     ((place, value),) = kept.get_xydata()

@@ -219,7 +219,7 @@ def test_loose_tolerance(monkeypatch):
 
 def test_first_damping():
     model, (x, y) = small_model(likelihood=lb.Gaussian(1.0)), wave(20)
-    objective = Objective(lb.Laplace()._operator(Problem(model, (x, y))))
+    objective = Objective(lb.Laplace().operator(Problem(model, (x, y))))
     weights = lb.CG().start(objective, lambda: None).step(objective.expand_ggn(model))
     output, slopes = reference.jacobian(model.to_module(), x)
     slopes = slopes[:, 0]

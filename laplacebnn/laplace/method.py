@@ -189,7 +189,7 @@ class Laplace(Method):
         found = guide.fit_problem(problem, learned, progress)
         problem = found.provenance.problem
         assert problem is not None
-        quadratic = self.operator(problem).expand(found.model)
+        quadratic = self.operator(problem).expand(found.quadratic.model)
         check_structure(quadratic)
         calibration = UNCALIBRATED if self.tune is None else self.calibration(quadratic, problem)
         return LaplacePosterior(quadratic, self, replace(found.info, calibration=calibration), problem)

@@ -107,8 +107,10 @@ def _output_units(problem: Problem, moments: ColumnMoments | None, has_bias: boo
 def _without_outliers(problem: Problem, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
     """Return the targets' median and a scale from their quantiles, for noise that is meant to ignore wild values."""
     sample = problem.data.sample_rows(10 * RESIDUAL_ROWS) or problem.data.example_rows(RESIDUAL_ROWS)
-    values = sample.y.values.double().where(sample.y.entry_weights > 0, torch.nan)
-    low, median, high = values.nanquantile(mean.new_tensor([0.16, 0.5, 0.84]), dim=0)
+    values, order = sample.y.values.double().T.sort()
+    counts = sample.y.entry_weights.double().T.gather(1, order).cumsum(1).contiguous()
+    places = torch.searchsorted(counts, counts[:, -1:] * mean.new_tensor([0.16, 0.5, 0.84]))
+    low, median, high = values.gather(1, places).T
     has_spread = high > low
     return median.where(has_spread, mean), ((high - low) / 2).where(has_spread, std)
 

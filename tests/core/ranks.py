@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import laplacebnn as lb
 from laplacebnn.core import runtime
-from tests.problems import AS_GIVEN, blobs, plane, randn, small_model, wave
+from tests.problems import AS_GIVEN, blobs, plane, randn, small_model, textbook_model, wave
 
 ROWS, X_NEW = wave(60), randn(5, 2, seed=9)
 #: Where each rank's rows end. Of three ranks the first has none, and the second has one.
@@ -102,13 +102,13 @@ EQUAL = {
     "leave one out": lambda: lb.tune(lb.fit(small_model(hidden=()), ROWS), leave_one_out=own(ROWS)),
     "validation": lambda: lb.tune(lb.fit(small_model(hidden=()), ROWS), validation=own(wave(60, seed=2))),
     "ranking": lambda: lb.rank_models({"a": small_model(hidden=())}, own(ROWS)).posteriors["a"],
-    "VI": lambda: lb.fit(small_model(hidden=()), own(ROWS), lb.VI("full_rank", steps=50, learn_beta=True)),
+    "VI": lambda: lb.fit(textbook_model(hidden=()), own(ROWS), lb.VI("full_rank", steps=50, learn_beta=True)),
     "SVGD": lambda: lb.fit(small_model(hidden=()), own(ROWS), lb.SVGD(7, steps=20)),
     "HMC": lambda: lb.fit(small_model(hidden=()), own(ROWS), lb.HMC(warmup=0, samples=10)),
 }
 #: Fits with random numbers of each rank's own, on which the ranks must still agree.
 MINIBATCH = {
-    "VI, minibatches": lambda: lb.fit(small_model(hidden=()), own(ROWS), lb.VI(steps=400, batch_size=12)),
+    "VI, minibatches": lambda: lb.fit(textbook_model(hidden=()), own(ROWS), lb.VI(steps=400, batch_size=12)),
     "VI, a seed per rank": lambda: lb.fit(
         small_model(), own_loader(ROWS), lb.VI(steps=20, batch_size=12), seed=distributed.get_rank()
     ),

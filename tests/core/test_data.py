@@ -127,6 +127,6 @@ def test_columns_in_another_order_are_refused():
 )
 def test_awkward_scales_are_warned_of(data, cause):
     with pytest.warns(lb.FitWarning) as caught:
-        post = lb.fit(small_model(), data)
+        post = lb.fit(small_model(alpha=1.0), data)
     assert cause in str(caught[0].message)
     assert post.predictive(data[0]).std.isfinite().all()

@@ -24,7 +24,7 @@ def gamma_targets():
 
 def test_a_new_likelihood_is_fitted_tuned_updated_and_predicts():
     y = gamma_targets()
-    first = lb.fit(lb.Model(lb.mlp(2, (), 1, seed=0), Gamma(SHAPE)), (X[:200], y[:200]))
+    first = lb.fit(lb.Model(lb.mlp(2, (), 1, seed=0), Gamma(SHAPE), lb.Prior(1.0)), (X[:200], y[:200]))
     close(lb.tune(first).alpha, first.gamma / first.model.weights.square().sum(), 1e-3)
     post = first.update((X[200:], y[200:]))
     # The Fisher information of a gamma's log mean is its shape.
@@ -37,7 +37,7 @@ def test_a_new_likelihood_is_fitted_tuned_updated_and_predicts():
 
 def test_a_new_structure_is_fitted_tuned_updated_and_predicts():
     y = DESIGN @ TRUE_WEIGHTS + 0.3 * randn(300, seed=1)
-    model = lb.Model(lb.mlp(2, (), 1, seed=0))
+    model = lb.Model(lb.mlp(2, (), 1, seed=0), prior=lb.Prior(1.0))
     tuned = lb.tune(lb.fit(model, (X[:200], y[:200]), lb.Laplace(structure=Isotropic())))
     weights = tuned.model.weights
     eigenvalue = tuned.beta * DESIGN[:200].square().sum() / 3

@@ -37,7 +37,7 @@ def test_posterior_evidence_and_predictive_equal_the_closed_form(rows, curvature
 def test_alpha_and_beta_equal_bayesian_ridge(keep):
     x, y = plane(60, 5)
     net = torch.nn.Linear(5, 1, bias=False, dtype=torch.float64)
-    post = lb.fit(lb.Model(net), (x, y), lb.Laplace(tune=lb.Evidence(keep=keep)))
+    post = lb.fit(lb.Model(net, prior=lb.Prior(1.0)), (x, y), lb.Laplace(tune=lb.Evidence(keep=keep)))
     flat = dict.fromkeys(["alpha_1", "alpha_2", "lambda_1", "lambda_2"], 0.0)
     ridge = BayesianRidge(fit_intercept=False, tol=1e-14, compute_score=True, **flat).fit(x, y[:, 0])
     close(post.alpha, [ridge.lambda_], 1e-7)

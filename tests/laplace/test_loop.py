@@ -19,7 +19,7 @@ def dense_terms(post, x, y):
 @pytest.mark.parametrize("optimizer", ["cg", lb.CG(matrix_free=True), "lbfgs", lb.Adam(steps=30)], ids=str)
 def test_default_returns_the_mode_and_its_evidence(optimizer):
     x, y = wave()
-    post = lb.fit(small_model(), (x, y), lb.Laplace(optimizer=optimizer))
+    post = lb.fit(small_model(alpha=1.0), (x, y), lb.Laplace(optimizer=optimizer))
     gradient, precision, residual = dense_terms(post, x, y)
     assert post.converged
     assert gradient @ torch.linalg.solve(precision, gradient) / 2 < 0.01
@@ -33,7 +33,7 @@ def test_default_returns_the_mode_and_its_evidence(optimizer):
 
 def test_keep_last_ends_at_the_textbook_fixed_point():
     x, y = wave()
-    post = lb.fit(small_model(), (x, y), lb.Laplace(tune=lb.Evidence(keep="last")))
+    post = lb.fit(small_model(alpha=1.0), (x, y), lb.Laplace(tune=lb.Evidence(keep="last")))
     _, precision, residual = dense_terms(post, x, y)
     gamma = (1 - post.alpha / torch.linalg.eigvalsh(precision)).sum()
     close(post.gamma[0], gamma)
@@ -88,7 +88,7 @@ def test_fixed_and_warmup_hold_what_they_name():
 
 
 def test_tune_reaches_each_groups_fixed_point():
-    tuned = lb.tune(lb.fit(small_model(groups="layer"), wave(noise=0.02)))
+    tuned = lb.tune(lb.fit(small_model(alpha=1.0, groups="layer"), wave(noise=0.02)))
     assert tuned.alpha[1] == pytest.approx(float(tuned.gamma[1] / tuned.model.weights[18:].square().sum()))
 
 

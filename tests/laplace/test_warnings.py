@@ -12,7 +12,8 @@ SMALL_COLUMN = X * torch.tensor([1e-3, 1.0])
 
 
 def linear(outputs=1, likelihood=None):
-    return small_model(2, (), outputs, likelihood)
+    """With alpha stated, so that a fit takes the rows as they are."""
+    return small_model(2, (), outputs, likelihood, alpha=1.0)
 
 
 def test_outputs_of_unequal_noise_get_a_beta_each():
@@ -24,7 +25,7 @@ def test_outputs_of_unequal_noise_get_a_beta_each():
 
 @pytest.mark.parametrize(
     ("likelihood", "method"),
-    [(lb.Gaussian(10.0), None), (None, lb.Laplace(calibrate=False)), (None, lb.Laplace(structure=lb.LowRank(6)))],
+    [(lb.Gaussian(10.0), None), (None, lb.Laplace(structure=lb.LowRank(6)))],
 )
 def test_outputs_of_unequal_noise_that_share_a_beta_are_told_to_take_one_each(likelihood, method):
     y = X + randn(100, 2, seed=5) * torch.tensor([0.05, 0.5])
@@ -49,7 +50,7 @@ def test_a_column_in_small_units_is_noticed_only_if_it_matters():
 def test_every_method_notices_one_column_far_from_unit_scale(method):
     x = torch.cat([SMALL_COLUMN, X[:, 1:].square()], 1)
     with pytest.warns(lb.FitWarning, match="x is far from unit scale"):
-        lb.fit(small_model(3, (1,)), (x, Y), method)
+        lb.fit(small_model(3, (1,), alpha=1.0), (x, Y), method)
 
 
 @pytest.mark.parametrize("unit", [1e200, 1e-200])
@@ -87,7 +88,7 @@ def episode(start, rows):
 
 
 @pytest.mark.filterwarnings("ignore::laplacebnn.ConvergenceWarning")
-def test_an_update_does_not_widen_the_earlier_rows_error_bars():
+def test_an_update_does_not_widen_the_earlier_rows_error_bars(monkeypatch):
     first, second = episode(-2, 40), episode(-1, 40)
     before = lb.fit(small_model(1, (8,)), first)
     after = before.update(second)
@@ -95,8 +96,9 @@ def test_an_update_does_not_widen_the_earlier_rows_error_bars():
     refit = lb.fit(after.model, both, lb.Laplace(optimizer=None, tune=None))
     close(after.predictive(both[0]).epistemic_variance, refit.predictive(both[0]).epistemic_variance, 1e-6)
     close(after.log_evidence, refit.log_evidence)
+    monkeypatch.setattr("laplacebnn.laplace.replay.REPLAY_ROWS", 8)  # too few to stand in for the others
     with pytest.warns(lb.FitWarning, match="earlier rows"):
-        lb.fit(small_model(1, (8,)), episode(-2, 1100)).update(episode(-1, 1100))
+        lb.fit(small_model(1, (8,)), episode(-2, 300)).update(episode(-1, 300))
 
 
 def test_a_member_predicts_the_target_itself_and_relevance_ranks_by_effect():

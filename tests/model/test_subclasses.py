@@ -18,7 +18,7 @@ HOLD = lb.Laplace(tune=None)
 
 
 def line(likelihood, outputs=1):
-    return lb.Model(lb.mlp(1, (), outputs, seed=0), likelihood)
+    return lb.Model(lb.mlp(1, (), outputs, seed=0), likelihood, lb.Prior(1.0))
 
 
 def covariance(information, alpha=1.0):

@@ -51,7 +51,7 @@ def test_the_evidences_gradient_agrees_with_finite_differences(rows):
     problem = Problem(learned.model, (x, y))
     method = lb.Laplace(tune=None)
     weights = lb.fit(learned.model, (x, y), method).model.weights
-    operator = method._operator(problem)
+    operator = method.operator(problem)
     quadratic = operator.expand(problem.model.replace(weights=weights))
     gradient = evidence_gradient(quadratic, operator, ("alpha", "beta"), learned.tensors)
     point = torch.cat([learned.tensors["scales"], problem.model.alpha, problem.model.betas])

@@ -116,7 +116,7 @@ def rewritten(path, change):
         (lambda path: path.write_bytes(path.read_bytes()[:-9] + bytes(range(9))), "corrupt"),
         (lambda path: torch.save({"a": 1}, path), "not a safetensors file"),
         (lambda path: save_file({"weight": torch.ones(2)}, path), "not one that laplacebnn saved"),
-        (lambda path: rewritten(path, lambda meta: meta | {"version": "3"}), "newer.*Upgrade"),
+        (lambda path: rewritten(path, lambda meta: meta | {"version": "4"}), "newer.*Upgrade"),
         (
             lambda path: rewritten(path, lambda m: m | {"tree": m["tree"].replace('"Prior"', '"os.system"')}),
             "os.system",

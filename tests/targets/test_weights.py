@@ -70,9 +70,9 @@ def assert_same(first, second, x, tolerance=1e-8):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_default_fit_of_every_likelihood(name):
+def test_a_tuned_fit_of_every_likelihood(name):
     likelihood, outputs, y = case(name)
-    fits = [lb.fit(small_model(3, (), outputs, likelihood), data) for data in both_ways(inputs(), y)]
+    fits = [lb.fit(small_model(3, (), outputs, likelihood, alpha=1.0), data) for data in both_ways(inputs(), y)]
     assert_same(*fits, randn(5, 3, seed=7))
 
 
@@ -123,19 +123,19 @@ def test_any_whole_weights_are_repeated_rows(counts):
 
 def test_the_search_with_hidden_units():
     x, y = wave(ROWS)
-    assert_same(*(lb.fit(small_model(hidden=3), data) for data in both_ways(x, y)), x, 1e-6)
+    assert_same(*(lb.fit(small_model(hidden=3, alpha=1.0), data) for data in both_ways(x, y)), x, 1e-6)
 
 
 def test_tuning_updating_and_comparing():
     x, y = plane(ROWS)
-    start = lb.fit(small_model(3, ()), plane(20, seed=5))
+    start = lb.fit(small_model(3, (), alpha=1.0), plane(20, seed=5))
     weighted, repeated = both_ways(x, y)
     assert_same(lb.tune(start.update(weighted)), lb.tune(start.update(repeated)), x)
     assert_same(lb.tune(start, validation=weighted), lb.tune(start, validation=repeated), x, 1e-3)
     for post, pair in ((start, (weighted, repeated)), (classifier(), both_ways(*blobs(ROWS)))):
         first, second = (lb.compare({"fit": post}, data, reference="fit")["fit"] for data in pair)
         assert first == pytest.approx(second)
-    rankings = [lb.rank_models({"line": small_model(3, ())}, data) for data in (weighted, repeated)]
+    rankings = [lb.rank_models({"line": small_model(3, (), alpha=1.0)}, data) for data in (weighted, repeated)]
     assert rankings[0]["line"] == pytest.approx(rankings[1]["line"])
 
 
@@ -161,7 +161,7 @@ def test_class_weights_change_the_frequencies():
 def test_sampling_methods_find_the_posterior_of_the_repeated_rows(method):
     weighted, (x, y) = both_ways(*plane(ROWS, 1), counts=3 * COUNTS)
     mean, covariance, _ = reference.linear_posterior(x, y.values, 1.0, 10.0)
-    draws = lb.fit(small_model(1, ()), weighted, method).sample(4000, seed=0)
+    draws = lb.fit(small_model(1, (), 1, lb.Gaussian(10.0), alpha=1.0), weighted, method).sample(4000, seed=0)
     std = covariance.diagonal().sqrt()
     assert ((draws.mean(0) - mean.flatten()).abs() < 0.2 * std).all()
     close(draws.std(0), std, 0.15)
@@ -210,7 +210,7 @@ def test_outputs_with_gaps_and_their_own_hyperparameters_are_separate_fits():
             return torch.cat([self.first(x), self.second(x)], 1)
 
     both = lb.fit(lb.Model(Two(), lb.Gaussian([10, 10]), lb.Prior(groups="layer")), (x, lb.Targets(y, weight=weight)))
-    apart = [lb.fit(small_model(3, ()), data) for data in ((x, y[:, 0]), (x[1::2], y[1::2, 1]))]
+    apart = [lb.fit(small_model(3, (), alpha=1.0), data) for data in ((x, y[:, 0]), (x[1::2], y[1::2, 1]))]
     close(both.beta, [post.beta for post in apart], 1e-7)
     close(both.log_evidence, sum(post.log_evidence for post in apart))
 
