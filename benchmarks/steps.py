@@ -62,7 +62,7 @@ def hmc(draws):
 
 def memory(rows):
     warnings.simplefilter("ignore", lb.ConvergenceWarning)
-    method = lb.VI(batch_size=BATCH, steps=200)
+    method = lb.VI("mean_field", batch_size=BATCH, steps=200)
     lb.fit(*problem(BATCH), method, progress=False)  # loads what torch imports on first use
     model, data = problem(rows)
     _, peak = with_peak_memory(lambda: lb.fit(model, data, method, seed=0, progress=False))
@@ -75,7 +75,7 @@ def print_times():
     # Each row has our run, a maker of Pyro's, and the two lengths that all of them take.
     rows = {
         f"mean field, batch {BATCH}": (
-            ours(ROWS, lambda steps: lb.VI(samples=1, batch_size=BATCH, steps=steps)),
+            ours(ROWS, lambda steps: lb.VI("mean_field", samples=1, batch_size=BATCH, steps=steps)),
             partial(mean_field, *data, BETA, BATCH),
             (100, 1600),
         ),

@@ -36,6 +36,10 @@ FAMILIES: dict[str, Any] = {
 }
 #: The copies of q's parameters in memory: themselves, their gradient, Adam's two moments, and the forward pass's.
 WORKING_COPIES = 8
+#: The most coordinates for which the default family is full rank, whose cost grows as their square.
+MAX_FULL_RANK = 500
+#: The same where the whitening leaves correlations for Adam to find, or where only the score function guides it.
+MAX_SLOW_FULL_RANK = 50
 UNDERFITTING_REMEDY = "Use Laplace, SVGD or HMC, or give VI fewer weights: a smaller network, or its last layer."
 
 
@@ -49,8 +53,10 @@ class VI(Method):
 
     Parameters
     ----------
-    family : "mean_field", "full_rank", "planar", "radial", "hierarchical", "gp", or an object such as `Planar(32)`
-        The form of q. Each name stands for a class in `lb.variational`, with its default options.
+    family : "auto", "mean_field", "full_rank", "planar", "radial", "hierarchical", "gp", or an object
+        The form of q, such as `Planar(32)`. Each name stands for a class in `lb.variational`, with its default options.
+        "auto" is full rank for up to 500 continuous coordinates, or up to 50 with hidden units or the score function.
+        Otherwise it is mean field. The posterior's `family` is the one that was taken.
     base : optional
         For a flow: the distribution that it starts from and refines. It is a fitted posterior, or anything with
         `sample` and `log_prob`.
@@ -75,7 +81,7 @@ class VI(Method):
     ([3.0, 3.0], 1.8)
     """
 
-    family: Any = "mean_field"
+    family: Any = "auto"
     _: KW_ONLY
     base: Any = field(default=None, repr=False)
     learn_beta: bool = False
@@ -87,8 +93,9 @@ class VI(Method):
 
     def __post_init__(self) -> None:
         if not isinstance(self.family, Family):
-            check_choice("family", self.family, FAMILIES, "or an object such as lb.variational.Planar(32)")
-            object.__setattr__(self, "family", FAMILIES[self.family]())
+            check_choice("family", self.family, ("auto", *FAMILIES), "or an object such as lb.variational.Planar(32)")
+            if self.family != "auto":
+                object.__setattr__(self, "family", FAMILIES[self.family]())
         check_choice("estimator", self.estimator, ("auto", "single_sample", "score"))
         check_options(self.learning_rate, samples=self.samples, batch_size=self.batch_size, steps=self.steps)
         if self.base is not None and not isinstance(self.family, FlowFamily):
@@ -116,21 +123,34 @@ class VI(Method):
         elbo = _final_elbo(q, log_joint)
         if untrained is not None:
             elbo = _undo_training_unless_better(q, log_joint, untrained, elbo)
-        posterior = VariationalPosterior(log_joint.model, self.family, q, q.mean(), elbo, run.converged, run.history)
+        family = self._choose_family(log_joint)
+        posterior = VariationalPosterior(log_joint.model, family, q, q.mean(), elbo, run.converged, run.history)
         posterior.provenance.problem = log_joint.problem
         if run.converged:
             check_fit("VI", log_joint, q.sample, q.whitening.loc, UNDERFITTING_REMEDY)
         return posterior
 
+    def _choose_family(self, log_joint: LogJoint) -> Family:
+        """Return the family that was named, or else full rank wherever it serves at a small cost."""
+        if isinstance(self.family, Family):
+            return self.family
+        if log_joint.model.discrete_ranges:
+            return MeanField()
+        is_slow = log_joint.nonlinear or self.estimator == "score" or not log_joint.has_gradient
+        limit = MAX_SLOW_FULL_RANK if is_slow else MAX_FULL_RANK
+        return FullRank() if len(log_joint.start) <= limit else MeanField()
+
     def _check(self, model: BaseModel) -> None:
         """Refuse, before any work, a model that these options cannot fit."""
-        if model.discrete_ranges and not self.family.supports_discrete:
-            raise ValueError(f'The {self.family.name} family is continuous. Use "mean_field" or "hierarchical".')
+        # "auto" can fit whatever mean field can.
+        family = self.family if isinstance(self.family, Family) else MeanField()
+        if model.discrete_ranges and not family.supports_discrete:
+            raise ValueError(f'The {family.name} family is continuous. Use "mean_field" or "hierarchical".')
         if self.learn_beta and not (isinstance(model, Model) and model.likelihood.has_beta):
             raise ValueError("learn_beta needs a likelihood that has a finite beta: Gaussian, StudentT or LogNormal.")
         size = model.unconstrained_dim
-        needed = WORKING_COPIES * model.dtype.itemsize * self.family.numel(size)
-        what = f"The {self.family.name} family on {size:,} weights"
+        needed = WORKING_COPIES * model.dtype.itemsize * family.numel(size)
+        what = f"The {family.name} family on {size:,} weights"
         check_memory(needed, model.device, what, 'Use VI("mean_field"), or restrict the model.')
 
     def _check_samples(self, log_joint: LogJoint) -> None:
@@ -146,14 +166,15 @@ class VI(Method):
             return flow_on(self.base, self.family, log_joint)
         whitening = self._find_whitening(log_joint)
         ranges = log_joint.model.discrete_ranges
-        q = self.family.build(whitening, ranges)
+        q = self._choose_family(log_joint).build(whitening, ranges)
         if ranges:
             q.start_discrete_at(log_joint.start[len(whitening.loc) :])
         return q
 
     def _find_whitening(self, log_joint: LogJoint) -> Whitening:
         """Return the whitening. With `learn_beta`, alternate it with beta until beta moves by less than about 2x."""
-        whitening = find_whitening(log_joint, self.family.dense_whitening)
+        dense = self._choose_family(log_joint).dense_whitening
+        whitening = find_whitening(log_joint, dense)
         if not self.learn_beta:
             return whitening
         for _ in range(4):
@@ -161,7 +182,7 @@ class VI(Method):
             log_joint.fit_beta(whitening(whitening.noise(4, paired=True)))
             if (log_joint.model.betas / previous).log().abs().max() < 0.7:
                 break
-            whitening = find_whitening(log_joint, self.family.dense_whitening)
+            whitening = find_whitening(log_joint, dense)
         return whitening
 
     def _train(self, q: Approximation, log_joint: LogJoint, progress: bool) -> Run:
@@ -197,18 +218,19 @@ class VI(Method):
             if auxiliary:
                 return partial(auxiliary_bound, reparameterised=False), draws
             return score_function, draws
-        pairs = max(1, min(self.family.max_draws, log_joint.cheap_points) // 2)
+        pairs = max(1, min(self._choose_family(log_joint).max_draws, log_joint.cheap_points) // 2)
         draws = self.samples or 2 * pairs
         if isinstance(q, GaussianApproximation) and log_joint.has_gaussian_prior and not q.whitening.dense:
             return MeanFieldElbo(q, log_joint) if isinstance(q, DiagonalGaussian) else closed_form, draws
         return reparameterised, draws
 
     def _schedule(self, log_joint: LogJoint) -> Schedule:
-        rate = self.family.learning_rate
+        family = self._choose_family(log_joint)
+        rate = family.learning_rate
         # A given base is already in the right place, so it is not annealed.
         anneals = log_joint.can_anneal and self.base is None
-        min_steps = self.family.min_steps if anneals else 300
-        annealing_steps = self.family.annealing_steps if anneals else 0
+        min_steps = family.min_steps if anneals else 300
+        annealing_steps = family.annealing_steps if anneals else 0
         if self.steps:
             annealing_steps = min(annealing_steps, self.steps // 4)
         min_cooling = 2000 if annealing_steps or log_joint.nonlinear else 1000

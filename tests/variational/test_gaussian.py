@@ -97,7 +97,7 @@ def test_the_written_out_gradient_stays_finite_in_float32(rho):
 def test_mean_field_on_minibatches_finds_the_conditional_widths():
     model, (x, y) = conjugate()
     mean, covariance, _ = reference.linear_posterior(x, y, 1.0, 4.0)
-    post = lb.fit(model, (x, y), lb.VI(batch_size=20))
+    post = lb.fit(model, (x, y), lb.VI("mean_field", batch_size=20))
     close(post.covariance().diagonal().sqrt() * covariance.inverse().diagonal().sqrt(), torch.ones(6), 0.06)
     assert post.converged and ((post.model.weights - mean) / covariance.diagonal().sqrt()).abs().max() < 0.1
 
