@@ -75,6 +75,7 @@ class LikelihoodFreePosterior(Immutable, Stateful):
     history : tuple of float
         Minus the ratio estimator's logistic loss at each step. Chance is -2 ln 2.
     converged : bool
+        Whether the last round left every parameter's mean and standard deviation about where they were.
     """
 
     kind = "likelihood_free"
@@ -233,7 +234,8 @@ class LikelihoodFree:
     samples : int
         The simulations in each step.
     steps : int
-        The length of a full round. The short rounds before it are an eighth as long, and the local fit half.
+        The length of the first two full rounds together. Further rounds double the total, up to eight times `steps`,
+        until every parameter has settled. Each short round before them is an eighth as long, and the local fit half.
     learning_rate : float
         Adam's learning rate for the networks.
 

@@ -8,6 +8,8 @@ The second term's mean is minus a KL divergence, which the local posterior drive
 q(theta), so the second's noise is not multiplied by the number of rows.
 """
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
@@ -23,6 +25,9 @@ HIDDEN_UNITS = 64
 FEATURES = 24
 #: Each simulated x is also paired with this many thetas that did not produce it.
 CONTRASTS = 8
+#: The most frequencies at which r reads each column of x, and the most over all the columns.
+COLUMN_FREQUENCIES = 8
+TOTAL_FREQUENCIES = 24
 
 
 def _network(inputs: int, outputs: int) -> nn.Sequential:
@@ -44,12 +49,23 @@ class Ratio(nn.Module):
     def __init__(self, size: int, columns: int) -> None:
         super().__init__()
         self.x_whitening = unit_whitening(columns)
-        self.x_net = _network(columns, 1 + 2 * size + FEATURES)
+        self._frequencies = min(COLUMN_FREQUENCIES, TOTAL_FREQUENCIES // columns)
+        self.x_net = _network(columns * (1 + 2 * self._frequencies), 1 + 2 * size + FEATURES)
         self.u_net = _network(size, 1 + FEATURES)
+
+    def _inputs(self, x: Tensor) -> Tensor:
+        """Return the standardised columns of x, with sines and cosines of them.
+
+        A shape parameter shows in the fine detail of a density, which a network of x alone is very slow to resolve.
+        """
+        columns = self.x_whitening.inverse(x).asinh().to(next(self.parameters()).dtype)
+        frequencies = torch.arange(1, self._frequencies + 1).to(columns) * math.pi / 2
+        phases = (columns.tanh()[:, :, None] * frequencies).flatten(1)
+        return torch.cat([columns, phases.sin(), phases.cos()], 1)
 
     def statistics(self, x: Tensor) -> Tensor:
         """Return the statistics [S, K] of rows x [S, columns]. The last is the constant 1."""
-        learned = self.x_net(self.x_whitening.inverse(x).asinh().to(next(self.parameters()).dtype))
+        learned = self.x_net(self._inputs(x))
         return torch.cat([learned, torch.ones_like(learned[:, :1])], 1)
 
     def coefficients(self, u: Tensor) -> Tensor:

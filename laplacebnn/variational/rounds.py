@@ -21,12 +21,22 @@ from laplacebnn.variational.training import Schedule, train
 
 #: The proposal's radius, in standard deviations of the posterior from a single row.
 PROPOSAL_RADIUS = 0.6
+#: The full rounds narrow it by this factor each, down to this radius. r then spends itself on the thetas near q.
+NARROWING = 0.7
+LEAST_RADIUS = 0.3
 #: A rough r's errors would outweigh the prior, so the short rounds count the data as this many rows, in turn.
 TEMPERED_ROWS = (10, 40)
-#: The most short rounds that look for the posterior, and the most full ones that then measure it.
+#: The most short rounds that look for the posterior.
 MAX_SHORT_ROUNDS = 20
-MAX_FULL_ROUNDS = 3
-#: A short or a full round has settled if it moves the proposal by less than this, as `_move_proposal` measures it.
+#: The lengths of the full rounds that then measure it, as shares of `steps`. Each doubles the training so far, since r
+#: learns a weak parameter too slowly for a fixed further length to show it.
+FULL_ROUND_SHARES = (0.5, 0.5, 1, 2, 4)
+#: q has settled once a round moves no mean by this many standard deviations, nor any of those by this factor.
+MEAN_TOLERANCE = 0.3
+STD_TOLERANCE = 1.2
+#: A round shorter than this may leave q where it was only because r learned nothing.
+MIN_SETTLING_STEPS = 200
+#: The proposal has arrived if a short or a full round moves it by less than this, as `_move_proposal` measures it.
 SHORT_ROUND_TOLERANCE = 1.0
 FULL_ROUND_TOLERANCE = 1.5
 #: How far q's mean may go from the proposal's, in its standard deviations. Further out, r has seen too little.
@@ -48,6 +58,15 @@ def _fixed_length(rate: float, steps: int) -> Schedule:
 def _widened(q: Whitening) -> Whitening:
     """Return a Gaussian that covers q with a margin."""
     return Whitening(q.loc, 1.5 * q.scale)
+
+
+def agree(first: Whitening, second: Whitening) -> bool:
+    """Return whether two Gaussians, with matrices as scales, give every coordinate about the same mean and width."""
+    first_std = first.scale.norm(dim=1)
+    second_std = second.scale.norm(dim=1)
+    shift = ((second.loc - first.loc) / second_std).abs().max()
+    log_factor = (second_std / first_std).log().abs().max()
+    return bool(shift < MEAN_TOLERANCE and log_factor < math.log(STD_TOLERANCE))
 
 
 @dataclass
@@ -80,21 +99,30 @@ class Rounds:
         """Return q(theta), the value of its objective, and whether the rounds converged."""
         self._find_posterior()
         rows = len(self.x)
-        for _ in range(MAX_FULL_ROUNDS):
-            converged = self._train_ratio(Schedule(rate=self.learning_rate, steps=self.steps))
-            rough_q, _ = self._fit_q(rows, correction=lambda u, _: 0 * u[:, 0])
+        radius = PROPOSAL_RADIUS
+        previous = None
+        has_arrived = False
+        for share in FULL_ROUND_SHARES:
+            if not has_arrived:
+                self._standardise_x()
+            steps = int(share * self.steps)
+            is_finite = self._train_ratio(self.learning_rate, steps)
+            rough_q, _ = self._fit_q(rows, self._normaliser_correction())
             q, objective = self._fit_q(rows, self._score_correction(rough_q))
-            if self._move_proposal(q, rows) < FULL_ROUND_TOLERANCE:
+            radius = max(LEAST_RADIUS, NARROWING * radius)
+            has_arrived = self._move_proposal(q, rows, radius) < FULL_ROUND_TOLERANCE
+            has_settled = has_arrived and steps >= MIN_SETTLING_STEPS and previous is not None and agree(previous, q)
+            if has_settled:
                 break
+            previous = q
         else:
-            converged = False
             warn(
-                "Likelihood-free VI did not converge: the posterior moved in every round. "
+                "Likelihood-free VI did not converge: the posterior had not settled by the last round. "
                 "Raise steps, and check that the prior and the simulator can produce the data.",
                 ConvergenceWarning,
             )
         self._check_coverage(q)
-        return q, objective, converged
+        return q, objective, has_settled and is_finite
 
     def fit_local(self, local: LocalSampler, q: Whitening) -> bool:
         """Train the sampler of the local variables on thetas around q, and return whether the training converged."""
@@ -113,21 +141,26 @@ class Rounds:
         """Move the proposal from the prior to the posterior, by short rounds on tempered data."""
         stages = sorted({min(rows, len(self.x)) for rows in TEMPERED_ROWS})
         for _ in range(MAX_SHORT_ROUNDS):
-            self._train_ratio(_fixed_length(2 * self.learning_rate, self.steps // 8))
+            self._standardise_x()
+            self._train_ratio(2 * self.learning_rate, self.steps // 8)
             q, _objective = self._fit_q(stages[0], self._normaliser_correction())
-            if self._move_proposal(q, stages[0]) < SHORT_ROUND_TOLERANCE:
+            if self._move_proposal(q, stages[0], PROPOSAL_RADIUS) < SHORT_ROUND_TOLERANCE:
                 stages.pop(0)
             if not stages:
                 break
 
-    def _train_ratio(self, schedule: Schedule) -> bool:
-        """Train r on simulations from the proposal, and return whether the training converged."""
+    def _standardise_x(self) -> None:
+        """Fit r's scale for x to the proposal. That undoes r's fine detail, so it stops once the proposal arrives."""
         self._ratio.x_whitening = robust_whitening(self.simulate(self._proposal, PILOT_ROWS).x)
+
+    def _train_ratio(self, rate: float, steps: int) -> bool:
+        """Train r on simulations from the proposal, and return whether its late steps were all finite."""
 
         def objective(step: int) -> Tensor:
             batch = self.simulate(self._proposal, self.samples)
             return self._ratio.objective(batch.x, self._proposal.inverse(batch.points))
 
+        schedule = _fixed_length(rate, steps)
         run = train("Likelihood-free VI", [(self._ratio.parameters(), 1.0)], objective, schedule, self.progress)
         self.history += run.history
         return run.converged
@@ -201,13 +234,13 @@ class Rounds:
         """Return the quadratic correction near q that gives r's score, its gradient in theta, a mean of zero.
 
         A true score has mean zero at the theta that made the row, and the N rows multiply any bias. The bias is
-        estimated by regressing the score on theta. With 200 simulations for each row of the data, the noise of that
-        estimate moves q by 0.07 of its standard deviation.
+        estimated by regressing the score on theta. With 800 simulations for each row of the data, the noise of that
+        estimate moves q by 0.035 of its standard deviation.
         """
         region = _widened(q)
         gram = q.loc.new_zeros(self._size + 1, self._size + 1)
         cross = q.loc.new_zeros(self._size + 1, self._size)
-        for _ in range(min(250, 2 + 200 * len(self.x) // CHUNK_ROWS)):
+        for _ in range(min(250, 2 + 800 * len(self.x) // CHUNK_ROWS)):
             batch = self.simulate(region, CHUNK_ROWS)
             offsets = region.inverse(batch.points).requires_grad_()
             coefficients = self._ratio.coefficients(self._proposal.inverse(region(offsets)))
@@ -224,7 +257,7 @@ class Rounds:
 
         return correction
 
-    def _move_proposal(self, q: Whitening, rows: int) -> float:
+    def _move_proposal(self, q: Whitening, rows: int, radius: float) -> float:
         """Make a widened q the proposal, and return how far it moved.
 
         A move of 1 is a shift by one standard deviation, or a change of scale by a factor of two.
@@ -234,7 +267,7 @@ class Rounds:
         # One row says little about theta, so r can be learned only over a range that one row can tell apart.
         prior_scale = self._prior_gaussian.scale
         axes, stds, _ = torch.linalg.svd(torch.linalg.solve(prior_scale, q.scale))
-        widening = max(2, PROPOSAL_RADIUS * math.sqrt(rows / self._size))
+        widening = max(2, radius * math.sqrt(rows / self._size))
         stds = (stds * widening).minimum((1.5 * stds).clamp(min=1))
         axes, change, _ = torch.linalg.svd(torch.linalg.solve(old.scale, prior_scale @ (axes * stds)))
         # After the largest shift the data lie further on, and a narrow proposal would be slow to reach them.

@@ -14,8 +14,10 @@ from torch import distributions as dist
 import laplacebnn as lb
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.random import seeded
+from laplacebnn.optimize.whitening import Whitening
 from laplacebnn.variational import LikelihoodFree
 from laplacebnn.variational.likelihood_free import FittedState, LikelihoodFreePosterior
+from laplacebnn.variational.rounds import Rounds, agree
 from laplacebnn.variational.simulation import UnconstrainedPrior
 
 pytestmark = pytest.mark.xdist_group("likelihood-free")
@@ -141,6 +143,37 @@ def test_a_short_run_says_so():
         post = quick(NORMAL, shifted, observe(5), steps=20)
     assert not post.converged
     assert "NOT converged" in repr(post)
+
+
+def test_an_easy_problem_stops_after_two_full_rounds(local):
+    # The short rounds take 100 steps each, and a third full round would take 600 more.
+    assert len(local.history) < 1200
+
+
+@pytest.mark.parametrize(
+    ("shift", "factor", "expected"), [(0.2, 1.1, True), (0.4, 1.0, False), (0.0, 1.3, False), (0.0, 1 / 1.3, False)]
+)
+def test_each_parameter_is_held_to_its_own_width(shift, factor, expected):
+    """The second of two correlated parameters, a thousand times narrower than the first, is the one that moves."""
+    std = torch.tensor([1.0, 1e-3]).double()
+    correlation = torch.tensor([[1.0, 0.9], [0.9, 1.0]]).double()
+    before = Whitening(torch.zeros(2).double(), std[:, None] * torch.linalg.cholesky(correlation))
+    std = std * torch.tensor([1.0, factor])
+    after = Whitening.from_covariance(std * torch.tensor([0.0, shift]), correlation * std * std[:, None])
+    assert agree(before, after) == expected
+
+
+def test_a_posterior_that_keeps_drifting_is_not_called_converged(monkeypatch):
+    """The loss is level and the proposal stays put, but each round finds the rows 0.2 higher: about 0.9 sd."""
+    train_ratio = Rounds._train_ratio
+
+    def drifting(rounds, rate, steps):
+        rounds.x = rounds.x + 0.2
+        return train_ratio(rounds, rate, 100)
+
+    monkeypatch.setattr(Rounds, "_train_ratio", drifting)
+    with pytest.warns(lb.ConvergenceWarning, match="had not settled"):
+        assert not quick(NORMAL, shifted, observe(20) - 1.5).converged
 
 
 @pytest.mark.filterwarnings("ignore::laplacebnn.ConvergenceWarning")
@@ -295,9 +328,11 @@ def test_g_and_k_agrees_with_rejection_abc_on_the_defaults():
 
 
 @pytest.mark.slow
-def test_a_longer_fit_of_g_and_k_reaches_the_posterior_of_the_inverted_likelihood():
-    rng = np.random.default_rng(0)
-    x, post = fit_g_and_k(rng, steps=8000)
+@pytest.mark.parametrize("seed", [0, 1])
+def test_g_and_k_reaches_the_posterior_of_the_inverted_likelihood_on_the_defaults(seed):
+    rng = np.random.default_rng(seed)
+    x, post = fit_g_and_k(rng)
+    assert post.converged
     mean, std = post.mean.numpy(), post.std.numpy()
     proposal = stats.multivariate_t(mean, 2 * np.cov(post.sample(2000, seed=0).T), df=8, seed=rng)
     theta = proposal.rvs(6000)
