@@ -71,8 +71,8 @@ def fit(
     with differentiable(), synchronized(data, seed, model.device, method), redirected_if_foreign(method):
         if isinstance(model, Model):
             model = with_subnetwork_chosen(model, data, progress)
+        method.check_model(model)
         if isinstance(model, Model) and not isinstance(method, Laplace):
-            method.check_model(model)
             # A loader draws from the generator, which must not make the fit differ from one on tensors.
             with seeded(0, model.device):
                 is_curve = not model.defaults.unit_scale

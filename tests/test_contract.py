@@ -18,7 +18,7 @@ METHODS = {
         family: lb.VI(family, **BRIEF)
         for family in ("mean_field", "full_rank", "planar", "radial", "hierarchical", "gp")
     },
-    "score": lb.VI(estimator="score", **BRIEF),
+    "score": lb.VI("mean_field", estimator="score", **BRIEF),
     "svgd": lb.SVGD(10, **BRIEF),
     "hmc": lb.HMC(warmup=30, samples=20, max_leapfrog=8),
 }

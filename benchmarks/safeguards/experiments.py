@@ -138,9 +138,11 @@ EXPERIMENTS = {
         run.fitting(lb.Laplace(optimizer="cg"), activation="relu"), NARROW, ("stall at kinks",), pairs=5, cap_seconds=5
     ),
     "ReLU, Adam": Experiment(run.fitting(SHORT_ADAM, activation="relu"), NARROW, ("Adam's one batch",)),
-    "VI": Experiment(run.fitting(lb.VI(learn_beta=True), hidden=10), NARROW, ("first descent",), 100, 5, 30),
+    "VI": Experiment(
+        run.fitting(lb.VI("mean_field", learn_beta=True), hidden=10), NARROW, ("first descent",), 100, 5, 30
+    ),
     "VI, little noise": Experiment(
-        run.fitting(lb.VI(learn_beta=True)), ("yacht", "energy"), ("first descent",), 250, 4, 40
+        run.fitting(lb.VI("mean_field", learn_beta=True)), ("yacht", "energy"), ("first descent",), 250, 4, 40
     ),
     "mean field": Experiment(run.mean_field, ("concrete", "boston", "wine"), ("reach",), 400, 9, 60, run.elbo_per_row),
     "SVGD": Experiment(run.fitting(lb.SVGD(), hidden=10), ("concrete", "boston", "wine"), ("reach",), 150, 9, 60),

@@ -196,7 +196,7 @@ class Method(ABC):
     @property
     def chooses_beta(self) -> bool:
         """Whether it estimates the noise itself. If not, and the user gave no beta, the evidence chooses one first."""
-        return getattr(self, "learn_beta", False)
+        return False
 
     def check_model(self, model: Any) -> None:  # noqa: B027
         """Refuse, before any work, a model that these options cannot fit."""

@@ -113,6 +113,7 @@ class Laplace(Method):
 
     def fit_rows(self, model: Model, data: Any, progress: bool, earlier: Batch | None = None) -> LaplacePosterior:
         """Fit a model to `data`, together with any `earlier` rows that an update has kept."""
+        model = self._with_held_values_stated(model)
         names = [] if self.tune is None or self.optimizer is None else learned_names(model, self.tune.learn)
         learned = LearnedParameters(model, names) if names else None
         problem = self._read(learned.model if learned else model, data, earlier)
@@ -124,6 +125,15 @@ class Laplace(Method):
             return posterior
         info = replace(posterior.info, reason=reason)
         return LaplacePosterior(posterior.quadratic, method, info, posterior.provenance.problem)
+
+    def _with_held_values_stated(self, model: Model) -> Model:
+        """Return a network whose held alpha and beta count as the user's, here and in any later fit of the result."""
+        held = {"alpha", "beta"} if self.tune is None else set(self.tune.fixed)
+        if not model.defaults.unit_scale:
+            return model
+        if "alpha" in held and model.prior.alpha_is_default:
+            model = model.replace(alpha=model.prior.alpha)
+        return model.replace(beta=model.betas) if "beta" in held and has_default_beta(model.likelihood) else model
 
     def _read(self, model: Model, data: Any, earlier: Batch | None) -> Problem:
         """Return the problem to fit. Unless the user has stated or holds alpha, it is adapted to the data."""

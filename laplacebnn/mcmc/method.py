@@ -99,6 +99,10 @@ class HMC(Method):
         if not 0 < self.acceptance < 1:
             raise ValueError(f"acceptance must lie strictly between 0 and 1, but it is {self.acceptance!r}.")
 
+    def check_model(self, model: Any) -> None:
+        point = torch.empty(model.dim, dtype=model.dtype, device=model.device)
+        _check_memory(point, self.chains or FEWEST_CHAINS, self.samples or _NONLINEAR_GOAL.max_draws)
+
     def run(self, model: Any, data: Any, progress: bool) -> HMCPosterior:
         log_joint = make_log_joint(model, data)
         log_joint.require_gradient("HMC")

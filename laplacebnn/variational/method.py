@@ -106,7 +106,6 @@ class VI(Method):
             )
 
     def run(self, model: Any, data: Any, progress: bool) -> VariationalPosterior:
-        self._check(model)
         log_joint = make_log_joint(model, data, self.batch_size)
         self._check_samples(log_joint)
         start = log_joint.model
@@ -140,8 +139,11 @@ class VI(Method):
         limit = MAX_SLOW_FULL_RANK if is_slow else MAX_FULL_RANK
         return FullRank() if len(log_joint.start) <= limit else MeanField()
 
-    def _check(self, model: BaseModel) -> None:
-        """Refuse, before any work, a model that these options cannot fit."""
+    @property
+    def chooses_beta(self) -> bool:
+        return self.learn_beta
+
+    def check_model(self, model: BaseModel) -> None:
         # "auto" can fit whatever mean field can.
         family = self.family if isinstance(self.family, Family) else MeanField()
         if model.discrete_ranges and not family.supports_discrete:

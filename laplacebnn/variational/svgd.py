@@ -13,6 +13,7 @@ from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import Method, outcome
 from laplacebnn.core.saving.serialize import State, UserCode, loadable_option
 from laplacebnn.diagnostics.underfitting import check_fit
+from laplacebnn.model.base import BaseModel
 from laplacebnn.model.joints import make_log_joint
 from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.optimize.starting import find_whitening
@@ -108,10 +109,13 @@ class SVGD(Method):
         check_count("particles", self.particles, minimum=2)
         check_options(self.learning_rate, batch_size=self.batch_size, steps=self.steps)
 
+    def check_model(self, model: Any) -> None:
+        self._check_memory(model, activation_numel=0)
+
     def run(self, model: Any, data: Any, progress: bool) -> SVGDPosterior:
         log_joint = make_log_joint(model, data, self.batch_size)
         log_joint.require_gradient("SVGD")
-        self._check_memory(log_joint)
+        self._check_memory(model, log_joint.activation_numel)
         whitening = find_whitening(log_joint, dense=True)
         if log_joint.nonlinear:
             whitening = Whitening(whitening.loc, whitening.scale * whitening.reach)
@@ -132,12 +136,11 @@ class SVGD(Method):
             check_fit("SVGD", log_joint, partial(resample, points), whitening.loc, remedy)
         return posterior
 
-    def _check_memory(self, log_joint: LogJoint) -> None:
-        point = log_joint.start
-        needed = 8 * self.particles * (12 * len(point) + 4 * self.particles)
-        needed += self.particles * log_joint.activation_numel * point.element_size()
+    def _check_memory(self, model: BaseModel, activation_numel: int) -> None:
+        needed = 8 * self.particles * (12 * model.dim + 4 * self.particles)
+        needed += self.particles * activation_numel * model.dtype.itemsize
         what = f"SVGD with {self.particles:,} particles"
-        check_memory(needed, point.device, what, "Use fewer, or restrict the model.")
+        check_memory(needed, model.device, what, "Use fewer, or restrict the model.")
 
     def _initial_particles(self, log_joint: LogJoint, whitening: Whitening) -> Tensor:
         """Return the first particles [particles, P], in whitened coordinates."""

@@ -18,7 +18,7 @@ from tests.problems import small_model, wave
 
 METHODS = {
     "laplace": lb.Laplace(),
-    "mean_field": lb.VI(),
+    "mean_field": lb.VI("mean_field"),
     "full_rank": lb.VI("full_rank"),
     "svgd": lb.SVGD(),
     "hmc": lb.HMC(samples=500),
@@ -69,7 +69,7 @@ def test_mean_field_on_a_correlated_pair_is_named_and_measured():
         return correlated(2, 0.99).log_prob(z[:, 1:]) - z[:, 0] ** 2 / 2
 
     with pytest.warns(lb.FitWarning, match="fails its check.*times its target's width"):
-        posterior = lb.fit(lb.Density(log_prob, 3, names=("free", "a", "b")), method=lb.VI())
+        posterior = lb.fit(lb.Density(log_prob, 3, names=("free", "a", "b")), method=lb.VI("mean_field"))
     report = lb.check(posterior)
     assert not report.ok and not report and set(report.worst) == {"a", "b"}
     assert report.widths == pytest.approx((0.01**0.5, 1.99**0.5), rel=0.1)
@@ -116,7 +116,7 @@ def test_a_curve_is_checked_by_name():
     assert lb.check(lb.fit(lb.curve(decay, {"height": 3.0, "rate": 0.3}), (t, y))).ok
     line = lb.curve(lambda year, level, slope: level + slope * year, {"level": 0.0, "slope": 0.0})
     with pytest.warns(lb.FitWarning, match="fails its check.*'(level|slope)', '(level|slope)'"):
-        lb.fit(line, (2000 + t, y), lb.VI())
+        lb.fit(line, (2000 + t, y), lb.VI("mean_field"))
 
 
 @pytest.mark.filterwarnings("ignore::laplacebnn.FitWarning")

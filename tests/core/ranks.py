@@ -108,9 +108,11 @@ EQUAL = {
 }
 #: Fits with random numbers of each rank's own, on which the ranks must still agree.
 MINIBATCH = {
-    "VI, minibatches": lambda: lb.fit(textbook_model(hidden=()), own(ROWS), lb.VI(steps=400, batch_size=12)),
+    "VI, minibatches": lambda: lb.fit(
+        textbook_model(hidden=()), own(ROWS), lb.VI("mean_field", steps=400, batch_size=12)
+    ),
     "VI, a seed per rank": lambda: lb.fit(
-        small_model(), own_loader(ROWS), lb.VI(steps=20, batch_size=12), seed=distributed.get_rank()
+        small_model(), own_loader(ROWS), lb.VI("mean_field", steps=20, batch_size=12), seed=distributed.get_rank()
     ),
     "HMC, no seed": lambda: lb.fit(small_model(), own(ROWS), lb.HMC(warmup=0, samples=8, max_leapfrog=2), seed=None),
     "update, far": lambda: lb.fit(lb.Model(lb.mlp(2, 10, 1, seed=0)), side(-1)).update(own(side(1))),

@@ -227,7 +227,7 @@ class Waits(TorchDispatchMode):
 @pytest.mark.parametrize(
     "method",
     [
-        lambda steps: lb.VI(steps=steps, batch_size=8),
+        lambda steps: lb.VI("mean_field", steps=steps, batch_size=8),
         lambda steps: lb.VI("planar", steps=steps, batch_size=8),
         lambda steps: lb.SVGD(4, steps=steps, batch_size=8),
         lambda steps: lb.Laplace(optimizer=lb.Adam(steps=steps, batch_size=8, max_steps=1), tune=None),

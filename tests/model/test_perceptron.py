@@ -162,7 +162,7 @@ def test_gauss_newton_products_agree_with_the_general_path(case, monkeypatch):
         lambda steps: lb.Laplace(structure="diag", optimizer=lb.CG(max_steps=steps), tune=None),
         lambda steps: lb.Laplace(optimizer=lb.LBFGS(max_steps=steps), tune=None),
         lambda steps: lb.Laplace(optimizer=lb.Adam(steps=steps, max_steps=1), tune=None),
-        lambda steps: lb.VI(steps=steps),
+        lambda steps: lb.VI("mean_field", steps=steps),
         lambda steps: lb.SVGD(3, steps=steps),
         lambda steps: lb.HMC(warmup=steps, samples=8, max_leapfrog=3),
     ],

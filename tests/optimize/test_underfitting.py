@@ -80,7 +80,7 @@ def test_a_mode_that_has_memorised_noise_is_no_evidence():
 @pytest.mark.filterwarnings("ignore::laplacebnn.ConvergenceWarning")
 def test_learning_beta_keeps_a_signal_that_the_elbo_calls_noise():
     x_new, y_new = bumps(200, seed=1)
-    post = lb.fit(small_model(60, ()), bumps(40), lb.VI(learn_beta=True, steps=400))
+    post = lb.fit(small_model(60, ()), bumps(40), lb.VI("mean_field", learn_beta=True, steps=400))
     assert 40 < post.beta < 200
     assert (post.predictive(x_new).mean - y_new).abs().median() < 0.12
 
@@ -99,4 +99,4 @@ def test_learning_beta_on_a_network_with_more_weights_than_rows(hidden, function
 def test_mean_field_that_switches_a_whole_classifier_off_warns():
     x = 4 * torch.rand(40, 1) - 2
     with pytest.warns(lb.FitWarning, match="VI underfits"):
-        lb.fit(small_model(1, (24, 24), 1, lb.Bernoulli()), (x, (x.abs() > 1).double()), lb.VI())
+        lb.fit(small_model(1, (24, 24), 1, lb.Bernoulli()), (x, (x.abs() > 1).double()), lb.VI("mean_field"))
