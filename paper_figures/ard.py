@@ -17,7 +17,7 @@ x = (x - x[:200].mean(0)) / x[:200].std(0)
 
 posts, errors = {}, {}
 for groups in ("ard", "tensor"):
-    model = lb.Model(lb.mlp(6, (16,), 2, seed=0), prior=lb.Prior(groups=groups))
+    model = lb.Model(lb.mlp(6, (16,), 2, seed=0), prior=lb.Prior(1.0, groups=groups))
     posts[groups] = lb.fit(model, (x[:200], y[:200]), progress=False)
     errors[groups] = np.sqrt(np.mean((posts[groups].predictive(x[200:]).mean.numpy() - y[200:]) ** 2))
 post = posts["ard"]

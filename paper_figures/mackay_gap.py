@@ -15,7 +15,7 @@ def truth(x):
 rng = np.random.default_rng(0)
 x = np.r_[rng.uniform(-2, -0.6, 40), rng.uniform(0.6, 2, 40)]
 y = truth(x) + rng.normal(0, NOISE, 80)
-post = lb.fit(lb.Model(lb.mlp(1, (30,), 1, seed=0)), (x, y), progress=False)
+post = lb.fit(lb.Model(lb.mlp(1, (30,), 1, seed=0), prior=lb.Prior(1.0)), (x, y), progress=False)
 
 grid = np.linspace(-2.05, 2.05, 500)
 figure, ax = panels(size=(9.0, 3.4))

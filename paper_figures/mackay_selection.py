@@ -20,7 +20,9 @@ rng = np.random.default_rng(0)
 x = np.r_[rng.uniform(-2, 0, 14), rng.uniform(2.2, 3, 7)]
 y = np.sin(2 * x) + rng.normal(0, NOISE, 21)
 network = nn.Sequential(RadialBasis(), nn.Linear(100, 1, bias=False, dtype=torch.float64))
-post = lb.fit(lb.Model(network, lb.Gaussian(NOISE**-2)), (x, y), lb.Laplace(tune=lb.Evidence(fixed="beta")))
+post = lb.fit(
+    lb.Model(network, lb.Gaussian(NOISE**-2), lb.Prior(1.0)), (x, y), lb.Laplace(tune=lb.Evidence(fixed="beta"))
+)
 
 grid = np.linspace(-3, 4, 281)
 covariance = post.output_covariance(np.r_[grid, TARGET]).numpy()

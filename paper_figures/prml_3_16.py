@@ -14,7 +14,7 @@ t = np.sin(2 * np.pi * x) + rng.normal(0, BETA**-0.5, x.shape)
 basis = np.exp(-(((x - np.linspace(0, 1, 9)) / 0.1) ** 2) / 2)
 train, test = (basis[:30], t[:30]), (basis[30:], t[30:])
 
-model = lb.Model(lb.mlp(9, (), 1, seed=0), lb.Gaussian(beta=BETA))
+model = lb.Model(lb.mlp(9, (), 1, seed=0), lb.Gaussian(beta=BETA), lb.Prior(1.0))
 tuned = lb.fit(model, train, lb.Laplace(tune=lb.Evidence(fixed="beta")), progress=False).alpha.log().item()
 grid = np.linspace(-5, 5, 101)
 fits = [lb.fit(model.replace(alpha=alpha), train, lb.Laplace(tune=None), progress=False) for alpha in np.exp(grid)]

@@ -12,7 +12,7 @@ x = np.linspace(0, 1, 30)[:, None]
 t = np.sin(2 * np.pi * x) + rng.normal(0, BETA**-0.5, x.shape)
 basis = np.exp(-(((x - np.linspace(0, 1, 9)) / 0.1) ** 2) / 2)
 
-model = lb.Model(lb.mlp(9, (), 1, seed=0), lb.Gaussian(beta=BETA))
+model = lb.Model(lb.mlp(9, (), 1, seed=0), lb.Gaussian(beta=BETA), lb.Prior(1.0))
 alphas = np.geomspace(1e7, 1e-7, 120)
 fits = [lb.fit(model.replace(alpha=alpha), (basis, t), lb.Laplace(tune=None), progress=False) for alpha in alphas]
 gamma = np.array([post.gamma.item() for post in fits])

@@ -14,7 +14,7 @@ component = rng.choice(3, 20_200, p=[0.5, 0.25, 0.25])
 points, labels = rng.normal(CENTRES[component], SPREAD), (component > 0).astype(int)
 x, y, x_test, y_test = points[:200], labels[:200], points[200:], labels[200:]
 
-model = lb.Model(lb.mlp(2, (8,), 1, seed=0), lb.Bernoulli())
+model = lb.Model(lb.mlp(2, (8,), 1, seed=0), lb.Bernoulli(), lb.Prior(1.0))
 post = lb.fit(model, (x, y), progress=False)
 with warnings.catch_warnings(action="ignore", category=lb.ConvergenceWarning):  # with no prior, weights grow for ever
     unregularised = lb.fit(model.replace(alpha=1e-6), (x, y), lb.Laplace(tune=None), progress=False)

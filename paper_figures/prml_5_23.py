@@ -11,7 +11,7 @@ rng = np.random.default_rng(0)
 component = rng.choice(3, 20_200, p=[0.5, 0.25, 0.25])  # the draws of prml_5_22
 x, y = rng.normal(CENTRES[component], SPREAD)[:200], (component[:200] > 0).astype(int)
 
-post = lb.fit(lb.Model(lb.mlp(2, (8,), 1, seed=0), lb.Bernoulli()), (x, y), progress=False)
+post = lb.fit(lb.Model(lb.mlp(2, (8,), 1, seed=0), lb.Bernoulli(), lb.Prior(1.0)), (x, y), progress=False)
 grid = np.stack(np.meshgrid(np.linspace(-3, 3, 150), np.linspace(-3.2, 3.2, 150)), -1)
 pred = post.predictive(grid.reshape(-1, 2))
 logit, variance, moderated = (

@@ -12,7 +12,7 @@ torch.set_default_dtype(torch.float64)
 x, x_test = 4 * torch.rand(30, 1) - 2, torch.linspace(-3, 3, 200)[:, None]
 train, test = ((inputs, (1.5 * inputs).sin() + 0.2 * torch.randn_like(inputs)) for inputs in (x, x_test))
 
-laplace = lb.fit(lb.Model(lb.mlp(1, (6,), 1, seed=0)), train, seed=0)
+laplace = lb.fit(lb.Model(lb.mlp(1, (6,), 1, seed=0), prior=lb.Prior(1.0)), train, seed=0)
 methods = {
     "mean field": lb.VI("mean_field"),
     "planar flow": lb.VI("planar", base=laplace),

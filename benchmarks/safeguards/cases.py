@@ -63,6 +63,7 @@ REGRESSION = {
     "ripple on a line": lambda: noisy(lambda x: x + 0.25 * np.sin(10 * x)),
     "ripple on a rise": lambda: noisy(lambda x: np.exp(x / 2) + 0.3 * np.cos(7 * x + 1)),
     "ripple on a vee": lambda: noisy(lambda x: np.abs(x) + 0.4 * np.sin(9 * x)),
+    "faint slope": lambda: noisy(lambda u, v: 0.01 * u, inputs=2),
     "plane": noiseless_plane,
 }
 CLASSIFICATION = {

@@ -120,6 +120,7 @@ EXPERIMENTS = {
         rows=40,
         pairs=50,
     ),
+    "little signal": Experiment(run.with_little_signal, ("faint slope",), ("alpha ceiling",), rows=50, pairs=20),
     "no noise": Experiment(run.fitting(hidden=()), ("plane",), ("beta ceiling",), rows=50),
     "ARD": Experiment(run.selecting_inputs, WITH_NOISE, ("prune",)),
     "linear ARD": Experiment(run.fitting(hidden=(), groups="ard"), WITH_NOISE, ("fading groups",)),

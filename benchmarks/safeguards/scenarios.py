@@ -55,6 +55,18 @@ def selecting_inputs(split, seed):
     return job
 
 
+def with_little_signal(split, seed):
+    """A line or a network. It fails if its band is under half as wide as that of the targets' mean alone."""
+
+    def job():
+        posterior = fit(make_model(split, seed, hidden=10 if seed % 2 else ()), split)
+        if posterior.predictive(split.x).epistemic_variance.mean() < 0.5**2 / posterior.beta / len(split.x):
+            raise FailedFitError(posterior)
+        return posterior
+
+    return job
+
+
 def trained(split, seed, structure="full", **model_options):
     """Return a posterior at alpha = 1 and beta = 10, as for a network that was trained elsewhere."""
     model = fit(make_model(split, seed, **model_options), split, lb.Laplace(tune=None)).model
