@@ -58,6 +58,7 @@ class Update:
             return self._finished(problem, quadratic, replace(self.info, optimizer=None, gradient_norm=None))
         problem.data.require_second_pass("the search for w_MAP")
         problem = problem.cached()
+        objective = self._sequential(problem)  # refuses a structure that cannot be updated
         kept = self.info.replay_rows
         can_replay = kept is not None and problem.data.has_full_batch
         is_worth_a_refit = self._tunes_with_weights or self.previous.model.defaults.refits_on_update
@@ -65,7 +66,6 @@ class Update:
             return self._refitted(problem, kept)
         with progress_bar("Updating", self.progress, unit=" rounds") as bar:
             optimizer = as_optimizer(self.optimizer, problem)
-            objective = self._sequential(problem)
             result = optimizer.start(objective, bar.update).minimize(objective.expand_ggn(problem.model))
             info = self.info
             if self._is_sound(result.quadratic):
@@ -80,9 +80,9 @@ class Update:
     @property
     def _kept_share(self) -> float:
         kept = self.info.replay_rows
-        return (
-            0.0 if kept is None else float(kept.y.entry_weights.double().sum() / self.previous.statistics.count.sum())
-        )
+        if kept is None:
+            return 0.0
+        return float(kept.y.entry_weights.double().sum() / self.previous.statistics.count.sum())
 
     @property
     def _has_kept_all(self) -> bool:
