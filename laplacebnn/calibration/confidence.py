@@ -1,4 +1,4 @@
-"""A temperature that undoes a linearised classifier's underconfidence, found from its training rows alone."""
+"""A classifier's temperature: the best for its rows left out, up to the confidence that its network warrants."""
 
 import math
 from typing import Any
@@ -7,41 +7,31 @@ import torch
 from scipy import optimize
 from torch import Tensor
 
-from laplacebnn.calibration.fitting import HeldOut, calibrated
-from laplacebnn.calibration.held_out import predict_rows
-from laplacebnn.core.errors import TooLargeError
-from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.calibration.fitting import HeldOut, calibrate, calibrated, held_out_loss
+from laplacebnn.calibration.reference import row_operations
 from laplacebnn.likelihoods.categorical import MOST_PAIRED_CLASSES, rivals
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.mixture import mixture_of
 from laplacebnn.model.problem import Problem
-from laplacebnn.prediction.linearised import Linearised
 from laplacebnn.prediction.route import Route
 
 #: With fewer labels than this, no temperature is set.
 LEAST_LABELS = 16
 HIGHEST_TEMPERATURE = 1000.0
+#: The nats that the rows left out must gain by a temperature below the warranted one. One wrong label can give half.
+LEAST_GAIN = 8.0
 
 
-def match_confidence(quadratic: LocalQuadratic, problem: Problem, tolerance: float) -> Calibration:
-    """Return the temperature at which the predictive is as confident on the training rows as the network warrants.
+def warranted_temperature(batches: list[HeldOut], tolerance: float) -> float:
+    """Return the temperature at which these predictions of training rows are as confident as the network warrants.
 
     Where classes separate well the likelihood is flat on one side of the mode, so the Gaussian spreads far into the
     other side, and the moderated probabilities fall well below the accuracy. A temperature on the logits leaves their
     covariance alone, so doubt still grows away from the data. A shortfall within `tolerance` is left as it is.
     """
-    try:
-        route = Route.of_problem(quadratic, problem)
-    except TooLargeError:  # such a posterior has no linearised predictive to calibrate
-        return UNCALIBRATED
-    rows = _affordable_rows(problem, route)
-    batches = list(predict_rows(Linearised(quadratic), problem.sample(rows), route)) if rows else []
     for mixture, _ in batches:
         mixture.means = mixture.means.double()
-    if sum(float(y.entry_weights.sum()) for _, y in batches) < LEAST_LABELS:
-        return UNCALIBRATED
-    likelihood = quadratic.model.likelihood
-    own = [HeldOut(mixture_of(likelihood, mixture.means, None), y) for mixture, y in batches]
+    own = [HeldOut(mixture_of(mixture.likelihood, mixture.means, None), y) for mixture, y in batches]
     target = _target_confidence(*_class_table(own, UNCALIBRATED))
 
     def shortfall(log_temperature: float) -> float:
@@ -50,10 +40,28 @@ def match_confidence(quadratic: LocalQuadratic, problem: Problem, tolerance: flo
 
     highest = math.log(HIGHEST_TEMPERATURE)
     if not shortfall(0) > tolerance:
-        return UNCALIBRATED
+        return 1.0
     if shortfall(highest) > 0:
-        return Calibration(HIGHEST_TEMPERATURE)
-    return Calibration(math.exp(optimize.brentq(shortfall, 0, highest, xtol=1e-4)))
+        return HIGHEST_TEMPERATURE
+    return math.exp(optimize.brentq(shortfall, 0, highest, xtol=1e-4))
+
+
+def fit_temperature(left_out: list[HeldOut], lowest: float, warranted: float) -> Calibration:
+    """Return the `warranted` temperature, unless the rows left out clearly call for a lower one.
+
+    They cannot call for a higher one, since rows that separate would push it up for ever.
+    """
+    highest = Calibration(warranted)
+    if warranted <= lowest:
+        return highest
+    best, loss = calibrate(left_out, (lowest, warranted))
+    return best if loss < held_out_loss(left_out, highest) - LEAST_GAIN else highest
+
+
+def accuracy(batches: list[HeldOut]) -> float:
+    """Return the share of the labels that are the likeliest class."""
+    probs, labels, shares = _class_table(batches, UNCALIBRATED)
+    return float(shares @ (probs.argmax(1) == labels).double())
 
 
 def _target_confidence(probs: Tensor, labels: Tensor, shares: Tensor) -> float:
@@ -70,10 +78,11 @@ def _target_confidence(probs: Tensor, labels: Tensor, shares: Tensor) -> float:
     return min(float(shares @ confidence), float(shares @ (predicted == labels).double()), 1 - allowance)
 
 
-def _affordable_rows(problem: Problem, route: Route) -> int:
-    """Return up to 256 rows, or fewer where their pairs of logits or their backward passes would take too long."""
+def affordable_rows(problem: Problem, route: Route) -> int:
+    """Return 256 rows, up to 1,024 for a small network, or fewer if pairs of logits or backward passes take long."""
     output = problem.example_output[0]
-    rows = min(256, 2**25 // (output.numel() * rivals(output.shape[-1])))
+    wanted = min(1024, max(256, 2**27 // row_operations(problem)))
+    rows = min(wanted, 2**25 // (output.numel() * rivals(output.shape[-1])))
     if route.by_products:
         return max(rows, 1) if output.shape[-1] > MOST_PAIRED_CLASSES else rows  # one sequence has many labels
     if route.kept.per_direction:

@@ -18,6 +18,8 @@ from laplacebnn.likelihoods.general.quadrature import student_log_prob
 
 #: A calibration has from 3 to this many degrees of freedom. At the upper end the tails are taken as Gaussian.
 MOST_DOF = 1000.0
+#: A gain in log-likelihood of so many nats over all the rows is taken as more than chance.
+CLEAR_GAIN = 3.0
 
 
 class HeldOut(NamedTuple):

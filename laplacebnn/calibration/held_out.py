@@ -1,14 +1,9 @@
 """Predicting rows that a posterior has not seen, or its training rows as if each had been left out."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-from laplacebnn.calibration.fitting import HeldOut, calibrate, can_calibrate
-from laplacebnn.core.runtime import progress_bar
-from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.calibration.fitting import HeldOut
 from laplacebnn.data.batch import Batch
-from laplacebnn.likelihoods.general.calibration import Calibration
-from laplacebnn.model.distributed import read_problem
 from laplacebnn.prediction.linearised import Linearised
 from laplacebnn.prediction.mixture import Mixture
 from laplacebnn.prediction.route import Route
@@ -39,17 +34,3 @@ def predict_rows(
         for part in [batch] if route.network.rows_interact else parts:
             mixture = fitted.held_out(part, route, all_copies) if leave_out else fitted.outputs(part.x, route)
             yield HeldOut(mixture, part.y)
-
-
-def calibrate_by_leave_one_out(quadratic: LocalQuadratic, data: Any, progress: bool) -> Calibration:
-    """Return the best calibration of a posterior that was fitted on `data`."""
-    model = quadratic.model
-    if not can_calibrate(model.likelihood):
-        raise ValueError(
-            f"leave_one_out calibrates Gaussian, Bernoulli and Categorical, not {model.likelihood!r}. Use validation=."
-        )
-    problem = read_problem(model, data)
-    route = Route.of_problem(quadratic, problem)
-    batches = progress_bar("Calibrating", progress, problem.data.batches(route.batch_rows), unit=" batches")
-    held_out = list(predict_rows(Linearised(quadratic), batches, route, leave_out=True))
-    return calibrate(problem.data.all_gather(held_out), TRAINING_TEMPERATURES)[0]

@@ -1,21 +1,87 @@
-"""The calibration that a fit takes from its own training rows."""
+"""The calibration that a fit takes from its own training rows, and what becomes of it later."""
 
-from laplacebnn.calibration.confidence import match_confidence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from laplacebnn.calibration.fitting import CLEAR_GAIN, can_calibrate, held_out_loss
+from laplacebnn.calibration.held_out import predict_rows
+from laplacebnn.calibration.leave_one_out import (
+    MOST_ROWS,
+    LeaveOneOut,
+    can_fit_noise,
+    has_few_outputs,
+    has_trained_weights,
+)
+from laplacebnn.calibration.sample import sample_rows
+from laplacebnn.calibration.widening import can_widen, extend_widening, fit_widening
+from laplacebnn.core.errors import TooLargeError
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.noise import has_gaussian_noise
+from laplacebnn.model.distributed import read_problem
 from laplacebnn.model.problem import Problem
+from laplacebnn.prediction.linearised import ForeignRowsError, Linearised
+from laplacebnn.prediction.route import Route
 
 
 def calibrate_fit(quadratic: LocalQuadratic, problem: Problem, fixed: tuple[str, ...], searched: bool) -> Calibration:
     """Return the calibration of a fit by the evidence, which held `fixed`, and `searched` for its weights or not."""
     model = quadratic.model
-    if not (model.likelihood.is_classification and "confidence" in model.defaults.checks):
-        return UNCALIBRATED
-    # At a true mode with the whole curvature, some loss of confidence is MacKay's moderation and is right.
-    is_textbook = searched and quadratic.curvature.is_full
-    return match_confidence(quadratic, problem, tolerance=0.1 if is_textbook else 0.02)
+    calibration = UNCALIBRATED
+    if _leaves_rows_out(quadratic, problem, fixed, searched):
+        # Such a posterior has no linearised predictive, or rounding has spoiled its leverages.
+        with suppress(TooLargeError, ForeignRowsError):
+            calibration = LeaveOneOut(quadratic, problem, searched).calibration()
+    if model.is_adapted and "alpha" not in fixed and can_widen(model) and has_few_outputs(problem):
+        calibration = replace(calibration, widening=fit_widening(model, problem.before_features or problem))
+    return calibration
+
+
+def _leaves_rows_out(quadratic: LocalQuadratic, problem: Problem, fixed: tuple[str, ...], searched: bool) -> bool:
+    """Return whether a fit is to calibrate itself unasked."""
+    model = quadratic.model
+    if model.likelihood.is_classification:
+        return "confidence" in model.defaults.checks
+    chose_noise = has_gaussian_noise(model.likelihood) and model.likelihood.has_beta and "beta" not in fixed
+    is_open = model.is_adapted or has_trained_weights(model, problem, searched)
+    return chose_noise and is_open and can_fit_noise(quadratic, problem)
+
+
+def calibrate_on_request(quadratic: LocalQuadratic, data: Any, searched: bool) -> Calibration:
+    """Return the best calibration, within the inputs' range, of a posterior that was fitted on `data`."""
+    model = quadratic.model
+    if not can_calibrate(model.likelihood):
+        raise ValueError(
+            f"leave_one_out calibrates Gaussian, Bernoulli and Categorical, not {model.likelihood!r}. Use validation=."
+        )
+    problem = read_problem(model, data)
+    if problem.data.one_shot:
+        problem = problem.with_data(problem.data.cached())
+    return LeaveOneOut(quadratic, problem, searched, requested=True).calibration()
 
 
 def calibrate_update(calibration: Calibration, quadratic: LocalQuadratic, new_rows: Problem) -> Calibration:
-    """Return the calibration of a posterior that had this one, once it has been updated to `quadratic`."""
-    return calibration
+    """Return the calibration of a posterior that had this one, once it has been updated to `quadratic`.
+
+    The range takes in the new rows. A noise is dropped if 1/beta predicts them clearly better.
+    """
+    new_rows = new_rows.before_features or new_rows
+    if calibration.widening is not None:
+        targets = (new_rows.data.expected_rows or len(new_rows.data.first.y)) * new_rows.example_batch.y.values[
+            0
+        ].numel()
+        share = min(1.0, targets / float(quadratic.statistics.count.sum()))
+        calibration = replace(
+            calibration, widening=extend_widening(calibration.widening, quadratic.model, new_rows, share)
+        )
+    if calibration.noise is None:
+        return calibration
+    batches = sample_rows(new_rows, MOST_ROWS)
+    route = Route.of_problem(quadratic, new_rows)
+
+    def loss(own: Calibration) -> float:
+        return held_out_loss(list(predict_rows(Linearised(quadratic, own), batches, route)), own.of_targets)
+
+    without = replace(calibration, noise=None, epistemic=1.0)
+    return without if loss(without) < loss(calibration) - CLEAR_GAIN else calibration

@@ -10,7 +10,7 @@ from laplacebnn.calibration.held_out import predict_rows
 from laplacebnn.core.memory import check_memory, memory_limit
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.evidence.loop import Step
-from laplacebnn.likelihoods.general.calibration import Calibration
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.reading import check_shapes
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.optimize.base import Callback
@@ -52,14 +52,14 @@ class ValidationSet:
         row_bytes = (route.kept.inputs + example.numel() * (route.kept.per_direction + 1)) * example.element_size()
         self._kept = []
         if route.by_products or rows * row_bytes < min(memory_limit(model.device) / 4, 2e9):
-            self._kept = [(route.linearise(quadratic, x), y) for x, y in problem.data.batches(route.batch_rows)]
+            self._kept = [((x, *route.linearise(quadratic, x)), y) for x, y in problem.data.batches(route.batch_rows)]
 
     @torch.no_grad()
-    def trial(self, quadratic: LocalQuadratic, calibration: Calibration | None = None) -> Trial:
-        """Return the loss at these hyperparameters, with the given calibration or else the best one."""
+    def trial(self, quadratic: LocalQuadratic, calibration: Calibration = UNCALIBRATED, refit: bool = True) -> Trial:
+        """Return the loss at these hyperparameters and this calibration. `refit` chooses its temperature or tails."""
         if quadratic.is_stale:
             quadratic = self._expand(quadratic)
-        linearised = Linearised(quadratic)
+        linearised = Linearised(quadratic, calibration)
         batches = [HeldOut(linearised.from_jacobian(*kept), y) for kept, y in self._kept]
         if not batches:
             batches = list(predict_rows(linearised, self._problem.data.batches(self._route.batch_rows), self._route))
@@ -68,9 +68,12 @@ class ValidationSet:
         batches = self._problem.data.all_gather(batches)
         self._callback()
         quadratic = replace(quadratic)  # a copy without the factorised A, which is large
-        if calibration is None:
-            return Trial(quadratic, *calibrate(batches, VALIDATION_TEMPERATURES))
-        return Trial(quadratic, calibration, held_out_loss(batches, calibration))
+        if not refit:
+            return Trial(quadratic, calibration, held_out_loss(batches, calibration.of_targets))
+        best, loss = calibrate(batches, VALIDATION_TEMPERATURES)
+        return Trial(
+            quadratic, replace(calibration, temperature=best.temperature, spread=best.spread, dof=best.dof), loss
+        )
 
     def scan(self, quadratic: LocalQuadratic, name: str, decades: range) -> list[Trial]:
         """Try "alpha" or "beta" times these powers of ten, then near the best. Return all trials, smallest first."""
@@ -109,7 +112,7 @@ def tune_on_validation(
     `expand` computes an expansion again from the training rows, where a new beta leaves it stale.
     """
     validation = ValidationSet(quadratic, data, callback, expand)
-    given = validation.trial(quadratic, calibration)
+    given = validation.trial(quadratic, calibration, refit=False)
     best = validation.trial(quadratic)
     likelihood = quadratic.model.likelihood
     tune_alpha = "alpha" not in fixed
@@ -126,14 +129,15 @@ def tune_on_validation(
             best = min(validation.scan(best.quadratic, "beta", BETA_DECADES), key=lambda trial: trial.loss)
         if tune_alpha:
             best = widest_of_best(validation.scan(best.quadratic, "alpha", ALPHA_DECADES), given.loss)
-    if not best.loss < given.loss:
-        return given
     if beta_from_spread:
         model = best.quadratic.model
         spread = best.calibration.spread
         rescaled = best.quadratic.at(model.alpha / spread, model.betas / spread)
-        return Trial(rescaled, replace(best.calibration, spread=1.0), best.loss)
-    return best
+        best = Trial(rescaled, replace(best.calibration, spread=1.0), best.loss)
+    if calibration.widening is not None:  # the search left it out, so that the spread gave beta
+        best = validation.trial(best.quadratic, replace(best.calibration, widening=calibration.widening), refit=False)
+    rescaled_noise = [] if calibration.noise is None else [validation.trial(quadratic, calibration)]
+    return min([given, best, *rescaled_noise], key=lambda trial: trial.loss)
 
 
 def widest_of_best(trials: list[Trial], given_loss: float) -> Trial:

@@ -11,6 +11,7 @@ from laplacebnn.core.errors import ConvergenceWarning, collect_warnings, warn
 from laplacebnn.data.inputs import as_tensor, check_finite
 from laplacebnn.data.targets import Targets
 from laplacebnn.fitting import fit
+from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.likelihoods.gaussian import Gaussian
 from laplacebnn.model.model import Model
@@ -92,7 +93,7 @@ class Surrogate(BoTorchModel):
             raise TypeError(f"from_posterior needs the result of a Laplace fit, not a {type(posterior).__name__}.")
         surrogate = cls.__new__(cls)
         BoTorchModel.__init__(surrogate)
-        surrogate.parts = [_Part(posterior, GroupedOutputs(posterior.quadratic), 0.0, 1.0)]
+        surrogate.parts = [_Part(posterior, GroupedOutputs(posterior.quadratic, posterior.calibration), 0.0, 1.0)]
         return surrogate
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -142,7 +143,7 @@ class Surrogate(BoTorchModel):
         if X.ndim < 2 or X.shape[-1] != columns:
             raise ValueError(f"X must have shape (..., q, {columns}), with the fit's columns, not {tuple(X.shape)}.")
         mean, covariance = self._moments(X.reshape(-1, *X.shape[-2:]))
-        noise = self._noise() if observation_noise is True else observation_noise
+        noise = self._noise(X, mean.reshape(*X.shape[:-1], -1)) if observation_noise is True else observation_noise
         if output_indices is not None:
             chosen = list(output_indices)
             mean = mean[..., chosen]
@@ -172,8 +173,11 @@ class Surrogate(BoTorchModel):
         by_output = torch.stack([own[:, :, 0, :, 0] for own in covariances], -1)
         return mean, by_output.diag_embed(dim1=2, dim2=4)
 
-    def _noise(self) -> Tensor:
-        """Return the variance [m] of a new observation's noise."""
+    def _noise(self, x: Tensor, mean: Tensor) -> Tensor:
+        """Return the variance [m] or [..., m] of a new observation's noise, at x [..., d] with this mean [..., m]."""
+        calibration = self.parts[0].posterior.calibration
+        if calibration.noise is not None:  # only a posterior that was wrapped has one, and it is the only part
+            return calibration.noise.variances(x.to(mean), mean)
         variances = []
         for part in self.parts:
             model = part.posterior.model
@@ -203,7 +207,7 @@ def _fitted(x: Tensor, y: Tensor, variances: Tensor | None) -> _Part:
     model = Model(wide(x.shape[1], 1).to(x.device), Gaussian() if variances is None else Gaussian(math.inf))
     # Repeats, a constant target and no noise at all are usual in a search, so only a failure to converge is passed on.
     with collect_warnings() as collected:
-        posterior = fit(model, (x, targets), progress=False)
+        posterior = fit(model, (x, targets), Laplace(calibrate=False), progress=False)
     for message, category in collected:
         if category is ConvergenceWarning:
             warn(message, category)

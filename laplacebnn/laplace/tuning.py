@@ -1,11 +1,12 @@
 """New hyperparameters for a fitted posterior, with the same weights and curvature."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from laplacebnn.calibration.held_out import calibrate_by_leave_one_out
+from laplacebnn.calibration.training import calibrate_fit, calibrate_on_request
 from laplacebnn.calibration.validation import tune_on_validation
 from laplacebnn.core.errors import warn
 from laplacebnn.core.runtime import differentiable, progress_bar
@@ -37,9 +38,10 @@ def tune(
         Its `fixed` says what to hold. By default that is what the fit held.
     validation : data, optional
         Choose alpha, beta and a calibration for the highest log-likelihood of these held-out rows instead.
-        The calibration is a temperature for classes, and Student-t tails for Gaussian noise.
+        The calibration is a temperature for classes, and Student-t tails for Gaussian noise. Any widening is kept.
     leave_one_out : data, optional
         Keep alpha and beta, and fit only the calibration, to these training rows, each predicted as if left out.
+        It is the step that a fit takes by default, with Student-t tails too.
     progress : bool
         Show a bar once the work has lasted more than a moment.
 
@@ -72,7 +74,8 @@ def tune(
     rounds: tuple[Round, ...] = ()
     if leave_one_out is not None:
         with synchronized(leave_one_out, 0, device, quadratic.checksum):
-            info = replace(info, calibration=calibrate_by_leave_one_out(quadratic, leave_one_out, progress))
+            calibration = calibrate_on_request(quadratic, leave_one_out, posterior.method.optimizer is not None)
+        info = replace(info, calibration=replace(calibration, widening=posterior.calibration.widening))
     elif validation is not None:
         with (
             synchronized(validation, 0, device, (fixed, quadratic.checksum)),
@@ -88,7 +91,7 @@ def tune(
     else:
         quadratic, converged, rounds = posterior.method.tune_expansion(quadratic, fixed, posterior.provenance.problem)
         check_hyperparameters(quadratic, converged, fixed)
-        calibration = _calibration_after_tuning(posterior, quadratic)
+        calibration = _calibration_after_tuning(posterior, quadratic, fixed)
         info = replace(info, hyperparameters_converged=converged, calibration=calibration)
         info = info.after_tuning(quadratic, fixed)
         if "beta" in fixed and quadratic.model.defaults.student_tails:  # then nothing has changed
@@ -109,16 +112,22 @@ def _expansion_for_beta(posterior: LaplacePosterior, fixed: tuple[str, ...]) -> 
     return posterior.method.expansion_from_rows(posterior.provenance.problem, ["beta"])
 
 
-def _calibration_after_tuning(posterior: LaplacePosterior, tuned: LocalQuadratic) -> Calibration:
-    """Return the temperature that a fit would give. Without the training rows, keep one that still holds."""
-    if posterior.provenance.problem is not None:
-        return posterior.method.calibration(tuned, posterior.provenance.problem)
-    if posterior.calibration.temperature == 1:
-        return UNCALIBRATED
-    if torch.allclose(tuned.model.alpha, posterior.alpha, rtol=0.01):
-        return posterior.calibration
+def _calibration_after_tuning(
+    posterior: LaplacePosterior, tuned: LocalQuadratic, fixed: tuple[str, ...]
+) -> Calibration:
+    """Return the calibration that a fit would give. Without the training rows, keep what still holds."""
+    method = posterior.method
+    if (problem := posterior.provenance.problem) is not None:
+        return calibrate_fit(tuned, problem, fixed, method.optimizer is not None) if method.calibrate else UNCALIBRATED
+    kept = posterior.calibration
+    if kept.epistemic == 1:  # then any tails came from an earlier tuning, and not from the fit
+        kept = replace(kept, spread=1.0, dof=math.inf)
+    depends_on_alpha = kept.temperature != 1 or kept.epistemic != 1
+    if not depends_on_alpha or torch.allclose(tuned.model.alpha, posterior.alpha, rtol=0.01):
+        return kept
+    what = "temperature" if kept.temperature != 1 else "rescaling"
     warn(
-        "The temperature was set at another alpha, and this posterior no longer holds its training rows, so the "
-        "temperature is dropped and the predictive may be underconfident. Pass validation= or leave_one_out=."
+        f"The {what} was set at another alpha, and this posterior no longer holds its training rows, so the {what} is "
+        "dropped and the predictive may be too sure or too unsure. Pass validation= or leave_one_out=."
     )
-    return UNCALIBRATED
+    return Calibration(widening=kept.widening)

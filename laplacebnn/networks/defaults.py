@@ -33,8 +33,8 @@ class Defaults(NamedTuple):
         `start(module, x_mean, x_std, y_mean)` sets the learned parameters to suit the data, and returns their
         hyperpriors by name. alpha and beta then have weak hyperpriors too.
     checks : frozenset of str
-        Which of the optional checks a fit runs: "gamma", "signal", "small columns", "confidence" and
-        "predictions" for networks, and "profile" and "approximation" for curves.
+        Which of the optional checks a fit runs: "gamma", "signal", "small columns", "confidence", "noise",
+        "range" and "predictions" for networks, and "profile" and "approximation" for curves.
     """
 
     optimizer: str | None = None
@@ -46,7 +46,9 @@ class Defaults(NamedTuple):
     refits_on_update: bool = False
     learn: tuple[str, ...] = ()
     start: Callable[..., dict[str, Distribution]] | None = None
-    checks: frozenset[str] = frozenset({"gamma", "signal", "small columns", "confidence", "predictions"})
+    checks: frozenset[str] = frozenset(
+        {"gamma", "signal", "small columns", "confidence", "noise", "range", "predictions"}
+    )
 
 
 NETWORK = Defaults()

@@ -34,9 +34,10 @@ class Wide(nn.Module):
         Its bias is the value to which predictions return far from the data.
     """
 
-    #: Its features need no scaling, and hyperpriors keep alpha and beta determined on few rows.
+    #: Its features need no scaling, and hyperpriors keep alpha and beta determined on few rows. Beyond the inputs'
+    #: range its variance returns to the prior's, and needs no widening.
     laplacebnn_defaults = Defaults(
-        learn=("scales", "output.bias"), start=_start_from, checks=NETWORK.checks - {"small columns"}
+        learn=("scales", "output.bias"), start=_start_from, checks=NETWORK.checks - {"small columns", "range"}
     )
     center: Tensor
     frequencies: Tensor

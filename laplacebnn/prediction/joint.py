@@ -8,21 +8,30 @@ from torch.nn import functional
 
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import batch_rows, check_memory
-from laplacebnn.core.random import redirected_if_foreign, seeded
+from laplacebnn.core.random import normal, redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.curvature.products import check_input_derivatives
 from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import IdentitySqrt
 from laplacebnn.prediction.route import read_inputs
+
+
+def _corrected(covariance: Tensor, scale: Tensor, basis: Tensor) -> Tensor:
+    """Return J A^-1 J' [..., n C, n C] with the `scale` [..., n, C] and `basis` [..., n, C, K] of `RowCorrections`."""
+    scale = scale.flatten(-2)
+    by_output = torch.einsum("...nck,...mck->...nmc", basis, basis).diag_embed(dim1=-3, dim2=-1)
+    return covariance * scale[..., None] * scale[..., None, :] + by_output.reshape(covariance.shape)
 
 
 class JointOutputs:
     """The C outputs at each of the N rows of `x`, and their Jacobian, which is kept batch by batch in factored form."""
 
-    def __init__(self, quadratic: LocalQuadratic, x: Any) -> None:
+    def __init__(self, quadratic: LocalQuadratic, x: Any, calibration: Calibration = UNCALIBRATED) -> None:
         self._quadratic = quadratic
         self._jacobians = []
         outputs = []
+        corrections = []
         grad_enabled = torch.is_grad_enabled()
         with differentiable():
             inputs, route = read_inputs(quadratic, x, grad_enabled)
@@ -33,7 +42,12 @@ class JointOutputs:
                 output, jacobian = route.linearise(quadratic, batch)
                 outputs.append(output)
                 self._jacobians.append(jacobian.to(torch.float64))
+                if calibration.corrects_rows:
+                    with torch.set_grad_enabled(route.needs_graph):
+                        corrections.append(calibration.at(batch, output)[:2])
         self._output = torch.cat(outputs)
+        #: The scale and the basis of the calibration's corrections, with each position of a row as a row of its own.
+        self._corrections = [torch.cat(parts).flatten(0, self._output.ndim - 2) for parts in zip(*corrections)]
         # How many weight vectors to multiply by the Jacobians at once.
         vector_numel = quadratic.model.dim + len(outputs[0]) * (kept.per_direction + n_outputs)
         self._chunk_size = batch_rows(vector_numel, quadratic.model.device)
@@ -62,7 +76,8 @@ class JointOutputs:
                 units = functional.one_hot(chunk, count).double().view(-1, jacobian.rows, jacobian.count)
                 rows.append(self._jvp(self._quadratic.precision.solve(jacobian.vjp(units))))
         order = self._in_network_shape(torch.arange(size, device=device)).flatten()
-        covariance = torch.cat(rows)[order][:, order]
+        covariance = _corrected(torch.cat(rows), *self._corrections) if self._corrections else torch.cat(rows)
+        covariance = covariance[order][:, order]
         return (covariance + covariance.T) / 2
 
     def at(self, weights: Tensor) -> Tensor:
@@ -72,7 +87,7 @@ class JointOutputs:
         return offsets.view(-1, *self._output.shape).to(self._output) + self._output
 
     def sample(self, count: int, seed: int | None) -> Tensor:
-        """Draw y(x, w_MAP) + J (w - w_MAP), [count, N, ...]."""
+        """Draw y(x, w_MAP) + J (w - w_MAP) with the calibration's corrections, [count, N, ...]."""
         check_count("n", count)
         what = f"{count:,} samples of {self._output.numel():,} outputs"
         check_memory(16 * count * self._output.numel(), self._output.device, what, "Draw fewer.")
@@ -80,7 +95,12 @@ class JointOutputs:
         with seeded(seed, self._output.device), redirected_if_foreign(self._quadratic.precision):
             for start in range(0, count, self._chunk_size):
                 weights = self._quadratic.precision.sample(min(self._chunk_size, count - start))
-                offsets.append(self._jvp(weights).to(self._output))
+                offset = self._jvp(weights)
+                if self._corrections:
+                    scale, basis = self._corrections
+                    slopes = normal(basis, len(weights), *basis.shape[1:])
+                    offset = offset * scale.flatten() + torch.einsum("nck,sck->snc", basis, slopes).flatten(1)
+                offsets.append(offset.to(self._output))
         return self._in_network_shape(torch.cat(offsets) + self._output.flatten())
 
 
@@ -91,11 +111,12 @@ class GroupedOutputs:
     """
 
     @differentiable()
-    def __init__(self, quadratic: LocalQuadratic) -> None:
+    def __init__(self, quadratic: LocalQuadratic, calibration: Calibration = UNCALIBRATED) -> None:
         example = quadratic.model.example
         if not isinstance(example, Tensor) or example.ndim > 2 or quadratic.model.function.rows_interact:
             raise ValueError("This needs a model whose inputs are one table, with rows that do not affect each other.")
         self._quadratic = quadratic
+        self._calibration = calibration
         self._row_shape = example.shape[1:]
         self.n_inputs = self._row_shape.numel()
         inputs, route = read_inputs(quadratic, example.new_ones(3, *self._row_shape, dtype=torch.float64), False)
@@ -122,7 +143,11 @@ class GroupedOutputs:
                     rows = groups.reshape(-1, *self._row_shape)
                     output, jacobian = quadratic.curvature.jacobians(model.weights, rows, IdentitySqrt, needs_graph)
                     jacobian = jacobian.to(torch.float64).grouped(jacobian.rows // len(groups))
-                    covariances.append(quadratic.precision.output_covariance(jacobian, jacobian.count)[:, 0])
+                    covariance = quadratic.precision.output_covariance(jacobian, jacobian.count)[:, 0]
+                    if self._calibration.corrects_rows:
+                        corrections = self._calibration.at(rows, output)[:2]
+                        covariance = _corrected(covariance, *(part.unflatten(0, (-1, size)) for part in corrections))
+                    covariances.append(covariance)
                     means.append(output.double().reshape(len(groups), size, -1))
                 covariance = torch.cat(covariances)
                 return torch.cat(means), ((covariance + covariance.mT) / 2).view(len(x), size, -1, size, self.n_outputs)

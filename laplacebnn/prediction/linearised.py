@@ -16,6 +16,7 @@ from laplacebnn.curvature.jacobians.products import ProductJacobian
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.inputs import Inputs
+from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.classification import ClassLikelihood, has_separate_labels
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import hessian_blocks
@@ -32,6 +33,10 @@ from laplacebnn.prediction.route import LARGEST_COVARIANCE_BLOCK, Route, read_in
 JITTERS = (1e-9, 1e-6, 1e-4, 1e-2, 0.5)
 
 
+class ForeignRowsError(ValueError):
+    """Rows cannot be left out, since their leverages show that they were not in the fit."""
+
+
 @dataclass(frozen=True)
 class Linearised:
     """The function f(x) = y(x, w_MAP) + J(x) (w - w_MAP), with weights w from N(w_MAP, A^-1).
@@ -45,7 +50,7 @@ class Linearised:
     quadratic : LocalQuadratic
         The model at w_MAP, and A.
     calibration : Calibration
-        It corrects the distribution of the targets, and leaves f as it is.
+        Its temperature and tails correct the distribution of the targets. Its other parts change f too.
     sigma : float or None
         The known error that a planned measurement is taken to have.
     """
@@ -70,33 +75,39 @@ class Linearised:
         J A^-1 J', where g is `block_size`.
         """
         with torch.set_grad_enabled(route.needs_graph):
-            return self.from_jacobian(*route.linearise(self.quadratic, x))
+            return self.from_jacobian(x, *route.linearise(self.quadratic, x))
 
-    def from_jacobian(self, output: Tensor, jacobian: Jacobian | ProductJacobian) -> OutputMixture:
+    def from_jacobian(self, x: Inputs, output: Tensor, jacobian: Jacobian | ProductJacobian) -> OutputMixture:
         """Return `outputs`, given the result of `Route.linearise`, which does not depend on alpha or beta."""
         if isinstance(jacobian, ProductJacobian):
-            return self._mixture(output, self._covariance_by_products(output, jacobian))
-        return self._mixture(output, self.quadratic.precision.output_covariance(jacobian, self.block_size(output)))
+            blocks = self._covariance_by_products(output, jacobian)
+        else:
+            blocks = self.quadratic.precision.output_covariance(jacobian, self.block_size(output))
+        mixture = self._mixture(output, blocks)
+        return mixture.corrected(self.calibration.at(x, output)) if self.calibration.corrects_rows else mixture
 
     def held_out(self, batch: Batch, route: Route, all_copies: bool = False) -> OutputMixture:
         """Return what `outputs` would be for each of these training rows, had the fit not seen the row.
 
         Let S be the row's J A^-1 J', and g and L the gradient and the Hessian of its error in its outputs. The
         covariance becomes S* = (I - S L)^-1 S, and the mean moves by S* g. Both are exact for a linear model with
-        Gaussian noise.
+        Gaussian noise. Of the calibration, only the temperature and the tails apply.
 
         Parameters
         ----------
         all_copies : bool
             Leave out the whole of a row whose weight is above 1, and not just one copy of it.
         """
+        return self.left_out(Linearised(self.quadratic).outputs(batch.x, route), batch.y, all_copies)
+
+    def left_out(self, mixture: OutputMixture, y: Targets, all_copies: bool = False) -> OutputMixture:
+        """Return `held_out`, given the uncalibrated `outputs` on those rows and their targets."""
         quadratic = self.quadratic
-        mixture = self.outputs(batch.x, route)
         assert mixture.covariances is not None
         output = mixture.means[0].double()
         covariance = mixture.covariances[0].double()
-        check_shapes(mixture.likelihood, output, batch.y.values)
-        terms = terms_of(mixture.likelihood, (batch.y if all_copies else batch.y.at_most_once()).cast(torch.float64))
+        check_shapes(mixture.likelihood, output, y.values)
+        terms = terms_of(mixture.likelihood, (y if all_copies else y.at_most_once()).cast(torch.float64))
         # Any other A does not hold L in full, so taking L out could leave a negative precision.
         if quadratic.curvature.is_full and quadratic.curvature_type.is_ggn:
             betas = quadratic.curvature_scale.expand(output.shape).reshape(covariance.shape[:-1])
@@ -112,7 +123,7 @@ class Linearised:
 
     def _mixture(self, output: Tensor, blocks: Tensor) -> OutputMixture:
         blocks = blocks.reshape(1, len(output), -1, *blocks.shape[-2:])
-        return mixture_of(self.quadratic.model.likelihood, output[None], blocks, self.calibration)
+        return mixture_of(self.quadratic.model.likelihood, output[None], blocks, self.calibration.of_targets)
 
     def _covariance_by_products(self, output: Tensor, jacobian: ProductJacobian) -> Tensor:
         """Return the blocks [n, G, g, g] of J Z'Z J', without holding more than one product at a time."""
@@ -130,7 +141,7 @@ class Linearised:
 
     def _compact_outputs(self, x: Inputs, route: Route) -> OutputMixture | CompactBatch:
         """Return `outputs`, except that a last layer's covariances stay factored until they are needed."""
-        if route.needs_graph or route.by_products:
+        if route.needs_graph or route.by_products or self.calibration.corrects_rows:
             return self.outputs(x, route)
         with torch.no_grad():
             output, jacobian = route.linearise(self.quadratic, x)
@@ -138,7 +149,7 @@ class Linearised:
             block_size = self.block_size(output)
             factored = self.quadratic.precision.factored_output_covariance(jacobian) if block_size > 1 else None
             if factored is None:
-                return self.from_jacobian(output, jacobian)
+                return self.from_jacobian(x, output, jacobian)
         check_finite_outputs(output, factored.variances)
         basis = factored.basis
 
@@ -156,7 +167,7 @@ class Linearised:
 
     def joint(self, x: Any) -> JointOutputs:
         """Return the Gaussian over all N C outputs at `x` together, whose `covariance()` is J A^-1 J'."""
-        return JointOutputs(self.quadratic, x)
+        return JointOutputs(self.quadratic, x, self.calibration)
 
     def sample_outputs(self, x: Any, n: int, seed: int | None = None) -> Tensor:
         """Draw n whole functions f at the rows of `x`, [n, N, ...]."""
@@ -165,7 +176,7 @@ class Linearised:
 
     def measurements(self, x: Any) -> list[tuple[float, Measurements]]:
         """Return what measuring each row of `x` would tell, as the one member, of weight 1, that `select` plans for."""
-        return [(1.0, Measurements.of_network(self.quadratic, x, self.sigma))]
+        return [(1.0, Measurements.of_network(self.quadratic, x, self.sigma, self.calibration))]
 
 
 def predict_by_route(
@@ -193,5 +204,7 @@ def _without_own_row(covariance: Tensor, hessian: Tensor, jitters: tuple[float, 
         if possible.all():
             break
     if (~possible).sum() > max(1, possible.numel() // 20):
-        raise ValueError("leave_one_out needs the rows that the posterior was fitted on. Use validation= instead.")
+        raise ForeignRowsError(
+            "leave_one_out needs the rows that the posterior was fitted on. Use validation= instead."
+        )
     return ((widened + widened.mT) / 2).where(possible[..., None, None], covariance)

@@ -1,7 +1,8 @@
 """What measuring the targets at some inputs would tell, under a Gaussian posterior over linear weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from torch import Tensor
 from laplacebnn.core.random import redirected, seeded
 from laplacebnn.curvature.jacobians.blocks import DenseBlock, Jacobian, grouped_product
 from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.data.inputs import Inputs
 from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.prediction.route import read_inputs
@@ -24,6 +27,40 @@ def expected_directions(likelihood: Likelihood, output: Tensor, sigma: float | N
         values = likelihood.distribution(output).sample()
     y = Targets.unchecked(values, {"sigma": torch.full_like(output, sigma)} if sigma else None)
     return terms_of(likelihood, y).directions(output)
+
+
+def _measure(
+    quadratic: LocalQuadratic, x: Inputs, sigma: float | None, calibration: Calibration
+) -> tuple[Jacobian, Tensor]:
+    """Return one batch's G, and G A^-1 G' [n, K, K]. The slopes of a widening are further weights, after the P."""
+    model = quadratic.model
+
+    def directions(output: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the directions [n, K, C] to multiply J by, and any G of the slopes [n, K, C, 2 D]."""
+        plain = expected_directions(model.likelihood, output, sigma)
+        if not calibration.corrects_rows:
+            return plain, None
+        scale, basis, noise = calibration.at(x, output)
+        if noise is not None:
+            plain = plain * (noise * model.betas).rsqrt().flatten(1)[:, None]
+        of_slopes = (plain[..., None] * basis.flatten(1, -2)[:, None]).unflatten(2, (-1, output.shape[-1])).sum(2)
+        return (plain * scale.flatten(1)[:, None]).to(output), of_slopes
+
+    output, jacobian = quadratic.curvature.jacobians(model.weights, x, lambda own: HessianSqrt(directions(own)[0]))
+    jacobian = jacobian.to(torch.float64)
+    covariances = quadratic.precision.output_covariance(jacobian, jacobian.count)[:, 0]
+    of_slopes = None if calibration.widening is None else directions(output)[1]
+    if of_slopes is None:
+        return jacobian, covariances
+    indices = model.dim + torch.arange(of_slopes[0, 0].numel(), device=model.device).view(of_slopes.shape[2:])
+    jacobian = replace(jacobian, blocks=[*jacobian.blocks, DenseBlock(indices, of_slopes)])
+    return jacobian, covariances + of_slopes.flatten(2) @ of_slopes.flatten(2).mT
+
+
+def _solve(quadratic: LocalQuadratic, vectors: Tensor) -> Tensor:
+    """Multiply vectors by A^-1. Any entries after the P weights are standard normal."""
+    size = quadratic.model.dim
+    return torch.cat([quadratic.precision.solve(vectors[:, :size]), vectors[:, size:]], 1)
 
 
 @dataclass(frozen=True)
@@ -45,22 +82,19 @@ class Measurements:
     solve: Callable[[Tensor], Tensor]
 
     @classmethod
-    def of_network(cls, quadratic: LocalQuadratic, x: Any, sigma: float | None) -> "Measurements":
+    def of_network(
+        cls, quadratic: LocalQuadratic, x: Any, sigma: float | None, calibration: Calibration = UNCALIBRATED
+    ) -> "Measurements":
         """Return the measurements at `x`. `sigma` is their known error, if the training targets had one."""
         model = quadratic.model
         provider = quadratic.curvature.jacobians
-
-        def directions(output: Tensor) -> HessianSqrt:
-            return HessianSqrt(expected_directions(model.likelihood, output, sigma))
-
         inputs, route = read_inputs(quadratic, x, grad_enabled=False)
         numel = provider.numel(model.weights, inputs.example_inputs, separable=False)
         kept_numel = numel.inputs + inputs.n_outputs * (numel.per_direction + 4 * inputs.n_outputs)
         with torch.no_grad():
             batches = inputs.batches(route.row_numel, kept_numel)
-            jacobians = [provider(model.weights, batch, directions)[1].to(torch.float64) for batch in batches]
-            covariances = [quadratic.precision.output_covariance(own, own.count)[:, 0] for own in jacobians]
-        return cls(jacobians, torch.cat(covariances), quadratic.precision.solve)
+            jacobians, covariances = zip(*(_measure(quadratic, batch, sigma, calibration) for batch in batches))
+        return cls(list(jacobians), torch.cat(covariances), partial(_solve, quadratic))
 
     @classmethod
     def of_features(cls, batches: list[Tensor]) -> "Measurements":

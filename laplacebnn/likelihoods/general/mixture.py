@@ -11,7 +11,7 @@ from torch import Tensor
 from laplacebnn.core.random import integers, normal, redirected
 from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration, RowCorrections
 from laplacebnn.likelihoods.general.fisher import support_of
 from laplacebnn.likelihoods.general.quadrature import (
     NODES,
@@ -95,7 +95,7 @@ class OutputMixture:
         part.means = self.means[:, rows]
         if self.covariances is not None:
             part.covariances = self.covariances[:, rows]
-        if self.betas is not None and self.betas.ndim == 3:
+        if self.betas is not None and self.betas.ndim > 2:
             part.betas = self.betas[:, rows]
         return part
 
@@ -103,8 +103,18 @@ class OutputMixture:
         """Return a linearised mixture with these variances [n, C] added to those of its outputs."""
         assert self.covariances is not None
         result = copy.copy(self)
-        result.covariances = self.covariances + variances.view(self.covariances.shape[1:-1]).diag_embed()
+        result.covariances = self.covariances + variances.reshape(self.covariances.shape[1:-1]).diag_embed()
         return result
+
+    def corrected(self, corrections: RowCorrections) -> Self:
+        """Return a linearised mixture of one component with these corrections to its rows."""
+        assert self.covariances is not None
+        scale = corrections.scale.reshape(self.covariances.shape[1:-1]).to(self.covariances)
+        result = copy.copy(self)
+        result.covariances = self.covariances * scale[..., None] * scale[..., None, :]
+        if corrections.noise is not None:
+            result.betas = 1 / corrections.noise[None]
+        return result.widened(corrections.basis.square().sum(-1).to(self.covariances))
 
     def row_numel(self, method: str) -> int:
         """Return about how many numbers the named method holds for each row, which sets the size of a batch."""
