@@ -45,11 +45,12 @@ def sample_rows(problem: Problem, count: int) -> list[Batch]:
 
     low, high = column_ranges(problem, columns)
     width = (high - low).where(high > low, 1)
+    share = count / problem.data.rows
 
     def term(batch: Batch) -> list[Any]:
         scaled = (columns(batch) - low) / width
         hashes = content_hash(Batch(scaled, batch.y.with_values(scaled[:, -1])))
-        chosen = (hashes < count / problem.data.rows).nonzero()[:, 0]
+        chosen = (hashes < share).nonzero()[:, 0]
         return [[batch.take(chosen)] if len(chosen) else []]
 
     return problem.sum(term)[0]

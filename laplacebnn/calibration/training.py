@@ -68,13 +68,11 @@ def calibrate_update(calibration: Calibration, quadratic: LocalQuadratic, new_ro
     """
     new_rows = new_rows.before_features or new_rows
     if calibration.widening is not None:
-        targets = (new_rows.data.expected_rows or len(new_rows.data.first.y)) * new_rows.example_batch.y.values[
-            0
-        ].numel()
+        rows = new_rows.data.expected_rows or len(new_rows.example_batch.y)
+        targets = rows * new_rows.example_batch.y.values[0].numel()
         share = min(1.0, targets / float(quadratic.statistics.count.sum()))
-        calibration = replace(
-            calibration, widening=extend_widening(calibration.widening, quadratic.model, new_rows, share)
-        )
+        widening = extend_widening(calibration.widening, quadratic.model, new_rows, share)
+        calibration = replace(calibration, widening=widening)
     if calibration.noise is None:
         return calibration
     batches = sample_rows(new_rows, MOST_ROWS)
