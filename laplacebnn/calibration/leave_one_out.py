@@ -9,7 +9,7 @@ from laplacebnn.calibration.fitting import CLEAR_GAIN, HeldOut, calibrate, can_c
 from laplacebnn.calibration.held_out import TRAINING_TEMPERATURES, predict_rows
 from laplacebnn.calibration.noise import Residuals, fit_noise, scaled
 from laplacebnn.calibration.reference import reference_curvature, trainable_size
-from laplacebnn.calibration.sample import inputs_of, is_table, sample_rows
+from laplacebnn.calibration.sample import as_repeats, inputs_of, is_table, sample_rows
 from laplacebnn.calibration.trained import mean_leverage, outputs_left_out
 from laplacebnn.core.errors import warn
 from laplacebnn.curvature.quadratic import LocalQuadratic
@@ -85,6 +85,8 @@ class LeaveOneOut:
     def _predicted(self, count: int) -> tuple[list[Batch], list[HeldOut]]:
         """Return about `count` of the rows, and the posterior's predictions of them."""
         sample = sample_rows(self._problem, count) if count else []
+        if not self._problem.network.rows_interact:
+            sample = as_repeats(sample, count)
         batches = [piece for batch in sample for piece in self._problem.split(batch, self._route.batch_rows)]
         return batches, list(predict_rows(Linearised(self._quadratic), batches, self._route))
 

@@ -4,6 +4,7 @@ Every layer that was trained has seen the rows, whichever of them a posterior ke
 """
 
 import torch
+from torch import nn
 
 from laplacebnn.calibration.sample import sample_rows
 from laplacebnn.core.errors import TooLargeError, collect_warnings
@@ -18,6 +19,7 @@ from laplacebnn.evidence.stages import tune_at_fixed_weights
 from laplacebnn.evidence.updates import log_change
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
+from laplacebnn.networks.network import Network
 
 #: The most operations to spend on a curvature of its own, which take one CPU core about a second.
 BUDGET = 1e10
@@ -63,6 +65,15 @@ def reference_curvature(quadratic: LocalQuadratic, problem: Problem) -> LocalQua
     return found if was_tuned else tuned
 
 
+def _with_all_free(model: Model) -> nn.Module:
+    """Return the network with its trainable weights in the units of the fit, which may be standardised ones."""
+    network = model.function
+    if not network.ends:
+        return model.to_module()
+    before, after = network.ends
+    return nn.Sequential(before, Network.to_module(network, model.weights), after)
+
+
 def _expand(quadratic: LocalQuadratic, problem: Problem, structure: Full | Kronecker) -> LocalQuadratic | None:
     """Return the expansion from all rows or from a sample that is weighted up, if the budget allows."""
     model = quadratic.model
@@ -83,7 +94,7 @@ def _expand(quadratic: LocalQuadratic, problem: Problem, structure: Full | Krone
         batches = [batch._replace(y=batch.y.with_weight(weight * batch.y.entry_weights)) for batch in batches]
     try:
         with collect_warnings():  # the fit has given them
-            whole = Problem(Model(model.to_module(), model.likelihood), [tuple(batch) for batch in batches])
+            whole = Problem(Model(_with_all_free(model), model.likelihood), [tuple(batch) for batch in batches])
             return CurvatureOperator(whole, GGN(), structure).expand(whole.model)
     except (TooLargeError, ValueError, RuntimeError):  # layers that the posterior fixes need have no derivatives
         return None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from laplacebnn.data.batch import Batch, content_hash
+from laplacebnn.data.targets import is_by_row
 from laplacebnn.likelihoods.general.calibration import as_columns
 from laplacebnn.model.problem import Problem
 
@@ -54,3 +55,13 @@ def sample_rows(problem: Problem, count: int) -> list[Batch]:
         return [[batch.take(chosen)] if len(chosen) else []]
 
     return problem.sum(term)[0]
+
+
+def as_repeats(batches: list[Batch], most: int) -> list[Batch]:
+    """Return the rows with whole weights written out as repeats, unless that makes more than `most`."""
+    weights = [y.row_weights for _, y in batches]
+    are_counts = all(y.weight is not None and is_by_row(y.weight) for _, y in batches)
+    if not are_counts or sum(own.sum() for own in weights) > most or any((own % 1).any() for own in weights):
+        return batches
+    repeats = (batch.take(torch.repeat_interleave(own.long())) for batch, own in zip(batches, weights) if own.any())
+    return [Batch(x, y.with_weight(torch.ones_like(y.entry_weights))) for x, y in repeats]

@@ -65,15 +65,21 @@ def _affordable_rows(problem: Problem) -> int:
     return min(ROWS, BUDGET // (columns * (STEPS + 1) * problem.network.module_size))
 
 
+def _typical_rows(problem: Problem, low: Tensor, width: Tensor) -> Tensor:
+    """Return inputs at even quantiles along one irregular direction, whatever the rows' order and units."""
+    batches = sample_rows(problem, 1024)
+    rows = torch.cat([inputs_of(batch) for batch in batches])
+    order = ((rows - low) / width @ fixed_direction(low)).argsort()
+    cumulative = torch.cat([y.row_weights for _, y in batches]).double()[order].cumsum(0)
+    count = _affordable_rows(problem)
+    levels = (torch.arange(count).to(cumulative) + 0.5) / count
+    return rows[order[torch.searchsorted(cumulative, levels * cumulative[-1])]]
+
+
 def _slopes_beyond(model: Model, problem: Problem, low: Tensor, high: Tensor) -> Tensor:
     """Return the standard deviations [D, C] of the slopes beyond the range."""
     width = (high - low).where(high > low, 1)
-    rows = torch.cat([inputs_of(batch) for batch in sample_rows(problem, 1024)])
-    # Rows from all along one irregular direction, which depend on neither their order nor their units.
-    order = ((rows - low) / width @ fixed_direction(low)).argsort()
-    count = min(len(rows), _affordable_rows(problem))
-    rows = rows[order[(2 * torch.arange(count, device=low.device) + 1) * len(rows) // (2 * count)]]
-
+    rows = _typical_rows(problem, low, width)
     # By input, row, step and output, in units of the input's whole range.
     slopes = STEPS * torch.stack([_sweep(model, problem, rows, column, low, high) for column in range(len(low))]).diff(
         dim=2

@@ -101,3 +101,12 @@ def test_a_network_that_has_memorised_its_rows_asks_for_validation(classes):
     with pytest.warns(lb.FitWarning) as caught:
         lb.fit(trained(rows, 200, classes), (X[:rows], (LABELS if classes else Y)[:rows]), KRON)
     assert any("memorised" in str(own.message) and "validation=" in str(own.message) for own in caught)
+
+
+def test_a_standardised_fit_s_last_layer_is_calibrated_alike_in_any_units():
+    def predicted(shift, scale):
+        data = (shift + scale * X[:80, :1].double(), shift + scale * Y[:80].double())
+        model = lb.fit(lb.Model(lb.mlp(1, 3, 1, seed=0)), data).model.restrict("last_layer")
+        return lb.tune(lb.fit(model, data, KRON), leave_one_out=data).predictive(data[0]).std / scale
+
+    close(predicted(1000.0, 50.0), predicted(0.0, 1.0), 1e-2)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from laplacebnn.core.saving.serialize import SAVED_IF_SET, loadable_option
+from laplacebnn.core.saving.serialize import SAVED_IF_SET, loadable_option, option_fields
 
 
 def as_columns(x: Tensor) -> Tensor:
@@ -167,6 +167,9 @@ class Calibration:
         # The fit took all rows as equally noisy. So it errs more where they are noisier, but hardly less elsewhere.
         growth = (noise / noise.new_tensor(self.noise.levels)).clamp(min=1)
         return RowCorrections((factor * growth).sqrt(), basis, noise)
+
+    def __repr__(self) -> str:
+        return f"Calibration({', '.join(f'{name}={value!r}' for name, value in option_fields(self).items())})"
 
     def __str__(self) -> str:
         parts = []
