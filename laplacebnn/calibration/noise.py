@@ -1,6 +1,6 @@
 """Noise that differs between outputs or varies from row to row, found from the residuals of rows left out.
 
-Each departure from one level must pass a test on the residuals' ranks, which heavy tails and outliers cannot mislead.
+Each departure from one level must pass a test on the residuals' ranks, which holds whatever their tails.
 """
 
 import math
@@ -15,7 +15,11 @@ from laplacebnn.calibration.fitting import CLEAR_GAIN
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration, Noise, NoiseTerm, hat_functions
 
 #: The chance that even noise is taken to vary.
-FALSE_ALARMS = 0.005
+FALSE_ALARMS = 1e-3
+#: An outlier drags the fit away from its neighbours, which then look noisy. So some term needs this smaller chance
+#: if, after all terms, the residuals' variance is more than so many times what their bulk shows.
+AMID_OUTLIERS = 1e-7
+HEAVY_TAILS = 1.2
 #: The most terms for one output, and the fewest rows for any.
 MOST_TERMS = 3
 LEAST_ROWS = 30
@@ -185,18 +189,22 @@ def _fit_terms(squares: Tensor, columns: dict[int | None, Tensor], output: int, 
     remaining = squares
     bases: dict[int | None, Tensor] = {}
     values = squares[:0]
+    least_chance = 1.0
     while candidates and len(bases) < MOST_TERMS:
         scores = _scores(remaining)
         p_values = {name: _p_value(scores, basis) for name, basis in candidates.items()}
         best = min(p_values, key=p_values.__getitem__)
-        if p_values[best] * len(candidates) * outputs > FALSE_ALARMS:
+        chance = p_values[best] * len(candidates) * outputs
+        if chance > FALSE_ALARMS:
             break
+        least_chance = min(least_chance, chance)
         del candidates[best]
         knots[best] = _knots(columns[best], min(MOST_KNOTS, max(TEST_KNOTS, round(len(squares) ** 0.4))))
         bases[best] = hat_functions(columns[best], knots[best])
         values = _regress(squares, list(bases.values()))
         remaining = squares / (torch.cat(list(bases.values()), 1) @ values).exp()
-    if not bases:
+    bulk = remaining.quantile(0.75) / special.chdtri(1, 0.25)
+    if not bases or (least_chance > AMID_OUTLIERS and remaining.mean() > HEAVY_TAILS * bulk):
         return []
     values = values + math.log(remaining.mean()) / len(bases)  # from the Student-t's scale to the variance
     by_term = zip(bases, values.split([basis.shape[1] for basis in bases.values()]))

@@ -21,8 +21,9 @@ from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 from laplacebnn.networks.network import Network
 
-#: The most operations to spend on a curvature of its own, which take one CPU core about a second.
-BUDGET = 1e10
+#: The most operations to spend on a curvature's Jacobians, and on its eigenvectors. Each takes under a second.
+JACOBIAN_BUDGET = 4e9
+EIGENVECTOR_BUDGET = 1e10
 #: The most rows, and the most targets under the full structure. More rows are represented by a sample.
 MOST_ROWS = 2048
 LEAST_SAMPLE = 512
@@ -81,10 +82,10 @@ def _expand(quadratic: LocalQuadratic, problem: Problem, structure: Full | Krone
     if network.rows_interact or model.has_named_parameters:
         return None
     targets = float(quadratic.statistics.count.sum())
-    rows = min(MOST_ROWS, int(BUDGET // row_operations(problem)))
+    rows = min(MOST_ROWS, int(JACOBIAN_BUDGET // row_operations(problem)))
     shapes = [value.shape for name, value in network.module.named_parameters() if name in network.trainable]
     eigenvectors = sum(shape[0] ** 3 + shape[1:].numel() ** 3 for shape in shapes if len(shape) > 1)
-    if rows < min(LEAST_SAMPLE, targets) or FACTORISATION * eigenvectors > BUDGET:
+    if rows < min(LEAST_SAMPLE, targets) or FACTORISATION * eigenvectors > EIGENVECTOR_BUDGET:
         return None
     batches = sample_rows(problem, rows)
     weight = targets / sum(float(y.entry_weights.sum()) for _, y in batches) if batches else torch.inf

@@ -58,6 +58,15 @@ def test_even_noise_is_left_alone_whatever_its_tails(dof):
     assert sum(fit_to(randn(80, 3, seed=seed), draws[seed]) != Calibration() for seed in range(100)) <= 2
 
 
+def test_a_few_outliers_with_the_neighbours_that_they_drag_are_not_taken_for_a_profile():
+    x = torch.linspace(-2, 2, 100, dtype=torch.float64)[:, None]
+    residuals = randn(100, 1)
+    residuals[80:] -= 2.5
+    assert fit_to(x, residuals).noise is not None
+    residuals[[20, 85, 95]] = 25
+    assert fit_to(x, residuals).noise is None
+
+
 def test_the_profile_does_not_depend_on_the_units():
     x, y = fanning(300)
     plain, moved = fit_to(x, y - x[:, :1]), fit_to(2000 + 30 * x, y - x[:, :1])
