@@ -33,6 +33,7 @@ nav:
   - Curves and physical models: curves.md
   - The next measurement: selection.md
   - Trained networks: trained-networks.md
+  - Calibration: calibration.md
   - Diagnostics: diagnostics.md
   - Other inference methods: methods.md
   - The flow VAE: vae.md

@@ -18,6 +18,8 @@ BENCHMARKS = (
     "curvature",
     "digits",
     "confidence",
+    "trained",
+    "beyond",
     "pretrained",
     "large",
     "uci",

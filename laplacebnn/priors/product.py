@@ -208,7 +208,7 @@ def prior_of_subset(prior: Prior, laid_out: WeightPrior, network: Network, subse
             for group, wanted in groups.items()
         }
         groups = {group: names for group, names in patterns.items() if names}
-    alpha = prior.alpha
+    alpha = DEFAULT_ALPHA if prior.alpha_is_default else prior.alpha
     if isinstance(alpha, tuple):
         grouping = find_groups(groups, subset, find_named(named, subset))
         by_group = laid_out.alpha.new_empty(len(grouping.names) + 1)

@@ -116,7 +116,9 @@ MINIBATCH = {
     ),
     "HMC, no seed": lambda: lb.fit(small_model(), own(ROWS), lb.HMC(warmup=0, samples=8, max_leapfrog=2), seed=None),
     "update, far": lambda: lb.fit(lb.Model(lb.mlp(2, 10, 1, seed=0)), side(-1)).update(own(side(1))),
-    "matrix free": lambda: lb.fit(small_model(), own(ROWS), given("matrix_free")),
+    "matrix free": lambda: lb.fit(
+        small_model(), own(ROWS), lb.Laplace(structure="matrix_free", optimizer=None, calibrate=False)
+    ),
     "sampled Fisher": lambda: lb.fit(
         small_model(outputs=3, likelihood=lb.Categorical()), own(blobs(60)), given("diag", lb.SampledFisher(1))
     ),

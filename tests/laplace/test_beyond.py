@@ -57,6 +57,13 @@ def test_the_band_is_the_textbook_s_inside_and_covers_beyond(structure):
     assert "wider beyond" in repr(post)
 
 
+def test_a_last_layer_in_float32_is_widened_and_can_select():
+    model = lb.Model(fitted().model.to_module().float()).restrict("last_layer")
+    post = lb.fit(model, (X, Y), lb.Laplace(structure="kron", optimizer=None))
+    assert post.calibration.widening is not None
+    assert set(lb.select(post, OUTSIDE, 2).tolist()) == {0, 3}
+
+
 def test_the_slope_beyond_follows_the_bending_of_each_input():
     x = torch.cat([X, randn(60, 1), torch.ones_like(X)], 1)
     # The slope 2 x of a parabola has the variance 16 / 3 over [-2, 2], and the mean 0.

@@ -115,7 +115,7 @@ def answers(value):
     if hasattr(value, "num_outputs"):
         return value.posterior(X[20:23]).variance.flatten().tolist()
     if isinstance(value, lb.Targets):
-        return results.answers(lb.fit(results.model(), (X, value), AS_GIVEN))
+        return results.answers(lb.fit(results.model(), (X, value), lb.Laplace(optimizer=None, calibrate=False)))
     if isinstance(value, tuple):
         return answers(lb.Model(*value))
     if isinstance(value, lb.Model):

@@ -6,7 +6,7 @@ A block covers an [O, I] matrix of weights, and its `indices` say where those ar
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -202,8 +202,11 @@ class BlockDiagonalPrecision(PosteriorPrecision):
         return self._assemble([basis.expand(basis.variances, 2) for basis in self._bases])
 
     def output_covariance(self, jacobian: Jacobian, block_size: int) -> Tensor:
+        def cast(tensor: Tensor | None) -> Any:
+            return None if tensor is None else tensor.to(jacobian.dtype)
+
         terms = (
-            block.covariance(basis.variances.to(jacobian.dtype), basis.left, basis.right, block_size)
+            block.covariance(cast(basis.variances), cast(basis.left), cast(basis.right), block_size)
             for block, basis in zip(jacobian.blocks, self._bases)
         )
         return sum(terms, next(terms))
