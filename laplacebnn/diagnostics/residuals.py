@@ -10,6 +10,7 @@ from laplacebnn.core.errors import FitWarning, warn
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch, content_hash
 from laplacebnn.evidence.updates import chosen
+from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.likelihoods.noise import has_gaussian_noise, needs_sigma, target_transform
 from laplacebnn.model.data_checks import FAR_FROM_UNIT, RESIDUAL_ROWS
@@ -27,7 +28,9 @@ class NoSignalWarning(FitWarning):
     """The fit is a constant."""
 
 
-def check_residuals(problem: Problem, quadratic: LocalQuadratic, fixed: tuple[str, ...], searched: bool) -> None:
+def check_residuals(
+    problem: Problem, quadratic: LocalQuadratic, fixed: tuple[str, ...], searched: bool, calibration: Calibration
+) -> None:
     """Check a fit by the evidence. `fixed` names what it held, and `searched` says that it found the weights too."""
     model = quadratic.model
     chose_prior_and_weights = searched and "alpha" in chosen(model, fixed)
@@ -52,7 +55,7 @@ def check_residuals(problem: Problem, quadratic: LocalQuadratic, fixed: tuple[st
         residuals = (y - output).double()
         if not batch.y.options and not problem.network.rows_interact:
             _check_repeats(batch)
-        if len(model.betas) == 1:
+        if len(model.betas) == 1 and calibration.noise is None:
             _check_noise_by_output(residuals, gamma_share(quadratic))
         if has_gaussian_noise(model.likelihood):
             _check_outliers(residuals)

@@ -35,6 +35,8 @@ class FitInfo:
         The root mean square of the targets' known errors, if they had any. A planned measurement is taken to have it.
     reason : str or None
         Why `structure="auto"` chose what it did.
+    is_validated : bool
+        Whether validation rows chose alpha and beta, which an update then keeps.
     """
 
     history: tuple[Round, ...]
@@ -47,6 +49,7 @@ class FitInfo:
     noise_dof: float = math.inf
     typical_sigma: float | None = None
     reason: str | None = None
+    is_validated: bool = False
 
     def after_search(self, optimizer: Optimizer, result: OptimizeResult) -> "FitInfo":
         """Return this record with the outcome of a search for w_MAP."""
@@ -100,7 +103,7 @@ def _rows_from_state(x: Any, values: Any, fields: Any = None) -> Batch:
 
 
 #: The fields that a state holds only where they differ from these values.
-_OPTIONAL: dict[str, Any] = {"noise_dof": math.inf, "typical_sigma": None, "reason": None}
+_OPTIONAL: dict[str, Any] = {"noise_dof": math.inf, "typical_sigma": None, "reason": None, "is_validated": False}
 #: The key of each field in a saved state.
 _REPORT_KEYS = {
     "optimizer": "search",

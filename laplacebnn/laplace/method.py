@@ -253,12 +253,15 @@ class Laplace(Method):
         tuned = True
         if self.tune is not None:
             quadratic, tuned, history = self.tune_expansion(quadratic, self.tune.fixed, problem)
-            check_hyperparameters(quadratic, tuned, self.tune.fixed)
         elif not quadratic.curvature.is_full:
             quadratic = quadratic.for_many_values()  # such a structure has its eigenvalues at hand
             history = (Round.of("mode", quadratic),)
         check_named_parameters(quadratic, None)
-        return self._posterior(quadratic, FitInfo(history, tuned), problem)
+        posterior = self._posterior(quadratic, FitInfo(history, tuned), problem)
+        if self.tune is not None:
+            has_own_noise = posterior.calibration.noise is not None  # which takes the place of 1/beta
+            check_hyperparameters(quadratic, tuned, self.tune.fixed + ("beta",) * has_own_noise)
+        return posterior
 
     def tune_expansion(
         self, quadratic: LocalQuadratic, fixed: tuple[str, ...], problem: Problem | None
@@ -302,7 +305,7 @@ class Laplace(Method):
             check_chi_square(quadratic)
             check_likelihood_fits(problem, quadratic.model, lambda: gamma_share(quadratic))
         if self.tune is not None:
-            check_residuals(problem, quadratic, self.tune.fixed, self.optimizer is not None)
             info = replace(info, calibration=self.calibration(quadratic, problem))
+            check_residuals(problem, quadratic, self.tune.fixed, self.optimizer is not None, info.calibration)
             info = info.after_tuning(quadratic, self.tune.fixed)
         return LaplacePosterior(quadratic, self, info, None if problem.data.one_shot else problem)

@@ -56,7 +56,7 @@ class LaplacePosterior(PosteriorWithParameters):
     history : tuple of Round
         The stage, alpha, beta, gamma, error and log evidence of each round.
     calibration : Calibration
-        The `temperature`, or the Student-t's `spread` and `dof`, of the linearised predictive.
+        How the linearised predictive departs from the textbook's.
     """
 
     kind = "laplace"
@@ -404,7 +404,7 @@ class LaplacePosterior(PosteriorWithParameters):
             optimizer = self.method.optimizer or "auto"
         if not isinstance(tune, Evidence):
             check_choice("tune", tune, ("auto", None), "or lb.Evidence(...)")
-            tune = tune and self.method.tune
+            tune = None if tune is None or self.info.is_validated else self.method.tune
         call = {"optimizer": optimizer, "tune": tune, "posterior": self.quadratic.checksum}
         with synchronized(data, seed, self.model.device, call):
             info = replace(self.info, history=self.history)

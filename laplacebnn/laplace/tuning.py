@@ -86,13 +86,13 @@ def tune(
             )
         if quadratic.curvature.is_costly:
             check_structure(quadratic)
-        info = replace(info, hyperparameters_converged=True, calibration=calibration)
+        info = replace(info, hyperparameters_converged=True, calibration=calibration, is_validated=True)
         rounds = (Round.of("tune", quadratic),)
     else:
         quadratic, converged, rounds = posterior.method.tune_expansion(quadratic, fixed, posterior.provenance.problem)
         check_hyperparameters(quadratic, converged, fixed)
         calibration = _calibration_after_tuning(posterior, quadratic, fixed)
-        info = replace(info, hyperparameters_converged=converged, calibration=calibration)
+        info = replace(info, hyperparameters_converged=converged, calibration=calibration, is_validated=False)
         info = info.after_tuning(quadratic, fixed)
         if "beta" in fixed and quadratic.model.defaults.student_tails:  # then nothing has changed
             info = replace(info, calibration=posterior.calibration)

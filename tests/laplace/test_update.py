@@ -191,3 +191,10 @@ def test_a_few_kept_rows_stand_in_for_many_without_lending_their_noise(monkeypat
     band = before.epistemic_variance.mean().sqrt()
     assert after.epistemic_variance.mean().sqrt() / band == pytest.approx(1, abs=0.35)
     assert (after.mean - before.mean).square().mean().sqrt() < band  # 60 rows as they are would miss by four times it
+
+
+def test_an_update_keeps_what_validation_rows_chose():
+    tuned = lb.tune(lb.fit(small_model(3, ()), plane(20)), validation=plane(30, seed=5))
+    post = tuned.update(plane(60, seed=9))
+    assert (post.beta, post.alpha) == (tuned.beta, tuned.alpha)
+    assert tuned.update(plane(60, seed=9), tune=lb.Evidence()).beta != tuned.beta
