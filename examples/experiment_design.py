@@ -25,7 +25,7 @@ print("Measure next at:", np.sort(planned))
 
 # These two fits hold the same noise level, so that they differ only in where they measured.
 planned_std, even_std = (
-    posterior.update((points, measure(points))).parameters()["half_saturation"]["std"]
+    posterior.update((points, measure(points)), tune=None).parameters()["half_saturation"]["std"]
     for points in (planned, np.linspace(10, 100, 10))
 )
 print(f"The half-saturation's error is then {planned_std:.3f}, and {even_std:.3f} with evenly spaced points.")

@@ -14,7 +14,7 @@ from laplacebnn.evidence.loop import Evidence
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.subnetwork import with_subnetwork_chosen
 from laplacebnn.likelihoods.noise import has_default_beta
-from laplacebnn.model.adapting import read_adapted
+from laplacebnn.model.adapting import read_adapted, takes_defaults
 from laplacebnn.model.base import BaseModel
 from laplacebnn.model.joints import cached_for_sampling
 from laplacebnn.model.model import Model
@@ -113,7 +113,7 @@ def _suited_to_data(model: Model, data: Any, method: Method, progress: bool) -> 
 
     If no beta was given, the evidence chooses it, and the method starts from that fit's weights.
     """
-    has_default_alpha = model.prior.alpha_is_default
+    has_default_alpha = takes_defaults(model) and model.prior.alpha_is_default
     if has_default_beta(model.likelihood) and not method.chooses_beta:
         fixed = (*model.likelihood.tuned_parameters, *(() if has_default_alpha else ("alpha",)))
         with collect_warnings():  # they are about Laplace's approximation, which is not the one asked for

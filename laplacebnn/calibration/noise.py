@@ -214,7 +214,7 @@ def _fit_terms(squares: Tensor, columns: dict[int | None, Tensor], output: int, 
 def _regress(squares: Tensor, bases: list[Tensor]) -> Tensor:
     """Return the most probable values at all the knots, for a log squared scale that is the sum of the terms."""
     design = torch.cat(bases, 1)
-    changes = torch.block_diag(*(torch.eye(basis.shape[1]).to(basis).diff(dim=0) for basis in bases))
+    changes = torch.block_diag(*(torch.ones_like(basis[0]).diag().diff(dim=0) for basis in bases))
     prior = SMOOTHING * changes.T @ changes
     # Fisher scoring. The terms share their constant, so the curvature is singular.
     covariance = torch.linalg.pinv(design.T @ design / 2 + prior, hermitian=True)

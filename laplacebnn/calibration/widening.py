@@ -50,9 +50,8 @@ def extend_widening(widening: Widening, model: Model, new_rows: Problem, new_sha
     low = low.minimum(low.new_tensor(widening.low))
     high = high.maximum(high.new_tensor(widening.high))
     # A few new rows cannot stand for all, where the inputs interact.
-    variances = (
-        low.new_tensor(widening.slopes).square().lerp(_slopes_beyond(model, new_rows, low, high) ** 2, new_share)
-    )
+    earlier = low.new_tensor(widening.slopes).square()
+    variances = earlier.lerp(_slopes_beyond(model, new_rows, low, high).square(), new_share)
     return _widening(low, high, variances.sqrt())
 
 
@@ -72,7 +71,7 @@ def _typical_rows(problem: Problem, low: Tensor, width: Tensor) -> Tensor:
     order = ((rows - low) / width @ fixed_direction(low)).argsort()
     cumulative = torch.cat([y.row_weights for _, y in batches]).double()[order].cumsum(0)
     count = _affordable_rows(problem)
-    levels = (torch.arange(count).to(cumulative) + 0.5) / count
+    levels = (torch.arange(count, dtype=torch.float64, device=rows.device) + 0.5) / count
     return rows[order[torch.searchsorted(cumulative, levels * cumulative[-1])]]
 
 
@@ -81,9 +80,8 @@ def _slopes_beyond(model: Model, problem: Problem, low: Tensor, high: Tensor) ->
     width = (high - low).where(high > low, 1)
     rows = _typical_rows(problem, low, width)
     # By input, row, step and output, in units of the input's whole range.
-    slopes = STEPS * torch.stack([_sweep(model, problem, rows, column, low, high) for column in range(len(low))]).diff(
-        dim=2
-    )
+    sweeps = torch.stack([_sweep(model, problem, rows, column, low, high) for column in range(len(low))])
+    slopes = STEPS * sweeps.diff(dim=2)
     bending = slopes.var(2, correction=0).mean(1)
     trend = slopes.mean(2).square().mean(1)
     share = (bending.sum(0) / (bending + trend).sum(0)).sqrt()

@@ -131,7 +131,7 @@ class Laplace(Method):
         held = {"alpha", "beta"} if self.tune is None else set(self.tune.fixed)
         if not model.defaults.unit_scale:
             return model
-        if "alpha" in held and model.prior.alpha_is_default:
+        if "alpha" in held and takes_defaults(model) and model.prior.alpha_is_default:
             model = model.replace(alpha=model.prior.alpha)
         return model.replace(beta=model.betas) if "beta" in held and has_default_beta(model.likelihood) else model
 

@@ -27,7 +27,8 @@ FEWEST_DISTINCT = 10
 
 def takes_defaults(model: Model) -> bool:
     """Return whether the user has left alpha to the library. A curve's parameters are in the user's own units."""
-    return model.defaults.unit_scale and (model.is_adapted or model.prior.alpha_is_default)
+    has_alpha = model.defaults.unit_scale and len(model.alpha) > 0
+    return has_alpha and (model.is_adapted or model.prior.alpha_is_default)
 
 
 def read_adapted(model: Model, source: Any, prepare: Callable[[Problem], Problem]) -> Problem:

@@ -56,7 +56,7 @@ def test_chains_in_separate_modes_are_reported():
 
 @pytest.mark.slow
 def test_a_one_unit_network_matches_importance_sampling():
-    (x, y), model = wave(6, 1), small_model(1, (1,), likelihood=lb.Gaussian(3.0))
+    (x, y), model = wave(6, 1), small_model(1, (1,), likelihood=lb.Gaussian(3.0), alpha=1.0)
     w = randn(400_000, 4, seed=7)
     outputs = w[:, 2:3] * (w[:, :1] * x.T + w[:, 1:2]).tanh() + w[:, 3:]
     weights = Normal(outputs, 3**-0.5).log_prob(y.T).sum(1).softmax(0)
