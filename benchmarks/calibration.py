@@ -16,7 +16,7 @@ import laplacebnn as lb
 from benchmarks.measuring import chosen, print_header, print_row
 
 ROWS = (20, 100, 500)
-SEEDS = 4
+SEEDS = 10
 NOISE = 0.1
 TEST_ROWS = 400
 #: By name, the number of inputs and a function of them on [-2, 2]. Only the first half helped to set the defaults.

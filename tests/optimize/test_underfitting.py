@@ -99,4 +99,4 @@ def test_learning_beta_on_a_network_with_more_weights_than_rows(hidden, function
 def test_mean_field_that_switches_a_whole_classifier_off_warns():
     x = 4 * torch.rand(40, 1) - 2
     with pytest.warns(lb.FitWarning, match="VI underfits"):
-        lb.fit(small_model(1, (24, 24), 1, lb.Bernoulli()), (x, (x.abs() > 1).double()), lb.VI("mean_field"))
+        lb.fit(small_model(1, (24, 24), 1, lb.Bernoulli(), alpha=1.0), (x, (x.abs() > 1).double()), lb.VI("mean_field"))
