@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from laplacebnn.core.devices import CPU, check_device
+from laplacebnn.core.errors import check_choice
 from laplacebnn.core.random import seeded
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.saving.files import replacing
@@ -28,6 +29,7 @@ from laplacebnn.core.saving.serialize import (
     check_version,
     crc32,
     is_option,
+    keeping_rows,
     option_fields,
     restore,
 )
@@ -40,7 +42,7 @@ LABEL_PADDING_BYTES = 2**16
 LARGEST_TRIED_BYTES = 4 * 2**20
 
 
-def save(result: Any, path: str | os.PathLike) -> None:
+def save(result: Any, path: str | os.PathLike, rows: bool = False) -> None:
     """Write the result of a fit to one safetensors file, which holds no code and needs no pickle.
 
     A file at `path` is replaced only once the new one is whole, so a save that fails leaves the earlier file.
@@ -48,9 +50,11 @@ def save(result: Any, path: str | os.PathLike) -> None:
     Parameters
     ----------
     result : posterior, fitted estimator, fitted VAE or LDA
-        A Laplace posterior or an estimator can hold up to 64 KiB of training rows, and in the dual form all the inputs.
     path : str or path
         Its folder must exist. A link is followed. A folder, a pipe or a device is refused.
+    rows : bool
+        Keep the training rows that a Laplace posterior holds: up to 64 KiB of them, which guard `update`, and in the
+        dual form all the inputs. By default the file has no training input or target.
 
     Examples
     --------
@@ -68,7 +72,8 @@ def save(result: Any, path: str | os.PathLike) -> None:
             "Keep anything else with pickle or joblib.dump. Of a scikit-learn Pipeline, save takes only the last "
             "step, pipeline[-1], which then needs its inputs transformed."
         )
-    with differentiable():
+    check_choice("rows", rows, (True, False))
+    with differentiable(), keeping_rows(rows):
         write_state(result.to_state(), path)
 
 

@@ -12,6 +12,7 @@ from scipy import special
 from torch import Tensor
 
 from laplacebnn.calibration.fitting import CLEAR_GAIN
+from laplacebnn.calibration.sample import on_grid
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration, Noise, NoiseTerm, hat_functions
 
 #: The chance that even noise is taken to vary.
@@ -160,7 +161,7 @@ def _p_value(scores: Tensor, basis: Tensor) -> float:
 def _knots(values: Tensor, count: int) -> Tensor:
     """Return up to so many distinct quantiles. The outer ones have rows beyond them, so that none rests on a few."""
     levels = torch.linspace(0.02, 0.98, count, dtype=values.dtype, device=values.device)
-    return values.quantile(levels, interpolation="nearest").unique()
+    return on_grid(values.quantile(levels, interpolation="nearest"), values).unique()
 
 
 def _outputs_differ(squares: list[Tensor]) -> bool:

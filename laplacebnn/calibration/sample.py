@@ -11,6 +11,9 @@ from laplacebnn.data.targets import is_by_row
 from laplacebnn.likelihoods.general.calibration import as_columns
 from laplacebnn.model.problem import Problem
 
+#: The steps of a grid to one standard deviation.
+GRID_STEPS = 32
+
 
 def is_table(problem: Problem) -> bool:
     """Return whether the inputs are one table of real numbers."""
@@ -34,6 +37,13 @@ def column_ranges(problem: Problem, columns: Callable[[Batch], Tensor]) -> tuple
     parts = term(problem.data.example_rows(2**16)) if problem.data.one_shot else problem.sum(term)
     lows, highs = torch.stack(parts[0], 1)
     return lows.amin(0), highs.amax(0)
+
+
+def on_grid(values: Tensor, rows: Tensor, rounding: Callable[[Tensor], Tensor] = torch.round) -> Tensor:
+    """Round to a grid that follows the mean and the spread of `rows` [n, ...], so that no row's own value is kept."""
+    centre = rows.mean(0)
+    step = rows.std(0, correction=0) / GRID_STEPS
+    return (centre + step * rounding((values - centre) / step)).where(step > 0, values)
 
 
 def sample_rows(problem: Problem, count: int) -> list[Batch]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions.transforms import identity_transform
 
-from laplacebnn.calibration.sample import column_ranges, inputs_of, is_table, sample_rows
+from laplacebnn.calibration.sample import column_ranges, inputs_of, is_table, on_grid, sample_rows
 from laplacebnn.core.checks import fixed_direction
 from laplacebnn.likelihoods.general.calibration import Widening
 from laplacebnn.likelihoods.noise import NoiseLikelihood
@@ -41,14 +41,18 @@ def fit_widening(model: Model, problem: Problem) -> Widening | None:
         return None
     low, high = column_ranges(problem, inputs_of)
     slopes = _slopes_beyond(model, problem, low, high)
-    return _widening(low, high, slopes) if slopes.any() else None
+    if not slopes.any():
+        return None
+    rows = torch.cat([inputs_of(batch)[batch.y.row_weights > 0] for batch in sample_rows(problem, 1024)])
+    return _widening(on_grid(low, rows, torch.floor), on_grid(high, rows, torch.ceil), slopes)
 
 
 def extend_widening(widening: Widening, model: Model, new_rows: Problem, new_share: float) -> Widening:
     """Return the widening once `model` has been fitted to further rows, which are this share of all."""
     low, high = column_ranges(new_rows, inputs_of)
-    low = low.minimum(low.new_tensor(widening.low))
-    high = high.maximum(high.new_tensor(widening.high))
+    ends = low.new_tensor([widening.low, widening.high])
+    low = on_grid(low, ends, torch.floor).minimum(ends[0])
+    high = on_grid(high, ends, torch.ceil).maximum(ends[1])
     # A few new rows cannot stand for all, where the inputs interact.
     earlier = low.new_tensor(widening.slopes).square()
     variances = earlier.lerp(_slopes_beyond(model, new_rows, low, high).square(), new_share)

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from laplacebnn.core.arrays import check_no_unit
 from laplacebnn.core.settings import holding
 
 #: contextlib is among them since its decorators wrap the library's functions.
@@ -122,6 +123,7 @@ def check_level(name: str, level: Any) -> None:
 
 def positive_values(name: str, value: Any) -> float | tuple[float, ...]:
     """Return a positive number as a float, or a sequence, array or tensor of them as a tuple of floats."""
+    check_no_unit(value, name)
     items = value.tolist() if isinstance(value, Tensor) else np.asarray(value).tolist()
     if not isinstance(items, list):
         check_positive(name, items)

@@ -183,6 +183,10 @@ class Curvature(ABC):
         """Return the reasons, if any, why this structure may give wrong error bars for this model."""
         return []
 
+    def without_rows(self, n_betas: int) -> "Curvature":
+        """Return the same H in a form that has no term for any one training row."""
+        return self
+
     def to_state(self) -> State:
         """Return the tensors and plain values from which `Structure.restore` rebuilds it, to save or to pickle."""
         raise TypeError(f"{type(self).__name__} has no to_state, so this posterior cannot be saved.")

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from laplacebnn.core.arrays import as_masked, check_no_unit, has_mask
 from laplacebnn.core.messages import abridged
 from laplacebnn.data.graphs import GRAPH_REMEDY, Graph, is_graph
 
@@ -35,6 +36,8 @@ def as_tensor(value: Any, name: str) -> Tensor:
 
     The result may share the user's memory, so never write to it.
     """
+    check_no_unit(value, name)
+    value = as_masked(value)
     if not isinstance(value, Tensor):
         value = torch.from_numpy(np.require(_as_numbers(value, name), requirements=["C", "W"]))
     if value.is_complex():
@@ -48,12 +51,11 @@ def as_tensor(value: Any, name: str) -> Tensor:
 
 def check_unmasked(value: Any, name: str) -> None:
     """Refuse a masked array, or a list of them, that hides any entry. Converting it would uncover those values."""
-    if isinstance(value, np.ma.MaskedArray):
-        masked_rows = np.atleast_1d(np.ma.getmask(value)).nonzero()[0].tolist()
-    elif isinstance(value, list | tuple) and any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, value))):
-        masked_rows = [row for row, item in enumerate(value) if np.ma.is_masked(item)]
+    if isinstance(value, list | tuple):
+        has_arrays = any(hasattr(kind, "shape") for kind in set(map(type, value)))
+        masked_rows = [row for row, item in enumerate(value if has_arrays else ()) if has_mask(item)]
     else:
-        return
+        masked_rows = np.atleast_1d(np.ma.getmask(as_masked(value))).nonzero()[0].tolist() if has_mask(value) else []
     if masked_rows:
         raise ValueError(
             f"{name} holds a masked entry (a missing value) at row {masked_rows[0]}. Drop or impute such rows."

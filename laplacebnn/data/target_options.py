@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from laplacebnn.core.arrays import as_masked, check_no_unit, has_mask
 from laplacebnn.data.inputs import as_tensor, check_finite, column_names
 
 MISSING_REMEDY = "Drop such rows, or mark them as missing with lb.Targets(y, weight=...), where their weight is 0."
@@ -59,9 +60,11 @@ def common_index(arguments: dict[str, Any]) -> Any:
 
 def _read(value: Any, name: str) -> tuple[Tensor, Tensor | None]:
     """Return the value as a tensor, which may have no axes, and the mask of a masked array that hides any entry."""
-    mask = torch.from_numpy(np.ma.getmaskarray(value).copy()) if np.ma.is_masked(value) else None
+    check_no_unit(value, name)
+    value = as_masked(value)
+    mask = torch.from_numpy(np.ma.getmaskarray(value).copy()) if has_mask(value) else None
     if isinstance(value, np.ma.MaskedArray):
-        value = value.data
+        value = np.asarray(value.data)
     if isinstance(value, Tensor) and value.ndim == 0:
         return value.detach(), mask
     if np.isscalar(value) or getattr(value, "shape", None) == ():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from laplacebnn.core.arrays import has_mask
 from laplacebnn.core.posterior import Immutable
 from laplacebnn.data.inputs import as_tensor, column_names
 from laplacebnn.data.target_options import common_index, read_arguments, row_labels
@@ -216,7 +217,7 @@ def check_same_order(x: Any, y: Any) -> None:
 
 def as_targets(y: Any) -> Targets:
     """Convert the user's `y`. Below the public functions, targets are never a bare tensor."""
-    if isinstance(y, np.ma.MaskedArray) and np.ma.is_masked(y):
+    if has_mask(y):
         y = Targets(y)
     if not isinstance(y, Targets):
         return Targets.unchecked(as_tensor(y, "y").detach())

@@ -33,8 +33,9 @@ def retry_start(problem: Problem, result: OptimizeResult, fixed: tuple[str, ...]
         beta = HIGH_BETA / moments.variance_by_beta(model)
     can_retry = problem.has_hidden_units and (alpha is not None or beta is not None)
     fitted = result.quadratic.model
+    errors = 3 * min(1, problem.data.rows / FEW_ROWS)
     if can_retry and (
-        explains_little(problem, fitted, result.quadratic.statistics) or leaves_structure(problem, fitted)
+        explains_little(problem, fitted, result.quadratic.statistics) or leaves_structure(problem, fitted, errors)
     ):
         return model.replace(weights=_steeper(model), alpha=alpha, beta=beta)
     return None
@@ -54,8 +55,8 @@ def _steeper(model: Model) -> Tensor:
     return model.weights + (RETRY_STEEPNESS - 1) * model.weight_prior.offset(model.weights) * is_scaled
 
 
-def leaves_structure(problem: Problem, model: Model) -> bool:
-    """Return whether each row's residual resembles that of the nearest other input, by up to three standard errors.
+def leaves_structure(problem: Problem, model: Model, errors: float) -> bool:
+    """Return whether each row's residual resembles that of the nearest other input, by so many standard `errors`.
 
     A residual is the log-likelihood's gradient in the outputs. Noise leaves them uncorrelated, and a fit that follows
     some of the noise leaves them opposed.
@@ -74,7 +75,6 @@ def leaves_structure(problem: Problem, model: Model) -> bool:
     distances = torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")
     products = residuals * residuals[distances.where(distances > 0, math.inf).argmin(1)]
     # Two rows that are each other's nearest count their product twice.
-    errors = 3 * min(1, len(x) / FEW_ROWS)
     return bool((products.sum(0) > errors * (2 * products.square().sum(0)).sqrt()).any())
 
 

@@ -15,7 +15,7 @@ from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import listed, outcome
 from laplacebnn.core.random import redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.core.saving.serialize import State, UserCode, restore
+from laplacebnn.core.saving.serialize import State, UserCode, keeps_rows, restore
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures import as_structure
@@ -30,7 +30,7 @@ from laplacebnn.laplace.marginal import NamedMarginal
 from laplacebnn.laplace.updating import Update
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.statistics import LossStatistics
-from laplacebnn.likelihoods.noise import needs_sigma
+from laplacebnn.likelihoods.noise import needs_sigma, without_targets
 from laplacebnn.model.model import standardised
 from laplacebnn.model.problem import Problem
 from laplacebnn.networks.units import SameUnits
@@ -380,7 +380,8 @@ class LaplacePosterior(PosteriorWithParameters):
         The earlier rows are not needed. A posterior keeps up to 1,024 of them, and while that is all of them a tuned
         one is fitted again. After that they enter by their quadratic expansion: Kronecker factors add factor by factor,
         `LowRank` is cut back to its rank, and the other structures add exactly. The expansion holds only near the
-        present weights, so if the kept rows show that it has failed, they stand in for the earlier ones.
+        present weights, so if the kept rows show that it has failed, they stand in for the earlier ones. A posterior
+        that was pickled, or saved without `rows=True`, has none, and warns of an update that it cannot vouch for.
 
         Parameters
         ----------
@@ -456,13 +457,19 @@ class LaplacePosterior(PosteriorWithParameters):
         """Return the state, in which the curvature is not factorised, so that it can still be tuned and updated."""
         quadratic = self.quadratic
         statistics = quadratic.statistics
+        curvature = quadratic.curvature
+        info = replace(self.info, history=self.history)
+        if not keeps_rows():
+            statistics = without_targets(self.model.likelihood, statistics)
+            curvature = curvature.without_rows(len(self.model.betas))
+            info = replace(info, replay_rows=None)
         return (
             super().to_state()
-            | replace(self.info, history=self.history).to_state()
+            | info.to_state()
             | {
                 "method": self.method,
                 "fast_layers": [layer.name for layer in quadratic.curvature.jacobians.layers],
-                "curvature": quadratic.curvature.to_state(),
+                "curvature": curvature.to_state(),
                 "misfit": [statistics.total, statistics.count, statistics.rows, statistics.chi_square],
                 "spectral": quadratic.use_eigenvalues,
             }

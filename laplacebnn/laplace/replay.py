@@ -74,3 +74,26 @@ def has_widened(previous: LocalQuadratic, current: LocalQuadratic, replay_rows: 
         return bool(mean_std(current) > LARGEST_WIDENING * mean_std(previous))
     except TooLargeError:  # such a posterior has no linearised error bars
         return False
+
+
+@torch.no_grad()
+def has_left_expansion(previous: LocalQuadratic, model: Model, problem: Problem) -> bool:
+    """Return whether the outputs at the model's weights stray from the earlier linearisation by well over their band.
+
+    The rows of `problem` stand in for the earlier ones, of which none is at hand.
+    """
+    start = previous.model.weights
+    size = torch.finfo(model.dtype).eps ** (1 / 3)
+    nudge = size * (model.weights - start)
+    squares = 0.0
+    count = 1e-300
+    for batch in (piece for whole in problem.sample(256) for piece in problem.split(whole, 64)):
+        ahead, behind, output = (problem.network(own, batch.x) for own in (start + nudge, start - nudge, model.weights))
+        stray = (ahead + behind) / 2 + (ahead - behind) / (2 * size) - output
+        log_prob = terms_of(model.likelihood, batch.y).log_prob
+        # The second difference is the stray's square in units of the noise, under any likelihood.
+        squares += float((2 * log_prob(output) - log_prob(output + stray) - log_prob(output - stray)).abs().sum())
+        count += float(batch.y.entry_weights.sum())
+    # In those units, the squares of the band add up to gamma over the earlier rows.
+    ratio = squares / count * float(previous.statistics.count.sum()) / max(1.0, float(previous.all_gammas.sum()))
+    return not ratio <= LARGEST_WIDENING**2

@@ -16,10 +16,11 @@ from laplacebnn.diagnostics.fit import check_hyperparameters, check_mode, check_
 from laplacebnn.diagnostics.named import check_named_parameters
 from laplacebnn.diagnostics.residuals import check_chi_square, gamma_share
 from laplacebnn.evidence.loop import Evidence, Round
+from laplacebnn.evidence.retry import leaves_structure
 from laplacebnn.evidence.stages import EvidenceFit
 from laplacebnn.evidence.updates import chosen
 from laplacebnn.laplace.fit_info import FitInfo
-from laplacebnn.laplace.replay import has_forgotten, has_widened, sample_replay_rows
+from laplacebnn.laplace.replay import has_forgotten, has_left_expansion, has_widened, sample_replay_rows
 from laplacebnn.likelihoods.noise import NoiseLikelihood, has_gaussian_noise
 from laplacebnn.model.data_checks import DataMoments
 from laplacebnn.model.distributed import read_problem
@@ -75,6 +76,8 @@ class Update:
             else:
                 result = self._replayed(objective, optimizer, result, bar.update)
         check_mode(result, optimizer.advice)
+        if kept is None and not problem.linear:
+            self._check_unguarded(problem, result.quadratic)
         return self._finished(problem, result.quadratic, info.after_search(optimizer, result))
 
     @property
@@ -109,6 +112,19 @@ class Update:
         quadratic = quadratic.with_hyperparameters(chosen(self.previous.model, self._held(quadratic)))
         return not (has_forgotten(self.previous, quadratic.model, kept) or has_widened(self.previous, quadratic, kept))
 
+    def _check_unguarded(self, problem: Problem, quadratic: LocalQuadratic) -> None:
+        """Warn if the new rows show a fault that only the earlier ones could have mended."""
+        if has_left_expansion(self.previous, quadratic.model, problem):
+            fault = "moved the weights too far for the earlier rows' quadratic expansion to hold"
+        elif self._tunes_with_weights and problem.has_hidden_units and leaves_structure(problem, quadratic.model, 3):
+            fault = "leaves structure in the new rows' residuals, which only a fresh search could find"
+        else:
+            return
+        warn(
+            f"The update {fault}, and this posterior holds none of the earlier rows, so it cannot be trusted. "
+            "Fit again on all rows, or keep some with lb.save(posterior, path, rows=True)."
+        )
+
     def _held(self, quadratic: LocalQuadratic) -> tuple[str, ...]:
         """Return the hyperparameters that stay: the user's, and any whose re-estimation needs the earlier rows."""
         likelihood = quadratic.model.likelihood
@@ -127,7 +143,10 @@ class Update:
         options = replace(self.tune, fixed=fixed)
         found = EvidenceFit(objective, optimizer, options, DataMoments.of(objective.problem), callback).resume(start)
         quadratic = found.mode.quadratic
-        if not objective.linear and (quadratic.log_evidence < start.log_evidence or not self._is_sound(quadratic)):
+        is_sound = self._is_sound(quadratic)
+        if self.info.replay_rows is None and not objective.linear:
+            is_sound = not has_left_expansion(self.previous, quadratic.model, objective.problem)
+        if not objective.linear and (quadratic.log_evidence < start.log_evidence or not is_sound):
             return result, self.info
         check_hyperparameters(quadratic, found.converged, fixed)
         return found.mode, replace(self.info, hyperparameters_converged=found.converged)

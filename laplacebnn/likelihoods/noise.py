@@ -141,7 +141,7 @@ class NoiseLikelihood(Likelihood):
 
     def error(self, statistics: LossStatistics) -> Tensor:
         log_probs = [self._log_likelihood(*rows).sum(dtype=torch.float64) for rows in statistics.rows]
-        return statistics.total.sum() - torch.stack(log_probs).sum()
+        return statistics.total.sum() - sum(log_probs)
 
     def _log_likelihood(self, output: Tensor, y: Tensor, weight: Tensor | None = None) -> Tensor:
         if weight is None:
@@ -213,3 +213,11 @@ def beta_in_range(beta: Tensor, dtype: torch.dtype) -> Tensor:
     """Return beta within the range that a network of this dtype can work with. Targets may be in any units."""
     largest = 1e200 if dtype == torch.float64 else LARGEST
     return beta.clamp(1 / largest, largest)
+
+
+def without_targets(likelihood: Likelihood, statistics: LossStatistics) -> LossStatistics:
+    """Return statistics that keep no row's target. Where those are needed, the result holds only at this beta."""
+    if not isinstance(likelihood, NoiseLikelihood) or type(likelihood).statistics is not NoiseLikelihood.statistics:
+        return statistics
+    sums = replace(statistics, rows=[], chi_square=statistics.chi_square or [statistics.total.new_zeros(2)])
+    return with_error(likelihood, sums, likelihood.error(statistics))

@@ -106,14 +106,16 @@ def _output_units(problem: Problem, moments: ColumnMoments | None, has_bias: boo
 
 
 def _without_outliers(problem: Problem, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the targets' median and a scale from their quantiles, for noise that is meant to ignore wild values."""
+    """Return a centre and a scale from the bulk of the targets, for noise that is meant to ignore wild values."""
     sample = problem.data.sample_rows(10 * RESIDUAL_ROWS) or problem.data.example_rows(RESIDUAL_ROWS)
     values, order = sample.y.values.double().T.sort()
     counts = sample.y.entry_weights.double().T.gather(1, order).cumsum(1).contiguous()
-    places = torch.searchsorted(counts, counts[:, -1:] * mean.new_tensor([0.16, 0.5, 0.84]))
-    low, median, high = values.gather(1, places).T
+    places = torch.searchsorted(counts, counts[:, -1:] * mean.new_tensor([0.16, 0.84]))
+    low, high = values.gather(1, places).T
+    weights = counts.diff(prepend=0 * counts[:, :1])
+    centre = (weights * values.clamp(low[:, None], high[:, None])).sum(1) / counts[:, -1]
     has_spread = high > low
-    return median.where(has_spread, mean), ((high - low) / 2).where(has_spread, std)
+    return centre.where(has_spread, mean), ((high - low) / 2).where(has_spread, std)
 
 
 def without_copies(problem: Problem) -> Problem:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from laplacebnn.core.arrays import check_no_unit
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import check_choice
 from laplacebnn.core.runtime import differentiable
@@ -111,6 +112,7 @@ def curve(
 
 
 def _as_numbers(value: Any, description: str) -> Tensor:
+    check_no_unit(value, description)
     if isinstance(value, Tensor):
         return value.detach().to(torch.float64, copy=True)
     try:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from laplacebnn.core.arrays import has_mask
 from laplacebnn.core.errors import check_count
 from laplacebnn.data.targets import Targets, as_targets, variable_names
 from laplacebnn.likelihoods.base import Likelihood
@@ -32,7 +32,7 @@ def band_of_output(predictive: Predictive, output: int | None, level: float) -> 
 
 def output_targets(y: Any, rows: int, output: int, n_outputs: int) -> tuple[Targets, str | None]:
     """Return the targets [rows] of one output, and their name if they have one."""
-    targets = as_targets(y if isinstance(y, Targets | np.ma.MaskedArray) else as_matrix(y, "data's y"))
+    targets = as_targets(y if isinstance(y, Targets) or has_mask(y) else as_matrix(y, "data's y"))
     targets = targets.entrywise().map(lambda tensor: tensor.cpu().reshape(len(tensor), -1))
     if targets.shape != (rows, n_outputs):
         raise ValueError(f"data's y must have shape {(rows, n_outputs)}, not {tuple(targets.shape)}.")

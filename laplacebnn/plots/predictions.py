@@ -11,6 +11,7 @@ from numpy import ndarray
 from scipy import stats
 from torch import Tensor
 
+from laplacebnn.core.arrays import has_mask
 from laplacebnn.core.errors import check_count
 from laplacebnn.data.inputs import class_indices, column_names
 from laplacebnn.data.targets import Targets, as_targets, variable_names
@@ -196,7 +197,7 @@ def _class_probabilities(view: FittedView, grid: ndarray, names: Sequence[str] |
 
 def _point_classes(y: Any, fit_labels: list[Any], names: list[Any]) -> ndarray:
     """Return the class index of each entry of `y`, which may hold the fit's labels or the user's names for them."""
-    if isinstance(y, Targets) or np.ma.is_masked(y):
+    if isinstance(y, Targets) or has_mask(y):
         y = as_targets(y)
         observed = y.row_weights.cpu() > 0
         classes = np.full(len(y), -1)

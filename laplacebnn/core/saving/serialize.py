@@ -9,7 +9,9 @@ import dataclasses
 import importlib
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
@@ -72,6 +74,24 @@ class PickleOnly:
     value: Any
 
 
+_KEEPS_ROWS = ContextVar("keeps_rows", default=False)
+
+
+@contextmanager
+def keeping_rows(rows: bool = True) -> Iterator[None]:
+    """Let each `to_state` that is called in the block keep training rows. Outside one, none may."""
+    token = _KEEPS_ROWS.set(rows)
+    try:
+        yield
+    finally:
+        _KEEPS_ROWS.reset(token)
+
+
+def keeps_rows() -> bool:
+    """Return whether the state that is being written may hold training inputs or targets."""
+    return _KEEPS_ROWS.get()
+
+
 def user_object(state: State, user_code: UserCode, keyword: str, description: str) -> Any:
     """Return the user's object that was passed to `load` as `keyword`, or else a pickle's entry of the same name."""
     for source in (user_code, state):
@@ -118,6 +138,7 @@ class Stateful(ABC):
         dict
             A tree of dicts, lists, tuples, numbers, strings, tensors, arrays and objects marked `loadable_option`.
             The user's own code is wrapped in `PickleOnly`. The entry "kind" tells `restore` the class.
+            It holds no training input or target unless `keeps_rows()`.
         """
         return {"kind": self.kind}
 
@@ -149,7 +170,8 @@ class Stateful(ABC):
                 check_version(pickled["laplacebnn_format"], "This pickle")
                 state = pickled["state"]
             else:
-                state = _tag_options(legacy.upgrade(self.kind, pickled))
+                with keeping_rows():
+                    state = _tag_options(legacy.upgrade(self.kind, pickled))
             attributes = pickled if state is None else vars(self.from_state(_untag_options(state), {}))
         vars(self).update(attributes)
 

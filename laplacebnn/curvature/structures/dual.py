@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from laplacebnn.core.errors import TooLargeError
+from laplacebnn.core.memory import check_memory
 from laplacebnn.core.random import normal
 from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, Jacobian, LayerBlock, grouped_product
@@ -19,6 +21,9 @@ from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.structures.base import WORKING_COPIES, cholesky_of_identity_plus
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
+
+#: A dual form that would be larger than this without its rows is not saved.
+LARGEST_ROTATED_BYTES = 2**29
 
 
 def dual_size(operator: CurvatureOperator) -> int:
@@ -103,6 +108,8 @@ class DualCurvature(Curvature):
     description = "full, in the dual form"
     is_full = True
     form = "dual"
+    #: Whether the rows of J are eigenvectors of H, and no longer belong to training rows.
+    is_rotated = False
 
     def __init__(self, jacobians: JacobianProvider, jacobian: Jacobian) -> None:
         self.jacobians = jacobians
@@ -173,11 +180,34 @@ class DualCurvature(Curvature):
             return other + self
         return DualCurvature(self.jacobians, concatenate_jacobians([self.jacobian, other.jacobian]))
 
+    def without_rows(self, n_betas: int) -> Curvature:
+        """Return H as its scaled eigenvectors U'J, for each beta. They tell what the P x P matrix would, no more."""
+        if self.is_rotated:
+            return self
+        jacobian = self.jacobian
+        needed = 8 * self.size * jacobian.size
+        what = f"Without its {jacobian.rows:,} training rows, the curvature of {jacobian.size:,} weights"
+        remedy = 'Keep the rows with lb.save(result, path, rows=True), or fit with structure="kron".'
+        if needed > LARGEST_ROTATED_BYTES:
+            raise TooLargeError(f"{what} takes {needed / 1e9:,.1f} GB, which is too much to save. {remedy}")
+        check_memory(4 * needed, self._order.device, what, remedy)
+        grams = torch.stack([self.gram[index::n_betas, index::n_betas] for index in range(n_betas)])
+        rotations = torch.linalg.eigh(grams).eigenvectors
+        blocks: list[Block] = []
+        for block in jacobian.blocks:
+            values = block.dense()
+            rotated = torch.einsum("bnm,nbp->mbp", rotations, values.reshape(self.size // n_betas, n_betas, -1))
+            blocks.append(DenseBlock(block.indices, rotated.reshape(values.shape)))
+        curvature = type(self)(self.jacobians, Jacobian(blocks, jacobian.rows, jacobian.count))
+        curvature.is_rotated = True
+        return curvature
+
     def to_state(self) -> State:
         blocks = [
             [block.a, block.g] if isinstance(block, LayerBlock) else [block.dense()] for block in self.jacobian.blocks
         ]
-        return {"form": self.form, "blocks": blocks, "shape": (self.jacobian.rows, self.jacobian.count)}
+        shape = (self.jacobian.rows, self.jacobian.count)
+        return {"form": self.form, "blocks": blocks, "shape": shape, "rotated": self.is_rotated}
 
     @classmethod
     def from_state(cls, state: State, jacobians: JacobianProvider) -> Self:
@@ -185,7 +215,9 @@ class DualCurvature(Curvature):
             LayerBlock(indices, *tensors) if len(tensors) == 2 else DenseBlock(indices, *tensors)
             for indices, tensors in zip(jacobians.indices, state["blocks"], strict=True)
         ]
-        return cls(jacobians, Jacobian(blocks, *state["shape"]))
+        curvature = cls(jacobians, Jacobian(blocks, *state["shape"]))
+        curvature.is_rotated = state.get("rotated", cls.is_rotated)
+        return curvature
 
 
 class DualPrecision(PosteriorPrecision):

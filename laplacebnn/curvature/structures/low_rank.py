@@ -137,6 +137,7 @@ class LowRankCurvature(DualCurvature):
 
     is_full = False
     form = "low_rank"
+    is_rotated = True
 
     def __init__(self, jacobians: JacobianProvider, jacobian: Jacobian) -> None:
         super().__init__(jacobians, jacobian)
