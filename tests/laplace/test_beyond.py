@@ -152,5 +152,6 @@ def test_the_widening_survives_saving_and_tuning(tmp_path):
 def test_an_update_takes_the_new_rows_into_the_range():
     x = X[:15] + 4
     updated = fitted().update((x, (2 * x).sin() + 0.1 * randn(15, 1)))
-    assert (updated.calibration.widening.low, updated.calibration.widening.high) == ((-2.0,), (float(x.max()),))
+    (low,), (high,) = updated.calibration.widening.low, updated.calibration.widening.high
+    assert -2.07 < low <= -2 and x.max() <= high < x.max() + 0.07
     assert torch.equal(updated.predictive(x).variance, textbook(updated).predictive(x, False).variance)

@@ -50,7 +50,7 @@ def test_format_2_opens(name):
 @pytest.mark.filterwarnings("ignore::laplacebnn.FitWarning")
 @pytest.mark.parametrize("name", ["laplace_full", "laplace_dual", "laplace_low_rank", "laplace_kron_own_code"])
 def test_a_loaded_posterior_is_tuned_and_updated_alike(name, path):
-    lb.save(made(name), path)
+    lb.save(made(name), path, rows=True)
     loaded, new = lb.load(path, **RESULTS[name][1]), (X[:8] + 1, Y[:8].abs())
     for step in (lb.tune, lambda post: post.update(new)):
         close(answers(step(loaded)), answers(step(made(name))), 1e-6)

@@ -82,14 +82,17 @@ def test_no_row_is_saved_unless_asked_for(name, tmp_path):
         assert str(copy) == str(post)
 
 
-def test_a_dual_form_that_is_saved_in_weight_space_is_tuned_and_updated_alike():
+def test_a_dual_form_that_is_saved_in_weight_space_is_tuned_and_updated_alike(monkeypatch):
+    monkeypatch.setattr("laplacebnn.curvature.structures.dual.DENSE_NUMEL", 0)
     post = fit(small_model(3, 20, 2, lb.Gaussian([5.0, 20.0]), groups="layer"), plane(12, outputs=2), tune=None)
     copy, more = pickle.loads(pickle.dumps(post)), plane(5, outputs=2, seed=4)
+    close(copy.predictive(more[0]).variance, post.predictive(more[0]).variance)
     close(lb.tune(copy).beta, lb.tune(post).beta, 1e-6)
     close(copy.update(more, optimizer=None).covariance(), post.update(more, optimizer=None).covariance())
 
 
 def test_a_dual_form_that_is_too_large_without_its_rows_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("laplacebnn.curvature.structures.dual.DENSE_NUMEL", 0)
     post = fit(small_model(hidden=200), wave(30), optimizer=None, tune=None)
     lb.save(post, tmp_path / "file", rows=True)
     monkeypatch.setattr("laplacebnn.curvature.structures.dual.LARGEST_ROTATED_BYTES", 10**5)

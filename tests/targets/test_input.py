@@ -204,16 +204,16 @@ def posteriors():
 
 
 @pytest.mark.parametrize("name", posteriors())
-def test_a_saved_or_pickled_posterior_predicts_and_updates_alike(name, tmp_path):
+def test_a_saved_posterior_predicts_alike_and_with_its_rows_updates_alike(name, tmp_path):
     likelihood, y = posteriors()[name]
     x = wave(40)[0]
     post = lb.fit(small_model(2, (3,), 1, likelihood), (x[:30], y[:30]))
-    lb.save(post, tmp_path / "post")
-    updated = post.update((x[30:], y[30:]))
-    for other in (lb.load(tmp_path / "post"), pickle.loads(pickle.dumps(post))):
+    lb.save(post, tmp_path / "post", rows=True)
+    loaded = lb.load(tmp_path / "post")
+    for other in (loaded, pickle.loads(pickle.dumps(post))):
         assert repr(other) == repr(post)
         close(other.predictive(x).log_prob(y), post.predictive(x).log_prob(y))
-        close(other.update((x[30:], y[30:])).log_evidence, updated.log_evidence)
+    close(loaded.update((x[30:], y[30:])).log_evidence, post.update((x[30:], y[30:])).log_evidence)
 
 
 @pytest.mark.parametrize(("name", "parameter"), [("measured", "beta"), ("NegativeBinomial", "dispersion")])

@@ -22,6 +22,8 @@ from laplacebnn.curvature.structures.base import WORKING_COPIES, cholesky_of_ide
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
+#: A Jacobian of up to so many numbers is cheap to hold as one matrix.
+DENSE_NUMEL = 2**20
 #: A dual form that would be larger than this without its rows is not saved.
 LARGEST_ROTATED_BYTES = 2**29
 
@@ -97,8 +99,10 @@ def _gram(first: Jacobian, second: Jacobian, prior_variance: Tensor) -> Tensor:
             inputs = (left[0] * variance) @ right[0].T
             outputs = left[1].flatten(0, 1) @ right[1].flatten(0, 1).T
             gram.addcmul_(outputs.view(gram.shape), inputs[:, None, :, None])
-        else:
-            gram += second_block.jvp((first_block.dense() * variance).flatten(0, 1)).reshape(gram.shape)
+            continue
+        if right and first.rows * first.count > right[0].shape[1]:  # a product with each row would hold more
+            second_block = DenseBlock(second_block.indices, second_block.dense())
+        gram += second_block.jvp((first_block.dense() * variance).flatten(0, 1)).reshape(gram.shape)
     return gram.view(first.rows * first.count, -1)
 
 
@@ -110,6 +114,8 @@ class DualCurvature(Curvature):
     form = "dual"
     #: Whether the rows of J are eigenvectors of H, and no longer belong to training rows.
     is_rotated = False
+    #: Whether it is as a file had it.
+    was_loaded = False
 
     def __init__(self, jacobians: JacobianProvider, jacobian: Jacobian) -> None:
         self.jacobians = jacobians
@@ -154,7 +160,7 @@ class DualCurvature(Curvature):
     @cached_property
     def _matrix(self) -> Tensor | None:
         """J as one matrix, if it is small. An optimiser multiplies thousands of times, and one product beats many."""
-        if self.size * self.jacobian.size > 2**20:
+        if self.size * self.jacobian.size > DENSE_NUMEL:
             return None
         return self.jacobian.matrix().flatten(0, 1)
 
@@ -179,6 +185,11 @@ class DualCurvature(Curvature):
         if not isinstance(other, DualCurvature):
             return other + self
         return DualCurvature(self.jacobians, concatenate_jacobians([self.jacobian, other.jacobian]))
+
+    def kept_at(self, prior_precision: Tensor, betas: Tensor) -> Curvature:
+        """A small one drops its rows at once, so that a file of it gives the very same answers."""
+        is_small = self.size * self.jacobian.size <= DENSE_NUMEL
+        return self.without_rows(len(betas)) if is_small and not self.was_loaded else self
 
     def without_rows(self, n_betas: int) -> Curvature:
         """Return H as its scaled eigenvectors U'J, for each beta. They tell what the P x P matrix would, no more."""
@@ -217,6 +228,7 @@ class DualCurvature(Curvature):
         ]
         curvature = cls(jacobians, Jacobian(blocks, *state["shape"]))
         curvature.is_rotated = state.get("rotated", cls.is_rotated)
+        curvature.was_loaded = True
         return curvature
 
 
@@ -236,7 +248,9 @@ class DualPrecision(PosteriorPrecision):
         self._n_betas = n_betas
         self._prior_variance = 1 / prior_precision
         self._lower = cholesky_of_identity_plus(gram)
-        self.numel_per_output = 2 * len(gram)
+        dense = [block.indices.shape for block in self._jacobian.blocks if isinstance(block, DenseBlock)]
+        workspace = max((outputs * min(inputs, len(gram)) for outputs, inputs in dense), default=0)
+        self.numel_per_output = 2 * len(gram) + workspace
 
     def log_det_ratio(self) -> Tensor:
         return 2 * self._lower.diagonal().log().sum()
