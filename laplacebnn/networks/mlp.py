@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from laplacebnn.core.errors import check_choice, check_count
+from laplacebnn.core.memory import check_memory
 from laplacebnn.core.random import redirected, seeded
 from laplacebnn.core.torch_compat import has_hooks
 
@@ -65,6 +66,9 @@ def mlp(
     widths = [inputs, *hidden_widths, outputs]
     for width in widths:
         check_count("Each layer's width", width)
+    size = sum((int(fan_in) + 1) * int(fan_out) for fan_in, fan_out in pairwise(widths))
+    what = f"A network of {size:,} weights"
+    check_memory(size * dtype.itemsize, torch.get_default_device(), what, "Make the hidden layers narrower.")
     layers: list[nn.Module] = []
     with seeded(seed, torch.get_default_device()), redirected():
         for fan_in, fan_out in pairwise(widths):

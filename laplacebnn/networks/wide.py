@@ -9,6 +9,7 @@ from torch.distributions import Distribution, LogNormal
 
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import check_count
+from laplacebnn.core.memory import check_memory
 from laplacebnn.core.random import integers, seeded
 from laplacebnn.networks.defaults import NETWORK, Defaults
 
@@ -96,6 +97,9 @@ def wide(inputs: int, outputs: int, features: int = 1024, seed: int | None = 0) 
     """
     for name, count in (("inputs", inputs), ("outputs", outputs), ("features", features)):
         check_count(name, count)
+    # Drawing the frequencies takes about four copies of them, which are half as many as the features.
+    needed = 8.0 * features * (2 * (inputs + 1) + outputs)
+    check_memory(needed, CPU, f"A wide network with features={features:,}", "Lower features.")
     with seeded(seed, CPU), torch.device(CPU):
         sobol = torch.quasirandom.SobolEngine(inputs + 1, scramble=True, seed=int(integers(2**31)))
         levels = sobol.draw((features + 1) // 2, dtype=torch.float64).clamp(1e-9, 1 - 1e-9)
