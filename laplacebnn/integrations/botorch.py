@@ -1,13 +1,19 @@
 """A Laplace posterior as a BoTorch model."""
 
+import inspect
+import io
 import math
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from laplacebnn.core.errors import ConvergenceWarning, collect_warnings, warn
+from laplacebnn.core.memory import check_memory
+from laplacebnn.core.saving.serialize import is_option
 from laplacebnn.data.inputs import as_tensor, check_finite
 from laplacebnn.data.targets import Targets
 from laplacebnn.fitting import fit
@@ -17,6 +23,7 @@ from laplacebnn.likelihoods.gaussian import Gaussian
 from laplacebnn.model.model import Model
 from laplacebnn.networks.wide import wide
 from laplacebnn.prediction.joint import GroupedOutputs
+from laplacebnn.storage import load, save
 
 try:
     from botorch.models.model import Model as BoTorchModel
@@ -35,11 +42,16 @@ class _Part(NamedTuple):
     shift: float
     scale: float
 
+    @classmethod
+    def of(cls, posterior: LaplacePosterior, shift: float = 0.0, scale: float = 1.0) -> "_Part":
+        return cls(posterior, GroupedOutputs(posterior.quadratic, posterior.calibration), shift, scale)
+
 
 class Surrogate(BoTorchModel):
     """A fitted BoTorch model: a `wide` network for each output, with its length scales learned by the evidence.
 
     It needs no transforms, and no `fit_gpytorch_mll`. It has no fantasies, and so no knowledge gradient.
+    Its `state_dict` is the whole fit, and replaces that of the surrogate which loads it.
 
     Parameters
     ----------
@@ -93,14 +105,35 @@ class Surrogate(BoTorchModel):
             raise TypeError(f"from_posterior needs the result of a Laplace fit, not a {type(posterior).__name__}.")
         surrogate = cls.__new__(cls)
         BoTorchModel.__init__(surrogate)
-        surrogate.parts = [_Part(posterior, GroupedOutputs(posterior.quadratic, posterior.calibration), 0.0, 1.0)]
+        surrogate.parts = [_Part.of(posterior)]
         return surrogate
 
+    def __getstate__(self) -> dict[str, Any]:
+        # The outputs are left out, since they hold the curvature as it is in memory, and the dual form shows the rows.
+        state = dict(super().__getstate__())
+        state["fits"] = [(part.posterior, part.shift, part.scale) for part in state.pop("parts")]
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if fits := state.pop("fits", None):
+            state["parts"] = [_Part.of(*own) for own in fits]
         # A pickle of release 7220559 has another name for the parts, and outputs made of its internal objects.
         if old := state.pop("_parts", None):
             state["parts"] = [part._replace(outputs=GroupedOutputs(part.posterior.quadratic)) for part in old]
         super().__setstate__(state)
+
+    def get_extra_state(self) -> Tensor:
+        """Return the whole fit for `state_dict`, as one tensor of bytes."""
+        parts = [(_as_bytes(part.posterior), part.shift, part.scale) for part in self.parts]
+        buffer = io.BytesIO()
+        torch.save(parts, buffer)
+        return torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Take the fit that `get_extra_state` gave, which must be of the same kind of network."""
+        parts = torch.load(io.BytesIO(state.cpu().numpy().tobytes()), weights_only=True)
+        like = self.parts[0].posterior.model
+        self.parts = [_Part.of(_from_bytes(data, like), shift, scale) for data, shift, scale in parts]
 
     @property
     def posteriors(self) -> list[LaplacePosterior]:
@@ -132,16 +165,17 @@ class Surrogate(BoTorchModel):
         observation_noise : bool or Tensor
             Add the fitted noise's variance, or these variances, which broadcast to [..., q, m].
         posterior_transform : optional
-            A BoTorch transform to apply to the result.
+            A BoTorch transform to apply to the result. It gets X, and a covariance that is not interleaved.
 
         Returns
         -------
         botorch.posteriors.GPyTorchPosterior
-            Its mean is [..., q, m].
+            Its mean is [..., q, m], and its covariance is interleaved: point by point. They have X's dtype, or float64.
         """
         columns = self.parts[0].outputs.n_inputs
         if X.ndim < 2 or X.shape[-1] != columns:
             raise ValueError(f"X must have shape (..., q, {columns}), with the fit's columns, not {tuple(X.shape)}.")
+        self._check_memory(X.shape[:-2].numel(), X.shape[-2])
         mean, covariance = self._moments(X.reshape(-1, *X.shape[-2:]))
         noise = self._noise(X, mean.reshape(*X.shape[:-1], -1)) if observation_noise is True else observation_noise
         if output_indices is not None:
@@ -155,12 +189,22 @@ class Surrogate(BoTorchModel):
         covariance = covariance.reshape(*X.shape[:-2], size, size)
         if isinstance(noise, Tensor):
             covariance = covariance + noise.to(mean).expand_as(mean).flatten(-2).diag_embed()
-        mean, covariance = mean.to(X), to_linear_operator(covariance.to(X))
-        if mean.shape[-1] == 1:
-            result = GPyTorchPosterior(MultivariateNormal(mean[..., 0], covariance))
-        else:
-            result = GPyTorchPosterior(MultitaskMultivariateNormal(mean, covariance))
-        return result if posterior_transform is None else posterior_transform(result)
+        if not X.is_floating_point():
+            X = X.double()
+        # Some of BoTorch's transforms refuse the interleaved layout.
+        result = _as_posterior(mean.to(X), covariance.to(X), interleaved=posterior_transform is None)
+        return result if posterior_transform is None else _transformed(posterior_transform, result, X)
+
+    def _check_memory(self, groups: int, points: int) -> None:
+        """Refuse more than memory holds: about six copies of all the covariances, and two of one group's Jacobian."""
+        size = points * self.num_outputs
+        jacobian = points * max(part.outputs.n_outputs * part.posterior.model.dim for part in self.parts)
+        check_memory(
+            8 * (6 * groups * size**2 + (points > 1) * 2 * jacobian),
+            self.parts[0].posterior.model.device,
+            f"The joint posterior of {groups:,} batch(es) of q={points:,} points",
+            "Pass fewer. If each point's own variance is enough, pass X.unsqueeze(-2).",
+        )
 
     def _moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean [B, q, m] and the covariance [B, q, m, q, m] at x [B, q, d]."""
@@ -211,4 +255,41 @@ def _fitted(x: Tensor, y: Tensor, variances: Tensor | None) -> _Part:
     for message, category in collected:
         if category is ConvergenceWarning:
             warn(message, category)
-    return _Part(posterior, GroupedOutputs(posterior.quadratic), shift, scale)
+    return _Part.of(posterior, shift, scale)
+
+
+def _as_bytes(posterior: LaplacePosterior) -> Tensor:
+    """Return the file that `save` writes, as a tensor. It holds no code, so `torch.load` takes it as weights."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "posterior.safetensors")
+        save(posterior, path)
+        return torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8)
+
+
+def _from_bytes(data: Tensor, like: Model) -> LaplacePosterior:
+    """Undo `_as_bytes`, with the user's own code, and the device, that `like` has."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "posterior.safetensors")
+        path.write_bytes(data.cpu().numpy().tobytes())
+        return load(path, net=like.network, likelihood=None if is_option(like.likelihood) else like.likelihood)
+
+
+def _as_posterior(mean: Tensor, covariance: Tensor, interleaved: bool) -> GPyTorchPosterior:
+    """Return the Gaussian with the mean [..., q, m] and the covariance [..., q m, q m], given point by point.
+
+    Unless it is to stay `interleaved`, the covariance is reordered output by output.
+    """
+    points, outputs = mean.shape[-2:]
+    if outputs == 1:
+        return GPyTorchPosterior(MultivariateNormal(mean[..., 0], to_linear_operator(covariance)))
+    if not interleaved:
+        order = torch.arange(points * outputs, device=mean.device).view(points, outputs).T.flatten()
+        covariance = covariance[..., order[:, None], order]
+    return GPyTorchPosterior(MultitaskMultivariateNormal(mean, to_linear_operator(covariance), interleaved=interleaved))
+
+
+def _transformed(transform: Any, posterior: GPyTorchPosterior, x: Tensor) -> Any:
+    """Apply a posterior transform. One written for an earlier BoTorch takes no X."""
+    arguments = inspect.signature(getattr(transform, "forward", transform)).parameters
+    takes_x = "X" in arguments or any(argument.kind == argument.VAR_KEYWORD for argument in arguments.values())
+    return transform(posterior, X=x) if takes_x else transform(posterior)

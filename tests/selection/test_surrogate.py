@@ -1,6 +1,8 @@
 """`Surrogate` against a dense reference, and inside the real BoTorch."""
 
 import copy
+import io
+import pickle
 import subprocess
 import sys
 
@@ -8,11 +10,13 @@ import pytest
 import torch
 from botorch.acquisition import LogExpectedImprovement, qLogNoisyExpectedImprovement
 from botorch.acquisition.multi_objective.logei import qLogExpectedHypervolumeImprovement
-from botorch.acquisition.objective import ScalarizedPosteriorTransform
+from botorch.acquisition.objective import ExpectationPosteriorTransform, ScalarizedPosteriorTransform
+from botorch.models import ModelList
 from botorch.optim import optimize_acqf
 from botorch.utils.multi_objective.box_decompositions import FastNondominatedPartitioning
 
 import laplacebnn as lb
+from laplacebnn.core.errors import TooLargeError
 from tests.problems import wave
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -103,6 +107,71 @@ def test_degenerate_data_are_less_certain_away_from_the_points(case):
     near, far = model.posterior(x), model.posterior(x + 20)
     assert near.mean.dtype == x.dtype and (near.variance < far.variance).all()
     torch.testing.assert_close(near.mean, y.to(x), atol=0.05, rtol=0)
+
+
+def wrapped(seed=0, rows=30):
+    """Return a surrogate whose two outputs are correlated."""
+    x, y = wave(rows)
+    model = lb.Model(lb.mlp(2, 3, 2, seed=seed), lb.Gaussian(10.0))
+    method = lb.Laplace(optimizer=None, tune=None)
+    return lb.Surrogate.from_posterior(lb.fit(model, (x, torch.cat([y, -y], 1)), method))
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found.mean, expected.mean)
+    torch.testing.assert_close(found.distribution.covariance_matrix, expected.distribution.covariance_matrix)
+
+
+def test_transforms_get_the_mean_and_the_covariance_in_their_own_layout():
+    model, points = wrapped(), torch.randn(5, 3, 2, dtype=torch.float64)
+    plain = model.posterior(points)
+    covariance = plain.distribution.covariance_matrix.view(5, 3, 2, 3, 2)
+    averaged = model.posterior(points, posterior_transform=ExpectationPosteriorTransform(3))
+    torch.testing.assert_close(averaged.mean, plain.mean.mean(1, keepdim=True))
+    torch.testing.assert_close(averaged.distribution.covariance_matrix, covariance.mean((1, 3)))
+    weights = torch.tensor([2.0, -1.0], dtype=torch.float64)
+    summed = model.posterior(points, posterior_transform=ScalarizedPosteriorTransform(weights))
+    expected = torch.einsum("bicjd,c,d->bij", covariance, weights, weights)
+    torch.testing.assert_close(summed.distribution.covariance_matrix, expected)
+
+
+def test_a_transform_gets_x_if_it_takes_it():
+    model, points = wrapped(), torch.randn(3, 2, dtype=torch.float64)
+    assert model.posterior(points, posterior_transform=lambda posterior, X=None: X) is points
+    variance = model.posterior(points, posterior_transform=lambda posterior: posterior.variance)
+    torch.testing.assert_close(variance, model.posterior(points).variance)
+
+
+def test_integer_points_are_real_numbers():
+    model, points = wrapped(), torch.tensor([[1, 0], [2, -1]])
+    assert_same(*(model.posterior(own, observation_noise=True) for own in (points, points.double())))
+
+
+@pytest.mark.parametrize("kind", ["fitted", "wrapped"])
+def test_a_state_dict_and_a_pickle_hold_the_whole_fit(kind):
+    x, points = torch.rand(6, 2, dtype=torch.float64), torch.rand(3, 2, dtype=torch.float64)
+    if kind == "fitted":
+        source, other = lb.Surrogate(x, 5 + 9 * bowl(x)), lb.Surrogate(x[:1], bowl(x[:1]))
+    else:
+        source, other = wrapped(), wrapped(seed=1, rows=4)
+    file = io.BytesIO()
+    torch.save(ModelList(source).state_dict(), file)
+    ModelList(other).load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    for restored in (other, pickle.loads(pickle.dumps(source))):
+        assert_same(*(own.posterior(points, observation_noise=True) for own in (restored, source)))
+
+
+def test_a_pickle_holds_nothing_but_its_posteriors():
+    model = wrapped(rows=4)
+    assert b"DualCurvature" not in pickle.dumps(model)
+    assert len(pickle.dumps(model)) < len(pickle.dumps(model.posteriors)) + 1000
+
+
+@pytest.mark.parametrize("shape", [(30_000, 2), (2000, 500, 2)])
+def test_too_many_joint_points_are_refused(shape, monkeypatch):
+    monkeypatch.setenv("LAPLACEBNN_MEMORY_GB", "8")
+    with pytest.raises(TooLargeError, match="unsqueeze"):
+        wrapped().posterior(torch.zeros(shape))
 
 
 def test_bad_input():
