@@ -24,7 +24,7 @@ from laplacebnn.laplace.method import Laplace
 from laplacebnn.likelihoods.general.reading import describe_targets
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.model.model import Model
-from laplacebnn.model.problem import check_columns
+from laplacebnn.model.problem import check_columns, check_token_labels
 from laplacebnn.prediction.predictive import Predictive
 from laplacebnn.prediction.scores import calibration_error, coverage, labelled_probs, weighted_mean
 
@@ -205,6 +205,8 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
                 list(getattr(posterior, "feature_names_in_", ())) if name in estimators else posterior.model.columns
             )
             check_columns(fitted_on, rows.columns)
+            if name not in estimators:
+                check_token_labels(posterior.model, rows.first)
         predictions = _predict_all(others, rows, progress)
     _check_one_task(tasks)
     predictions |= {name: _batch_predictions(predictive, as_targets(data[1])) for name, predictive in whole.items()}

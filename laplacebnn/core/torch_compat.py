@@ -17,6 +17,7 @@ from torch.distributions import biject_to
 from torch.distributions.constraints import Constraint
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
 
 # Autograd nodes, by how their names start.
 _NONSMOOTH_ACTIVATIONS = ("Relu", "LeakyRelu", "Prelu", "Rrelu", "Threshold", "Hard", "Abs", "Clamp", "Softshrink")
@@ -104,6 +105,21 @@ def inside_transform() -> bool:
     return torch._C._are_functorch_transforms_active() or in_forward_mode()
 
 
+def inside_custom_function() -> bool:
+    """Return whether the caller runs in the `forward` of an `autograd.Function`, which gives its own derivative."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def nested_values(nest: Any) -> list[Any]:
+    """Return the values in a nest of tuples, lists and dicts."""
+    return tree_leaves(nest)
+
+
+def map_nested(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Return a nest of tuples, lists and dicts with `function` applied to each value."""
+    return tree_map(function, nest)
+
+
 def is_batch_norm(module: nn.Module) -> bool:
     """Return whether the module is a batch normalisation of any kind, including the lazy and synchronised ones."""
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
@@ -144,6 +160,13 @@ class UnfusedWeightNorm(TorchFunctionMode):
             direction, length, axis = args
             return direction * (length / torch.norm_except_dim(direction, 2, axis))
         return func(*args, **(kwargs or {}))
+
+
+class Undetached(TorchFunctionMode):
+    """A context in which `detach` leaves a tensor in the graph."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is Tensor.detach else func(*args, **(kwargs or {}))
 
 
 @cache

@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 #: A dict of inputs with this key is a graph.
 EDGES = "edge_index"
 GRAPH_REMEDY = f'Pass a graph as PyTorch Geometric\'s Data or Batch, or as a dict of inputs with an "{EDGES}".'
+_WHICH_NODES = "To say which nodes count, pass (graph, lb.Targets(graph.y, weight=mask))."
 
 
 def is_geometric(value: Any) -> bool:
@@ -22,7 +23,19 @@ def is_geometric(value: Any) -> bool:
 
 
 def is_graph(value: Any) -> bool:
-    return is_geometric(value) or (isinstance(value, Mapping) and EDGES in value)
+    return isinstance(value, Graph) or is_geometric(value) or (isinstance(value, Mapping) and EDGES in value)
+
+
+def count_seeds(graph: Any) -> int | None:
+    """Return the number of seed nodes, which come first, if this is a subgraph from a loader like `NeighborLoader`.
+
+    Its other nodes only send messages: their own neighbourhoods are cut short, and they recur in other batches.
+    """
+    if not is_geometric(graph) or "batch_size" not in graph or not ("input_id" in graph or "n_id" in graph):
+        return None
+    if isinstance(graph["batch_size"], Tensor) and graph["batch_size"].numel() > 1:
+        raise ValueError("This Batch joins sampled subgraphs, each with its own batch_size. Pass them one by one.")
+    return int(graph["batch_size"])
 
 
 def collate(rows: list[Any]) -> Any:
@@ -71,25 +84,46 @@ class Graph(dict[str, Tensor]):
             raise ValueError("This needs single rows of the inputs, which a graph does not have.")
         return self
 
+    def wanted_rows(self, output: Tensor) -> Tensor:
+        """Return the network's output, without a sampled subgraph's neighbours unless the targets cover them too."""
+        seeds = count_seeds(self.source)
+        if seeds is None or self.rows not in (0, seeds) or output.shape[:1] != (self.source.num_nodes,):
+            return output
+        return output[:seeds]
+
     def passed_to(self, module: Any, **keywords: Tensor) -> Any:
         """Call the module: with the tensors that its `forward` names, or with the whole graph as its one argument."""
         arguments = [a for a in inspect.signature(module.forward).parameters.values() if a.kind != a.VAR_KEYWORD]
         lacking = [a.name for a in arguments if a.name not in self and a.default is a.empty]
-        if lacking == [argument.name for argument in arguments[:1]]:
+        named = {argument.name: self[argument.name] for argument in arguments if argument.name in self}
+        # No network works on the vector of graph indices alone, so a lone `batch` means the whole Batch.
+        takes_whole = lacking == [argument.name for argument in arguments[:1]] or (
+            not lacking and {*named} <= {"batch"}
+        )
+        if takes_whole:
             whole = {} if self.source is None else copy.copy(self.source)
             for name, tensor in self.items():
                 whole[name] = tensor
             return module(whole, **keywords)
         if lacking not in ([], ["batch"]):  # a single graph has no batch
             raise ValueError(f"The network's forward takes {lacking}, but the graph has only {list(self)}.")
-        named = {argument.name: self[argument.name] for argument in arguments if argument.name in self}
         return module(**dict.fromkeys(lacking), **named, **keywords)
 
 
 def own_targets(graph: Any) -> Any:
-    """Return the `y` of a PyTorch Geometric object, unless a mask says that only some of it is to be used."""
-    if "train_mask" in graph:
-        raise ValueError(
-            "The graph has a train_mask, so say which nodes count: pass (graph, lb.Targets(graph.y, weight=mask))."
-        )
-    return graph.y
+    """Return the `y` of a PyTorch Geometric object, or of its seed nodes, unless it is unclear which part counts."""
+    seeds = count_seeds(graph)
+    if seeds is None and "input_id" in graph and "edge_label_index" in graph:
+        raise ValueError("The graph was sampled around links, so its y is not the target. Pass (graph, edge_label).")
+    if "node_norm" in graph and "edge_norm" in graph:
+        raise ValueError(f"GraphSAINT's subgraphs overlap, so a node would count many times. {_WHICH_NODES}")
+    if "train_mask" in graph and (seeds is None or not graph.train_mask[:seeds].all()):
+        raise ValueError(f"The graph has a train_mask. {_WHICH_NODES}")
+    return graph.y if seeds is None or graph.y is None else graph.y[:seeds]
+
+
+def check_only_seeds_count(graph: Graph, has_weights: bool) -> None:
+    """Refuse targets for all the nodes of a sampled subgraph, unless they have weights."""
+    seeds = count_seeds(graph.source)
+    if seeds is not None and seeds < graph.rows == graph.source.num_nodes and not has_weights:
+        raise ValueError(f"Only the first batch_size={seeds} nodes of this sampled subgraph are seeds. {_WHICH_NODES}")

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from laplacebnn.data.batch import Batch
-from laplacebnn.data.graphs import Graph, is_geometric, own_targets
+from laplacebnn.data.graphs import Graph, check_only_seeds_count, is_geometric, own_targets
 from laplacebnn.data.inputs import as_inputs, count_rows, is_array, map_inputs
 from laplacebnn.data.targets import as_targets, check_same_order
 
@@ -61,7 +61,9 @@ def as_batch(loaded: Any) -> Batch:
     check_same_order(x, y)
     batch = Batch(map_inputs(Tensor.detach, as_inputs(x)), as_targets(y))
     if isinstance(batch.x, Graph):
-        return batch._replace(x=batch.x.with_tensors(batch.x, rows=len(batch.y)))
+        graph = batch.x.with_tensors(batch.x, rows=len(batch.y))
+        check_only_seeds_count(graph, batch.y.weight is not None)
+        return batch._replace(x=graph)
     if count_rows(batch.x) != len(batch.y):
         raise ValueError(
             f"x has {count_rows(batch.x)} rows but y has {len(batch.y)}. Give them the same length, "

@@ -26,7 +26,7 @@ from laplacebnn.model.binding import bound, for_inputs, with_last_layer_confirme
 from laplacebnn.model.model import Model, standardised
 from laplacebnn.networks.fastest import FastestPass
 from laplacebnn.networks.inspection.independence import check_rows_independent, sample_size
-from laplacebnn.networks.inspection.next_token import check_labels_shifted
+from laplacebnn.networks.inspection.labels import check_labels_shifted, check_labels_unread
 from laplacebnn.networks.inspection.tracing import InputCast, example_rows, find_input_cast, trace_network
 from laplacebnn.networks.last_layer import example_features, features
 from laplacebnn.networks.passes import Pass
@@ -39,6 +39,18 @@ def check_columns(fitted_on: Sequence[str] | None, columns: tuple[str, ...] | No
             f"x has the columns {list(columns)}, but the model was fitted on {list(fitted_on)}. "
             "Pass the same columns in the same order."
         )
+
+
+def check_token_labels(model: Model, batch: Batch) -> None:
+    """Refuse a batch, as it was read, whose labels a fit of this language model would refuse."""
+    network = model.function
+    if network.rows_interact or batch.y.values.ndim != 2 or not model.likelihood.is_classification:
+        return
+    check_labels_unread(network, model.weights, model.likelihood, batch)
+    batch = batch.take(slice(8))
+    cast, _ = find_input_cast(network, model.weights, batch.x)
+    sample = Batch(cast(batch.x), batch.y.map(lambda tensor: tensor.to(network.device)))
+    check_labels_shifted(network, model.weights, model.likelihood, sample)
 
 
 @dataclass(frozen=True)
@@ -84,6 +96,7 @@ class Problem:
 
         model = for_inputs(model, data.first.x, data.columns)
         whole = data.keeps_batches = model.function.rows_interact
+        check_labels_unread(model.function, model.weights, model.likelihood, data.first)
         cast, output = find_input_cast(model.function, model.weights, data.first.x)
         example_inputs = cast(example_rows(data.first.x, whole))
         model = with_last_layer_confirmed(model, example_inputs)

@@ -20,7 +20,7 @@ from laplacebnn.core.devices import copy_to_device
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.random import redirected_if_random
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.core.torch_compat import UnfusedWeightNorm, calls_hooks, may_use_weight_norm
+from laplacebnn.core.torch_compat import Undetached, UnfusedWeightNorm, calls_hooks, may_use_weight_norm
 from laplacebnn.data.graphs import Graph
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt
@@ -89,6 +89,7 @@ class Network:
     rows_interact = False
     #: The fixed layers, if any, that standardise the module's inputs and put its outputs in the user's units.
     ends: tuple[Any, ...] = ()
+    _has_dora = False
 
     def __init__(self, module: nn.Module, free: Mapping[str, Tensor | None] | None = None) -> None:
         check_module(module)
@@ -118,6 +119,7 @@ class Network:
         self._has_recurrence = any(isinstance(submodule, nn.RNNBase) for submodule in module.modules())
         self._has_attention = any(isinstance(submodule, nn.MultiheadAttention) for submodule in module.modules())
         self._has_weight_norm = may_use_weight_norm(module)
+        self._has_dora = any(type(layer).__module__ == "peft.tuners.lora.dora" for layer in module.modules())
         self._has_sparse_embedding = bool(_sparse_embeddings(module))
         # Whether the forward pass calls autograd, and leaves it to its caller to turn that on. `call` finds out.
         self._needs_autograd = False
@@ -284,6 +286,8 @@ class Network:
             # Run the row twice, because a `.squeeze()` in the module would drop the axis of a single row.
             return self.run(take_rows(x, [0, 0]))[:1]
         output = self.run_raw(x)
+        if isinstance(x, Graph):
+            output = x.wanted_rows(output)
         if isinstance(x, Graph) and rows <= 1 and output.ndim < 2:  # its rows are not yet known, or it is one graph
             return output.reshape(rows or -1, -1 if rows else 1)
         if output.ndim == 0 or (len(output) != rows and rows):
@@ -292,12 +296,9 @@ class Network:
 
     def run_raw(self, x: Inputs) -> Tensor:
         """Return the module's output tensor, with the classes last, and with no check or repair of its shape."""
-        with redirected_if_random(self.module, self.module):
-            output = self.call(x)
-        if not isinstance(output, Tensor):
-            output = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-        if not isinstance(output, Tensor):
-            raise TypeError("The network must return a tensor, or an object with `.logits`.")
+        # DoRA detaches the norm of its weights, to save memory in training. The output still depends on that norm.
+        with redirected_if_random(self.module, self.module), Undetached() if self._has_dora else nullcontext():
+            output = output_tensor(self.call(x))
         if output.requires_grad and not torch.is_grad_enabled():
             output = output.detach()  # the forward pass turned autograd on for a derivative of its own
         if self.class_dim == -1 or output.ndim < 3:
@@ -388,6 +389,15 @@ class Network:
         They were taken at `weights` [S, P] on the n rows of `x`, for the `cotangents` u [S, n, ...].
         """
         return gradients
+
+
+def output_tensor(result: Any) -> Tensor:
+    """Return what a module returned if that is a tensor, or else its logits."""
+    if not isinstance(result, Tensor):
+        result = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
+    if not isinstance(result, Tensor):
+        raise TypeError("The network must return a tensor, or an object with `.logits`.")
+    return result
 
 
 def has_user_classes(module: nn.Module) -> bool:

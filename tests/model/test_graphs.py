@@ -5,8 +5,9 @@ import torch
 from torch import nn
 from torch.utils.data import Subset
 from torch_geometric.data import Batch, Data
-from torch_geometric.loader import DataLoader
+from torch_geometric.loader import DataLoader, NodeLoader
 from torch_geometric.nn import GATConv, GCNConv, global_mean_pool
+from torch_geometric.sampler import BaseSampler, SamplerOutput
 
 import laplacebnn as lb
 from laplacebnn.core import memory
@@ -150,3 +151,85 @@ def test_a_graph_that_the_network_hides_is_refused():
 
     with pytest.raises(ValueError, match="graph"):
         lb.fit(lb.Model(Hiding(1)), (data.x, randn(20, 1)), AS_GIVEN)
+
+
+class OfPoints(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.head = nn.Linear(3, 1).double()
+
+    def forward(self, pos, batch):
+        return self.head(global_mean_pool(pos, batch))
+
+
+class OfABatch(OfPoints):
+    def forward(self, batch, scale=1.0):
+        return scale * super().forward(batch.pos, batch.batch)
+
+
+@pytest.mark.parametrize("network", [OfPoints, OfABatch])
+@pytest.mark.parametrize("join", [Batch.from_data_list, lambda clouds: DataLoader(clouds, 3), list])
+def test_point_clouds_have_the_posterior_of_their_centres(network, join):
+    clouds = [Data(pos=randn(4 + seed % 3, 3, seed=seed), y=randn(1, seed=seed)) for seed in range(7)]
+    post = lb.fit(lb.Model(network(), lb.Gaussian(5.0), lb.Prior(1.0)), join(clouds), lb.Laplace(tune=None))
+    design = nn.functional.pad(torch.stack([cloud.pos.mean(0) for cloud in clouds]), (0, 1), value=1.0)
+    covariance = torch.linalg.inv(5 * design.T @ design + torch.eye(4))
+    weights = 5 * covariance @ design.T @ torch.cat([cloud.y for cloud in clouds])
+    close(post.covariance(), covariance)
+    close(post.predictive(join(clouds)).mean[:, 0], design @ weights, 1e-5)
+
+
+class EveryNeighbour(BaseSampler):
+    """Puts the seeds first, as every sampler does, and then all the other nodes."""
+
+    def __init__(self, data):
+        self.data = data
+
+    def sample_from_nodes(self, index):
+        everything = torch.arange(self.data.num_nodes)
+        nodes = torch.cat([index.node, everything[~torch.isin(everything, index.node)]])
+        row, column = nodes.argsort()[self.data.edge_index]
+        return SamplerOutput(nodes, row, column, torch.arange(len(row)), metadata=(index.input_id, None))
+
+    def sample_from_edges(self, index, neg_sampling=None):
+        raise NotImplementedError
+
+
+class OfSeeds(ByNode):
+    def forward(self, batch):
+        return super().forward(batch.x, batch.edge_index)[: batch.batch_size]
+
+
+def sampled(data, nodes, batch_size=3):
+    return NodeLoader(data, EveryNeighbour(data), input_nodes=nodes, batch_size=batch_size)
+
+
+@pytest.mark.parametrize(("network", "batch_size"), [(ByNode, 3), (ByNode, 7), (OfSeeds, 3)])
+def test_sampled_subgraphs_count_and_predict_only_their_seeds(network, batch_size):
+    data = masked_nodes()
+    whole = lb.fit(node_model(), (data, lb.Targets(data.y, weight=data.train_mask)), AS_GIVEN)
+    model = lb.Model(network(3), lb.Categorical(), lb.Prior(alpha=1.0))
+    post = lb.fit(model, sampled(data, data.train_mask, batch_size), AS_GIVEN)
+    close(post.covariance(), whole.covariance())
+    close(post.predictive(sampled(data, ~data.train_mask, 6)).probs, whole.predictive(data).probs[8:])
+
+
+def test_a_sampled_subgraph_is_refused_if_other_nodes_would_count():
+    data = masked_nodes()
+    with pytest.raises(ValueError, match="train_mask"):
+        lb.fit(node_model(), sampled(data, None), AS_GIVEN)
+    batch = next(iter(sampled(data, data.train_mask)))
+    with pytest.raises(ValueError, match="batch_size=3"):
+        lb.fit(node_model(), (batch, batch.y), AS_GIVEN)
+    by_mask = lb.fit(node_model(), (batch, lb.Targets(batch.y, weight=torch.arange(20) < 3)), AS_GIVEN)
+    close(by_mask.log_evidence, lb.fit(node_model(), batch, AS_GIVEN).log_evidence)
+
+
+@pytest.mark.parametrize(
+    ("marks", "words"), [(("input_id", "edge_label_index"), "edge_label"), (("node_norm", "edge_norm"), "overlap")]
+)
+def test_subgraphs_whose_y_is_not_the_target_are_refused(marks, words):
+    data = graph(6, y=torch.arange(6) % 3, **dict.fromkeys(marks, torch.ones(6)))
+    with pytest.raises(ValueError, match=words):
+        lb.fit(node_model(), [data], AS_GIVEN)

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 import laplacebnn as lb
+from laplacebnn.core.errors import TooLargeError
 from laplacebnn.model.joints import make_log_joint
 from tests import reference
 from tests.architectures import Net
@@ -255,3 +256,138 @@ def test_a_sparse_embedding_in_the_users_own_code_is_refused():
     net = Net(lambda m, ids: functional.embedding(ids, m.table, sparse=True), table=nn.Parameter(randn(4, 1)))
     with pytest.raises(ValueError, match="sparse=False"):
         lb.fit(lb.Model(net, UNIT_NOISE), (torch.arange(4), randn(4)), AS_GIVEN)
+
+
+# Values that leave the graph
+
+
+def without_graph(function):
+    return lambda h: torch.no_grad()(function)(h)
+
+
+def rescaled(function, dtype=torch.float64):
+    torch.manual_seed(0)
+    return Net(lambda m, x: m.head(function(m.body(x)).tanh()), body=nn.Linear(2, 4), head=nn.Linear(4, 1)).to(dtype)
+
+
+def length(h):
+    return h.norm(dim=1, keepdim=True)
+
+
+def by_weight_norm(convert):
+    return lambda m, x: m.head((m.body(x) / convert(m.body.weight.norm())).tanh())
+
+
+CUTS = {
+    "detach": lambda h: h / length(h).detach(),
+    "data": lambda h: h / length(h.data),
+    "in place": lambda h: h / length(h).clone().detach_(),
+    "no_grad": lambda h: h / without_graph(length)(h),
+    "a view under no_grad": lambda h: h / without_graph(lambda h: length(h[:, :3]))(h),
+    "a copy under no_grad": lambda h: h + without_graph(lambda h: torch.zeros(h.shape, dtype=h.dtype).copy_(h))(h),
+    "a tuple": lambda h: h - without_graph(lambda h: h.max(1, keepdim=True))(h).values,
+    "numpy": lambda h: h + torch.from_numpy(h.numpy(force=True) ** 2),
+    "a small part": lambda h: h + 0.02 * h.detach(),
+    "straight through": lambda h: h + (h.round() - h).detach(),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", CUTS)
+def test_a_detached_part_is_refused_unless_its_weights_are_fixed(name, dtype):
+    model, data = lb.Model(rescaled(CUTS[name], dtype), UNIT_NOISE), (randn(8, 2), randn(8, 1, seed=1))
+    with pytest.raises(ValueError, match=r"some of body.weight, body.bias through a value that .* detaches"):
+        lb.fit(model, data, AS_GIVEN)
+    assert lb.fit(model.restrict("head.*"), data, AS_GIVEN).model.dim == 5
+
+
+@pytest.mark.parametrize("convert", [torch.Tensor.item, torch.Tensor.tolist, float])
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+def test_a_python_number_made_of_the_weights_is_refused(convert):
+    net = Net(by_weight_norm(convert), body=nn.Linear(2, 4), head=nn.Linear(4, 1))
+    with pytest.raises(ValueError, match=r"some of body.weight through"):
+        lb.fit(lb.Model(net), (randn(8, 2), randn(8, 1)), AS_GIVEN)
+
+
+def test_a_detached_part_behind_an_adapter_of_zeros_is_refused():
+    net = rescaled(CUTS["detach"])
+    nn.init.zeros_(net.head.weight)
+    with pytest.raises(ValueError, match="detaches"):
+        lb.fit(lb.Model(net), (randn(8, 2), randn(8, 1)), AS_GIVEN)
+
+
+HARMLESS = {
+    "a softmax's shift": (lambda h: (h - h.detach().amax(1, keepdim=True)).softmax(1), lambda h: h.softmax(1)),
+    "a mask": (lambda h: h * (h.detach() > 0), torch.relu),
+    "a constant": (lambda h: h + torch.ones_like(h), lambda h: h + 1),
+    "unused": (lambda h: (h.detach().mean(), h)[1], lambda h: h),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", HARMLESS)
+def test_a_detached_value_that_does_not_move_the_output_is_allowed(name, dtype):
+    function, plain = HARMLESS[name]
+    x, y = randn(8, 2), randn(8, 1, seed=1)
+    post = lb.fit(lb.Model(rescaled(function, dtype), UNIT_NOISE, lb.Prior(1.0)), (x, y), AS_GIVEN)
+    close(post.covariance(), dense_covariance(rescaled(plain), x, y), 1e-4)
+
+
+# Encoder-decoders
+
+
+class Translator(nn.Module):
+    """Like BART, it feeds its decoder the labels shifted right, or failing those the source."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table = nn.Embedding(5, 5).double()
+
+    def forward(self, input_ids, decoder_input_ids=None, labels=None):
+        if decoder_input_ids is None:
+            decoder_input_ids = shifted_right(input_ids if labels is None else labels)
+        return {"logits": self.table(decoder_input_ids) * self.table(input_ids).mean(1, keepdim=True)}
+
+
+def shifted_right(tokens):
+    return functional.pad(tokens[:, :-1], (1, 0))
+
+
+def translations(length=6):
+    source = (torch.arange(4)[:, None] + torch.arange(6)) % 5
+    labels = (2 * source[:, :length] + 1) % 5
+    return {"input_ids": source, "labels": labels}, {"decoder_input_ids": shifted_right(labels)}
+
+
+@pytest.mark.parametrize("length", [6, 4])
+def test_an_encoder_decoder_needs_its_decoders_inputs(length):
+    batch, decoder = translations(length)
+    model = lb.Model(Translator(), lb.Categorical(class_dim=-1), lb.Prior(1e10))
+    with pytest.raises(ValueError, match="decoder_input_ids"):
+        lb.fit(model, [batch], AS_GIVEN)
+    post = lb.fit(model, [batch | decoder], AS_GIVEN)
+    close(post.predictive([batch | decoder]).probs, Translator()(**batch)["logits"].softmax(-1), 1e-6)
+    with pytest.raises(ValueError, match="decoder_input_ids"):
+        lb.compare({"a": post}, [batch])
+
+
+def test_compare_refuses_labels_that_a_fit_would():
+    ids = (torch.arange(4)[:, None] + torch.arange(6)) % 5
+    shifted = [{"input_ids": ids, "labels": functional.pad(ids[:, 1:], (0, 1), value=-100)}]
+    post = lb.fit(lb.Model(Tokens(1, shifted_loss), lb.Categorical(class_dim=-1)), shifted, AS_GIVEN)
+    assert lb.compare({"a": post}, shifted)["a"]["accuracy"] == 1
+    with pytest.raises(ValueError, match="Shift them"):
+        lb.compare({"a": post}, [{"input_ids": ids, "labels": ids}])
+
+
+# Sizes
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: lb.wide(1, 1, features=10**9), lambda: lb.wide(2, 10**7), lambda: lb.mlp(3, (10**5, 10**5), 1)]
+)
+def test_a_network_beyond_the_memory_limit_is_not_built(build, monkeypatch):
+    monkeypatch.setenv("LAPLACEBNN_MEMORY_GB", "8")
+    with pytest.raises(TooLargeError, match="LAPLACEBNN_MEMORY_GB"):
+        build()

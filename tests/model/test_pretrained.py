@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 import laplacebnn as lb
 from tests.problems import close
@@ -44,7 +45,7 @@ def test_next_tokens_with_padding_have_the_librarys_loss_and_the_variance_of_the
     network, tokenizer = adapted("AutoModelForCausalLM")
     tokens = dict(tokenizer(SENTENCES, padding=True, return_tensors="pt"))
     labels = tokens["input_ids"].masked_fill(tokens["attention_mask"] == 0, -100)
-    next_tokens = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
+    next_tokens = nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
     model = lb.Model(network, lb.Categorical(), lb.Prior(alpha=1e10))
     post = lb.fit(
         model,
@@ -70,6 +71,51 @@ def test_the_head_of_timms_resnet_has_the_posterior_of_its_features():
     with torch.no_grad():
         features = network.forward_head(network.forward_features(x), pre_logits=True).double()
         close(prediction.mean, network(x[8:]), 1e-4)
-    seen, new = torch.nn.functional.pad(features, (0, 1), value=1.0).split(8)
+    seen, new = nn.functional.pad(features, (0, 1), value=1.0).split(8)
     covariance = torch.linalg.inv(4 * seen.T @ seen + 2 * torch.eye(513))
     close(prediction.epistemic_variance[:, 0], (new @ covariance * new).sum(1), 1e-3)
+
+
+@pytest.mark.parametrize("structure", ["full", "diag"])
+@pytest.mark.parametrize("kind", ["linear", "convolution", "embedding"])
+def test_dora_has_the_variances_of_finite_differences(kind, structure):
+    peft = pytest.importorskip("peft")
+    first, x = {
+        "linear": (nn.Linear(3, 4), torch.randn(30, 3).double()),
+        "convolution": (nn.Conv2d(2, 4, 2), torch.randn(30, 2, 2, 2).double()),
+        "embedding": (nn.Embedding(5, 2), torch.randint(5, (30, 2))),
+    }[kind]
+    config = peft.LoraConfig(r=2, lora_alpha=2, target_modules=["0"], use_dora=True, init_lora_weights=False)
+    network = peft.get_peft_model(nn.Sequential(first, nn.Flatten(), nn.Tanh(), nn.Linear(4, 1)), config).double()
+    model = lb.Model(network, lb.Gaussian(10.0), lb.Prior(2.0))
+    post = lb.fit(model, (x, torch.randn(30, 1)), lb.Laplace(structure=structure, optimizer=None, tune=None))
+
+    def output(step):
+        return model.replace(weights=model.weights + step).to_module()(x).detach()
+
+    units = torch.eye(model.dim).double()
+    jacobian = torch.cat([(output(1e-5 * unit) - output(-1e-5 * unit)) / 2e-5 for unit in units], 1)
+    precision = 10 * jacobian.T @ jacobian + 2 * units
+    covariance = (precision * units if structure == "diag" else precision).inverse()
+    close(post.predictive(x).output_variance[:, 0], (jacobian @ covariance * jacobian).sum(1), 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["Bart", "T5"])
+def test_an_encoder_decoder_has_the_librarys_loss_once_it_has_its_decoders_inputs(kind):
+    transformers = pytest.importorskip("transformers")
+    sizes = {
+        "Bart": {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8, "init_std": 0.7},
+        "T5": {"num_layers": 1, "d_ff": 8, "d_kv": 2, "decoder_start_token_id": 0},
+    }[kind]
+    config = getattr(transformers, f"{kind}Config")(vocab_size=12, d_model=16, **sizes)
+    network = getattr(transformers, f"{kind}ForConditionalGeneration")(config).eval()
+    labels = torch.randint(3, 12, (6, 5))
+    labels[0, 3:] = -100
+    batch = {"input_ids": torch.randint(3, 12, (6, 5)), "labels": labels}
+    model = lb.Model(network, lb.Categorical(), lb.Prior(1e10)).restrict("*decoder*final_layer_norm*")
+    method = lb.Laplace(structure="diag", optimizer=None, tune=None)
+    with pytest.raises(ValueError, match="prepare_decoder_input_ids_from_labels"):
+        lb.fit(model, [batch], method)
+    whole = [batch | {"decoder_input_ids": network.prepare_decoder_input_ids_from_labels(labels)}]
+    log_prob = lb.fit(model, whole, method).predictive(whole).log_prob(labels)
+    close(-log_prob.sum() / (labels >= 0).sum(), network(**batch).loss, 1e-3)

@@ -19,6 +19,7 @@ from laplacebnn.core.torch_compat import (
 from laplacebnn.data.graphs import GRAPH_REMEDY, Graph
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows, tensors_of
 from laplacebnn.networks.inspection.derivatives import check_derivatives_keep_graph
+from laplacebnn.networks.inspection.detaching import check_nothing_detached
 from laplacebnn.networks.inspection.module_checks import quantised_hint
 from laplacebnn.networks.network import Network
 
@@ -162,6 +163,7 @@ def trace_network(network: Network, weights: Tensor, example_x: Inputs) -> Netwo
     check_derivatives_keep_graph(network, leaves, example_x)
     if not all(leaves_in_graph(output, leaves)):
         _check_gradients(network, leaves, example_x, output.detach())
+    check_nothing_detached(network, weights, example_x)
     return NetworkInfo(
         nonsmooth=has_nonsmooth_operation(output),
         custom_backward=has_custom_backward(output),
