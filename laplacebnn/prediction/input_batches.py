@@ -25,6 +25,7 @@ from laplacebnn.data.loaders import split_batch
 from laplacebnn.data.sampling import as_loader, one_pass
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import check_columns
+from laplacebnn.networks.inspection.labels import check_decoder_inputs
 from laplacebnn.networks.inspection.tracing import activation_numel, example_rows, find_input_cast
 
 
@@ -77,6 +78,7 @@ class InputBatches:
         first = as_inputs(raw)
         check_columns(model.columns, self._columns)
         model.function.check_kind_of_inputs(first)
+        check_decoder_inputs(model.example, first)
         self.needs_graph = grad_enabled and any(tensor.requires_grad for tensor in tensors_of(first))
         self._network = model.function
         self._cast, self.example_output = find_input_cast(model.function, model.weights, first)

@@ -370,6 +370,8 @@ def test_an_encoder_decoder_needs_its_decoders_inputs(length):
     close(post.predictive([batch | decoder]).probs, Translator()(**batch)["logits"].softmax(-1), 1e-6)
     with pytest.raises(ValueError, match="decoder_input_ids"):
         lb.compare({"a": post}, [batch])
+    with pytest.raises(ValueError, match="decoder_input_ids"):
+        post.predictive([batch])
 
 
 def test_compare_refuses_labels_that_a_fit_would():
