@@ -45,9 +45,7 @@ class _Design:
         self._candidates = candidates
         self._covariances = candidates.covariances.clone()
         rows = picks * candidates.covariances.shape[1]
-        size = candidates.jacobians[0].size
-        check_memory(8 * rows * size, self._covariances.device, f"A batch of {picks:,} picks", "Pick fewer at a time.")
-        self._downdates = self._covariances.new_empty(rows, size)
+        self._downdates = self._covariances.new_empty(rows, candidates.jacobians[0].size)
         self._count = 0
 
     def gains(self) -> Tensor:
@@ -75,16 +73,19 @@ class _TargetedDesign(_Design):
         super().__init__(candidates, picks)
         device = self._covariances.device
         width = self._covariances.shape[1]
-        most = max(64 // width, MOST_COVARIANCES // (len(candidates) * width**2), 1)
         with seeded(0, device):
-            chosen = permutation(len(targets), device)[:most].sort().values
-        what = f"The covariances of {len(candidates):,} candidates with the targets"
-        check_memory(16 * len(candidates) * len(chosen) * width**2, device, what, "Pass fewer candidates.")
-        self._targets = torch.cat([targets.row(index) for index in chosen.tolist()])
-        self._target_covariances = targets.covariances[chosen]
-        step = batch_rows(max(self._targets.shape[1], 64 * candidates.jacobians[0].rows), device)
+            self._chosen = permutation(len(targets), device)[: _most_targets(candidates)].sort().values
+        self._targets = targets
+        self._target_covariances = targets.covariances[self._chosen]
         #: The covariance [N, K, T K] of each candidate with each target.
-        self._cross = torch.cat([candidates.jvp(candidates.solve(rows)) for rows in self._targets.split(step)], 2)
+        self._cross = self._covariances.new_empty(len(candidates), width, len(self._chosen) * width)
+        first = candidates.jacobians[0]
+        step = batch_rows(max(4 * first.size, 64 * first.rows, 4 * len(candidates) * width), device)
+        done = 0
+        for group in self._chosen.split(max(1, step // width)):
+            for rows in torch.cat([targets.row(index) for index in group.tolist()]).split(step):
+                self._cross[:, :, done : done + len(rows)] = candidates.jvp(candidates.solve(rows))
+                done += len(rows)
 
     def gains(self) -> Tensor:
         width = self._cross.shape[1]
@@ -102,11 +103,28 @@ class _TargetedDesign(_Design):
 
     def plan(self, index: int) -> tuple[Tensor, Tensor]:
         downdate, shared = super().plan(index)
-        of_targets = self._targets @ downdate.T
+        by_target = self._targets.jvp(downdate)[self._chosen]
+        of_targets = by_target.flatten(0, 1)
         self._cross.view(-1, len(of_targets)).addmm_(shared.flatten(0, 1), of_targets.T, alpha=-1)
-        by_target = of_targets.unflatten(0, (-1, len(downdate)))
         self._target_covariances -= by_target @ by_target.mT
         return downdate, shared
+
+
+def _most_targets(candidates: Measurements) -> int:
+    width = candidates.covariances.shape[1]
+    return max(64 // width, MOST_COVARIANCES // (len(candidates) * width**2), 1)
+
+
+def _check_size(members: Sequence[Measurements], picks: int, targets: int) -> None:
+    """Refuse the designs of a committee that memory cannot hold all at once."""
+    device = members[0].covariances.device
+    downdates = sum(picks * own.covariances.shape[1] * own.jacobians[0].size for own in members)
+    check_memory(8 * downdates, device, f"A batch of {picks:,} picks", "Pick fewer at a time.")
+    # Each design has its own covariances and those with the targets. One at a time makes a few more, and the
+    # Jacobians and the work on them take about as much again.
+    covariances = sum(own.covariances.numel() * (2 + min(targets, _most_targets(own))) for own in members)
+    needed = 8 * downdates + 16 * (covariances + 8 * members[0].covariances.numel())
+    check_memory(needed, device, f"Choosing among {len(members[0]):,} candidates", "Pass fewer candidates or targets.")
 
 
 def greedy_picks(designs: Sequence[tuple[float, _Design]], count: int) -> Iterator[tuple[int, float]]:
@@ -130,9 +148,12 @@ def designs_of(fitted: Any, candidates: Any, count: int, targets: Any) -> list[t
     available = len(weighted[0][1])
     if count > available:
         raise ValueError(f"n is {count:,}, but there are only {available:,} candidates. Pick at most that many.")
+    members = [own for _, own in weighted]
     if targets is None:
+        _check_size(members, count, 0)
         return [(weight, _Design(own, count)) for weight, own in weighted]
     at_targets = weighted if targets is candidates else source.measurements(targets)
+    _check_size(members, count, len(at_targets[0][1]))
     return [(weight, _TargetedDesign(own, wanted, count)) for (weight, own), (_, wanted) in zip(weighted, at_targets)]
 
 

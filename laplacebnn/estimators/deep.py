@@ -2,14 +2,19 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import starmap
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from laplacebnn.calibration.fitting import HeldOut, calibrate, held_out_loss, minimize_on_log_scale
+from laplacebnn.core.buffers import concatenate
+from laplacebnn.core.memory import batch_rows, check_memory
 from laplacebnn.core.random import integers, normal
 from laplacebnn.core.saving.serialize import State
+from laplacebnn.curvature.jacobians.blocks import DenseBlock, Jacobian, LayerBlock
 from laplacebnn.estimators.deep_network import BATCH, MEMBERS, DeepNetworks
 from laplacebnn.estimators.deep_training import Folds, train
 from laplacebnn.estimators.relevance import Effects, shuffle_effects
@@ -20,7 +25,7 @@ from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.mixture import OutputMixture, mixture_of
 from laplacebnn.likelihoods.negative_binomial import NegativeBinomial
 from laplacebnn.prediction.measurements import Measurements, expected_directions
-from laplacebnn.prediction.predictive import Chunk, Predictive
+from laplacebnn.prediction.predictive import KEPT_BYTES, Chunk, Predictive
 
 #: The log of the noise is shrunk towards its mean by the best of these factors. At 0 it is the same on every row.
 NOISE_EXPONENTS = (0.0, 0.4, 0.7, 1.0, 1.25)
@@ -98,47 +103,80 @@ class DeepMembers:
 
     def outputs(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the members' outputs [K, n, ...], and the variances [K, n, C] of the first C."""
-        outputs = []
-        variances = []
-        for hidden, output in self.networks.in_batches(x):
-            outputs.append(output)
-            variances.append(torch.stack([(hidden @ root).square().sum(2) for root in self.roots.unbind(1)], 2))
-        return torch.cat(outputs, 1), torch.cat(variances, 1)
+        outputs = x.new_empty(len(self.roots), len(x), self.networks.parameters["bias 3"].shape[-1])
+        variances = x.new_empty(len(self.roots), len(x), self.roots.shape[1])
+        for start, (hidden, output) in zip(range(0, len(x), BATCH), self.networks.in_batches(x)):
+            outputs[:, start : start + BATCH] = output
+            variances[:, start : start + BATCH] = self._variances(hidden)
+        return outputs, variances
+
+    def _variances(self, hidden: Tensor) -> Tensor:
+        """Return the variances [K, n, C] of the outputs, given the last layer's inputs."""
+        return torch.stack([(hidden @ root).square().sum(2) for root in self.roots.unbind(1)], 2)
 
     def predictive(self, x: Tensor, progress: bool) -> Predictive:
-        mixture = _mixture(self.likelihood, *self.outputs(x), self.calibration)
-        return Predictive(self.likelihood, [Chunk.of(mixture)], mixture.means[0, :1], progress)
+        """Return the distribution of the targets. Rows beyond `KEPT_BYTES` are computed whenever they are needed."""
+
+        def mixture(rows: Tensor) -> OutputMixture:
+            return _mixture(self.likelihood, *self.outputs(rows), self.calibration)
+
+        row_numel = 4 * self.roots.shape[:2].numel()
+        step = batch_rows(4 * row_numel, x.device)
+        kept = max(1, KEPT_BYTES // (8 * row_numel * step))
+        batches = x.split(step)
+        chunks = [Chunk.of(mixture(rows)) for rows in batches[:kept]]
+        chunks += [Chunk(len(rows), partial(mixture, rows)) for rows in batches[kept:]]
+        return Predictive(self.likelihood, chunks, chunks[0].mixture().means[0, :1], progress)
 
     def sample_functions(self, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Draw whole functions [count, n, C], and return them with the variance of the noise on each value."""
         outputs = self.roots.shape[1]
         members = integers(len(self.roots), count, device=x.device)
-        shifts = (self.roots[members] @ normal(self.roots, count, outputs, self.roots.shape[-1], 1))[..., 0].mT
-        shifts = shifts * math.sqrt(self.calibration.variance_factor)
-        values = []
-        for hidden, of_all in self.networks.in_batches(x):
+        shifts = normal(self.roots, count, outputs, self.roots.shape[-1]) * math.sqrt(self.calibration.variance_factor)
+        draws_of = [(members == member).nonzero()[:, 0] for member in range(len(self.roots))]
+        own_shifts = [torch.einsum("cij,scj->sci", roots, shifts[own]) for roots, own in zip(self.roots, draws_of)]
+
+        def values(hidden: Tensor, of_all: Tensor) -> Tensor:
             output = of_all[members]
-            for member in range(len(self.roots)):
-                output[members == member, :, :outputs] += hidden[member] @ shifts[members == member]
-            values.append(output)
-        output = torch.cat(values, 1)
+            for inputs, own, shift in zip(hidden, draws_of, own_shifts):
+                output[own, :, :outputs] += (shift @ inputs.T).mT
+            return output.transpose(0, 1)
+
+        output = concatenate(starmap(values, self.networks.in_batches(x)), len(x)).transpose(0, 1)
         return output[..., :outputs], self.calibration.variance_factor * noise_std(output[..., -outputs:]).square()
 
     def measurements(self, x: Tensor) -> list[tuple[float, Measurements]]:
-        """Return the measurements of one linear model that has the covariance of the members' mixture."""
-        members, outputs = self.roots.shape[:2]
-        batches = []
+        """Return the measurements of one linear model that has the covariance of the members' mixture.
+
+        Its weights are every member's last layer, and then a standard normal factor on each member's departure from
+        their mean. The Jacobian by the last layers stays an outer product, which is C times smaller than its entries.
+        """
+        members, outputs, size = self.roots.shape[:3]
+        row_numel = 2 * members * size + outputs * (members + 8 * outputs)
+        check_memory(8 * len(x) * row_numel, x.device, f"The Jacobian of {len(x):,} rows", "Pass fewer.")
+        of_layers = torch.arange(outputs * members * size).view(outputs, -1)
+        of_members = of_layers.numel() + torch.arange(members)[None]
+        jacobians = []
+        covariances = []
         for hidden, output in self.networks.in_batches(x):
             mean = output[..., :outputs]
-            within = torch.einsum("kni,kcij->nckj", hidden, self.roots).flatten(2)
-            # Each output has its own last layer, but they share the members' disagreement.
-            within = within.mT.diag_embed().permute(0, 2, 3, 1).flatten(2)
-            features = torch.cat([(mean - mean.mean(0)).permute(1, 2, 0), within], 2) / math.sqrt(members)
             if output.shape[-1] > outputs:
-                batches.append(features / noise_std(output[..., outputs:]).mean(0)[..., None])
+                directions = noise_std(output[..., outputs:]).mean(0).reciprocal().diag_embed()
             else:
-                batches.append(expected_directions(self.likelihood, mean.mean(0), None) @ features)
-        return [(1.0, Measurements.of_features(batches))]
+                directions = expected_directions(self.likelihood, mean.mean(0), None)
+            between = directions @ (mean - mean.mean(0)).permute(1, 2, 0) / math.sqrt(members)
+            layers = LayerBlock(of_layers, hidden.transpose(0, 1).flatten(1)[:, None], directions[:, :, None])
+            jacobians.append(Jacobian([layers, DenseBlock(of_members, between[:, :, None])], *directions.shape[:2]))
+            within = directions * self._variances(hidden).mean(0)[:, None] @ directions.mT
+            covariances.append(within + between @ between.mT)
+        layer_covariances = self.roots @ self.roots.mT / members
+
+        def solve(vectors: Tensor) -> Tensor:
+            layers = vectors[:, :-members].unflatten(1, (outputs, members, size))
+            solved = torch.einsum("kcij,sckj->scki", layer_covariances, layers)
+            return torch.cat([solved.flatten(1), vectors[:, -members:]], 1)
+
+        return [(1.0, Measurements(jacobians, torch.cat(covariances), solve))]
 
     def effects(self, x: Tensor, owners: Tensor, columns: int, scale: Scale) -> Effects:
         networks = self.networks.to(torch.float32)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from laplacebnn.core.random import redirected, seeded
-from laplacebnn.curvature.jacobians.blocks import DenseBlock, Jacobian, grouped_product
+from laplacebnn.curvature.jacobians.blocks import DenseBlock, Jacobian
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.inputs import Inputs
 from laplacebnn.data.targets import Targets
@@ -95,14 +95,6 @@ class Measurements:
             batches = inputs.batches(route.row_numel, kept_numel)
             jacobians, covariances = zip(*(_measure(quadratic, batch, sigma, calibration) for batch in batches))
         return cls(list(jacobians), torch.cat(covariances), partial(_solve, quadratic))
-
-    @classmethod
-    def of_features(cls, batches: list[Tensor]) -> "Measurements":
-        """Return the measurements of standard normal weights through these batches of G [n, K, P]."""
-        indices = torch.arange(batches[0].shape[2], device=batches[0].device)[None]
-        jacobians = [Jacobian([DenseBlock(indices, rows[:, :, None])], *rows.shape[:2]) for rows in batches]
-        covariances = torch.cat([grouped_product(rows, rows, rows.shape[1])[:, 0] for rows in batches])
-        return cls(jacobians, covariances, lambda vectors: vectors)
 
     def __len__(self) -> int:
         return len(self.covariances)
