@@ -1,26 +1,38 @@
 """What is done with each column of a raw table: how it becomes numbers, or why it is left out."""
 
-import datetime
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy import ndarray
 
 from laplacebnn.core.errors import warn
-from laplacebnn.estimators.frames import DATE, Values, as_text, in_utc
+from laplacebnn.estimators.dates import DATE, as_dates, is_date, is_span_of_years, parse_date, why_uncertain
+from laplacebnn.estimators.frames import UNNAMED_INDEX, Values
+from laplacebnn.estimators.levels import WHOLE_NUMBER, as_levels, as_retyped
 
 #: A category with more levels than this pools any seen fewer than `RARE` times, and all beyond `MOST_LEVELS`.
 FEW_LEVELS = 12
 RARE = 3
 MOST_LEVELS = 200
-NUMBER_AS_TEXT = re.compile(r"\s*[-+−<>(]?\s*[$€£¥]?\s*[-+−]?[.,]?\d[\d.,' \u00a0]*([eE][-+]?\d+)?\s*[%$€£¥)]?\s*")  # noqa: RUF001
-ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T].+)?")
-OTHER_DATE = re.compile(r"\d{1,4}([/-])(\d\d?|[A-Za-z]{3})\1\d{1,4}([ T].+)?|\d\d?\.\d\d?\.\d{4}( .+)?")
-NAME_OF_IDENTIFIER = re.compile(r"(.*[_ .])?(?i:id)|.*[a-z]I[Dd]|Unnamed: 0")
+NUMBER_AS_TEXT = re.compile(r"\s*[-+−<>(]?\s*[$€£¥]?\s*[-+−]?[.,]?\d[\d.,' \u00a0]*([eE][-+]?\d+)?\s*[-%$€£¥)]?\s*")  # noqa: RUF001
+ISO_DAY = re.compile(r"\d{4}-\d\d-\d\d([ T].+)?$")
+NAME_OF_IDENTIFIER = re.compile(r"(.*[_ .])?(?i:id)|.*[a-z]I[Dd]|index|level_0|")
+
+
+class Tally(NamedTuple):
+    """How much each training row counts: its `weight`, and the number of `separate` measurements that it stands for."""
+
+    weight: ndarray
+    separate: ndarray
+
+    @property
+    def times_seen(self) -> ndarray:
+        """The weights, of which none is below 1. Weights that add up to 1 would otherwise make every level rare."""
+        return np.maximum(self.weight, 1)
 
 
 class Encoded(NamedTuple):
@@ -40,6 +52,10 @@ class Column:
     def indicators(self) -> tuple[bool, ...]:
         """For each feature, whether it only takes the values 0 and 1."""
         return ()
+
+    def read(self, values: Values) -> Values:
+        """Return a later table's whole column in the terms of the fit, for `encode` to take any rows of."""
+        return values
 
     def encode(self, values: Values) -> Encoded:
         return Encoded(np.empty((len(values.array), 0)), np.zeros(len(values.array), dtype=bool))
@@ -62,10 +78,10 @@ class NumberColumn(Column):
     description = "number"
 
     @classmethod
-    def of(cls, values: Values) -> "NumberColumn":
+    def of(cls, values: Values, tally: Tally) -> Self:
         holes = values.holes
-        medians = np.median(cls._numbers(values)[~holes], axis=0)
-        return cls(values.name, tuple(medians.tolist()), int(holes.sum()))
+        medians = tuple(_median(numbers, tally.weight[~holes]) for numbers in cls._numbers(values)[~holes].T)
+        return cls(values.name, medians, round(tally.times_seen[holes].sum()))
 
     @staticmethod
     def _numbers(values: Values) -> ndarray:
@@ -77,7 +93,10 @@ class NumberColumn(Column):
             except ValueError:
                 pass
         present = list(map(str, values.array[~values.holes]))
-        example = next((item for item in present if not NUMBER_AS_TEXT.fullmatch(item)), present[0])
+        retyped = {item: as_retyped(item) for item in set(present)}
+        if all(map(WHOLE_NUMBER.fullmatch, retyped.values())) and not any("." in item for item in retyped):
+            return np.array([[retyped.get(item, "nan")] for item in values.array], dtype=float)  # as True or 01
+        example = next((item for item in present if not NUMBER_AS_TEXT.fullmatch(retyped[item])), present[0])
         raise ValueError(f"Column {values.name!r} of X held numbers in fit, but now holds {example!r}. Convert it.")
 
     @property
@@ -95,13 +114,37 @@ class NumberColumn(Column):
         return self.description + (f"; {self.holes:,} missing, filled with the median and flagged" * (self.holes > 0))
 
 
+def _median(numbers: ndarray, weight: ndarray) -> float:
+    """Return the median that the numbers would have if each were repeated as often as its weight says."""
+    order = numbers.argsort()
+    shares = weight[order].cumsum() / weight.sum()
+    lower, upper = numbers[order[shares.searchsorted([0.5 - 1e-10, 0.5 + 1e-10])]]
+    return float(lower / 2 + upper / 2)
+
+
 @dataclass(frozen=True)
 class DateColumn(NumberColumn):
+    """Dates. `has_zone` says whether the training rows had a time zone, and is None if a file did not record it."""
+
+    has_zone: bool | None = None
     description = "date, as the time, the day of the year, the weekday and the hour"
+
+    @classmethod
+    def of(cls, values: Values, tally: Tally) -> Self:
+        values = _parsed(values)
+        return replace(super().of(values, tally), has_zone=values.has_zone)
+
+    def read(self, values: Values) -> Values:
+        values = _parsed(values)
+        if self.has_zone not in (None, values.has_zone) and not values.holes.all():
+            change = "a time zone in fit, but now has none" if self.has_zone else "no time zone in fit, but now has one"
+            remedy = "Give it its zone" if self.has_zone else "Convert it to the fit's local time and drop the zone"
+            raise ValueError(f"Column {self.name!r} of X had {change}. {remedy}, as with pandas' dt.tz_localize.")
+        return values
 
     @staticmethod
     def _numbers(values: Values) -> ndarray:
-        dates = _as_dates(values)
+        dates = _parsed(values).array
         day = np.timedelta64(1, "D")
         days = (dates - np.datetime64(0, "D")) / day
         day_of_year = (dates.astype("datetime64[D]") - dates.astype("datetime64[Y]")) / day
@@ -109,14 +152,22 @@ class DateColumn(NumberColumn):
         return np.column_stack([days, day_of_year, (np.floor(days) + 3) % 7, hour])  # day 0 was a Thursday
 
 
-def _as_dates(values: Values) -> ndarray:
+def _parsed(values: Values) -> Values:
+    """Return the column as dates."""
     if values.array.dtype.kind == "M":
-        return values.array
+        return values
+    if values.holes.all():
+        return Values(values.name, np.full(len(values.array), "NaT", dtype=DATE))
     try:
-        dates = [None if hole else datetime.datetime.fromisoformat(x) for x, hole in zip(values.array, values.holes)]
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"Column {values.name!r} of X holds dates, and something else: {error}.") from error
-    return np.array([in_utc(date) for date in dates], dtype=DATE)
+        if values.array.dtype != object:
+            raise ValueError(f"it holds the number {values.array[~values.holes][0]:.15g}")
+        parsed = {text: parse_date(text) for text in dict.fromkeys(values.array.tolist()) if text.strip()}
+    except (ValueError, OverflowError) as error:
+        raise ValueError(
+            f"Column {values.name!r} of X cannot be read as dates: {error}. Parse it first, as with pandas.to_datetime."
+        ) from error
+    dates, has_zone = as_dates(values.name, [parsed.get(text) for text in values.array])
+    return Values(values.name, dates, has_zone=has_zone)
 
 
 @dataclass(frozen=True)
@@ -132,23 +183,35 @@ class CategoryColumn(Column):
     shares: tuple[float, ...]
 
     @classmethod
-    def of(cls, values: Values) -> "CategoryColumn":
-        counts = Counter(values.array.tolist())
+    def of(cls, values: Values, tally: Tally) -> Self:
+        counts = _totals(values, tally.times_seen)
         least = RARE if len(counts) > FEW_LEVELS else 1
         common = {level for level, count in counts.most_common(MOST_LEVELS) if count >= least}
         levels = tuple(level for level in counts if level in common)
         pooled = tuple(level for level in counts if level not in common)
-        totals = [counts[level] for level in levels] + [sum(counts[level] for level in pooled)] * bool(pooled)
-        return cls(values.name, levels, pooled, tuple(total / len(values.array) for total in totals))
+        weights = _totals(values, tally.weight)
+        totals = [weights[level] for level in levels] + [sum(weights[level] for level in pooled)] * bool(pooled)
+        return cls(values.name, levels, pooled, tuple(total / weights.total() for total in totals))
 
     @property
     def indicators(self) -> tuple[bool, ...]:
         return (True,) * (1 if len(self.shares) == 2 else len(self.shares))
 
+    def read(self, values: Values) -> Values:
+        known = dict.fromkeys(self.levels + self.pooled)
+        text = as_levels(values, list(known))
+        unseen = [level for level in text if level not in known and level.strip()]
+        if 2 * len(unseen) > len(text):
+            warn(
+                f"Column {self.name!r} of X holds levels that the fit never saw in {len(unseen):,} of {len(text):,} "
+                f"rows, such as {unseen[0][:40]!r}, where the fit had {next(filter(None, known))[:40]!r}. They are "
+                "predicted as an average level, with a wider error bar. Check how the column is spelled."
+            )
+        return Values(values.name, np.array(text, dtype=object))
+
     def encode(self, values: Values) -> Encoded:
         code_of = dict.fromkeys(self.pooled, len(self.levels)) | {level: i for i, level in enumerate(self.levels)}
-        text = values.array if values.array.dtype == object else as_text(values.array.tolist())
-        codes = np.array([code_of.get(level, -1) for level in text])
+        codes = np.array([code_of.get(level, -1) for level in values.array])
         features = np.where(codes[:, None] < 0, self.shares, codes[:, None] == np.arange(len(self.shares)))
         return Encoded(features[:, : len(self.indicators)], codes < 0)
 
@@ -160,36 +223,58 @@ class CategoryColumn(Column):
         return text + "; missing is a further level" * ("" in self.levels + self.pooled)
 
 
+def _totals(values: Values, weight: ndarray) -> Counter[str]:
+    """Return the weight of each level, in the order of their first rows."""
+    totals: Counter[str] = Counter()
+    for level, own in zip(values.array.tolist(), weight.tolist()):
+        totals[level] += own
+    return totals
+
+
 COLUMNS = {kind.__name__: kind for kind in (LeftOutColumn, NumberColumn, DateColumn, CategoryColumn)}
 
 
-def choose_column(values: Values) -> Column:
-    """Return the treatment that suits a column of training rows."""
+def choose_column(values: Values, tally: Tally | None = None) -> Column:
+    """Return the treatment that suits a column of training rows. Without a `tally`, each counts once."""
+    tally = tally or Tally(*np.ones((2, len(values.array))))
+    if values.is_stored_index:
+        return _stored_index(values.name)
     present = values.array[~values.holes]
     if not len(present):
         return LeftOutColumn(values.name, "empty")
     if present.dtype.kind == "M":
-        return DateColumn.of(values)
+        return DateColumn.of(values, tally)
+    separate = round(tally.separate[~values.holes].sum())
     if present.dtype.kind == "f":
         is_named_so = NAME_OF_IDENTIFIER.fullmatch(values.name) and (present % 1 == 0).all()
-        if is_named_so and len(np.unique(present)) == len(present) > FEW_LEVELS:
+        if is_named_so and len(np.unique(present)) == separate > FEW_LEVELS:
             return _identifier(values.name, int(present[0]))
-        return NumberColumn.of(values)
+        return NumberColumn.of(values, tally)
 
     levels = list(dict.fromkeys(present.tolist()))
     if len(levels) == 1 and len(present) == len(values.array):
         return LeftOutColumn(values.name, "constant")
-    if _share(ISO_DATE, levels) > 0.5:
-        return DateColumn.of(values)
+    # A categorical dtype is the way to keep months or quarters as labels.
+    is_a_date = ISO_DAY.match if values.is_declared_category else is_date
+    if _share(is_a_date, levels) > 0.5 and not all(map(is_span_of_years, levels)):
+        return DateColumn.of(values, tally)
     if not values.is_declared_category:
         _check_not_misread(values.name, levels)
-    if len(levels) > max(FEW_LEVELS, 0.5 * len(present)):
+    if len(levels) > max(FEW_LEVELS, 0.5 * separate):
         return _identifier(values.name, levels[0])
-    return CategoryColumn.of(values)
+    return CategoryColumn.of(values, tally)
 
 
-def _share(pattern: re.Pattern[str], levels: Sequence[str]) -> float:
-    return sum(bool(pattern.fullmatch(level)) for level in levels) / len(levels)
+def _share(test: Callable[[str], object], levels: Sequence[str]) -> float:
+    """Return the share of the levels that pass the test, going by an even sample of a thousand or more."""
+    sample = levels[:: max(1, len(levels) // 1000)]
+    return sum(bool(test(level)) for level in sample) / len(sample)
+
+
+def _stored_index(name: str) -> LeftOutColumn:
+    if not UNNAMED_INDEX.fullmatch(name):
+        warn(f"Column {name!r} of X is left out, since it is a stored pandas index. Drop it, or rename it to use it.")
+    return LeftOutColumn(name, "a stored pandas index")
 
 
 def _identifier(name: str, example: object) -> LeftOutColumn:
@@ -202,12 +287,13 @@ def _identifier(name: str, example: object) -> LeftOutColumn:
 
 def _check_not_misread(name: str, levels: list[str]) -> None:
     """Refuse text that plainly holds numbers or dates, and warn if it may."""
-    if _share(OTHER_DATE, levels) > 0.9:
+    if _share(why_uncertain, levels) > 0 and _share(lambda text: why_uncertain(text) or is_date(text), levels) > 0.9:
+        example = next(filter(why_uncertain, levels))
         raise ValueError(
-            f"Column {name!r} of X holds dates as text, such as {levels[0]!r}, and the order of day and month is not "
-            "certain. Parse them first, as with pandas.to_datetime."
+            f"Column {name!r} of X holds dates as text, such as {example!r}, and {why_uncertain(example)}. Parse them "
+            "first, as with pandas.to_datetime, or give the column a categorical dtype if they are labels."
         )
-    share = _share(NUMBER_AS_TEXT, levels)
+    share = _share(NUMBER_AS_TEXT.fullmatch, levels)
     if share < 0.5:
         return
     numerals = [level for level in levels if NUMBER_AS_TEXT.fullmatch(level)]

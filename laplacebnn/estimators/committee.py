@@ -1,6 +1,7 @@
 """What the two estimators share: reading a table, fitting a committee to it, and predicting from that."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -11,8 +12,10 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from laplacebnn.core.devices import on_cpu
-from laplacebnn.core.runtime import differentiable
+from laplacebnn.core.buffers import concatenate
+from laplacebnn.core.devices import CPU, on_cpu
+from laplacebnn.core.memory import batch_rows
+from laplacebnn.core.runtime import differentiable, progress_bar
 from laplacebnn.core.saving.estimator_state import StatefulEstimator
 from laplacebnn.core.saving.serialize import State, UserCode, restore
 from laplacebnn.data.inputs import column_names
@@ -29,6 +32,7 @@ from laplacebnn.estimators.rows import distinct_rows
 from laplacebnn.estimators.scales import SCALES, Classes, Labels, Real, Scale
 from laplacebnn.estimators.stacking import Stacker
 from laplacebnn.laplace.posterior import LaplacePosterior
+from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.prediction.measurements import Measurements
@@ -89,25 +93,27 @@ class Committee(StatefulEstimator, BaseEstimator):
         if not len(kept):
             raise ValueError(f"{ALL_ZERO} All sample weights are zero.")
         y = y[kept]
-        self._encoder, x = Encoder.fit([values.rows(kept.numpy()) for values in table], y.row_weights)
+        self._encoder, x = Encoder.fit([values.rows(kept.numpy()) for values in table], y.row_weights, y)
         rows = distinct_rows(x, y, is_discrete=not scales(y)[0].has_noise)
         stacker = Stacker(rows, self, check_random_state(self.random_state))
         self._scale = stacker.choose_scale(scales(rows.y))
 
         evidence, other, weight = stacker.fit(self._scale)
-        self.posteriors_: list[LaplacePosterior] = list(evidence.posteriors)
-        self.calibration_: Calibration = evidence.calibration
-        self._deep = other if isinstance(other, DeepMembers) else None
+        # A kind of member that earned no weight is not kept.
+        self.posteriors_: list[LaplacePosterior] = list(evidence.posteriors) if weight < 1 else []
+        self.calibration_: Calibration = evidence.calibration if weight < 1 else UNCALIBRATED
+        self._deep = other if weight > 0 and isinstance(other, DeepMembers) else None
         self._deep_weight = weight if self._deep else 0.0
-        self._wide = other if isinstance(other, EvidenceMembers) else None
+        self._wide = other if weight > 0 and isinstance(other, EvidenceMembers) else None
         self._wide_weight = weight if self._wide else 0.0
-        self._ranges = None if self._deep is None else (x.amin(0), x.amax(0))
+        self._ranges = (x.amin(0), x.amax(0)) if stacker.has_deep else None
         self._effects = self._measure_effects(rows.x[stacker.order[:SHUFFLED_ROWS]])
 
     @property
     def _mixture(self) -> Mixture:
         """The kinds of member that have any weight."""
-        kinds = (EvidenceMembers(self.posteriors_, self.calibration_), self._deep, self._wide)
+        evidence = EvidenceMembers(self.posteriors_, self.calibration_) if self.posteriors_ else None
+        kinds = (evidence, self._deep, self._wide)
         weights = (1 - self._deep_weight - self._wide_weight, self._deep_weight, self._wide_weight)
         used = [index for index, weight in enumerate(weights) if weight > 0]
         return Mixture([kinds[index] for index in used], [weights[index] for index in used])
@@ -130,14 +136,29 @@ class Committee(StatefulEstimator, BaseEstimator):
         shares = effects / effects.max().clamp(min=1e-300)
         return {column.name: share for column, share in zip(self._encoder.columns, shares.tolist())}
 
-    def _features(self, X: Any) -> Features:
+    def _read_table(self, X: Any) -> list[Values]:
+        """Return X's columns, in the order of the fit's."""
         check_is_fitted(self, "posteriors_")
         table = read_columns(X)
         has_names = column_names(X) is not None
         if has_names and self._columns:
-            return self._encoder(self._encoder.by_name(table))
+            return self._encoder.by_name(table)
         validate_data(self, X if has_names else np.empty((0, len(table))), reset=False, skip_check_array=True)
+        return table
+
+    def _features(self, X: Any) -> Features:
+        table = self._read_table(X)
         return self._encoder(table)
+
+    def _in_batches(self, X: Any, answer: Callable[[Predictive], Tensor], in_user_units: bool = True) -> Tensor:
+        """Return the answer [rows, ...] of X's predictive, which is never held for more than a batch of rows."""
+        table = self._read_table(X)
+        rows = len(table[0].array)
+        step = batch_rows(4 * len(self._encoder.owners) + 64 * self._scale.outputs, CPU)
+        is_long = rows > step
+        batches = self._encoder.batches(table, step)
+        bar = progress_bar("Predicting", self.verbose and is_long, batches, total=math.ceil(rows / step))
+        return concatenate((answer(self._predictive(own, not is_long, in_user_units)) for own in bar), rows)
 
     def standardise(self, X: Any) -> Tensor:
         """Return a table as the networks of `posteriors_` take it.
@@ -166,7 +187,7 @@ class Committee(StatefulEstimator, BaseEstimator):
         Predictive
             In the units of y. Classes are indices into `classes_`.
         """
-        return self._predictive(self._features(X))
+        return self._predictive(self._features(X), progress=True)
 
     @on_cpu()
     def measurements(self, X: Any) -> list[tuple[float, Measurements]]:
@@ -174,7 +195,7 @@ class Committee(StatefulEstimator, BaseEstimator):
         return self._mixture.measurements(self.standardise(X))
 
     @on_cpu()
-    def _predictive(self, features: Features, in_user_units: bool = True) -> Predictive:
+    def _predictive(self, features: Features, progress: bool, in_user_units: bool = True) -> Predictive:
         scale = self._scale
         variances = novelty(features, self._encoder.owners, self._ranges).square() @ self._effects.on_outputs
 
@@ -182,10 +203,15 @@ class Committee(StatefulEstimator, BaseEstimator):
             mixture = mixture.widened(variances[rows])
             return scale.in_user_units(mixture) if in_user_units else mixture
 
-        predictive = self._mixture.predictive(features.x, bool(self.verbose))
+        predictive = self._mixture.predictive(features.x, progress and bool(self.verbose))
         predictive = predictive.mapped(finished, scale.user_likelihood if in_user_units else None)
         stops_at_zero = in_user_units and scale.never_negative
         return StackedPredictive([predictive], [1.0], stops_at_zero) if stops_at_zero else predictive
+
+    @property
+    def member_likelihood(self) -> Likelihood:
+        """The kind of likelihood that the members were fitted with, on the scale of their own targets."""
+        return self._scale.likelihood
 
     @property
     def has_class_labels(self) -> bool:
@@ -195,13 +221,14 @@ class Committee(StatefulEstimator, BaseEstimator):
     def __str__(self) -> str:
         if not hasattr(self, "posteriors_"):
             return repr(self)
-        members = f"{len(self.posteriors_)} tuned by the evidence"
-        if self._deep is not None or self._wide is not None:
-            members += f" (weight {1 - self._deep_weight - self._wide_weight:.2f})"
+        kinds = []
+        if self.posteriors_:
+            kinds.append((f"{len(self.posteriors_)} tuned by the evidence", 1 - self._deep_weight - self._wide_weight))
         if self._deep is not None:
-            members += f", {len(self._deep.roots)} deep (weight {self._deep_weight:.2f})"
+            kinds.append((f"{len(self._deep.roots)} deep", self._deep_weight))
         if self._wide is not None:
-            members += f", 1 wide (weight {self._wide_weight:.2f})"
+            kinds.append(("1 wide", self._wide_weight))
+        members = ", ".join(kind + f" (weight {weight:.2f})" * (len(kinds) > 1) for kind, weight in kinds)
         lines = [repr(self), f"  target    {self._scale}", f"  networks  {members}", "  columns, with their relevance"]
         names = [repr(column.name) for column in self._encoder.columns]
         width = max(map(len, names))

@@ -1,6 +1,6 @@
 """From a user's table to the standardised features that the networks take."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +11,9 @@ from torch import Tensor
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.saving.serialize import State
-from laplacebnn.estimators.columns import COLUMNS, Column, choose_column
+from laplacebnn.data.copies import merge
+from laplacebnn.data.targets import Targets
+from laplacebnn.estimators.columns import COLUMNS, Column, Tally, choose_column
 from laplacebnn.estimators.frames import Values
 from laplacebnn.estimators.preprocessing import Standardizer
 
@@ -31,9 +33,13 @@ class Encoder:
     standardizer: Standardizer
 
     @classmethod
-    def fit(cls, table: list[Values], weight: Tensor) -> tuple["Encoder", Tensor]:
-        """Return the encoder of these training rows, and their features on the standardizer's grid."""
-        columns = [choose_column(values) for values in table]
+    def fit(cls, table: list[Values], weight: Tensor, y: Targets | None = None) -> tuple["Encoder", Tensor]:
+        """Return the encoder of these training rows, and their features on the standardizer's grid.
+
+        The targets `y` only serve to tell the copies of a row.
+        """
+        tally = _tally(table, weight, y)
+        columns = [choose_column(values, tally) for values in table]
         indicators = torch.tensor([flag for column in columns for flag in column.indicators], device=CPU)
         if not len(indicators):
             raise ValueError("X has no column to learn from: each is empty, constant, an identifier or free text.")
@@ -49,8 +55,14 @@ class Encoder:
         return torch.tensor([i for i, column in enumerate(self.columns) for _ in column.indicators], device=CPU)
 
     def __call__(self, table: list[Values]) -> Features:
-        features, unknown = _encode(self.columns, table)
-        return Features(self.standardizer(features), unknown)
+        return next(self.batches(table, len(table[0].array)))
+
+    def batches(self, table: list[Values], step: int) -> Iterator[Features]:
+        """Yield the features of a later table, `step` rows at a time."""
+        table = [column.read(values) for column, values in zip(self.columns, table)]
+        for start in range(0, len(table[0].array), step):
+            features, unknown = _encode(self.columns, [values.rows(slice(start, start + step)) for values in table])
+            yield Features(self.standardizer(features), unknown)
 
     def to_state(self) -> State:
         columns = [(type(column).__name__, dict(vars(column))) for column in self.columns]
@@ -61,11 +73,14 @@ class Encoder:
         return cls([COLUMNS[kind](**fields) for kind, fields in state["columns"]], Standardizer(*state["standardizer"]))
 
     def by_name(self, table: list[Values]) -> list[Values]:
-        """Return a frame's columns in the order of the fit. A column that the fit left out need not be there."""
+        """Return a frame's columns in the order of the fit.
+
+        A column that the fit left out need not be there, and a stored index may be new.
+        """
         given = {values.name: values for values in table}
         names = {column.name for column in self.columns}
         faults = []
-        if new := [name for name in given if name not in names]:
+        if new := [values.name for values in table if values.name not in names and not values.is_stored_index]:
             faults.append(f"has the new columns {new[:8]}")
         if missing := [column.name for column in self.columns if column.indicators and column.name not in given]:
             faults.append(f"lacks the columns {missing[:8]}")
@@ -75,6 +90,31 @@ class Encoder:
                 "Rename its columns, or select those of feature_names_in_."
             )
         return [given.get(column.name, table[0]) for column in self.columns]
+
+
+def _tally(table: list[Values], weight: Tensor, y: Targets | None) -> Tally:
+    """Return how much the rows count, which is the same for a weight of 2 and a row given twice.
+
+    Neither may hide that a column is an identifier. So where a column of mostly distinct numbers shows that equal rows
+    are copies, they are one measurement.
+    """
+    tally = Tally(weight.numpy(), weight.clamp(min=1).numpy())
+    if y is None:
+        return tally
+    codes = np.column_stack([_codes(values) for values in table])
+    first, rows, has_replicates = merge(torch.from_numpy(codes).double(), y)
+    distinct_numbers = [own.max() + 1 for own, values in zip(codes.T, table) if values.array.dtype != object]
+    if has_replicates or 2 * max(distinct_numbers, default=0) <= len(first):
+        return tally
+    return tally._replace(separate=1 / rows.bincount()[rows].numpy())
+
+
+def _codes(values: Values) -> np.ndarray:
+    """Return the number of each cell among the column's distinct values."""
+    if values.array.dtype != object:
+        return np.unique(values.array, return_inverse=True)[1]
+    codes: dict[str, int] = {}
+    return np.array([codes.setdefault(level, len(codes)) for level in values.array.tolist()])
 
 
 def _encode(columns: Sequence[Column], table: list[Values]) -> Features:

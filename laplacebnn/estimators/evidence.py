@@ -11,13 +11,15 @@ from torch import Tensor, nn
 
 from laplacebnn.calibration.fitting import calibrate, calibrated
 from laplacebnn.calibration.held_out import TRAINING_TEMPERATURES, predict_rows
+from laplacebnn.core.buffers import concatenate
 from laplacebnn.core.checks import fixed_noise
 from laplacebnn.core.errors import check_count, warn
+from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.random import integers
 from laplacebnn.curvature.structures import as_structure
 from laplacebnn.data.batch import Batch
 from laplacebnn.diagnostics.residuals import NoSignalWarning
-from laplacebnn.estimators.members import Member, choose_method, fit_members
+from laplacebnn.estimators.members import Member, check_size, choose_method, count_weights, fit_members
 from laplacebnn.estimators.relevance import SHUFFLED_ROWS, Effects, shuffle_effects
 from laplacebnn.estimators.rows import Rows
 from laplacebnn.estimators.scales import Scale
@@ -53,8 +55,9 @@ class EvidenceMembers(Mixture):
 
         def draw(member: Linearised, count: int) -> Tensor:
             model = member.quadratic.model
-            mean = model.to_module()(x)
-            outputs = mean + math.sqrt(factor) * (member.sample_outputs(x, count, int(integers(2**31, 1))) - mean)
+            outputs = member.sample_outputs(x, count, int(integers(2**31, 1)))
+            mean = concatenate(map(model.to_module(), x.split(batch_rows(model.dim, x.device))), len(x))
+            outputs = mean + math.sqrt(factor) * (outputs - mean)
             return torch.stack([outputs, (factor / model.betas).expand_as(outputs)], 1)
 
         return self.draws(count, draw).unbind(1)
@@ -117,16 +120,16 @@ class MemberTrainer:
                 network[-1].bias *= signs
             return network
 
-        networks = [new_network()]
-        weights = sum(parameter.numel() for parameter in networks[0].parameters())
         count, features = rows.x.shape
+        weights = count_weights(features, hidden, scale.outputs)
         method = choose_method(weights, count, features, scale.outputs, options.structure, options.activation != "relu")
         if options.n_members is None:
             groups = default_groups(scale, as_structure(method.structure).is_full)
         else:
             check_count("n_members", options.n_members)
             groups = (GROUPS * options.n_members)[: options.n_members]
-        networks += [new_network() for _ in groups[1:]]
+        check_size(weights, len(groups), options.n_jobs)
+        networks = [new_network() for _ in groups]
         # The table is standardised already, which a stated alpha tells the fit.
         models = [Model(net, scale.likelihood, Prior(1.0, groups=name)) for net, name in zip(networks, groups)]
         return cls(rows, scale, options, models, method)

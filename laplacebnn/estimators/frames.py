@@ -2,6 +2,7 @@
 
 import datetime
 import numbers
+import re
 from collections import Counter
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -13,8 +14,11 @@ from sklearn.utils.validation import check_array
 from torch import Tensor
 
 from laplacebnn.data.inputs import column_names
+from laplacebnn.estimators.dates import DATE, as_dates
 
-DATE = "datetime64[ms]"
+#: What pyarrow and parquet call an index that had no name, and what pandas calls one that it finds in a CSV file.
+UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
+INDEX_IN_CSV = re.compile(r"Unnamed: 0(\.\d+)*")
 
 
 class Values(NamedTuple):
@@ -26,18 +30,34 @@ class Values(NamedTuple):
         Floats with NaN for a hole, dates with NaT, or strings in an array of objects with "".
     is_declared_category : bool
         Whether the column's own dtype says that it holds categories.
+    has_zone : bool
+        Whether the dates had a time zone, from which they were converted to UTC.
+    is_stored_index : bool
+        Whether the column was the index of a pandas frame.
+    labels : ndarray or None
+        The names of the periods whose starts are the dates.
     """
 
     name: str
     array: ndarray
     is_declared_category: bool = False
+    has_zone: bool = False
+    is_stored_index: bool = False
+    labels: ndarray | None = None
 
     @property
     def holes(self) -> ndarray:
         return self.array == "" if self.array.dtype == object else np.isnan(self.array)
 
-    def rows(self, index: ndarray) -> "Values":
-        return self._replace(array=self.array[index])
+    @property
+    def text(self) -> ndarray:
+        """The cells as the levels of a category."""
+        if self.labels is not None:
+            return self.labels
+        return self.array if self.array.dtype == object else as_text(self.array.tolist())
+
+    def rows(self, index: ndarray | slice) -> "Values":
+        return self._replace(array=self.array[index], labels=None if self.labels is None else self.labels[index])
 
 
 def read_columns(X: Any, min_rows: int = 1) -> list[Values]:
@@ -55,7 +75,16 @@ def read_columns(X: Any, min_rows: int = 1) -> list[Values]:
     frame = nw.from_native(X, eager_only=True)
     if len(frame) < min_rows or not names:
         raise ValueError(f"X has {len(frame)} sample(s) and {len(names)} column(s), which is too few.")
-    return [_of_series(name, series) for name, series in zip(names, frame.iter_columns())]
+    indexes = _stored_indexes(X, names)
+    columns = (_of_series(name, series) for name, series in zip(names, frame.iter_columns()))
+    return [values._replace(is_stored_index=values.name in indexes) for values in columns]
+
+
+def _stored_indexes(X: Any, names: tuple[str, ...]) -> list[Any]:
+    """Return the names of the columns that were a pandas index, by the name or by a pyarrow table's record."""
+    record = getattr(X.schema, "pandas_metadata", None) if hasattr(type(X), "schema") else None
+    by_name = [name for name in names if UNNAMED_INDEX.fullmatch(name) or INDEX_IN_CSV.fullmatch(name)]
+    return by_name + (record or {}).get("index_columns", [])
 
 
 def _as_array(X: Any, min_rows: int) -> ndarray:
@@ -74,13 +103,17 @@ def _of_series(name: str, series: Any) -> Values:
     dtype = series.dtype
     if dtype.is_numeric() or dtype == nw.Boolean:
         filled = series.fill_null(False if dtype == nw.Boolean else 0) if series.null_count() else series
-        floats = filled.cast(nw.Float64).to_numpy()
+        is_long = dtype == nw.Int64 or dtype == nw.UInt64  # pyarrow refuses to round these
+        floats = (filled if is_long else filled.cast(nw.Float64)).to_numpy().astype(np.float64)
         return _of_array(name, np.where(series.is_null().to_numpy(), np.nan, floats))
     if dtype == nw.Datetime:
         naive = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None) if dtype.time_zone else series
         if (array := naive.to_numpy()).dtype.kind == "M":
-            return _of_array(name, array)
-    items = series.to_list()
+            return Values(name, array.astype(DATE), has_zone=bool(dtype.time_zone))
+    native = series.to_native()
+    # pyarrow alone would give a period as its number.
+    is_period = getattr(getattr(native, "type", None), "extension_name", None) == "pandas.period"
+    items = native.to_pandas().tolist() if is_period else series.to_list()
     if dtype == nw.Categorical or dtype == nw.Enum:
         return Values(name, as_text(items), is_declared_category=True)
     return _of_objects(name, items)
@@ -110,7 +143,10 @@ def _of_objects(name: str, items: list[Any]) -> Values:
     if all(issubclass(kind, numbers.Real | np.bool_ | Decimal) for kind in kinds):
         return _of_array(name, np.array(items, dtype=np.float64))
     if all(issubclass(kind, datetime.date | np.datetime64) for kind in kinds):
-        return Values(name, np.array([in_utc(item) for item in items], dtype=DATE))
+        dates, has_zone = as_dates(name, items)
+        return Values(name, dates, has_zone=has_zone)
+    if all(kind.__name__ == "Period" for kind in kinds):
+        return Values(name, as_dates(name, [item and item.start_time for item in items])[0], labels=as_text(items))
     if all(issubclass(kind, datetime.time) for kind in kinds):
         hours = [item and item.hour + item.minute / 60 + item.second / 3600 for item in items]
         return Values(name, np.array(hours, dtype=np.float64))
@@ -120,11 +156,6 @@ def _of_objects(name: str, items: list[Any]) -> Values:
 def is_missing(item: Any) -> bool:
     """Return whether a cell is None, NaN, NaT or pandas' NA."""
     return item is None or type(item).__name__ == "NAType" or (item != item) is True or (item != item) is np.True_
-
-
-def in_utc(date: Any) -> Any:
-    """Return a date with no time zone. One that has a zone is converted to UTC."""
-    return date.astimezone(datetime.UTC).replace(tzinfo=None) if getattr(date, "tzinfo", None) else date
 
 
 def as_text(items: Any) -> ndarray:

@@ -1,11 +1,16 @@
 """The evidence networks: which method suits a table of a given size, and fitting them in parallel."""
 
+import numbers
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from joblib import Parallel, delayed, effective_n_jobs
 
-from laplacebnn.core.errors import ConvergenceWarning, collect_warnings
+from laplacebnn.core.devices import CPU
+from laplacebnn.core.errors import ConvergenceWarning, check_count, collect_warnings
+from laplacebnn.core.memory import check_memory
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.core.settings import torch_threads
 from laplacebnn.curvature.structures import as_structure
@@ -28,6 +33,9 @@ WIDE_COLUMNS = 1500
 LONG_ROWS = 50_000
 #: Beyond this many products the search is cut short. On a table with hardly any noise it would gain for an hour.
 COSTLY = 5e9
+#: The vectors as long as the weights that a search holds at its peak, and that each member keeps.
+SEARCH_COPIES = 72
+KEPT_COPIES = 8
 SHORT_SEARCH = Laplace(calibrate=False, optimizer=CG(max_steps=20), tune=Evidence(max_rounds=100))
 CUT_SHORT = (
     "The table is large, so the search stopped at its budget while it was still gaining. The fit is usable, and "
@@ -40,6 +48,21 @@ class Member(NamedTuple):
 
     posterior: LaplacePosterior
     warnings: list[tuple[str, type[Warning]]]
+
+
+def count_weights(inputs: int, hidden: Any, outputs: int) -> int:
+    """Return the size of the network that `mlp` would build."""
+    widths = [inputs, *([hidden] if isinstance(hidden, numbers.Integral) else hidden), outputs]
+    for width in widths:
+        check_count("Each layer's width", width)
+    return sum((int(fan_in) + 1) * int(fan_out) for fan_in, fan_out in pairwise(widths))
+
+
+def check_size(weights: int, members: int, n_jobs: int | None) -> None:
+    """Refuse a committee that memory cannot hold, before any of its networks is built."""
+    copies = SEARCH_COPIES * min(members, effective_n_jobs(n_jobs)) + KEPT_COPIES * members
+    what = f"Fitting {members:,} network(s) of {weights:,} weights"
+    check_memory(8 * copies * weights, CPU, what, "Lower hidden or n_members.")
 
 
 def choose_method(weights: int, rows: int, columns: int, outputs: int, structure: Any, smooth: bool) -> Laplace:
@@ -77,8 +100,10 @@ def _fit_member(model: Model, data: Any, method: Laplace, progress: bool) -> Mem
     # One thread is as fast on a small table, and its rounding does not depend on n_jobs or the machine's cores.
     threads = 1 if len(data[0]) * model.dim < 2e6 else torch.get_num_threads()
     with collect_warnings() as caught, torch_threads(threads):
-        posterior = fit(model, data, method, progress=progress)
-    posterior.provenance.problem = None
+        fitted = fit(model, data, method, progress=progress)
+    # An estimator has no update, so it keeps none of the rows.
+    posterior = LaplacePosterior(fitted.quadratic, fitted.method, replace(fitted.info, replay_rows=None))
+    posterior.provenance.seconds = fitted.provenance.seconds
     if method == SHORT_SEARCH:
         caught = [(CUT_SHORT if category is ConvergenceWarning else message, category) for message, category in caught]
     return Member(posterior, list(caught))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from laplacebnn.data.inputs import as_tensor, check_finite, check_unmasked
 from laplacebnn.data.target_options import MISSING_REMEDY, common_index
-from laplacebnn.data.targets import Targets, as_targets, variable_names
+from laplacebnn.data.targets import Targets, as_targets, check_same_order, variable_names
 from laplacebnn.estimators.frames import is_missing
 
 
@@ -19,7 +19,7 @@ def _as_numbers(y: Any) -> Tensor:
     """Return a finite float64 tensor, or raise an error that names the column at fault."""
     names = variable_names(y)
     if isinstance(y, Tensor):
-        y = y.detach().cpu().double()
+        y = y.cpu().double().numpy(force=True)
     elif hasattr(y, "to_numpy") or names or np.asarray(y).dtype.kind in "US":
         y = as_tensor(y, f"y ({names[0]!r})" if names and len(names) == 1 else "y")
     values = as_tensor(check_array(y, dtype=np.float64, ensure_all_finite=False, ensure_2d=False, input_name="y"), "y")
@@ -57,8 +57,15 @@ def read_labels(y: Any) -> tuple[Targets, ndarray, str | None]:
     return Targets.unchecked(labels, {"weight": weight}, y.may_have_gaps), classes, label_type
 
 
+def on_host(labels: Any) -> Any:
+    """Return a tensor of labels on any device as an array, and anything else as it is."""
+    if not isinstance(labels, Tensor):
+        return labels
+    return (labels.float() if labels.dtype == torch.bfloat16 else labels).numpy(force=True)
+
+
 def _read_plain_labels(y: Any) -> tuple[Tensor, ndarray, str | None]:
-    labels = np.asarray(y)
+    labels = np.asarray(on_host(y))
     if labels.ndim == 2 and labels.shape[1] > 1:
         marks = _as_numbers(y)
         if ((marks != 0) & (marks != 1)).any():
@@ -74,6 +81,12 @@ def _read_plain_labels(y: Any) -> tuple[Tensor, ndarray, str | None]:
     if len(classes) < 2:
         raise ValueError(f"y has only one class, {classes.tolist()[0]!r}. A classifier needs at least two.")
     return torch.from_numpy(indices), classes, None
+
+
+def check_order(X: Any, y: Any, sample_weight: Any) -> None:
+    """Refuse targets or weights that have the labels of X's rows in another order."""
+    check_same_order(X, y)
+    check_same_order(X, sample_weight, "sample_weight")
 
 
 def weighted(targets: Targets, sample_weight: Any, given: Any) -> Targets:

@@ -13,17 +13,20 @@ from sklearn.utils import check_random_state
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.validation import check_is_fitted
 
+from laplacebnn.core.buffers import concatenate
 from laplacebnn.core.devices import CPU, on_cpu
 from laplacebnn.core.errors import check_choice, check_count
-from laplacebnn.core.memory import check_memory
+from laplacebnn.core.memory import batch_rows, check_memory
 from laplacebnn.core.random import normal, seeded
 from laplacebnn.core.runtime import unchanged_on_failure
-from laplacebnn.data.targets import Targets, check_same_order
+from laplacebnn.data.targets import Targets
 from laplacebnn.estimators.committee import Committee
+from laplacebnn.estimators.deep_network import WIDTH
 from laplacebnn.estimators.relevance import novelty
-from laplacebnn.estimators.responses import read_labels, read_numbers, weighted
+from laplacebnn.estimators.responses import check_order, on_host, read_labels, read_numbers, weighted
 from laplacebnn.estimators.scales import TARGETS, Classes, Labels, Real, candidate_scales
 from laplacebnn.likelihoods.gaussian import noise_scale
+from laplacebnn.prediction.predictive import Predictive
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -58,7 +61,8 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
     relevance_ : dict of column names to float
     posteriors_ : list
         Each evidence network's Laplace posterior, without the calibration. It takes `standardise(X)`, and predicts
-        the standardised targets, their standardised logarithms, or the counts.
+        the standardised targets, their standardised logarithms, or the counts. The list is empty if the evidence
+        networks earned no weight.
     calibration_ : Calibration
         The calibration that the evidence networks share.
 
@@ -94,7 +98,7 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         """
         check_choice("target", self.target, TARGETS)
         table = self._read_training_table(X, y)
-        check_same_order(X, y)
+        check_order(X, y, sample_weight)
         targets, self._flat = read_numbers(y)
         self._fit_committee(table, weighted(targets, sample_weight, y), partial(candidate_scales, self.target))
         return self
@@ -125,21 +129,27 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         array, or two arrays
             [rows] or [rows, outputs], as y was.
         """
-        features = self._features(X)
+        check_is_fitted(self, "posteriors_")
         scale = self._scale
         # Plain units are put back last, since a variance in the user's units may overflow where these two do not.
         units = scale.standardizer if type(scale) is Real else None
-        predictive = self._predictive(features, in_user_units=units is None)
-        shift, factor = (torch.zeros(()), torch.ones(())) if units is None else units
-        mean = self._like_y(shift + factor * predictive.mean)
-        return (mean, self._like_y(noise_scale(shift, factor) * predictive.std)) if return_std else mean
+        shift, factor = (torch.zeros((), device=CPU), torch.ones((), device=CPU)) if units is None else units
+
+        def moments(predictive: Predictive) -> torch.Tensor:
+            return torch.stack([predictive.mean, predictive.std] if return_std else [predictive.mean], 1)
+
+        found = self._in_batches(X, moments, in_user_units=units is None)
+        mean = self._like_y(shift + factor * found[:, 0])
+        return (mean, self._like_y(noise_scale(shift, factor) * found[:, 1])) if return_std else mean
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return R^2, averaged over the outputs. Of `Targets` it takes the weights, and leaves out the limits."""
+        check_order(X, y, sample_weight)
         targets = weighted(read_numbers(y)[0], sample_weight, y)
         predictions = self.predict(X)
-        weights = targets.entry_weights * targets.is_measured
-        columns = zip(targets.values.T, predictions.reshape(len(predictions), -1).T, weights.T, strict=True)
+        # scikit-learn 1.6.0 refuses a mix of tensors and arrays.
+        weights = (targets.entry_weights * targets.is_measured).numpy()
+        columns = zip(targets.values.numpy().T, predictions.reshape(len(predictions), -1).T, weights.T, strict=True)
         return float(np.mean([r2_score(true, found, sample_weight=weight) for true, found, weight in columns]))
 
     def predict_interval(self, X: Any, level: float = 0.95) -> tuple[ndarray, ndarray]:
@@ -156,8 +166,8 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         lower, upper : array
             [rows] or [rows, outputs], as y was.
         """
-        lower, upper = self.predictive(X).interval(level)
-        return self._like_y(lower), self._like_y(upper)
+        ends = self._in_batches(X, lambda predictive: torch.stack(predictive.interval(level), 1))
+        return self._like_y(ends[:, 0].contiguous()), self._like_y(ends[:, 1].contiguous())
 
     @torch.no_grad()
     @on_cpu()
@@ -179,15 +189,21 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         features = self._features(X)
         x = features.x
         scale: Any = self._scale
-        needed = 64 * n_samples * len(x) * scale.outputs
+        needed = n_samples * (96 * len(x) * scale.outputs + 32)
         check_memory(needed, CPU, f"{n_samples:,} samples of {len(x):,} rows", "Draw fewer.")
         newness = novelty(features, self._encoder.owners, self._ranges)
         effects = self._effects.on_outputs
 
-        def draw(kind: Any, count: int) -> torch.Tensor:
+        # Beside its values, a draw has a last layer for each output, and a slope for each column.
+        step = batch_rows(scale.outputs * (4 * WIDTH + len(effects)), CPU)
+
+        def draw_batch(kind: Any, count: int) -> torch.Tensor:
             outputs, noise = kind.sample_functions(x, count)
             slopes = effects.sqrt() * normal(x, count, *effects.shape)
             return scale.function_values(outputs + newness @ slopes, noise)
+
+        def draw(kind: Any, count: int) -> torch.Tensor:
+            return concatenate((draw_batch(kind, min(step, count - done)) for done in range(0, count, step)), count)
 
         random = check_random_state(random_state)
         with seeded(random.randint(2**31 - 1), CPU):
@@ -240,7 +256,7 @@ class BayesianMLPClassifier(ClassifierMixin, Committee):
             A weight of 2 gives the same fit as the row twice.
         """
         table = self._read_training_table(X, y)
-        check_same_order(X, y)
+        check_order(X, y, sample_weight)
         targets, self.classes_, self._label_type = read_labels(y)
         targets = weighted(targets, sample_weight, y)
         if self.class_weight is not None:
@@ -261,10 +277,11 @@ class BayesianMLPClassifier(ClassifierMixin, Committee):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy. Of `Targets` it takes the rows' weights."""
+        check_order(X, y, sample_weight)
         if isinstance(y, Targets):
-            sample_weight = weighted(y, sample_weight, None).row_weights.numpy()
-            y = y.values.nan_to_num(0).numpy()
-        return super().score(X, y, sample_weight)
+            sample_weight = weighted(y.map(torch.Tensor.cpu), sample_weight, None).row_weights
+            y = y.values.nan_to_num(0)
+        return super().score(X, on_host(y), on_host(sample_weight))
 
     def predict_proba(self, X: Any) -> ndarray:
         """Return the probability of each class, averaged over the members and their weights.
@@ -278,7 +295,7 @@ class BayesianMLPClassifier(ClassifierMixin, Committee):
         array [rows, classes]
             In the order of `classes_`. If y had several columns, it is the probability of a 1 in each.
         """
-        return self.predictive(X).probs.numpy(force=True)
+        return self._in_batches(X, lambda predictive: predictive.probs).numpy(force=True)
 
     def predict_log_proba(self, X: Any) -> ndarray:
         """Return the natural logarithm of `predict_proba(X)`, [rows, classes]."""

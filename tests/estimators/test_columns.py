@@ -101,7 +101,7 @@ def test_identifiers_and_free_text_are_left_out(name, values):
     assert column(ROWS, "acid").indicators == (False,)
 
 
-@pytest.mark.parametrize("pattern", ["{},5", "{}%", "${}.00", "1 {:03}", "{}", "<{}"])
+@pytest.mark.parametrize("pattern", ["{},5", "{}%", "${}.00", "1 {:03}", "{}", "<{}", "{}.5-"])
 def test_numbers_as_text_are_never_silently_categories(pattern):
     with pytest.raises(ValueError, match="'c' of X holds numbers as text, such as"):
         column([pattern.format(row) for row in ROWS])

@@ -252,3 +252,20 @@ def test_a_costly_table_has_a_budget_and_one_warning(monkeypatch):
     with pytest.warns(lb.ConvergenceWarning, match="stopped at its budget") as caught:
         model = lb.BayesianMLPRegressor(8, n_members=2, random_state=0).fit(x, np.sin(x).sum(1))
     assert len(caught) == 1 and model.score(x, np.sin(x).sum(1)) > 0.999
+
+
+class OnDevice(torch.Tensor):
+    """Like a tensor on an accelerator, it must be asked explicitly to become an array."""
+
+    def __array__(self, *arguments, **options):
+        raise TypeError("Use Tensor.cpu() to copy the tensor to host memory first.")
+
+
+@doubtful
+@pytest.mark.usefixtures("short_search")
+@pytest.mark.parametrize("labels", [Y > 0, X[:, :2] > 0])
+def test_labels_on_a_device(labels):
+    expected = classifier().fit(X, labels).score(X, labels)
+    for dtype in (torch.int64, torch.bfloat16):
+        y = torch.tensor(labels, dtype=dtype).as_subclass(OnDevice)
+        assert classifier().fit(X, y).score(X, y, torch.ones(80).as_subclass(OnDevice)) == expected
