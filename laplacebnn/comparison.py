@@ -18,7 +18,7 @@ from laplacebnn.data.base import BaseData
 from laplacebnn.data.dataset import Data
 from laplacebnn.data.distributed import synchronized
 from laplacebnn.data.inputs import class_indices, is_array, row_size
-from laplacebnn.data.targets import Targets, as_targets
+from laplacebnn.data.targets import Targets, as_targets, check_same_order
 from laplacebnn.fitting import fit
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.likelihoods.general.reading import describe_targets
@@ -189,9 +189,11 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
     if reference is not None and reference not in posteriors:
         raise ValueError(f"Unknown reference={reference!r}. Choose one of: {', '.join(map(repr, posteriors))}.")
     estimators = {name: value for name, value in posteriors.items() if _is_estimator(value)}
-    data = _with_class_indices(data, list(estimators.values()))
     # An estimator reads a raw table itself. Batches are numbers, so there it is one of the others.
     is_table = isinstance(data, tuple | list) and len(data) == 2 and is_array(data[0])
+    if is_table:
+        check_same_order(*data)
+    data = _with_class_indices(data, list(estimators.values()))
     whole = {name: estimator.predictive(data[0]) for name, estimator in estimators.items() if is_table}
     tasks = {name: describe_targets(own.likelihood, own.example_output) for name, own in whole.items()}
     predictions = {}

@@ -205,14 +205,14 @@ def variable_names(values: Any) -> tuple[str, ...] | None:
     return None if name in (None, "") else (str(name),)
 
 
-def check_same_order(x: Any, y: Any) -> None:
-    """Refuse inputs and `Targets` that have the same labels of their rows, in another order."""
+def check_same_order(x: Any, y: Any, name: str = "y") -> None:
+    """Refuse inputs and a series, a frame or `Targets` that have the same labels of their rows, in another order."""
     index = row_labels(x)
-    own = y.row_labels if isinstance(y, Targets) else None
+    own = y.row_labels if isinstance(y, Targets) else row_labels(y)
     if index is None or own is None or index.equals(own):
         return
-    if len(index) == len(own) and index.isin(own).all():
-        common_index({"x": x, "y": own.to_series()})
+    if len(index) == len(own) and set(index) == set(own):
+        common_index({"x": x, name: own.to_series()})
 
 
 def as_targets(y: Any) -> Targets:

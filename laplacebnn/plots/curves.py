@@ -71,7 +71,7 @@ def residuals(
     grid, below, above = (to_numpy(values[order]) for values in (along, lower - mean, upper - mean))
     ax.fill_between(grid, below, above, color=BLUE, alpha=0.15, linewidth=0, label=f"{100 * level:g}% predicted")
     ax.axhline(0, color=BLUE, linewidth=1)
-    draw_points(ax, along, targets, view.model.likelihood, baseline=mean)
+    draw_points(ax, along, targets, view.likelihood, baseline=mean)
     legend(ax)
     return ax
 

@@ -91,6 +91,8 @@ def _crop_low_outliers(ax: Axes, histories: list[ndarray]) -> None:
 def _laplace_posteriors(fitted: Any, needed: str) -> list[Any]:
     """Return the Laplace posteriors in `fitted`. For another method, the error says that it lacks what is `needed`."""
     posteriors = FittedView(fitted).posteriors
+    if not posteriors:
+        raise ValueError("This estimator's evidence networks earned no weight, so it kept none. Fit with n_members=1.")
     if not hasattr(posteriors[0], "log_evidence"):
         raise ValueError(f"This is a {type(fitted).__name__}, and only a Laplace posterior has {needed}.")
     return posteriors
@@ -162,7 +164,7 @@ def _relevances(view: FittedView) -> list[tuple[str, float]]:
     """Return each input's name, and its prior standard deviation as a fraction of the largest."""
     if view.is_estimator:
         return list(view.fitted.relevance_.items())
-    model = view.model
+    model = view.fitted.model
     n_inputs = model.weight_prior.grouping.n_inputs
     if not n_inputs:
         raise ValueError(
@@ -180,7 +182,7 @@ def _relevances(view: FittedView) -> list[tuple[str, float]]:
 
 def _input_names(view: FittedView, groups: Sequence[str]) -> Sequence[str]:
     """Return the name of the input behind each ARD group. A group's own name is like "0.weight[:, 3]"."""
-    parameters = view.model.network.named_parameters()
+    parameters = view.fitted.model.network.named_parameters()
     first_name, first_matrix = next((name, value) for name, value in parameters if value.ndim >= 2)
     if groups[0].rpartition("[")[0] != first_name:
         # The columns of a later layer are not the data's columns.

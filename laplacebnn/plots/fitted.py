@@ -19,9 +19,9 @@ class FittedView:
         The posterior or estimator itself.
     is_estimator, is_classifier : bool
     posteriors : list
-        The posteriors of an estimator's networks, or the one posterior.
-    model : Model
-        The model of the first posterior.
+        The posteriors of an estimator's networks, which may be none, or the one posterior.
+    likelihood : Likelihood
+        The one that the networks were fitted with.
     columns : tuple of str
         The names of the inputs. It is empty if they have none.
     """
@@ -35,9 +35,9 @@ class FittedView:
                 raise ValueError(f"This {kind} is not fitted yet. Call its fit first.")
             raise TypeError(f"Pass the posterior that lb.fit gave for a Model, or a fitted estimator, not a {kind}.")
         self.posteriors = list(fitted.posteriors_) if self.is_estimator else [fitted]
-        self.model = self.posteriors[0].model
-        self.is_classifier = self.model.likelihood.is_classification
-        columns = getattr(fitted, "feature_names_in_", ()) if self.is_estimator else self.model.columns
+        self.likelihood = fitted.member_likelihood if self.is_estimator else fitted.model.likelihood
+        self.is_classifier = self.likelihood.is_classification
+        columns = getattr(fitted, "feature_names_in_", ()) if self.is_estimator else fitted.model.columns
         self.columns = () if columns is None else tuple(map(str, columns))
 
     def predictive(self, x: Any, names: Sequence[str] | None = None) -> Predictive:

@@ -98,7 +98,7 @@ def predictive_band(
     ax.fill_between(grid, inner_lower, inner_upper, color=BLUE, alpha=0.3, linewidth=0, label=f"{percent}, epistemic")
     ax.fill_between(grid, lower, upper, color=BLUE, alpha=0.15, linewidth=0, label=f"{percent}, with noise")
     if data is not None:
-        draw_points(ax, data_x, data_y, view.model.likelihood)
+        draw_points(ax, data_x, data_y, view.likelihood)
     legend(ax)
     return ax
 
@@ -188,7 +188,7 @@ def _covering_grid(points: ndarray, margin: float, resolution: int) -> ndarray:
 def _class_probabilities(view: FittedView, grid: ndarray, names: Sequence[str] | None) -> ndarray:
     """Return each class's probability on the grid, [resolution, resolution, classes]."""
     probs = to_numpy(view.predictive(grid.reshape(-1, 2), names).probs).reshape(*grid.shape[:2], -1)
-    if has_separate_labels(view.model.likelihood):
+    if has_separate_labels(view.likelihood):
         if probs.shape[2] > 1:
             raise ValueError(f"Contours need one label a row, and this model predicts {probs.shape[2]}.")
         probs = np.concatenate([1 - probs, probs], 2)
