@@ -13,6 +13,7 @@ from numpy import ndarray
 from sklearn.utils.validation import check_array
 from torch import Tensor
 
+from laplacebnn.core.arrays import as_masked, check_no_unit, has_mask
 from laplacebnn.data.inputs import column_names
 from laplacebnn.estimators.dates import DATE, as_dates
 
@@ -62,6 +63,9 @@ class Values(NamedTuple):
 
 def read_columns(X: Any, min_rows: int = 1) -> list[Values]:
     """Return the columns of a data frame or a two-dimensional array. An array's are named x0, x1 and so on."""
+    check_no_unit(X, "X")
+    if hasattr(type(X), "colnames"):  # astropy's Table, which narwhals does not read
+        X = X.to_pandas(index=False)
     names = column_names(X)
     if names is None:
         table = _as_array(X, min_rows)
@@ -88,10 +92,11 @@ def _stored_indexes(X: Any, names: tuple[str, ...]) -> list[Any]:
 
 
 def _as_array(X: Any, min_rows: int) -> ndarray:
+    X = as_masked(X)
     if isinstance(X, Tensor):
         X = X.detach().cpu().double().numpy()
     elif isinstance(X, list | tuple):
-        X = np.ma.array(X) if any(map(np.ma.is_masked, X)) else np.array(X, dtype=object)
+        X = np.ma.array(list(map(as_masked, X))) if any(map(has_mask, X)) else np.array(X, dtype=object)
     table = check_array(X, dtype=None, ensure_all_finite=False, ensure_min_samples=min_rows, input_name="X")
     if np.ma.is_masked(X):
         table = table.astype(object)

@@ -12,6 +12,7 @@ from laplacebnn.core.devices import CPU
 from laplacebnn.core.errors import ConvergenceWarning, check_count, collect_warnings
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.runtime import progress_bar
+from laplacebnn.core.saving.serialize import keeping_rows
 from laplacebnn.core.settings import torch_threads
 from laplacebnn.curvature.structures import as_structure
 from laplacebnn.evidence.loop import Evidence
@@ -48,6 +49,17 @@ class Member(NamedTuple):
 
     posterior: LaplacePosterior
     warnings: list[tuple[str, type[Warning]]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Only a worker's result is pickled so. It must arrive as it is, and a dual form holds the rows.
+        with keeping_rows():
+            return _received_member, (self.posterior.__getstate__(), self.warnings)
+
+
+def _received_member(pickled: dict[str, Any], warnings: list[tuple[str, type[Warning]]]) -> Member:
+    posterior = object.__new__(LaplacePosterior)
+    posterior.__setstate__(pickled)
+    return Member(posterior, warnings)
 
 
 def count_weights(inputs: int, hidden: Any, outputs: int) -> int:

@@ -9,6 +9,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 from torch import Tensor
 
+from laplacebnn.core.arrays import check_no_unit, has_mask
 from laplacebnn.data.inputs import as_tensor, check_finite, check_unmasked
 from laplacebnn.data.target_options import MISSING_REMEDY, common_index
 from laplacebnn.data.targets import Targets, as_targets, check_same_order, variable_names
@@ -37,7 +38,8 @@ def _filled(y: Targets) -> Targets:
 
 def read_numbers(y: Any) -> tuple[Targets, bool]:
     """Return the regressor's targets as [n, C], and whether they were given as [n]."""
-    is_known = isinstance(y, Targets) or np.ma.is_masked(y)
+    check_no_unit(y, "y")
+    is_known = isinstance(y, Targets) or has_mask(y)
     targets = _filled(as_targets(y)) if is_known else Targets.unchecked(_as_numbers(y))
     return targets.map(lambda tensor: tensor.reshape(len(tensor), -1)), len(targets.shape) == 1
 
@@ -45,6 +47,7 @@ def read_numbers(y: Any) -> tuple[Targets, bool]:
 def read_labels(y: Any) -> tuple[Targets, ndarray, str | None]:
     """Return the classifier's targets, the classes, and for several columns of 0 and 1 their dtype."""
     if not isinstance(y, Targets):
+        check_no_unit(y, "y")
         check_unmasked(y, "y")
         labels, classes, label_type = _read_plain_labels(y)
         return Targets.unchecked(labels), classes, label_type
