@@ -15,7 +15,7 @@ from laplacebnn.core.runtime import differentiable
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.model.model import Model
 from laplacebnn.networks.formula import Formula, check_argument_names
-from laplacebnn.priors.named import Bounded, NamedPrior, check_prior_type
+from laplacebnn.priors.named import Bounded, NamedPrior, check_prior_type, own_copy
 from laplacebnn.priors.prior import Prior
 
 
@@ -29,7 +29,8 @@ class Parameter:
         Where the search starts.
     prior : torch.distributions.Distribution, optional
         Any continuous distribution, in the parameter's own units. One over single numbers applies to each entry of a
-        vector. By default the prior is flat.
+        vector. By default the prior is flat. torch rounds plain numbers to float32, so give a prior that is narrow for
+        its distance from 0 as float64 tensors.
     bounds : (low, high), optional
         Either may be None. They cut the prior off. Two bounds make a flat prior a proper, uniform one.
     fixed : bool
@@ -50,6 +51,7 @@ class Parameter:
 
     def __post_init__(self) -> None:
         check_prior_type("a Parameter", self.prior)
+        object.__setattr__(self, "prior", own_copy(self.prior))
         check_choice("fixed", self.fixed, (True, False, np.True_, np.False_))
 
 
@@ -67,8 +69,9 @@ def curve(
     Parameters
     ----------
     function : callable
-        Its first argument is x, as float64 in the shape that the fit was given. The others are the parameters, by
-        name. It returns one value, or one row of values, for each point.
+        Its first argument is x, as float64 in the shape that the fit was given. A data frame's columns can be read
+        by name, as `x["time"]`. The others are the parameters, by name. It returns one value, or one row of values,
+        for each point.
     parameters : dict
         A `Parameter` for each name. A bare number or vector is a start, with a flat prior.
     likelihood : Likelihood, default Gaussian()

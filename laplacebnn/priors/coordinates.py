@@ -10,12 +10,15 @@ from torch.distributions import constraints
 
 from laplacebnn.priors.named import NamedPrior
 from laplacebnn.priors.support import BlockMap
+from laplacebnn.priors.wide_interval import WIDE_BELOW, WideInterval
 
 
 def _constraint(low: float, high: float) -> Any:
     if low == -math.inf:
         return constraints.real if high == math.inf else constraints.less_than(high)
-    return constraints.greater_than(low) if high == math.inf else constraints.interval(low, high)
+    if high == math.inf:
+        return constraints.greater_than(low)
+    return WideInterval(low, high) if low < WIDE_BELOW and high > 0 else constraints.interval(low, high)
 
 
 class Coordinates(BlockMap):

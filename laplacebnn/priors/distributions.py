@@ -1,116 +1,121 @@
-"""A user's `torch.distributions` object as a prior: its range, its mass between bounds, and its saved form."""
+"""A user's `torch.distributions` object as a prior: its copies, its rounding, and its saved form."""
 
 import copy
 import inspect
 import math
-import weakref
+from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import torch
-from scipy import integrate
 from torch import Tensor, distributions
-from torch.distributions import Distribution, Transform, TransformedDistribution, constraints
+from torch.distributions import Distribution, Transform
+from torch.distributions.relaxed_bernoulli import LogitRelaxedBernoulli
 
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.random import redirected, seeded
 from laplacebnn.core.torch_compat import turn_off_validation
+from laplacebnn.priors.repaired import (
+    GeneralizedPareto,
+    Inverse,
+    MixtureSameFamily,
+    TorchGeneralizedPareto,
+    TorchInverse,
+)
 
-#: The arguments of torch's constructors that say nothing about the distribution, and one that is kept by another name.
+#: The arguments of torch's constructors that say nothing about the distribution, and those kept by another name.
 _IGNORED_ARGUMENTS = ("validate_args", "cache_size")
-_ATTRIBUTE_OF = {"base_distribution": "base_dist"}
+_ATTRIBUTE_OF = {"base_distribution": "base_dist", "tseq": "transforms", "lims": "_lims", "transform": "inv"}
+#: The classes that a file can name, before those that `torch.distributions` exports.
+_OTHER_CLASSES = {
+    kind.__name__: kind for kind in (GeneralizedPareto, Inverse, LogitRelaxedBernoulli, MixtureSameFamily)
+}
 
 
-def in_float64(value: Any, device: torch.device) -> Any:
-    """Return a copy of a distribution with float64 tensors on `device`, which does not check its arguments.
-
-    torch makes `Normal(0.0, 1e-30)` in float32, where its variance is 0.
-    """
+def copied(value: Any, convert: Callable[[Tensor], Tensor] = Tensor.clone) -> Any:
+    """Return a copy of a distribution, with each tensor converted, which does not check its arguments."""
     if isinstance(value, Tensor):
-        return value.detach().to(device, torch.float64 if value.is_floating_point() else None, copy=True)
+        return convert(value.detach())
     if type(value) in (list, tuple):
-        return type(value)(in_float64(item, device) for item in value)
-    if isinstance(value, weakref.ref):  # a transform's cached inverse
-        return None
+        return type(value)(copied(item, convert) for item in value)
+    if isinstance(value, TorchInverse):
+        return Inverse(copied(value.inv, convert))
+    if type(value) is distributions.Gumbel:  # it holds inverses, which an earlier copy may have broken
+        return distributions.Gumbel(copied(value.loc, convert), copied(value.scale, convert), validate_args=False)
+    if type(value) is distributions.MixtureSameFamily:
+        shares, components = copied((value.mixture_distribution, value.component_distribution), convert)
+        return MixtureSameFamily(shares, components, validate_args=False)
+    if type(value) is TorchGeneralizedPareto:
+        return GeneralizedPareto(*copied((value.loc, value.scale, value.concentration), convert), False)
     if not isinstance(value, Distribution | Transform):
         return value
-    duplicate = copy.copy(value)
-    vars(duplicate).update({name: in_float64(item, device) for name, item in vars(value).items()})
+    duplicate = copy.copy(value)  # a transform's copy drops its cached inverse, which refers back to it
+    vars(duplicate).update({name: copied(item, convert) for name, item in vars(duplicate).items()})
     if isinstance(duplicate, Distribution):
         turn_off_validation(duplicate)
+    else:
+        vars(duplicate)["_cache_size"] = 0  # a cache would keep a graph, which cannot be copied
     return duplicate
 
 
-def _entry_constraint(prior: Distribution) -> Any:
-    constraint: Any = prior.support
-    while hasattr(constraint, "base_constraint"):
-        constraint = constraint.base_constraint
-    return constraint
+def in_float64(prior: Any, device: torch.device) -> Any:
+    """Return a copy with float64 tensors on `device`. torch makes `Normal(0.0, 1e-30)` in float32, with no variance."""
+    return copied(prior, lambda tensor: tensor.to(device, torch.float64 if tensor.is_floating_point() else None))
 
 
-def is_on_simplex(prior: Distribution) -> bool:
-    return type(_entry_constraint(prior)) is type(constraints.simplex)
+def typical_values(prior: Distribution) -> Tensor | None:
+    """Return some draws, which are the same on every call, or None if the distribution cannot draw."""
+    try:
+        with seeded(0, CPU), redirected():
+            return prior.sample(torch.Size([101]))
+    except NotImplementedError:
+        return None
 
 
-def range_of(prior: Distribution, name: str) -> tuple[Tensor, Tensor]:
-    """Return the least and the greatest value of each entry under the prior of the parameter `name`, on the CPU."""
-    constraint = _entry_constraint(prior)
-    if constraint.is_discrete:
-        raise ValueError(f"The prior of {name!r} is discrete. Give a continuous one, or rank one model for each value.")
-    if constraint.event_dim and not is_on_simplex(prior):
-        raise ValueError(f"The prior of {name!r} is over matrices. Give priors to the numbers that make up the matrix.")
-    if type(prior) is TransformedDistribution and not prior.event_shape and all(t.bijective for t in prior.transforms):
-        # torch gives the range of the last transform, which the base may not fill.
-        low, high = range_of(prior.base_dist, name)
-        for transform in in_float64(prior.transforms, CPU):
-            low, high = transform(low), transform(high)
-        return low.minimum(high), low.maximum(high)
-    ends = getattr(constraint, "lower_bound", -math.inf), getattr(constraint, "upper_bound", math.inf)
-    low, high = (torch.as_tensor(end, dtype=torch.float64, device=CPU) for end in ends)
-    return low, high
+def rounding_error(prior: Distribution) -> float:
+    """Return how far the rounding of its arguments to float32 may have moved a prior, in interquartile ranges."""
+    rounded = []
+
+    def moved(tensor: Tensor) -> Tensor:
+        if tensor.dtype != torch.float32:
+            return tensor
+        rounded.append(tensor)
+        neighbour = tensor.nextafter(2 * tensor)  # outwards, since a Gamma of shape under 1 is drawn in another way
+        return (tensor.double() + neighbour.double()) / 2
+
+    other = in_float64(copied(prior, moved), CPU)
+    if any(tensor.isposinf().any() for tensor in rounded):
+        return math.inf
+    if not rounded or (draws := typical_values(in_float64(prior, CPU))) is None:
+        return 0.0
+    moved_draws = typical_values(other)
+    assert moved_draws is not None
+    shifts = (draws - moved_draws).abs().nanmedian(0).values
+    ordered = draws.sort(0).values
+    return float((shifts / (ordered[75] - ordered[25])).nan_to_num(0, 0).max())
 
 
-def typical_values(prior: Distribution) -> Tensor:
-    """Return some draws, which are the same on every call."""
-    with seeded(0, CPU), redirected():
-        return prior.sample(torch.Size([101]))
-
-
-def log_mass(prior: Distribution, low: Tensor, high: Tensor) -> float:
-    """Return the log probability that every entry lies between its bounds, for a prior of scalars on the CPU."""
-    draws = typical_values(prior).reshape(-1, *[1] * (low.ndim - len(prior.batch_shape)), *prior.batch_shape)
-    quantiles = draws.expand(-1, *low.shape).flatten(1) if low.ndim else draws.reshape(-1, 1)
-    quantiles = quantiles.sort(0).values[::20]
-    total = 0.0
-    for entry, (first, last) in enumerate(zip(low.flatten().tolist(), high.flatten().tolist())):
-        # Quadrature serves priors that have no cdf in torch too. It works in units of the prior's width.
-        width = float(quantiles[-2, entry] - quantiles[1, entry])
-        outer = [float(quantiles[end, entry]) + width * reach for end in (0, -1) for reach in (-100, -10, 10, 100)]
-        cuts = sorted(cut for cut in (*quantiles[:, entry].tolist(), *outer) if first < cut < last)
-
-        def density(scaled: float, entry: int = entry, width: float = width) -> float:
-            return width * float(prior.log_prob(torch.full_like(low, scaled * width)).flatten()[entry].exp())
-
-        pieces = zip([first, *cuts], [*cuts, last])
-        mass = sum(integrate.quad(density, a / width, b / width, epsabs=0, epsrel=1e-6)[0] for a, b in pieces)
-        total += math.log(mass) if mass > 0 else -math.inf
-    return total
+def _class_named(name: str) -> Any:
+    return _OTHER_CLASSES.get(name) or getattr(distributions, name, None)
 
 
 def describe(value: Any) -> Any:
-    """Return one of torch's own distributions as its name and arguments. Raise a TypeError for any other."""
+    """Return a `copied` distribution of torch's own as its name and arguments. Raise a TypeError for any other."""
     if isinstance(value, list | tuple):
         return [describe(item) for item in value]
-    if isinstance(value, Tensor | int | float):
+    if isinstance(value, Tensor | int):
         return value
-    name = type(value).__name__
-    if getattr(distributions, name, None) is not type(value):
-        raise TypeError(f"{name} is not one of torch's distributions.")
-    arguments = [p for p in inspect.signature(type(value)).parameters.values() if p.name not in _IGNORED_ARGUMENTS]
-    # Those that default to None are alternatives, such as a covariance and its Cholesky factor.
+    if isinstance(value, Real):
+        return float(value)
+    kind = type(value)
+    if _class_named(kind.__name__) is not kind:
+        raise TypeError(f"{kind.__name__} is not one of torch's distributions.")
+    arguments = [p for p in inspect.signature(kind).parameters.values() if p.name not in _IGNORED_ARGUMENTS]
+    # Those that default to None are alternatives. The density uses the last: the Cholesky factor, or the logits.
     alternatives = [argument for argument in arguments if argument.default is None]
-    names = [argument.name for argument in arguments if argument not in alternatives[1:]]
+    names = [argument.name for argument in arguments if argument not in alternatives[:-1]]
     return {
-        "name": name,
+        "name": kind.__name__,
         "arguments": {key: describe(getattr(value, _ATTRIBUTE_OF.get(key, key), None)) for key in names},
     }
 
@@ -121,7 +126,7 @@ def build(description: Any) -> Any:
         return [build(item) for item in description]
     if not isinstance(description, dict):
         return description
-    kind = getattr(distributions, description["name"], None)
+    kind = _class_named(description["name"])
     if not (isinstance(kind, type) and issubclass(kind, Distribution | Transform)):
         raise ValueError(f"The saved prior names {description['name']!r}, which is not one of torch's distributions.")
     return kind(**{key: build(item) for key, item in description["arguments"].items()})

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,8 +10,14 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from laplacebnn.core.devices import CPU
+from laplacebnn.core.errors import warn
 from laplacebnn.core.saving.serialize import PickleOnly, State, UserCode, user_object
 from laplacebnn.priors import distributions
+from laplacebnn.priors.mass import log_mass
+from laplacebnn.priors.ranges import UnusablePriorError, is_on_simplex, range_of
+
+#: The share of its interquartile range by which float32 may have moved a prior with no warning.
+MOST_ROUNDING = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +35,13 @@ def check_prior_type(name: str, prior: Any) -> None:
             f"The prior of {name} must be a torch.distributions object, such as Normal(0.0, 1.0), or None for a flat "
             f"one, but it is a {type(prior).__name__}."
         )
+
+
+def own_copy(prior: Distribution | Bounded | None) -> Distribution | Bounded | None:
+    """Return a prior that the user's later changes do not reach, and that can be copied and pickled."""
+    if isinstance(prior, Bounded):
+        return replace(prior, prior=distributions.copied(prior.prior))
+    return distributions.copied(prior)
 
 
 def entry_names(name: str, shape: torch.Size) -> list[str]:
@@ -54,18 +67,23 @@ class NamedPrior:
         self.shape = shape
         bounds = prior if isinstance(prior, Bounded) else None
         given = prior.prior if isinstance(prior, Bounded) else prior
+        self._given = given
         self.distribution = distributions.in_float64(given, device)
-        self.on_simplex = given is not None and distributions.is_on_simplex(given)
+        on_cpu = distributions.in_float64(given, CPU)
+        self.on_simplex = given is not None and is_on_simplex(on_cpu)
         low = torch.full(shape, -math.inf, dtype=torch.float64, device=CPU)
         high = -low
-        if given is not None:
-            self._check_shape(given)
-            low, high = (self._by_entry(end) for end in distributions.range_of(given, name))
         self._log_normaliser = 0.0
-        if bounds is not None:
-            low = low.maximum(bounds.low.cpu())
-            high = high.minimum(bounds.high.cpu())
-            self._log_normaliser = self._log_mass_within(given, low, high)
+        try:
+            if given is not None:
+                self._check_shape(given)
+                low, high = (self._by_entry(end) for end in range_of(on_cpu))
+            if bounds is not None:
+                low = low.maximum(bounds.low.cpu())
+                high = high.minimum(bounds.high.cpu())
+                self._log_normaliser = self._log_mass_within(on_cpu, low, high)
+        except UnusablePriorError as error:
+            raise ValueError(f"The prior of {name!r} {error}") from None
         self.low = low.to(device)
         self.high = high.to(device)
 
@@ -81,13 +99,10 @@ class NamedPrior:
     def _log_mass_within(self, prior: Distribution | None, low: Tensor, high: Tensor) -> float:
         if prior is None:
             return float((high - low).log().nan_to_num(posinf=0).sum())
-        if prior.event_shape:
-            raise ValueError(f"The prior of {self.name!r} joins its entries, so it cannot be cut off. Drop the bounds.")
-        has_room = bool((low < high).all())
-        log_mass = distributions.log_mass(distributions.in_float64(prior, CPU), low, high) if has_room else -math.inf
-        if log_mass == -math.inf:
-            raise ValueError(f"The prior of {self.name!r} has no mass between its bounds. Change one of them.")
-        return log_mass
+        found = log_mass(prior, low, high) if (low < high).all() else -math.inf
+        if found == -math.inf:
+            raise UnusablePriorError("has no mass between its bounds. Change one of them.")
+        return found
 
     @property
     def entry_names(self) -> list[str]:
@@ -103,6 +118,18 @@ class NamedPrior:
             return values.new_full((len(values),), -self._log_normaliser)
         terms = self.distribution.log_prob(values.reshape(len(values), *(self.shape or (1,))))
         return terms.reshape(len(values), -1).sum(1) - self._log_normaliser
+
+    def check_rounding(self) -> None:
+        """Warn of a prior that is narrow for its distance from 0, if torch has rounded its arguments to float32."""
+        error = 0.0 if self._given is None else distributions.rounding_error(self._given)
+        remedy = "Give its arguments as torch.tensor(value, dtype=torch.float64)."
+        if error == math.inf:
+            raise ValueError(f"The prior of {self.name!r} has an argument that is too large for float32. {remedy}")
+        if error > MOST_ROUNDING:
+            warn(
+                f"torch holds the prior of {self.name!r} in float32, whose rounding may have moved it by "
+                f"{error:.2g} times its width. {remedy}"
+            )
 
     def check_start(self, start: Tensor) -> None:
         """Refuse a start at which the search cannot begin. Only a flat prior's may lie on an end of its range."""
@@ -122,13 +149,22 @@ class NamedPrior:
 
     def off_the_ends(self, start: Tensor) -> Tensor:
         """Move a start just inside the range, if it is on an end that has a density, as `HalfNormal` has at 0."""
-        on_an_end = (start == self.low) | (start == self.high)
-        if self.distribution is None or not on_an_end.any():
+        if self.distribution is None:
             return start
-        if not (self.log_prob(start.reshape(1, -1)) > -math.inf or (self.high - self.low).isfinite().all()):
+        # An end that was given as the same number as the start may since have been rounded to float32.
+        at_low, at_high = ((start == end) | (start.float().double() == end) for end in (self.low, self.high))
+        if not (at_low | at_high).any():
             return start
-        typical = (distributions.typical_values(self.distribution) - start).abs().median().minimum(self.high - self.low)
-        return start + typical / 1000 * on_an_end * torch.where(start == self.low, 1, -1)
+        ends = self.low.where(at_low, self.high.where(at_high, start))
+        if not (self.log_prob(ends.reshape(1, -1)) > -math.inf or (self.high - self.low).isfinite().all()):
+            return start
+        # The least of three scales: the range, the end's own size, and the prior's spread about that end.
+        scale = (self.high - self.low).minimum(ends.abs().where(ends != 0, math.inf))
+        if (draws := distributions.typical_values(self.distribution)) is not None:
+            scale = scale.fmin(torch.stack([(self._by_entry(draw) - ends).abs() for draw in draws]).mean(0))
+        margin = scale.nan_to_num(posinf=1) / 1000
+        start = start.maximum(self.low + margin).where(at_low, start)
+        return start.minimum(self.high - margin).where(at_high, start)
 
 
 def priors_to_state(priors: Mapping[str, Any]) -> State:
@@ -140,7 +176,7 @@ def priors_to_state(priors: Mapping[str, Any]) -> State:
             entry["bounds"] = [prior.low, prior.high]
             prior = prior.prior
         try:
-            entry["distribution"] = None if prior is None else distributions.describe(prior)
+            entry["distribution"] = prior and distributions.describe(distributions.in_float64(prior, CPU))
         except TypeError:
             entry |= {"distribution": type(prior).__name__, "own": PickleOnly(prior)}
     return state

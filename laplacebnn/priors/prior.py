@@ -16,7 +16,7 @@ from laplacebnn.data.inputs import as_tensor, check_finite
 from laplacebnn.networks.network import Network
 from laplacebnn.networks.slices import ParameterSlice
 from laplacebnn.networks.subsets import as_patterns, matching_parameters
-from laplacebnn.priors.named import check_prior_type
+from laplacebnn.priors.named import check_prior_type, own_copy
 
 #: An alpha that is this very object was not given by the user.
 DEFAULT_ALPHA = 1.0
@@ -77,7 +77,8 @@ class Prior:
                 raise TypeError('parameters must be a dict of priors by name, such as {"gain": None}.')
             for name, prior in self.parameters.items():
                 check_prior_type(repr(name), prior)
-            object.__setattr__(self, "parameters", dict(self.parameters) or None)
+            copies = {name: own_copy(prior) for name, prior in self.parameters.items()}
+            object.__setattr__(self, "parameters", copies or None)
 
     def with_alpha(self, alpha: Any) -> "Prior":
         """Return a prior with the same groups and mean, and this alpha."""

@@ -191,6 +191,7 @@ def lay_out(prior: Prior, network: Network, start: Tensor | None = None) -> Weig
     product = ProductPrior(*arguments, named)
     if start is not None:
         for own, value in zip(product.priors, product.by_name(start[None]).values()):
+            own.check_rounding()
             own.check_start(value[0])
     return product
 
