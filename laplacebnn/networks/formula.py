@@ -16,6 +16,7 @@ from laplacebnn.core.errors import ignore_warning
 from laplacebnn.core.torch_compat import own_parameters, set_parameter
 from laplacebnn.data.inputs import Inputs, check_inputs, count_rows, map_inputs, take_rows, tensors_of
 from laplacebnn.likelihoods.general.hessian_sqrt import IdentitySqrt
+from laplacebnn.networks.columns import Frame, ways_to_read
 from laplacebnn.networks.defaults import NETWORK, PARAMETRIC, Defaults
 from laplacebnn.networks.differences import Differenced, central_differences
 from laplacebnn.networks.network import Directions, Network, without_zero_parameters
@@ -46,23 +47,28 @@ class Formula(nn.Module):
     def __repr__(self) -> str:
         return str(getattr(self._function.func, "__name__", type(self._function.func).__name__))
 
-    def forward(self, x: Inputs) -> Tensor:
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        # torch takes a name with a dot for that of a submodule which is missing.
+        return super().load_state_dict(state_dict, strict and state_dict.keys() != own_parameters(self).keys(), assign)
+
+    def forward(self, x: Inputs, frame: Frame | None = None) -> Tensor:
         parameters = own_parameters(self)
         if self._numpy:
             flat = torch.cat([value.flatten() for value in parameters.values()])
-            return Differenced.apply(flat, self.on_arrays(x))
-        output = self._function(x, **parameters)
+            return Differenced.apply(flat, self.on_arrays(x, frame))
+        output = self._function(frame.of(x) if frame else x, **parameters)
         if not isinstance(output, Tensor):
             raise TypeError(f"it returns a {type(output).__name__}, not a tensor")
         if output.is_complex():
             raise TypeError("it returns complex numbers. Return the real and imaginary parts as two columns")
         return output.double()
 
-    def on_arrays(self, x: Inputs) -> Callable[[ndarray], ndarray]:
+    def on_arrays(self, x: Inputs, frame: Frame | None) -> Callable[[ndarray], ndarray]:
         """Return the numpy function at `x`, as a function of one flat array of all its parameters."""
         if any(tensor.requires_grad for tensor in tensors_of(x)):
             raise ValueError("A numpy function has no gradient by x. Detach x, or write the function in torch.")
         inputs: Any = map_inputs(lambda tensor: tensor.cpu().numpy(), x)
+        inputs = frame.of(inputs) if frame else inputs
         shapes = {name: tuple(value.shape) for name, value in own_parameters(self).items()}
         ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes.values()]).tolist()
         layout = list(zip(shapes.items(), [0, *ends], ends))
@@ -105,12 +111,15 @@ class FormulaNetwork(Network):
         The shape of a row of x in the fit, if x was one array. The function always gets that shape.
     casts_integers : bool
         Whether integers in x become floats. They do unless the function needs them, as indices.
+    frame : tuple or None
+        The fields of a `Frame`, if x was a data frame and the function takes its columns by name.
     """
 
     module: Formula
     has_few_weights = True
     row_shape: tuple[int, ...] | None = None
     casts_integers = True
+    frame: tuple[Any, ...] | None = None
     _broadcasts = False
 
     @property
@@ -140,6 +149,10 @@ class FormulaNetwork(Network):
             everything = dict(own_parameters(self.module))
         return {name: values.get(name, own.expand(count, *own.shape)) for name, own in everything.items()}
 
+    @property
+    def _frame(self) -> Frame | None:
+        return Frame(*self.frame) if self.frame else None
+
     def _inputs(self, x: Inputs) -> Inputs:
         """Return a copy of `x` as the function takes it. It may then work in place."""
         if isinstance(x, Tensor) and self.row_shape is not None:
@@ -155,7 +168,7 @@ class FormulaNetwork(Network):
 
     def call(self, x: Inputs, **keywords: Tensor) -> Any:
         try:
-            return self.module.forward(self._inputs(x))
+            return self.module.forward(self._inputs(x), self._frame)
         except RuntimeError as error:
             if "Can't call numpy()" not in str(error):
                 raise
@@ -208,7 +221,8 @@ class FormulaNetwork(Network):
         with self.use_weights(weights):
             fixed = dict(own_parameters(self.module))
         free = {parameter.name: own for parameter, own in zip(self.slices, copies)}
-        output = self.module.function(self._inputs(x), **(fixed | free)).double().view(rows, 1)
+        inputs = self._frame.of(self._inputs(x)) if self._frame else self._inputs(x)
+        output = self.module.function(inputs, **(fixed | free)).double().view(rows, 1)
         columns = torch.autograd.grad(output.sum(), copies, materialize_grads=True)
         return output.detach(), torch.stack(columns, 1)[:, None]
 
@@ -245,7 +259,7 @@ class FormulaNetwork(Network):
             return lambda point: self(weights.new_tensor(point), x).cpu().numpy()
         with self.use_weights(torch.full_like(weights, torch.nan)):
             flat = torch.cat([value.flatten() for value in own_parameters(self.module).values()]).cpu().numpy()
-            function = self.module.on_arrays(self._inputs(x))
+            function = self.module.on_arrays(self._inputs(x), self._frame)
         free = np.isnan(flat)
 
         def of_free(point: ndarray) -> ndarray:
@@ -259,14 +273,14 @@ class FormulaNetwork(Network):
     def for_inputs(self, weights: Tensor, x: Inputs, columns: tuple[str, ...] | None = None) -> "FormulaNetwork":
         """Try the function on the training inputs, refuse it if it is faulty, and return a network that suits it."""
         network = copy.copy(self)
-        network.learn_from(weights, check_inputs(x, 0, columns))
+        network.learn_from(weights, check_inputs(x, 0, columns), columns)
         return network
 
-    def learn_from(self, weights: Tensor, x: Inputs) -> None:
+    def learn_from(self, weights: Tensor, x: Inputs, columns: tuple[str, ...] | None = None) -> None:
         """Find how to call the function and how to differentiate it, in place."""
         if self.row_shape is None and isinstance(x, Tensor):
             self.row_shape = tuple(x.shape[1:])
-        x, output = self._first_run(weights, x)
+        x, output = self._first_run(weights, x, columns)
         if not output.isfinite().all():
             row = int((~output.isfinite()).flatten(1).any(1).nonzero()[0])
             raise ValueError(f"{self.name} is NaN or infinite at its start, at row {row}. Change the start, or x.")
@@ -282,19 +296,26 @@ class FormulaNetwork(Network):
             self._check_gradient(weights, x, jacobian.flatten(0, 1))
             self._broadcasts = self._can_broadcast(weights, x, output, jacobian)
 
-    def _first_run(self, weights: Tensor, x: Inputs) -> tuple[Inputs, Tensor]:
+    def _first_run(self, weights: Tensor, x: Inputs, columns: tuple[str, ...] | None) -> tuple[Inputs, Tensor]:
         """Find a way to call the function, and return the rows that it ran on and its output."""
+        ways: list[tuple[bool, Any]] = [(True, self.frame), (False, self.frame)]
+        if columns and not self.frame and isinstance(x, Tensor):
+            ways += [(True, tuple(frame)) for frame in ways_to_read(columns, x, self.uses_numpy)]
         failures = []
         # Of very many rows a part will do, if the function can run on a part.
         for rows in dict.fromkeys([min(2**16, count_rows(x)), count_rows(x)]):
-            for self.casts_integers in (True, False):
+            for self.casts_integers, self.frame in ways:
                 try:
                     part = take_rows(x, slice(rows))
-                    return part, self(weights, part)
-                except (RuntimeError, ValueError, TypeError, IndexError) as error:
+                    # torch tries to read a column's name as a sequence of indices, before it fails.
+                    with ignore_warning("Using a non-tuple sequence"):
+                        return part, self(weights, part)
+                except (RuntimeError, ValueError, TypeError, LookupError, AttributeError) as error:
                     failures.append(error)
         remedy = "With numpy=True it gets numpy arrays." if self.module.uses_numpy else _NUMPY_REMEDY
         remedy = remedy if isinstance(failures[0], TypeError) else ""
+        if len(ways) > 2:
+            remedy = f"Given the columns {list(columns or ())} by name, it failed too: {failures[2]!r}. {remedy}"
         raise ValueError(f"{self.name} failed at its start: {failures[0]}. {remedy}".strip()) from failures[0]
 
     def _rows_interact(self, weights: Tensor, x: Inputs) -> bool:
