@@ -1,7 +1,6 @@
 """Signs that the error bars of named parameters may mislead, each with a warning that names them."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -9,10 +8,8 @@ from laplacebnn.core.errors import warn
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures.named import NamedPrecision
 from laplacebnn.curvature.structures.square_root import SquareRootCurvature
-from laplacebnn.curvature.truncation import TruncatedGaussian
 from laplacebnn.model.problem import Problem
-from laplacebnn.optimize.least_squares import PointObjective, search
-from laplacebnn.optimize.objective import Objective
+from laplacebnn.optimize.profiles import Profile
 from laplacebnn.priors.product import ProductPrior, as_product
 
 #: The profile of E is examined this many standard deviations either side of the mode.
@@ -43,15 +40,24 @@ def check_enough_points(problem: Problem, chooses_beta: bool) -> None:
         )
 
 
-def check_named_parameters(quadratic: LocalQuadratic, objective: Objective | None) -> None:
-    """Check the named parameters of a fit. `objective` is given if the weights are at its mode."""
+def check_named_parameters(quadratic: LocalQuadratic, stationary: Sequence[int] | None = None) -> bool:
+    """Check the named parameters of a fit, and return whether the data determine all of them, inside their bounds.
+
+    `stationary` lists the coordinates whose curvature `with_stationary_parameters` has supplied.
+    """
     named = quadratic.model.weight_prior
     if not isinstance(named, ProductPrior):
-        return
+        return False
     precision = quadratic.precision
     assert isinstance(precision, NamedPrecision)
     gaussian = precision.named_gaussian
-    names = np.array(named.entry_names)[named.laplace.positions.tolist()]
+    names = _coordinate_names(quadratic)
+    if stationary:
+        warn(
+            f"The curve has no slope in {_listed(names[list(stationary)].tolist())} at the best value, as where a "
+            "parameter that enters squared is best at 0. The intervals allow for that, but the standard deviations and "
+            "the evidence are only rough. Fit the square, with a bound, or use lb.HMC()."
+        )
 
     undetermined = _undetermined(quadratic, precision)
     if undetermined.any():
@@ -68,14 +74,32 @@ def check_named_parameters(quadratic: LocalQuadratic, objective: Objective | Non
             f"{_listed(names[on_bound].tolist())} ended on a bound, where the error bars and the evidence are only "
             "rough. Widen the bound, fix the parameter there, or use lb.HMC()."
         )
-    if objective is None or "profile" not in quadratic.model.defaults.checks or undetermined.any() or on_bound.any():
-        return
-    skewed = _far_from_gaussian(PointObjective(objective, quadratic.model), gaussian)
-    if skewed:
+    return not (undetermined.any() or on_bound.any())
+
+
+def check_profiles(quadratic: LocalQuadratic, profiles: Sequence[Profile]) -> None:
+    """Warn of the coordinates whose profile of E, with the others at their best, is far from a parabola."""
+    precision = quadratic.precision
+    assert isinstance(precision, NamedPrecision)
+    std = precision.named_gaussian.std.tolist()
+
+    def is_far(profile: Profile) -> bool:
+        reach = REACH * std[profile.coordinate]
+        says = np.interp(reach, profile.distances, profile.equivalents, right=np.nan)
+        # Where the profile ends short of the reach, only an end that is steeper than a Gaussian's tells anything.
+        return says < reach / GAUSSIAN_FACTOR or np.fmin(says, profile.equivalents[-1]) > reach * GAUSSIAN_FACTOR
+
+    if skewed := sorted({profile.coordinate for profile in profiles if is_far(profile)}):
         warn(
-            f"The posterior of {_listed(names[skewed].tolist())} is far from Gaussian, so its error bars and the "
-            "evidence are only rough. Use lb.HMC(), or reparameterise, as by a logarithm."
+            f"The posterior of {_listed(_coordinate_names(quadratic)[skewed].tolist())} is far from Gaussian. Its "
+            "interval follows its profile, but its standard deviation, the predictions' error bars and the evidence "
+            "are only rough. Use lb.HMC(), or reparameterise, as by a logarithm."
         )
+
+
+def _coordinate_names(quadratic: LocalQuadratic) -> np.ndarray:
+    named = as_product(quadratic.model.weight_prior)
+    return np.array(named.entry_names)[named.laplace.positions.tolist()]
 
 
 def _undetermined(quadratic: LocalQuadratic, precision: NamedPrecision) -> np.ndarray:
@@ -93,40 +117,3 @@ def _undetermined(quadratic: LocalQuadratic, precision: NamedPrecision) -> np.nd
     _, singular_values, directions = np.linalg.svd(rows / np.where(norms > 0, norms, 1), full_matrices=False)
     # A parameter takes part in such a direction if it has a hundredth of it.
     return np.linalg.norm(directions[singular_values < 1e-8], axis=0) > 0.01
-
-
-def _far_from_gaussian(objective: PointObjective, gaussian: TruncatedGaussian) -> list[int]:
-    """Return the coordinates whose profile of E, with the others at their best, is far from a parabola.
-
-    A valley that bends leaves each parameter's own error bar right, so a straight line alone cannot condemn it.
-    """
-    center = objective.start
-    low, high = objective.bounds
-    root = gaussian.root.cpu().numpy()
-    at_mode = objective.value(center)
-    least = (REACH / GAUSSIAN_FACTOR) ** 2 / 2
-    most = (REACH * GAUSSIAN_FACTOR) ** 2 / 2
-    std = np.linalg.norm(root, axis=1)
-
-    def rise(index: int, sign: int) -> float:
-        point = center + sign * REACH * root @ root[index] / std[index]
-        # Beyond a bound there is nothing to check, and within rounding of the mode nothing can be seen.
-        if not low[index] < point[index] < high[index] or std[index] < 1e-12 * abs(center[index]):
-            return REACH**2 / 2
-        if (point != point.clip(low, high)).any():  # another parameter's bound makes it steeper, as is allowed for
-            return min(REACH**2 / 2, profile(point.clip(low, high), index))
-        return profile(point, index)
-
-    def profile(point: np.ndarray, index: int) -> float:
-        straight = objective.value(point) - at_mode
-        if straight <= most or len(center) == 1:
-            return straight
-        start = objective.linearise(point)
-        if start.value == math.inf:
-            return math.inf
-        is_held = np.arange(len(center)) == index
-        held = (np.where(is_held, point, low), np.where(is_held, point, high))
-        found = search(objective.linearise, start, 10 * std, held, max_steps=20, tolerance=0.05)
-        return found.system.value - at_mode
-
-    return [index for index in range(len(center)) if not all(least <= rise(index, sign) <= most for sign in (-1, 1))]

@@ -1,5 +1,6 @@
 """A posterior's draws as ArviZ's data."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from laplacebnn.core.memory import batch_rows, check_memory
 from laplacebnn.core.posterior import Posterior
 from laplacebnn.core.random import redirected, seeded
 from laplacebnn.core.runtime import differentiable
+from laplacebnn.curvature.structures.named import NamedPrecision
 from laplacebnn.data.batch import Batch
-from laplacebnn.data.targets import join
+from laplacebnn.data.targets import Targets, join
 from laplacebnn.laplace.posterior import LaplacePosterior
+from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.likelihoods.noise import target_transform
 from laplacebnn.mcmc.posterior import HMCPosterior
@@ -20,6 +23,10 @@ from laplacebnn.networks.batched import BatchedNetwork
 from laplacebnn.networks.units import SameUnits
 from laplacebnn.variational.svgd import SVGDPosterior
 
+#: The draws of a method that has no chains, and how many values of an estimated beta they share.
+DRAWS = 4000
+BETAS = 200
+
 
 @differentiable()
 def to_arviz(posterior: Any, data: Any = None) -> Any:
@@ -27,6 +34,7 @@ def to_arviz(posterior: Any, data: Any = None) -> Any:
 
     HMC gives its chains and its `sample_stats`, and SVGD its particles as one chain. The other methods give
     independent draws, whose R-hat and effective sample size say nothing about the approximation: use `check` for that.
+    Where a curve's beta was estimated, each draw has a beta of its own, so that `az.loo` counts it as a parameter.
 
     Parameters
     ----------
@@ -57,7 +65,7 @@ def to_arviz(posterior: Any, data: Any = None) -> Any:
     model = posterior.model
     if data is not None and not model.has_predictive:
         raise ValueError("A Density has no rows, and so no pointwise log-likelihood. Leave data out.")
-    draws = _draws(posterior)
+    draws, scales = _draws(posterior)
     flat = draws.flatten(0, 1)
     by_name = model.by_name(flat) if model.has_predictive else model.named_values(flat)
     groups = {"posterior": {name: values.unflatten(0, draws.shape[:2]) for name, values in by_name.items()}}
@@ -65,7 +73,7 @@ def to_arviz(posterior: Any, data: Any = None) -> Any:
         groups["sample_stats"] = posterior.statistics
     if data is not None:
         with seeded(0, model.device):
-            log_likelihood, observed = _pointwise(posterior, flat, Problem(model, data))
+            log_likelihood, observed = _pointwise(posterior, flat, scales, Problem(model, data))
         groups["log_likelihood"] = {"y": log_likelihood.unflatten(0, draws.shape[:2])}
         groups["observed_data"] = {"y": observed}
     arrays: Any = {
@@ -74,17 +82,29 @@ def to_arviz(posterior: Any, data: Any = None) -> Any:
     return arviz.from_dict(**arrays) if arviz.__version__.startswith("0.") else arviz.from_dict(arrays)
 
 
-def _draws(posterior: Posterior) -> Tensor:
-    """Return draws [chains, draws, P] on the model's own scale."""
+def _draws(posterior: Posterior) -> tuple[Tensor, Tensor | None]:
+    """Return draws [chains, draws, P] on the model's own scale, and any factors [S] on their noise level."""
     if isinstance(posterior, HMCPosterior):
-        return posterior.draws
+        return posterior.draws, None
     if isinstance(posterior, SVGDPosterior):
-        return posterior.particles[None]
-    return posterior.sample(4000, seed=0).unflatten(0, (4, -1))
+        return posterior.particles[None], None
+    if isinstance(posterior, LaplacePosterior) and posterior.info.noise_dof < math.inf:
+        precision = posterior.quadratic.precision
+        assert isinstance(precision, NamedPrecision)
+        with seeded(0, posterior.model.device):
+            weights, scales = precision.sample_with_tails(DRAWS, posterior.info.noise_dof, BETAS)
+        return weights.to(posterior.model.dtype).unflatten(0, (4, -1)), scales
+    return posterior.sample(DRAWS, seed=0).unflatten(0, (4, -1)), None
+
+
+def _log_probs(likelihood: Likelihood, y: Targets, outputs: Tensor) -> Tensor:
+    """Return ln p(y | output) [S, n] for outputs [S, n, ...]."""
+    terms = terms_of(likelihood, y.repeated(len(outputs)))
+    return terms.log_prob(outputs.flatten(0, 1)).view(len(outputs), -1).double()
 
 
 @torch.no_grad()
-def _pointwise(posterior: Posterior, weights: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+def _pointwise(posterior: Posterior, weights: Tensor, scales: Tensor | None, problem: Problem) -> tuple[Tensor, Tensor]:
     """Return ln p(y | w) [S, N] of each row under each draw, and the targets. A row of weight 0 is left out."""
     model = problem.model
     rows = problem.data.expected_rows or 0
@@ -96,8 +116,13 @@ def _pointwise(posterior: Posterior, weights: Tensor, problem: Problem) -> tuple
             outputs = posterior.linearised.joint(batch.x).at((model.unit_map or SameUnits()).unconstrain(weights)[0])
         else:
             outputs = network(weights, batch.x)
-        terms = terms_of(model.likelihood, batch.y.repeated(len(weights)))
-        return terms.log_prob(outputs.flatten(0, 1)).view(len(weights), -1).double()
+        if scales is None:
+            return _log_probs(model.likelihood, batch.y, outputs)
+        result = scales.new_empty(outputs.shape[:2])
+        for scale in scales.unique():
+            likelihood = model.likelihood.with_hyperparameters({"beta": model.betas / scale**2})
+            result[scales == scale] = _log_probs(likelihood, batch.y, outputs[scales == scale])
+        return result
 
     step = batch_rows(len(weights) * problem.example_output[0].numel(), model.device)
     batches = list(problem.data.batches(step))

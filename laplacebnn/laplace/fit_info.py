@@ -12,6 +12,7 @@ from laplacebnn.data.targets import Targets
 from laplacebnn.evidence.loop import Round
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.optimize.base import Optimizer, OptimizeResult
+from laplacebnn.optimize.profiles import Profile
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class FitInfo:
         Why `structure="auto"` chose what it did.
     is_validated : bool
         Whether validation rows chose alpha and beta, which an update then keeps.
+    profiles : tuple of Profile
+        Both sides of each of a curve's coordinates whose interval is not symmetric.
     """
 
     history: tuple[Round, ...]
@@ -50,6 +53,7 @@ class FitInfo:
     typical_sigma: float | None = None
     reason: str | None = None
     is_validated: bool = False
+    profiles: tuple[Profile, ...] = ()
 
     def after_search(self, optimizer: Optimizer, result: OptimizeResult) -> "FitInfo":
         """Return this record with the outcome of a search for w_MAP."""
@@ -75,6 +79,8 @@ class FitInfo:
 
     def to_state(self) -> State:
         given = {name: value for name, default in _OPTIONAL.items() if (value := getattr(self, name)) != default}
+        if self.profiles:
+            given["profiles"] = [list(profile) for profile in self.profiles]
         return given | {
             "report": {key: getattr(self, name) for name, key in _REPORT_KEYS.items()},
             "history": [list(entry) for entry in self.history],
@@ -87,6 +93,7 @@ class FitInfo:
             raise TypeError("The calibration is not a Calibration.")
         return cls(
             history=tuple(Round(*entry) for entry in state["history"]),
+            profiles=tuple(Profile(*entry) for entry in state.get("profiles", ())),
             replay_rows=None if state["recalled"] is None else _rows_from_state(*state["recalled"]),
             **{name: state.get(name, default) for name, default in _OPTIONAL.items()},
             **{name: state["report"][key] for name, key in _REPORT_KEYS.items()},

@@ -1,16 +1,16 @@
 """The error bars of named parameters under the Laplace approximation."""
 
-import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from scipy import special
 from torch import Tensor
 
-from laplacebnn.core.random import seeded, uniform
+from laplacebnn.core.random import seeded
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.curvature.structures.named import NamedPrecision
-from laplacebnn.curvature.truncation import TruncatedGaussian
+from laplacebnn.curvature.structures.named import NamedPrecision, student_noise
+from laplacebnn.optimize.profiles import Profile
 from laplacebnn.prediction.parameters import DerivedFunction, NamedValues, defined_draws, flattened, summarise_draws
 from laplacebnn.priors.product import as_product
 
@@ -21,15 +21,20 @@ CHECKING_DRAWS = 2000
 
 
 class NamedMarginal:
-    """The named parameters' posterior: a Student-t of `dof` degrees of freedom in their coordinates, within bounds."""
+    """The named parameters' posterior: a Student-t of `dof` degrees of freedom in their coordinates, within bounds.
 
-    def __init__(self, quadratic: LocalQuadratic, dof: float) -> None:
+    The intervals of the coordinates that have `profiles` follow those.
+    """
+
+    def __init__(self, quadratic: LocalQuadratic, dof: float, profiles: Sequence[Profile] = ()) -> None:
         precision = quadratic.precision
         assert isinstance(precision, NamedPrecision) and quadratic.prior_expansion is not None
         self._model = quadratic.model
         self._named = as_product(quadratic.model.weight_prior)
         self._gaussian = precision.named_gaussian
+        self._is_unknown = precision.is_unknown
         self._dof = dof
+        self._profiles = profiles
         #: A square root [K, size] of the covariance of the values, to first order.
         self._root = quadratic.prior_expansion.tangent @ self._gaussian.root
 
@@ -41,16 +46,17 @@ class NamedMarginal:
 
     def draws(self, count: int) -> NamedValues:
         """Return draws [about count, ...] of each named parameter, which are the same on every call."""
-        gaussian = self._gaussian
         with seeded(0, self._model.device):
-            if self._dof == math.inf:
-                return self._named_values(gaussian.points(gaussian.noise(count)))
-            # A Student-t is a Gaussian of random scale. Stratified scales each take an equal share of the draws.
-            strata = 1 if count < 100 else 100
-            levels = (torch.arange(strata) + uniform(torch.ones(()).double().to("cpu"), strata)).numpy() / strata
-            scales = np.sqrt(self._dof / special.chdtri(self._dof, levels)).tolist()
-            parts = [TruncatedGaussian(gaussian.center, s * gaussian.root, gaussian.low, gaussian.high) for s in scales]
-            return self._named_values(torch.cat([part.points(part.noise(-(-count // strata))) for part in parts]))
+            noise, _ = student_noise(self._gaussian, self._dof, count, strata=count)
+        return self._named_values(self._gaussian.points(noise))
+
+    def _along(self, profile: Profile, level: float, count: int) -> Tensor:
+        """Return `count` values of the profile's coordinate, from the end of its interval towards the estimate."""
+        gaussian = self._gaussian
+        index = profile.coordinate
+        reach = float(gaussian.std[index]) * special.stdtrit(self._dof, (1 + level) / 2)
+        distances = gaussian.center.new_tensor(profile.distance(np.linspace(reach, 0, count)))
+        return (gaussian.center[index] + profile.sign * distances).clamp(gaussian.low[index], gaussian.high[index])
 
     def _interval(self, level: float) -> Tensor:
         """Return the ends [2, size] of each coordinate's interval. Beside a bound, it reaches to the estimate."""
@@ -59,7 +65,10 @@ class NamedMarginal:
         first, last = special.stdtr(self._dof, bounds.cpu().numpy())  # at an infinite dof, that of a Gaussian
         z = special.stdtrit(self._dof, first + (last - first) * np.array([[1 - level], [1 + level]]) / 2)
         z = np.stack([z[0].clip(max=0), z[1].clip(min=0)])
-        return (gaussian.center + gaussian.std * gaussian.std.new_tensor(z)).clamp(gaussian.low, gaussian.high)
+        ends = (gaussian.center + gaussian.std * gaussian.std.new_tensor(z)).clamp(gaussian.low, gaussian.high)
+        for profile in self._profiles:
+            ends[int(profile.sign > 0), profile.coordinate] = self._along(profile, level, 1)[0]
+        return ends.where(~self._is_unknown, torch.stack([gaussian.low, gaussian.high]))
 
     def summarise(self, level: float) -> tuple[list[str], Tensor]:
         """Return the name of each entry, and its estimate, standard deviation and interval [4, entries]."""
@@ -111,4 +120,18 @@ class NamedMarginal:
         tolerance = 0.12 * (drawn[3] - drawn[2])  # by which an end may differ from that of the draws
         holds = ((lower - drawn[2]).abs() <= tolerance) & ((upper - drawn[3]).abs() <= tolerance)
         from_draws = torch.stack([estimate, drawn[1], drawn[2].minimum(estimate), drawn[3].maximum(estimate)])
-        return torch.stack([estimate, std, lower, upper]).where(holds, from_draws)
+        columns = torch.stack([estimate, std, lower, upper]).where(holds, from_draws)
+        for index in {profile.coordinate for profile in self._profiles}:
+            # A function of this coordinate alone changes fastest in the same direction as the coordinate does.
+            cosines = (gaussian.root[index] / gaussian.std[index]).cpu() @ (gradient / std)
+            if (is_alone := cosines.abs() > 1 - 1e-8).any():
+                columns[2:] = self._image(function, index, level).where(is_alone, columns[2:])
+        return columns
+
+    def _image(self, function: DerivedFunction, index: int, level: float) -> Tensor:
+        """Return the least and the greatest value [2, n] of a function over one coordinate's profile interval."""
+        values = torch.cat([self._along(side, level, 20) for side in self._profiles if side.coordinate == index])
+        points = self._gaussian.center.repeat(len(values), 1)
+        points[:, index] = values
+        results = function(self._named_values(points)).numpy()
+        return torch.from_numpy(np.stack([np.fmin.reduce(results), np.fmax.reduce(results)]))

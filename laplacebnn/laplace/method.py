@@ -14,7 +14,7 @@ from laplacebnn.curvature.structures import as_structure
 from laplacebnn.curvature.types import as_curvature_type
 from laplacebnn.data.batch import Batch
 from laplacebnn.diagnostics.fit import check_hyperparameters, check_mode, check_sampled_rank, check_structure
-from laplacebnn.diagnostics.named import check_enough_points, check_named_parameters
+from laplacebnn.diagnostics.named import check_enough_points, check_named_parameters, check_profiles
 from laplacebnn.diagnostics.residuals import check_chi_square, check_residuals, gamma_share
 from laplacebnn.evidence.hyperparameters import LearnedParameters, learned_names
 from laplacebnn.evidence.learning import LearningFit
@@ -39,6 +39,8 @@ from laplacebnn.model.problem import Problem
 from laplacebnn.optimize import as_optimizer, check_optimizer
 from laplacebnn.optimize.base import Optimizer
 from laplacebnn.optimize.objective import Objective
+from laplacebnn.optimize.profiles import find_profiles
+from laplacebnn.optimize.stationary import with_stationary_parameters
 
 #: The full structure keeps a matrix for each beta, so more outputs than this share one.
 MOST_BETAS = 16
@@ -232,9 +234,15 @@ class Laplace(Method):
                 history = evidence_fit.history
                 guarded = ("alpha", "beta") if learned and problem.model.defaults.start else ()
                 check_hyperparameters(mode.quadratic, tuned, self.tune.fixed + guarded)
+        is_curve = "profile" in problem.model.defaults.checks
+        mode, stationary = with_stationary_parameters(mode, objective) if is_curve else (mode, [])
         check_mode(mode, optimizer.advice)
-        check_named_parameters(mode.quadratic, objective if mode.converged else None)
+        is_regular = check_named_parameters(mode.quadratic, stationary)
         info = FitInfo(tuple(history), tuned).after_search(optimizer, mode)
+        if is_curve and is_regular and mode.converged:
+            dof = info.noise_dof if self.tune is None else info.after_tuning(mode.quadratic, self.tune.fixed).noise_dof
+            info = replace(info, profiles=find_profiles(mode.quadratic, objective, dof, stationary))
+            check_profiles(mode.quadratic, info.profiles)
         return self._posterior(mode.quadratic, info, objective.problem)
 
     def _fit_at_given_weights(self, problem: Problem, progress: bool) -> LaplacePosterior:
@@ -256,7 +264,7 @@ class Laplace(Method):
         elif not quadratic.curvature.is_full:
             quadratic = quadratic.for_many_values()  # such a structure has its eigenvalues at hand
             history = (Round.of("mode", quadratic),)
-        check_named_parameters(quadratic, None)
+        check_named_parameters(quadratic)
         posterior = self._posterior(quadratic, FitInfo(history, tuned), problem)
         if self.tune is not None:
             has_own_noise = posterior.calibration.noise is not None  # which takes the place of 1/beta

@@ -20,6 +20,9 @@ from laplacebnn.optimize.base import TOLERANCE, Callback, Optimizer, OptimizeRes
 from laplacebnn.optimize.objective import Objective
 from laplacebnn.priors.product import as_product
 
+#: A failed step is blamed on any parameter that it changed by more than this many times its size.
+WILD_STEP = 1e3
+
 
 class LinearSystem(NamedTuple):
     """E around a point: its value, how much of that is rounding, its gradient, and a square root of its Hessian."""
@@ -93,6 +96,11 @@ def _remaining(system: LinearSystem, low: ndarray, high: ndarray) -> float:
     return _gain(system, step)
 
 
+def holding(held: ndarray, point: ndarray, bounds: tuple[ndarray, ndarray]) -> tuple[ndarray, ndarray]:
+    """Return bounds that keep the `held` coordinates where `point` has them."""
+    return np.where(held, point, bounds[0]), np.where(held, point, bounds[1])
+
+
 @np.errstate(all="ignore")
 def search(
     linearise: Callable[[ndarray], LinearSystem],
@@ -116,9 +124,16 @@ def search(
     while steps < max_steps and remaining > tolerance:
         steps += 1
         step = _step(system, scale, radius, *bounds)
+        trial = linearise((system.point + step).clip(*bounds))
+        # A parameter with almost no effect leaps at any radius, so shrinking that would only stop the others.
+        is_wild = abs(step) > WILD_STEP * np.maximum(abs(system.point), np.where(sizes > 0, sizes, 1))
+        if is_wild.any() and not trial.value < system.value:
+            tame = _step(system, scale, radius, *holding(is_wild, system.point, bounds))
+            if _gain(system, tame) > system.rounding:
+                step = tame
+                trial = linearise((system.point + step).clip(*bounds))
         predicted = _gain(system, step)
         length = float(np.linalg.norm(scale * step))
-        trial = linearise((system.point + step).clip(*bounds))
         actual = system.value - trial.value
         left = _remaining(trial, *bounds) if actual > -system.rounding else math.inf
         if abs(predicted) < system.rounding:
@@ -162,6 +177,7 @@ class PointObjective:
     def value(self, point: ndarray) -> float:
         return self._objective.value(self._model, self.weights(point))
 
+    @np.errstate(all="ignore")
     def linearise(self, point: ndarray) -> LinearSystem:
         """Return E around a point. Its value is infinite where anything is not finite."""
         weights = self.weights(point)

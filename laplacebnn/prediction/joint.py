@@ -1,5 +1,6 @@
 """The linearised network's outputs at several inputs, as one joint Gaussian."""
 
+import math
 from typing import Any
 
 import torch
@@ -12,8 +13,11 @@ from laplacebnn.core.random import normal, redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.curvature.products import check_input_derivatives
 from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.curvature.structures.named import NamedPrecision
+from laplacebnn.data.inputs import Inputs
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import IdentitySqrt
+from laplacebnn.networks.batched import BatchedNetwork
 from laplacebnn.prediction.route import read_inputs
 
 
@@ -30,6 +34,10 @@ class JointOutputs:
     def __init__(self, quadratic: LocalQuadratic, x: Any, calibration: Calibration = UNCALIBRATED) -> None:
         self._quadratic = quadratic
         self._jacobians = []
+        is_curve = quadratic.model.defaults.student_tails
+        self._dof = calibration.dof if is_curve else math.inf
+        #: A curve's inputs, batch by batch.
+        self._batches: list[Inputs] = []
         outputs = []
         corrections = []
         grad_enabled = torch.is_grad_enabled()
@@ -41,11 +49,15 @@ class JointOutputs:
             for batch in inputs.batches(route.row_numel, kept_numel):
                 output, jacobian = route.linearise(quadratic, batch)
                 outputs.append(output)
+                if is_curve:
+                    self._batches.append(batch)
                 self._jacobians.append(jacobian.to(torch.float64))
                 if calibration.corrects_rows:
                     with torch.set_grad_enabled(route.needs_graph):
                         corrections.append(calibration.at(batch, output)[:2])
         self._output = torch.cat(outputs)
+        self._example_inputs = inputs.example_inputs
+        self._row_numel = inputs.row_numel
         #: The scale and the basis of the calibration's corrections, with each position of a row as a row of its own.
         self._corrections = [torch.cat(parts).flatten(0, self._output.ndim - 2) for parts in zip(*corrections)]
         # How many weight vectors to multiply by the Jacobians at once.
@@ -86,6 +98,21 @@ class JointOutputs:
         offsets = torch.cat([self._jvp(chunk) for chunk in steps.split(self._chunk_size)])
         return offsets.view(-1, *self._output.shape).to(self._output) + self._output
 
+    def _offsets(self, count: int) -> Tensor:
+        """Draw f - y(x, w_MAP), [count, N C]. Named parameters keep their ranges, and a curve's have its tails."""
+        precision = self._quadratic.precision
+        model = self._quadratic.model
+        if not isinstance(precision, NamedPrecision):
+            return self._jvp(precision.sample(count))
+        weights, _ = precision.sample_with_tails(count, self._dof, strata=count)
+        linear = self._jvp(weights - model.weights)
+        if not (self._batches and precision.feels_ranges):
+            return linear
+        # What a range promises, such as a curve that never rises, holds for the formula and not for its tangent.
+        network = BatchedNetwork(model.function, model.weights, self._example_inputs, self._row_numel)
+        exact = torch.cat([network(weights, batch).flatten(1) for batch in self._batches], 1) - self._output.flatten()
+        return exact.where(exact.isfinite().all(1, keepdim=True), linear)
+
     def sample(self, count: int, seed: int | None) -> Tensor:
         """Draw y(x, w_MAP) + J (w - w_MAP) with the calibration's corrections, [count, N, ...]."""
         check_count("n", count)
@@ -94,11 +121,10 @@ class JointOutputs:
         offsets = []
         with seeded(seed, self._output.device), redirected_if_foreign(self._quadratic.precision):
             for start in range(0, count, self._chunk_size):
-                weights = self._quadratic.precision.sample(min(self._chunk_size, count - start))
-                offset = self._jvp(weights)
+                offset = self._offsets(min(self._chunk_size, count - start))
                 if self._corrections:
                     scale, basis = self._corrections
-                    slopes = normal(basis, len(weights), *basis.shape[1:])
+                    slopes = normal(basis, len(offset), *basis.shape[1:])
                     offset = offset * scale.flatten() + torch.einsum("nck,sck->snc", basis, slopes).flatten(1)
                 offsets.append(offset.to(self._output))
         return self._in_network_shape(torch.cat(offsets) + self._output.flatten())

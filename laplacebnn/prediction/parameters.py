@@ -131,7 +131,8 @@ class PosteriorWithParameters(Posterior):
 
         The named parameters are a curve's, the ones in `Prior(parameters=)`, or a density's coordinates. A vector has a
         row for each entry, such as "height[0]". A fixed one has a `std` of 0. Laplace's estimate is the mode, and its
-        interval is Student-t where beta was estimated. The other methods give the mean, and quantiles of draws.
+        interval is Student-t where beta was estimated. A curve's skewed parameter has its profile interval, whose end
+        is infinite where the data set no limit. The other methods give the mean, and quantiles of draws.
 
         Parameters
         ----------

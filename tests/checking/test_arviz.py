@@ -76,6 +76,22 @@ def test_loo_allows_for_a_noise_level_that_was_integrated_out(az):
     np.testing.assert_allclose(az.loo(lb.to_arviz(posterior, (x, y)), pointwise=True).loo_i, exact, atol=0.08)
 
 
+def test_loo_of_a_laplace_curve_counts_its_estimated_noise(az):
+    x = np.linspace(-1, 1, 16)
+    y = x + np.random.default_rng(0).normal(size=16)
+    exact = []
+    for row in range(16):
+        rest = np.delete(x, row), np.delete(y, row)
+        weights, covariance = np.polyfit(*rest, 1, cov=True)
+        noise = np.square(np.polyval(weights, rest[0]) - rest[1]).sum() / 13
+        scale = np.sqrt(noise + [x[row], 1] @ covariance @ [x[row], 1])
+        exact.append(stats.t(13, np.polyval(weights, x[row]), scale).logpdf(y[row]))
+    data = lb.to_arviz(lb.fit(lb.curve(line, {"intercept": 0.0, "slope": 0.0}), (x, y)), (x, y))
+    np.testing.assert_allclose(az.loo(data, pointwise=True).loo_i, exact, atol=0.1)
+    variance = np.polyfit(x, y, 1, cov=True)[1][0, 0] * 14 / 12
+    assert float(data.posterior["slope"].var()) == pytest.approx(variance, rel=0.07)
+
+
 def test_a_laplace_networks_log_likelihood_is_that_of_its_linearised_predictive():
     data = wave(40)
     posterior = lb.fit(small_model(), data)

@@ -6,11 +6,14 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TypeAlias
 
+import numpy as np
 import torch
+from scipy import special
 from torch import Tensor
 
 from laplacebnn.core.checks import fixed_noise
-from laplacebnn.core.random import normal
+from laplacebnn.core.devices import CPU
+from laplacebnn.core.random import normal, permutation, uniform
 from laplacebnn.curvature.jacobians.blocks import Jacobian, grouped_product
 from laplacebnn.curvature.matrices import Curvature, PosteriorPrecision
 from laplacebnn.curvature.truncation import TruncatedGaussian
@@ -21,12 +24,44 @@ from laplacebnn.priors.product import as_product
 
 #: Turns derivatives [..., P] by the weights into derivatives by the coordinates of a point.
 ToPoints: TypeAlias = Callable[[Tensor], Tensor]
+#: The most scales of a Student-t with bounds, where each takes a factorisation.
+BOUNDED_STRATA = 100
+#: The precision of a coordinate of which neither the data nor a prior says anything.
+NO_PRECISION = 1e-60
 
 
 def with_ridge(diagonal: Tensor, ridge: Tensor) -> Tensor:
     """Return a diagonal that is positive, so that what nothing determines has a vast variance and not an error."""
     diagonal = diagonal + ridge
-    return diagonal.where(diagonal > 0, 1e-60)
+    return diagonal.where(diagonal > 0, NO_PRECISION)
+
+
+def _stratified(count: int) -> np.ndarray:
+    """Draw one number from each of `count` equal parts of (0, 1), in rising order."""
+    return (np.arange(count) + uniform(torch.ones((), dtype=torch.float64, device=CPU), count).numpy()) / count
+
+
+def student_noise(gaussian: TruncatedGaussian, dof: float, count: int, strata: int) -> tuple[Tensor, Tensor]:
+    """Draw Student-t z [count, size] whose `gaussian.points` are within the bounds, and the scale [count] of each.
+
+    A Student-t is a Gaussian of random scale. The draws share at most `strata` scales.
+    """
+    center = gaussian.center
+    if dof == math.inf:
+        return gaussian.noise(count), center.new_ones(count)
+    scales = center.new_tensor(np.sqrt(dof / special.chdtri(dof, _stratified(min(count, strata)))))
+    order = permutation(count, CPU).to(center.device)
+    if not (gaussian.low.isfinite() | gaussian.high.isfinite()).any():
+        scales = scales[order % len(scales)]
+        return scales[:, None] * normal(center, count, len(center)), scales
+    # Each scale takes a share of the draws in proportion to the mass that the bounds leave it.
+    scales = center.new_tensor(np.sqrt(dof / special.chdtri(dof, _stratified(min(strata, BOUNDED_STRATA)))))
+    parts = [TruncatedGaussian(center, scale * gaussian.root, gaussian.low, gaussian.high) for scale in scales]
+    noise = fixed_noise(center, 128, len(center))
+    shares = special.softmax([part.log_mass(noise) if part.is_truncated else 0.0 for part in parts])
+    counts = np.bincount(np.searchsorted(shares.cumsum()[:-1], _stratified(count)), minlength=len(parts)).tolist()
+    draws = torch.cat([scale * part.noise(size) for scale, part, size in zip(scales, parts, counts) if size])
+    return draws[order], scales.repeat_interleave(order.new_tensor(counts))[order]
 
 
 class DenseCurvature(Curvature):
@@ -170,13 +205,27 @@ class NamedPrecision(PosteriorPrecision):
 
     def sample_weights(self, model: Model, count: int) -> Tensor:
         """Draw weights [count, P] that respect every bound, as the linear steps of `sample` need not."""
+        return self.sample_with_tails(count, math.inf, 1)[0]
+
+    def sample_with_tails(self, count: int, dof: float, strata: int) -> tuple[Tensor, Tensor]:
+        """Draw such weights from a Student-t. Return too each draw's noise level [count], as a share of the fit's."""
         gaussian = self.named_gaussian
-        named_noise = gaussian.noise(count)
-        noise = torch.cat([normal(self.upper, count, self._n_gaussian), named_noise], 1)
+        named_noise, scales = student_noise(gaussian, dof, count, strata)
+        noise = torch.cat([scales[:, None] * normal(self.upper, count, self._n_gaussian), named_noise], 1)
         weights = self._model.weights.double().repeat(count, 1)
         weights[:, self._named.others] += noise @ self.root[: self._n_gaussian].T
         weights[:, self._named.indices] = self._coordinates.constrain(gaussian.points(named_noise))[0]
-        return weights
+        return weights, scales
+
+    @property
+    def is_unknown(self) -> Tensor:
+        """Whether nothing at all limits each named coordinate."""
+        return self._diagonal[self._n_gaussian :] == NO_PRECISION
+
+    @property
+    def feels_ranges(self) -> bool:
+        """Whether a bound is within reach, or a prior's range bends its parameter's coordinate."""
+        return self.named_gaussian.is_truncated or not self._coordinates.is_identity
 
     def log_prob(self, model: Model, matvec: Callable[[Tensor], Tensor], weights: Tensor) -> Tensor:
         """Return the log density [S] at weights [S, P] of the distribution that `sample_weights` draws from."""
