@@ -278,7 +278,7 @@ class LaplacePosterior(PosteriorWithParameters):
     @cached_property
     def _marginal(self) -> NamedMarginal:
         self.model.named_values(self._central_values())  # refuses a model that has none
-        return NamedMarginal(self.quadratic, self.info.noise_dof)
+        return NamedMarginal(self.quadratic, self.info.noise_dof, self.info.profiles)
 
     def _central_values(self) -> Tensor:
         return self.model.weights[None]
@@ -354,6 +354,8 @@ class LaplacePosterior(PosteriorWithParameters):
 
     def sample_outputs(self, x: Any, n: int, *, seed: int | None = None) -> Tensor:
         """Draw whole functions y(x, w_MAP) + J (w - w_MAP): joint over the rows of `x`, and without noise.
+
+        A curve's draws have its Student-t tails. Where its parameters' ranges matter, they are the formula itself.
 
         Parameters
         ----------

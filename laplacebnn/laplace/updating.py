@@ -200,9 +200,8 @@ class Update:
         fitted = method.fit_rows(self.previous.model.in_user_units(), self.data, self.progress, earlier)
         quadratic = fitted.quadratic
         if tune is None:
-            searched = {
-                name: getattr(fitted.info, name) for name in ("optimizer", "weights_converged", "gradient_norm")
-            }
+            names = ("optimizer", "weights_converged", "gradient_norm", "profiles")
+            searched = {name: getattr(fitted.info, name) for name in names}
             return self._finished(problem, quadratic, replace(self.info, **searched), is_checked=True)
         replay_rows = fitted.info.replay_rows if self._has_kept_all else self._replay_rows(problem, quadratic)
         history = (*self.info.history, Round.of("update", quadratic))
@@ -225,11 +224,12 @@ class Update:
         if not is_checked:
             check_structure(quadratic)
             check_chi_square(quadratic)
-            check_named_parameters(quadratic, None)
+            check_named_parameters(quadratic)
         info = info.after_tuning(quadratic, fixed)
         return quadratic, replace(
             info,
             history=(*info.history, Round.of("update", quadratic)),
             replay_rows=self._replay_rows(problem, quadratic),
+            profiles=info.profiles if is_checked else (),  # only a fit to all the rows can trace them
             calibration=calibrate_update(info.calibration, quadratic, problem),
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from laplacebnn.core.torch_compat import set_parameter
+from laplacebnn.core.torch_compat import own_parameters, set_parameter
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +92,8 @@ def find_slices(module: nn.Module, free: Mapping[str, Tensor | None]) -> list[Pa
             continue
         index = free[names[0]]
         stop = start + (value.numel() if index is None else len(index))
-        paths = [name.rpartition(".") for name in names]
+        # A curve's parameter may have a dot in its own name.
+        paths = [("", "", name) if name in own_parameters(module) else name.rpartition(".") for name in names]
         owners = dict.fromkeys((submodules[path], attribute) for path, _, attribute in paths)
         slices.append(ParameterSlice(tuple(names), value, slice(start, stop), index, tuple(owners)))
         start = stop

@@ -20,7 +20,7 @@ from laplacebnn.networks.network import Network, copy_module
 from laplacebnn.networks.wide import Wide
 
 #: What a fit learns about how to call a formula.
-_CALLING_CONVENTION = ("row_shape", "casts_integers", "rows_interact")
+_CALLING_CONVENTION = ("row_shape", "casts_integers", "rows_interact", "frame")
 
 
 def network_state(network: Network, weights: Tensor, example: Inputs | None) -> State:
@@ -66,7 +66,7 @@ def restore_network(state: State, user_code: UserCode) -> Network:
     network = as_network(module, state["free"]).with_classes_last(state["class_dim"])
     network.rows_interact = state.get("rows_interact", False)
     if "formula" in state:
-        vars(network).update({name: state["formula"]["calls"][name] for name in _CALLING_CONVENTION})
+        vars(network).update({name: state["formula"]["calls"].get(name) for name in _CALLING_CONVENTION})
     # No tensor vouches for the size of the example's rows, so a large one is run only to check the user's own module.
     is_rebuilt = user_code.get("net") is None and bool(state["layers"])
     if state["fingerprint"] is not None and not (is_rebuilt and row_size(state["example"]) > 10_000):

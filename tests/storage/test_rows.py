@@ -118,3 +118,15 @@ def test_an_update_without_rows_warns_only_where_it_cannot_be_trusted(tmp_path):
         copy.update(episode(0, 200, 2))
     lb.save(post, tmp_path / "file", rows=True)
     assert lb.load(tmp_path / "file").update(episode(0, 200, 2)).predictive(x).std.mean() < 0.12
+
+
+@pytest.mark.slow
+def test_a_wide_estimator_is_the_same_from_workers_and_saves_no_row(tmp_path):
+    x, y = plane(30, 800)
+    options = {"hidden": 50, "n_members": 2, "target": "real", "random_state": 0}
+    one, two = (lb.BayesianMLPRegressor(n_jobs=jobs, **options).fit(x.numpy(), y.numpy()) for jobs in (1, 2))
+    assert not two.posteriors_[0].quadratic.curvature.is_rotated
+    close(two.predict(x.numpy() + 1, return_std=True)[1], one.predict(x.numpy() + 1, return_std=True)[1], 1e-6)
+    lb.save(two, tmp_path / "file")
+    assert count_found(y, tmp_path / "file") < 3
+    assert count_found(x, tmp_path / "file") < 0.15 * x.numel()  # each column's least, greatest and median
