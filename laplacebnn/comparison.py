@@ -18,13 +18,13 @@ from laplacebnn.data.base import BaseData
 from laplacebnn.data.dataset import Data
 from laplacebnn.data.distributed import synchronized
 from laplacebnn.data.inputs import class_indices, is_array, row_size
-from laplacebnn.data.targets import Targets, as_targets
+from laplacebnn.data.targets import Targets, as_targets, check_same_order
 from laplacebnn.fitting import fit
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.likelihoods.general.reading import describe_targets
 from laplacebnn.model.distributed import read_problem
 from laplacebnn.model.model import Model
-from laplacebnn.model.problem import check_columns
+from laplacebnn.model.problem import check_columns, check_token_labels
 from laplacebnn.prediction.predictive import Predictive
 from laplacebnn.prediction.scores import calibration_error, coverage, labelled_probs, weighted_mean
 
@@ -189,9 +189,11 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
     if reference is not None and reference not in posteriors:
         raise ValueError(f"Unknown reference={reference!r}. Choose one of: {', '.join(map(repr, posteriors))}.")
     estimators = {name: value for name, value in posteriors.items() if _is_estimator(value)}
-    data = _with_class_indices(data, list(estimators.values()))
     # An estimator reads a raw table itself. Batches are numbers, so there it is one of the others.
     is_table = isinstance(data, tuple | list) and len(data) == 2 and is_array(data[0])
+    if is_table:
+        check_same_order(*data)
+    data = _with_class_indices(data, list(estimators.values()))
     whole = {name: estimator.predictive(data[0]) for name, estimator in estimators.items() if is_table}
     tasks = {name: describe_targets(own.likelihood, own.example_output) for name, own in whole.items()}
     predictions = {}
@@ -205,6 +207,8 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
                 list(getattr(posterior, "feature_names_in_", ())) if name in estimators else posterior.model.columns
             )
             check_columns(fitted_on, rows.columns)
+            if name not in estimators:
+                check_token_labels(posterior.model, rows.first)
         predictions = _predict_all(others, rows, progress)
     _check_one_task(tasks)
     predictions |= {name: _batch_predictions(predictive, as_targets(data[1])) for name, predictive in whole.items()}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from laplacebnn.core.arrays import has_mask
 from laplacebnn.core.posterior import Immutable
 from laplacebnn.data.inputs import as_tensor, column_names
 from laplacebnn.data.target_options import common_index, read_arguments, row_labels
@@ -204,19 +205,19 @@ def variable_names(values: Any) -> tuple[str, ...] | None:
     return None if name in (None, "") else (str(name),)
 
 
-def check_same_order(x: Any, y: Any) -> None:
-    """Refuse inputs and `Targets` that have the same labels of their rows, in another order."""
+def check_same_order(x: Any, y: Any, name: str = "y") -> None:
+    """Refuse inputs and a series, a frame or `Targets` that have the same labels of their rows, in another order."""
     index = row_labels(x)
-    own = y.row_labels if isinstance(y, Targets) else None
+    own = y.row_labels if isinstance(y, Targets) else row_labels(y)
     if index is None or own is None or index.equals(own):
         return
-    if len(index) == len(own) and index.isin(own).all():
-        common_index({"x": x, "y": own.to_series()})
+    if len(index) == len(own) and set(index) == set(own):
+        common_index({"x": x, name: own.to_series()})
 
 
 def as_targets(y: Any) -> Targets:
     """Convert the user's `y`. Below the public functions, targets are never a bare tensor."""
-    if isinstance(y, np.ma.MaskedArray) and np.ma.is_masked(y):
+    if has_mask(y):
         y = Targets(y)
     if not isinstance(y, Targets):
         return Targets.unchecked(as_tensor(y, "y").detach())

@@ -11,6 +11,7 @@ from numpy import ndarray
 from scipy import stats
 from torch import Tensor
 
+from laplacebnn.core.arrays import has_mask
 from laplacebnn.core.errors import check_count
 from laplacebnn.data.inputs import class_indices, column_names
 from laplacebnn.data.targets import Targets, as_targets, variable_names
@@ -97,7 +98,7 @@ def predictive_band(
     ax.fill_between(grid, inner_lower, inner_upper, color=BLUE, alpha=0.3, linewidth=0, label=f"{percent}, epistemic")
     ax.fill_between(grid, lower, upper, color=BLUE, alpha=0.15, linewidth=0, label=f"{percent}, with noise")
     if data is not None:
-        draw_points(ax, data_x, data_y, view.model.likelihood)
+        draw_points(ax, data_x, data_y, view.likelihood)
     legend(ax)
     return ax
 
@@ -187,7 +188,7 @@ def _covering_grid(points: ndarray, margin: float, resolution: int) -> ndarray:
 def _class_probabilities(view: FittedView, grid: ndarray, names: Sequence[str] | None) -> ndarray:
     """Return each class's probability on the grid, [resolution, resolution, classes]."""
     probs = to_numpy(view.predictive(grid.reshape(-1, 2), names).probs).reshape(*grid.shape[:2], -1)
-    if has_separate_labels(view.model.likelihood):
+    if has_separate_labels(view.likelihood):
         if probs.shape[2] > 1:
             raise ValueError(f"Contours need one label a row, and this model predicts {probs.shape[2]}.")
         probs = np.concatenate([1 - probs, probs], 2)
@@ -196,7 +197,7 @@ def _class_probabilities(view: FittedView, grid: ndarray, names: Sequence[str] |
 
 def _point_classes(y: Any, fit_labels: list[Any], names: list[Any]) -> ndarray:
     """Return the class index of each entry of `y`, which may hold the fit's labels or the user's names for them."""
-    if isinstance(y, Targets) or np.ma.is_masked(y):
+    if isinstance(y, Targets) or has_mask(y):
         y = as_targets(y)
         observed = y.row_weights.cpu() > 0
         classes = np.full(len(y), -1)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from laplacebnn.core.errors import TooLargeError
+from laplacebnn.core.memory import check_memory
 from laplacebnn.core.random import normal
 from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, Jacobian, LayerBlock, grouped_product
@@ -19,6 +21,11 @@ from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.structures.base import WORKING_COPIES, cholesky_of_identity_plus
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
+
+#: A Jacobian of up to so many numbers is cheap to hold as one matrix.
+DENSE_NUMEL = 2**20
+#: A dual form that would be larger than this without its rows is not saved.
+LARGEST_ROTATED_BYTES = 2**29
 
 
 def dual_size(operator: CurvatureOperator) -> int:
@@ -92,8 +99,10 @@ def _gram(first: Jacobian, second: Jacobian, prior_variance: Tensor) -> Tensor:
             inputs = (left[0] * variance) @ right[0].T
             outputs = left[1].flatten(0, 1) @ right[1].flatten(0, 1).T
             gram.addcmul_(outputs.view(gram.shape), inputs[:, None, :, None])
-        else:
-            gram += second_block.jvp((first_block.dense() * variance).flatten(0, 1)).reshape(gram.shape)
+            continue
+        if right and first.rows * first.count > right[0].shape[1]:  # a product with each row would hold more
+            second_block = DenseBlock(second_block.indices, second_block.dense())
+        gram += second_block.jvp((first_block.dense() * variance).flatten(0, 1)).reshape(gram.shape)
     return gram.view(first.rows * first.count, -1)
 
 
@@ -103,6 +112,10 @@ class DualCurvature(Curvature):
     description = "full, in the dual form"
     is_full = True
     form = "dual"
+    #: Whether the rows of J are eigenvectors of H, and no longer belong to training rows.
+    is_rotated = False
+    #: Whether it is as a file had it.
+    was_loaded = False
 
     def __init__(self, jacobians: JacobianProvider, jacobian: Jacobian) -> None:
         self.jacobians = jacobians
@@ -147,7 +160,7 @@ class DualCurvature(Curvature):
     @cached_property
     def _matrix(self) -> Tensor | None:
         """J as one matrix, if it is small. An optimiser multiplies thousands of times, and one product beats many."""
-        if self.size * self.jacobian.size > 2**20:
+        if self.size * self.jacobian.size > DENSE_NUMEL:
             return None
         return self.jacobian.matrix().flatten(0, 1)
 
@@ -173,11 +186,39 @@ class DualCurvature(Curvature):
             return other + self
         return DualCurvature(self.jacobians, concatenate_jacobians([self.jacobian, other.jacobian]))
 
+    def kept_at(self, prior_precision: Tensor, betas: Tensor) -> Curvature:
+        """A small one drops its rows at once, so that a file of it gives the very same answers."""
+        is_small = self.size * self.jacobian.size <= DENSE_NUMEL
+        return self.without_rows(len(betas)) if is_small and not self.was_loaded else self
+
+    def without_rows(self, n_betas: int) -> Curvature:
+        """Return H as its scaled eigenvectors U'J, for each beta. They tell what the P x P matrix would, no more."""
+        if self.is_rotated:
+            return self
+        jacobian = self.jacobian
+        needed = 8 * self.size * jacobian.size
+        what = f"Without its {jacobian.rows:,} training rows, the curvature of {jacobian.size:,} weights"
+        remedy = 'Keep the rows with lb.save(result, path, rows=True), or fit with structure="kron".'
+        if needed > LARGEST_ROTATED_BYTES:
+            raise TooLargeError(f"{what} takes {needed / 1e9:,.1f} GB, which is too much to save. {remedy}")
+        check_memory(4 * needed, self._order.device, what, remedy)
+        grams = torch.stack([self.gram[index::n_betas, index::n_betas] for index in range(n_betas)])
+        rotations = torch.linalg.eigh(grams).eigenvectors
+        blocks: list[Block] = []
+        for block in jacobian.blocks:
+            values = block.dense()
+            rotated = torch.einsum("bnm,nbp->mbp", rotations, values.reshape(self.size // n_betas, n_betas, -1))
+            blocks.append(DenseBlock(block.indices, rotated.reshape(values.shape)))
+        curvature = type(self)(self.jacobians, Jacobian(blocks, jacobian.rows, jacobian.count))
+        curvature.is_rotated = True
+        return curvature
+
     def to_state(self) -> State:
         blocks = [
             [block.a, block.g] if isinstance(block, LayerBlock) else [block.dense()] for block in self.jacobian.blocks
         ]
-        return {"form": self.form, "blocks": blocks, "shape": (self.jacobian.rows, self.jacobian.count)}
+        shape = (self.jacobian.rows, self.jacobian.count)
+        return {"form": self.form, "blocks": blocks, "shape": shape, "rotated": self.is_rotated}
 
     @classmethod
     def from_state(cls, state: State, jacobians: JacobianProvider) -> Self:
@@ -185,7 +226,10 @@ class DualCurvature(Curvature):
             LayerBlock(indices, *tensors) if len(tensors) == 2 else DenseBlock(indices, *tensors)
             for indices, tensors in zip(jacobians.indices, state["blocks"], strict=True)
         ]
-        return cls(jacobians, Jacobian(blocks, *state["shape"]))
+        curvature = cls(jacobians, Jacobian(blocks, *state["shape"]))
+        curvature.is_rotated = state.get("rotated", cls.is_rotated)
+        curvature.was_loaded = True
+        return curvature
 
 
 class DualPrecision(PosteriorPrecision):
@@ -204,7 +248,9 @@ class DualPrecision(PosteriorPrecision):
         self._n_betas = n_betas
         self._prior_variance = 1 / prior_precision
         self._lower = cholesky_of_identity_plus(gram)
-        self.numel_per_output = 2 * len(gram)
+        dense = [block.indices.shape for block in self._jacobian.blocks if isinstance(block, DenseBlock)]
+        workspace = max((outputs * min(inputs, len(gram)) for outputs, inputs in dense), default=0)
+        self.numel_per_output = 2 * len(gram) + workspace
 
     def log_det_ratio(self) -> Tensor:
         return 2 * self._lower.diagonal().log().sum()
