@@ -12,6 +12,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from laplacebnn.calibration.sample import GRID_STEPS
 from laplacebnn.core.buffers import concatenate
 from laplacebnn.core.devices import CPU, on_cpu
 from laplacebnn.core.memory import batch_rows
@@ -106,7 +107,9 @@ class Committee(StatefulEstimator, BaseEstimator):
         self._deep_weight = weight if self._deep else 0.0
         self._wide = other if weight > 0 and isinstance(other, EvidenceMembers) else None
         self._wide_weight = weight if self._wide else 0.0
-        self._ranges = (x.amin(0), x.amax(0)) if stacker.has_deep else None
+        # Rounded outwards, since the least and the greatest value each belong to a training row.
+        ranges = ((GRID_STEPS * x.amin(0)).floor() / GRID_STEPS, (GRID_STEPS * x.amax(0)).ceil() / GRID_STEPS)
+        self._ranges = ranges if stacker.has_deep else None
         self._effects = self._measure_effects(rows.x[stacker.order[:SHUFFLED_ROWS]])
 
     @property

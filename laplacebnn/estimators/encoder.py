@@ -58,11 +58,14 @@ class Encoder:
         return next(self.batches(table, len(table[0].array)))
 
     def batches(self, table: list[Values], step: int) -> Iterator[Features]:
-        """Yield the features of a later table, `step` rows at a time."""
+        """Read a later table, with any error or warning at once, and return its features `step` rows at a time."""
         table = [column.read(values) for column, values in zip(self.columns, table)]
-        for start in range(0, len(table[0].array), step):
+
+        def batch(start: int) -> Features:
             features, unknown = _encode(self.columns, [values.rows(slice(start, start + step)) for values in table])
-            yield Features(self.standardizer(features), unknown)
+            return Features(self.standardizer(features), unknown)
+
+        return map(batch, range(0, len(table[0].array), step))
 
     def to_state(self) -> State:
         columns = [(type(column).__name__, dict(vars(column))) for column in self.columns]

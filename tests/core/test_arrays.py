@@ -83,6 +83,8 @@ def test_a_unit_is_refused_wherever_it_enters(in_km):
         lambda: lb.curve(lambda x, a: a * x, {"a": in_km(X[:1])}),
         lambda: regressor.fit(in_km(X), Y),
         lambda: regressor.fit(X[:, None], in_km(Y)),
+        lambda: regressor.fit(X[:, None], Y, sample_weight=in_km(1 + X)),
+        lambda: lb.BayesianMLPClassifier().fit(X[:, None], in_km(BAD * 1.0)),
     ]
     for call in calls:
         with pytest.raises(ValueError, match=r"carries the unit (km|kilometer)"):

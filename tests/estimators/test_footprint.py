@@ -58,8 +58,8 @@ def test_no_training_row_is_kept(regressor, tmp_path):
         standard = (column - column.mean()) / column.std()
         on_grid = np.round(standard * 2**18) / 2**18
         for values in (column, standard, -standard, on_grid, -on_grid):
-            # The least, the median and the greatest are values of some row.
-            assert np.isin(values, saved).sum() <= 3 and sum(value.tobytes() in pickled for value in values) <= 3
+            # The median is the value of some row.
+            assert np.isin(values, saved).sum() <= 1 and sum(value.tobytes() in pickled for value in values) <= 1
 
 
 def test_members_of_no_weight_are_dropped(classifier, regressor, tmp_path):

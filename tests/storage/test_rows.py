@@ -129,4 +129,4 @@ def test_a_wide_estimator_is_the_same_from_workers_and_saves_no_row(tmp_path):
     close(two.predict(x.numpy() + 1, return_std=True)[1], one.predict(x.numpy() + 1, return_std=True)[1], 1e-6)
     lb.save(two, tmp_path / "file")
     assert count_found(y, tmp_path / "file") < 3
-    assert count_found(x, tmp_path / "file") < 0.15 * x.numel()  # each column's least, greatest and median
+    assert count_found(x, tmp_path / "file") < 0.15 * x.numel()  # a median may be a row's value

@@ -16,6 +16,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 
+from laplacebnn.core.arrays import check_no_unit
 from laplacebnn.core.errors import ConvergenceWarning, check_choice, check_count, check_positive, warn
 from laplacebnn.core.runtime import progress_bar, unchanged_on_failure
 from laplacebnn.core.saving.estimator_state import StatefulEstimator
@@ -89,6 +90,7 @@ class TopicLearner(StatefulEstimator, BaseEstimator):
                 raise ValueError(f"{name} must be a finite number of at least 0, but it is {getattr(self, name)!r}.")
 
     def _validate_counts(self, X: Any, reset: bool = False) -> sparse.csr_array:
+        check_no_unit(X, "X")
         check_unmasked(X, "X")
         check_structure(X)
         return clean_counts(validate_data(self, X, reset=reset, accept_sparse=("csr", "coo")))
