@@ -29,6 +29,7 @@ nav:
   - Examples: examples.md
   - Estimators: estimators.md
   - The evidence framework: evidence.md
+  - Likelihoods: likelihoods.md
   - Measurements: measurements.md
   - Curves and physical models: curves.md
   - The next measurement: selection.md

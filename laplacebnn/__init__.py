@@ -20,14 +20,20 @@ from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.tuning import tune
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.bernoulli import Bernoulli
+from laplacebnn.likelihoods.beta import Beta
+from laplacebnn.likelihoods.binomial import Binomial
 from laplacebnn.likelihoods.categorical import Categorical
+from laplacebnn.likelihoods.gamma import Gamma
 from laplacebnn.likelihoods.gaussian import Gaussian
 from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.heteroscedastic import HeteroscedasticGaussian
 from laplacebnn.likelihoods.log_normal import LogNormal
 from laplacebnn.likelihoods.negative_binomial import NegativeBinomial
+from laplacebnn.likelihoods.ordinal import Ordinal
 from laplacebnn.likelihoods.poisson import Poisson
 from laplacebnn.likelihoods.student_t import StudentT
+from laplacebnn.likelihoods.weibull import Weibull
+from laplacebnn.likelihoods.zero_inflated import ZeroInflated
 from laplacebnn.mcmc.method import HMC
 from laplacebnn.mcmc.posterior import ChainDiagnostics
 from laplacebnn.model.curve import Parameter, curve
@@ -58,11 +64,14 @@ __all__ = [
     "BayesianMLPClassifier",
     "BayesianMLPRegressor",
     "Bernoulli",
+    "Beta",
+    "Binomial",
     "Categorical",
     "ConvergenceWarning",
     "Density",
     "Evidence",
     "FitWarning",
+    "Gamma",
     "Gaussian",
     "HeteroscedasticGaussian",
     "Laplace",
@@ -73,6 +82,7 @@ __all__ = [
     "MostUncertain",
     "NegativeBinomial",
     "Nystrom",
+    "Ordinal",
     "Parameter",
     "Poisson",
     "Predictive",
@@ -81,6 +91,8 @@ __all__ = [
     "Shard",
     "StudentT",
     "Targets",
+    "Weibull",
+    "ZeroInflated",
     "check",
     "compare",
     "curve",

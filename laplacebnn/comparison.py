@@ -97,6 +97,7 @@ def _batch_predictions(predictive: Predictive, y: Targets) -> Predictions:
     else:
         predictions["covered"], predictions["weight"] = coverage(predictive, y, 0.95)
         y = predictive.read_targets(y)
+        predictive = predictive.given(y.conditions)
         predictions["y"] = y.values.flatten()
         predictions["measured"] = predictions["weight"] * y.is_measured.flatten()
         predictions["mean"] = predictive.mean.flatten()

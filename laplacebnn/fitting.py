@@ -78,6 +78,8 @@ def fit(
                 is_curve = not model.defaults.unit_scale
                 model = _at_mode(model, data, progress) if is_curve else _suited_to_data(model, data, method, progress)
         posterior = method.run(model, data, progress)
+        if isinstance(model, Model) and not isinstance(method, Laplace):
+            _check_held(model, method)
         if data is not None:
             check_agreement(data, posterior.model.weights)
         if _is_checked(posterior, method):
@@ -97,6 +99,14 @@ def _is_checked(posterior: Posterior, method: Method) -> bool:
     if not isinstance(model, Model):
         return posterior.converged
     return posterior.converged and "approximation" in model.defaults.checks and not isinstance(method, Laplace)
+
+
+def _check_held(model: Model, method: Method) -> None:
+    if names := model.likelihood.tuned_parameters:
+        warn(
+            f"{type(method).__name__} holds {', '.join(names)} at the value in {model.likelihood!r}, so its error bars "
+            "take that as known. Laplace estimates it, and allows for its uncertainty."
+        )
 
 
 def _at_mode(model: Model, data: Any, progress: bool) -> Model:

@@ -141,13 +141,24 @@ class Posterior(Immutable, Stateful):
         """
 
     @abstractmethod
-    def predictive(self, x: Any, *, samples: int | None = None, seed: int = 0, progress: bool = True) -> Any:
+    def predictive(
+        self,
+        x: Any,
+        *,
+        trials: Any = None,
+        exposure: Any = None,
+        samples: int | None = None,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> Any:
         """Return the distribution of the targets, p(y | x, D) = integral of p(y | x, w) q(w) dw (PRML 5.168).
 
         Parameters
         ----------
         x : array [N, ...]
             The inputs, in any form that `fit` takes.
+        trials, exposure : optional
+            Those of each row, as in `Targets`. By default they are 1, for which the mean is a probability or a rate.
         samples : int, optional
             The number of draws of w that stand in for the integral. By default the method chooses.
         seed : int

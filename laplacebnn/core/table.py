@@ -49,7 +49,7 @@ class Table(Mapping[str, dict[str, Any]]):
 
     def _cells(self) -> list[list[str]]:
         """Return the text of every cell, row by row, with the header first."""
-        header = [self._label, *next(iter(self._rows.values()))]
+        header = [self._label, *next(iter(self._rows.values()), ())]
         return [header, *([str(name), *self._format_row(row)] for name, row in self._rows.items())]
 
     def _format_row(self, row: dict[str, Any]) -> list[str]:

@@ -10,11 +10,12 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from laplacebnn.core.random import redirected_if_foreign, seeded
+from laplacebnn.core.random import normal, redirected_if_foreign, seeded
 from laplacebnn.core.saving.serialize import State
-from laplacebnn.curvature.jacobians.blocks import FactoredCovariance, Jacobian
+from laplacebnn.curvature.jacobians.blocks import FactoredCovariance, Jacobian, grouped_product
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.model.model import Model
 from laplacebnn.priors.gaussian import PriorExpansion
@@ -103,6 +104,50 @@ class PosteriorPrecision(ABC):
         `jacobian` is the plain Jacobian [n, C, P] of the outputs.
         """
         return None
+
+    def widened(self, directions: Tensor) -> "PosteriorPrecision":
+        """Return the precision whose covariance is A^-1 + U'U, for `directions` U [k, P]. Its evidence is still A's."""
+        return _Widened(self, directions)
+
+
+class _Widened(PosteriorPrecision):
+    def __init__(self, base: PosteriorPrecision, directions: Tensor) -> None:
+        self._base = base
+        self._further = directions
+        self.numel_per_output = base.numel_per_output + len(directions)
+        self.n_directions = base.n_directions
+
+    @cached_property
+    def directions(self) -> Tensor:
+        return torch.cat([self._base.directions, self._further.to(self._base.directions)])
+
+    def log_det_ratio(self) -> Tensor:
+        return self._base.log_det_ratio()
+
+    def gamma(self) -> tuple[Tensor, Tensor]:
+        return self._base.gamma()
+
+    def solve(self, vectors: Tensor) -> Tensor:
+        return self._base.solve(vectors) + vectors @ self._further.T @ self._further
+
+    def sample(self, count: int) -> Tensor:
+        return self._base.sample(count) + normal(self._further, count, len(self._further)) @ self._further
+
+    def log_prob(self, model: Model, matvec: Callable[[Tensor], Tensor], weights: Tensor) -> Tensor:
+        # The Woodbury identity (PRML C.7), with F = U A.
+        forces = matvec(self._further) + model.prior_precision * self._further
+        middle = torch.ones_like(forces[:, 0]).diag() + forces @ self._further.T
+        along = (weights - model.weights) @ forces.T
+        gain = (along * torch.linalg.solve(middle, along.T).T).sum(1) - middle.logdet()
+        return self._base.log_prob(model, matvec, weights) + gain / 2
+
+    def variances(self) -> Tensor:
+        return self._base.variances() + self._further.square().sum(0)
+
+    def output_covariance(self, jacobian: Jacobian, block_size: int) -> Tensor:
+        blocks = self._base.output_covariance(jacobian, block_size)
+        shifts = jacobian.to(torch.float64).jvp(self._further).permute(1, 2, 0)
+        return blocks + grouped_product(shifts, shifts, block_size).to(blocks)
 
 
 class Curvature(ABC):

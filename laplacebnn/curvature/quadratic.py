@@ -67,6 +67,12 @@ class LocalQuadratic:
         """Return the expansion with other parameters of the likelihood, for which it has to be computed again."""
         return replace(self, model=self.model.changed(likelihood=likelihood), stale_scale=stale_scale)
 
+    def widened(self, directions: Tensor) -> "LocalQuadratic":
+        """Return the expansion whose `precision` has the covariance A^-1 + U'U, for error bars alone."""
+        other = replace(self)
+        vars(other)["precision"] = self.precision.widened(directions)
+        return other
+
     def kept(self) -> "LocalQuadratic":
         """Return the expansion as a posterior keeps it."""
         kept = self.curvature.kept_at(self.model.prior_precision, self.curvature_scale)

@@ -17,25 +17,59 @@ def read_arguments(values: Any, options: dict[str, Any]) -> tuple[Tensor, dict[s
     tensor, masked = _read(values, "values")
     fields = {name: _read_field(value, name, tensor) for name, value in options.items() if value is not None}
     if "weight" in fields:
-        _refuse(~fields["weight"].isfinite(), "weight is NaN or infinite at {}. Give a missing target the weight 0.")
-        _refuse(fields["weight"] < 0, "weight is negative at {}. A weight counts how often a row was seen.")
+        refuse(~fields["weight"].isfinite(), "weight is NaN or infinite at {}. Give a missing target the weight 0.")
+        refuse(fields["weight"] < 0, "weight is negative at {}. A weight counts how often a row was seen.")
     if masked is not None:
         fields["weight"] = fields.get("weight", 1) * (~masked).double()
     observed = fields["weight"] > 0 if "weight" in fields else None
-    check_finite(torch.atleast_1d(_hidden(tensor, observed)), "values", 0, column_names(values), MISSING_REMEDY)
+    upper = fields.pop("upper", None)
+    finite = tensor if upper is None else tensor.where(~(tensor.isneginf() & upper.isfinite()), 0)
+    check_finite(torch.atleast_1d(_hidden(finite, observed)), "values", 0, column_names(values), MISSING_REMEDY)
+    _check_conditions(fields, observed)
 
     if "sigma" in fields:
         sigma = fields["sigma"] = _hidden(fields["sigma"], observed)
-        _refuse(~sigma.isfinite(), "sigma is NaN or infinite at {}. Give it a value, or give that row the weight 0.")
-        _refuse(sigma < 0, "sigma is negative at {}. It is a standard deviation.")
+        refuse(~sigma.isfinite(), "sigma is NaN or infinite at {}. Give it a value, or give that row the weight 0.")
+        refuse(sigma < 0, "sigma is negative at {}. It is a standard deviation.")
     sides = [name for name in ("left_censored", "right_censored") if name in fields]
-    flags = {name: _checked_flags(_hidden(fields.pop(name), observed), name) for name in sides}
+    flags: dict[str, Tensor] = {name: _checked_flags(_hidden(fields.pop(name), observed), name) for name in sides}
     if len(flags) == 2:
-        _refuse(
+        refuse(
             flags["left_censored"] & flags["right_censored"],
             "left_censored and right_censored are both true at {}. A value can be a limit on one side only.",
         )
+    if upper is not None:
+        tensor, flags = _with_upper(tensor, upper if observed is None else upper.where(observed, tensor), flags)
     return tensor, fields | {name: is_limit for name, is_limit in flags.items() if is_limit.any()}
+
+
+def _check_conditions(fields: dict[str, Tensor], observed: Tensor | None) -> None:
+    """Check the trials and the exposure. Those of a missing value may be anything, and become 1."""
+    for name in fields.keys() & {"trials", "exposure"}:
+        if observed is not None:
+            fields[name] = fields[name].where(observed, 1)
+        refuse(~fields[name].isfinite(), f"{name} is NaN or infinite at {{}}. Give it a value, or drop that row.")
+    if "trials" in fields:
+        trials = fields["trials"]
+        refuse((trials < 0) | (trials != trials.floor()), "trials is negative or fractional at {}. Give a count.")
+    if "exposure" in fields:
+        refuse(fields["exposure"] <= 0, "exposure is not above 0 at {}. Drop such rows. Do not pass its logarithm.")
+
+
+def _with_upper(values: Tensor, upper: Tensor, flags: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    """Return the values, and the flags with the `width` of each interval. One with an infinite end becomes a limit."""
+    is_missing = values.isnan()
+    refuse(upper.isnan() & ~is_missing, "upper is NaN at {}. Give infinity for no limit, or a measured value itself.")
+    # A float32 value stands for the float64 number that it was rounded from.
+    is_measured = is_missing | (upper == values) | (upper.float() == values) & (values.dtype == torch.float32)
+    refuse((upper < values) & ~is_measured, "upper is below the value at {}. The value is the lower end: swap them.")
+    is_open = {"left_censored": values.isneginf() & ~is_measured, "right_censored": upper.isposinf() & ~is_measured}
+    for name, flag in flags.items():
+        refuse(flag & ~is_measured & ~is_open[name], f"{name} is true and upper gives an interval at {{}}. Keep one.")
+    width = (upper - values).where(~(is_measured | is_open["left_censored"] | is_open["right_censored"]), 0)
+    if is_open["left_censored"].any():
+        values = values.where(~is_open["left_censored"], upper.to(values.dtype))
+    return values, {name: own | flags.get(name, False) for name, own in is_open.items()} | {"width": width}
 
 
 def row_labels(value: Any) -> Any:
@@ -104,12 +138,24 @@ def _hidden(tensor: Tensor, observed: Tensor | None) -> Tensor:
     return tensor.where(observed | tensor.isfinite(), 0)
 
 
-def _refuse(faults: Tensor, message: str) -> None:
-    """Raise a ValueError if any of `faults` is true. The first such row goes into the braces of `message`."""
+class RowError(ValueError):
+    """A fault in a `row`, whose number goes into the braces of the `template`."""
+
+    def __init__(self, template: str, row: int) -> None:
+        super().__init__(template, row)
+        self.template = template
+        self.row = row
+
+    def __str__(self) -> str:
+        return self.template.format(f"row {self.row}")
+
+
+def refuse(faults: Tensor, message: str) -> None:
+    """Raise a `RowError` for the first row in which any of `faults` is true."""
     if faults.any():
-        raise ValueError(message.format(f"row {int(torch.atleast_1d(faults).nonzero()[0, 0])}"))
+        raise RowError(message, int(torch.atleast_1d(faults).nonzero()[0, 0]))
 
 
 def _checked_flags(flags: Tensor, name: str) -> Tensor:
-    _refuse((flags != 0) & (flags != 1), f"{name} must be true or false, as in y <= limit, but at {{}} it is neither.")
+    refuse((flags != 0) & (flags != 1), f"{name} must be true or false, as in y <= limit, but at {{}} it is neither.")
     return flags.bool()

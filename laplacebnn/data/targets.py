@@ -1,6 +1,7 @@
-"""Targets with what is known about each: a weight, an error bar or a limit."""
+"""Targets with what is known about each: a weight, an error bar, a limit, its trials or its exposure."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,22 @@ from laplacebnn.data.inputs import as_tensor, column_names
 from laplacebnn.data.target_options import common_index, read_arguments, row_labels
 
 #: What may be known of a target, each with the value that says nothing. An entry here is sliced, joined and saved
-#: with the values, and reaches the likelihood through its `given`.
-DEFAULTS = {"weight": 1.0, "sigma": 0.0, "left_censored": False, "right_censored": False}
+#: with the values, and reaches the likelihood through its `given`. `width` is `upper` less the value.
+DEFAULTS = {
+    "weight": 1.0,
+    "sigma": 0.0,
+    "left_censored": False,
+    "right_censored": False,
+    "width": 0.0,
+    "trials": 1.0,
+    "exposure": 1.0,
+}
+#: The options that a prediction takes too, since they are known before the target is.
+CONDITIONS = ("trials", "exposure")
 
 
 class Targets(Immutable):
-    """Targets with weights, known errors or limits. They stand wherever `y` does.
+    """Targets with weights, known errors, limits, trials or exposures. They stand wherever `y` does.
 
     Each option is one value for all, one for each row, or one for each entry of `values`. Indexing selects rows.
 
@@ -33,10 +44,17 @@ class Targets(Immutable):
         A known standard deviation. The noise variance is sigma^2 + 1/beta.
     left_censored, right_censored : boolean, optional
         True where the true value is at most, or at least, the one given.
+    upper : optional
+        The true value lies between the one given and this, both included. Where the two are equal it was measured,
+        and where this is infinite it is right-censored.
+    trials : optional
+        Under `Binomial`, the number of trials of which the values count the successes.
+    exposure : optional
+        For counts, the time, area or number at risk. The mean is the exposure times the rate that the model gives.
 
     Attributes
     ----------
-    values, weight, sigma, left_censored, right_censored : Tensor or None
+    values, weight, sigma, left_censored, right_censored, upper, trials, exposure : Tensor or None
         The arguments as tensors. Each option has as many axes as `values`, and broadcasts against it.
 
     Examples
@@ -51,6 +69,9 @@ class Targets(Immutable):
     sigma: Tensor | None = None
     left_censored: Tensor | None = None
     right_censored: Tensor | None = None
+    width: Tensor | None = None
+    trials: Tensor | None = None
+    exposure: Tensor | None = None
     #: False if every weight is known to be positive.
     _may_have_gaps = False
     #: A data frame's or series' labels of the rows, and its names of the columns.
@@ -65,8 +86,12 @@ class Targets(Immutable):
         sigma: Any = None,
         left_censored: Any = None,
         right_censored: Any = None,
+        upper: Any = None,
+        trials: Any = None,
+        exposure: Any = None,
     ) -> None:
-        given = dict(zip(DEFAULTS, (weight, sigma, left_censored, right_censored)))
+        given = {"weight": weight, "sigma": sigma, "left_censored": left_censored, "right_censored": right_censored}
+        given |= {"upper": upper, "trials": trials, "exposure": exposure}
         self._index = common_index({"values": values, **given})
         self._names = variable_names(values)
         tensor, options = read_arguments(values, given)
@@ -115,7 +140,7 @@ class Targets(Immutable):
         return self.map(lambda tensor: tensor[rows])
 
     def __repr__(self) -> str:
-        known = "".join(f", {name}" for name in self.options)
+        known = "".join(f", {name}" for name in self.options).replace("width", "upper")
         return f"Targets(values of shape {tuple(self.shape)}{known})"
 
     @property
@@ -140,11 +165,21 @@ class Targets(Immutable):
         return self.entry_weights.reshape(len(self), -1).amax(1)
 
     @property
+    def conditions(self) -> dict[str, Tensor]:
+        """Those of the `options` that a prediction takes too."""
+        return {name: option for name, option in self.options.items() if name in CONDITIONS}
+
+    @property
+    def upper(self) -> Tensor | None:
+        """The upper end of each value's interval, or None if there are no intervals."""
+        return None if self.width is None else self.values + self.width
+
+    @property
     def censored(self) -> Tensor | None:
-        """Which values are limits, or None if none can be."""
-        if self.left_censored is None or self.right_censored is None:
-            return self.right_censored if self.left_censored is None else self.left_censored
-        return self.left_censored | self.right_censored
+        """Which values are limits or the lower ends of intervals, or None if none can be."""
+        kinds = (self.left_censored, self.right_censored, None if self.width is None else self.width > 0)
+        flags = [kind for kind in kinds if kind is not None]
+        return reduce(torch.logical_or, flags) if flags else None
 
     @property
     def is_measured(self) -> Tensor:
@@ -213,6 +248,13 @@ def check_same_order(x: Any, y: Any, name: str = "y") -> None:
         return
     if len(index) == len(own) and set(index) == set(own):
         common_index({"x": x, name: own.to_series()})
+
+
+def in_order_of(x: Any, **options: Any) -> dict[str, Any]:
+    """Return the options, unless one has the labels of the rows of `x` in another order."""
+    for name, value in options.items():
+        check_same_order(x, value, name)
+    return options
 
 
 def as_targets(y: Any) -> Targets:

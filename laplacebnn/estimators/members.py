@@ -113,8 +113,9 @@ def _fit_member(model: Model, data: Any, method: Laplace, progress: bool) -> Mem
     threads = 1 if len(data[0]) * model.dim < 2e6 else torch.get_num_threads()
     with collect_warnings() as caught, torch_threads(threads):
         fitted = fit(model, data, method, progress=progress)
-    # An estimator has no update, so it keeps none of the rows.
-    posterior = LaplacePosterior(fitted.quadratic, fitted.method, replace(fitted.info, replay_rows=None))
+    # An estimator has no update, so it keeps none of the rows. Its calibration takes the likelihood as known.
+    info = replace(fitted.info, replay_rows=None, uncertainty=None)
+    posterior = LaplacePosterior(fitted.quadratic, fitted.method, info)
     posterior.provenance.seconds = fitted.provenance.seconds
     if method == SHORT_SEARCH:
         caught = [(CUT_SHORT if category is ConvergenceWarning else message, category) for message, category in caught]

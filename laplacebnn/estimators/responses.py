@@ -36,9 +36,17 @@ def _filled(y: Targets) -> Targets:
     return y.with_values(y.values.double().where(observed, filler))
 
 
+def _check_options(y: Any) -> None:
+    if isinstance(y, Targets) and (names := [*y.conditions, *["upper"] * (y.width is not None)]):
+        raise ValueError(
+            f"The estimators do not use {names[0]}, from row 0 on. Leave it out, or use lb.fit on a Model."
+        )
+
+
 def read_numbers(y: Any) -> tuple[Targets, bool]:
     """Return the regressor's targets as [n, C], and whether they were given as [n]."""
     check_no_unit(y, "y")
+    _check_options(y)
     is_known = isinstance(y, Targets) or has_mask(y)
     targets = _filled(as_targets(y)) if is_known else Targets.unchecked(_as_numbers(y))
     return targets.map(lambda tensor: tensor.reshape(len(tensor), -1)), len(targets.shape) == 1
@@ -51,6 +59,7 @@ def read_labels(y: Any) -> tuple[Targets, ndarray, str | None]:
         check_unmasked(y, "y")
         labels, classes, label_type = _read_plain_labels(y)
         return Targets.unchecked(labels), classes, label_type
+    _check_options(y)
     if y.sigma is not None or y.censored is not None:
         raise ValueError("A class has no sigma and is no limit. The classifier's Targets take only a weight.")
     labels, classes, label_type = _read_plain_labels(_filled(y).values.to(y.values.dtype))

@@ -53,15 +53,11 @@ class LearningFit(EvidenceFit):
             and has_gaussian_noise(likelihood)
             and self._objective.holds_whole_ggn(quadratic)
             and quadratic.prior_expansion is None
-            and (quadratic.statistics.hold_at_any_beta or (needs_sigma(likelihood) and not self._has_limits()))
+            and (quadratic.statistics.hold_at_any_beta or (needs_sigma(likelihood) and not self._problem.has_limits()))
         )
         result = (self._by_lbfgs if has_closed_form else self._by_rprop)(learned, hyperparameters)
         self.history.append(Round.of("mode", result.mode.quadratic))
         return result
-
-    def _has_limits(self) -> bool:
-        (count,) = self._problem.sum(lambda batch: [batch.y.values.new_tensor(batch.y.censored is not None)])
-        return bool(count)
 
     def _sizes(self, vector: HyperparameterVector) -> Tensor:
         """Return how far each coordinate may be expected to move."""

@@ -1,21 +1,32 @@
-"""Re-estimating a likelihood's parameters where PRML 5.180 does not apply: with a sigma, limits or a dispersion.
+"""Re-estimating a likelihood's parameters h where PRML 5.180 does not apply: with a sigma, limits or a dispersion.
 
-At fixed weights, the evidence's derivative in a parameter t is d ln p(y | w)/dt - tr(A^-1 dH/dt) / 2. The trace is a
-sum over the rows of the output's variance times the change in the row's curvature, so one pass gives both terms.
+The log evidence's gradient is -dE/dh - tr(A^-1 dH/dh) / 2. Newton's step along it allows for how w_MAP follows h.
+Under heavy censoring the two are so correlated that steps in one at a time would take hundreds of rounds.
 """
+
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.data.batch import Batch
+from laplacebnn.curvature.structures.named import NamedPrecision
+from laplacebnn.evidence.likelihood_derivatives import LikelihoodDerivatives, Marginal, least_share
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt, hessian_blocks
-from laplacebnn.likelihoods.general.reestimation import StencilStep, beta_ceiling, sigma_sums, slope
-from laplacebnn.likelihoods.general.terms import Terms
+from laplacebnn.likelihoods.general.coordinates import LikelihoodCoordinates
+from laplacebnn.likelihoods.general.reestimation import FADING_SLOPE, LONGEST_STEP, beta_ceiling, sigma_sums
+from laplacebnn.likelihoods.noise import as_noise
 from laplacebnn.model.problem import Problem
-from laplacebnn.prediction.linearised import Linearised
-from laplacebnn.prediction.route import Route
+
+
+class Reestimate(NamedTuple):
+    """The new likelihood, a guess of its `curvature_scale`, and the weights if they have moved with it."""
+
+    likelihood: Likelihood
+    scale: Tensor
+    weights: Tensor | None
 
 
 def names_without_formula(quadratic: LocalQuadratic, fixed: tuple[str, ...]) -> list[str]:
@@ -27,51 +38,77 @@ def names_without_formula(quadratic: LocalQuadratic, fixed: tuple[str, ...]) -> 
     return [name for name in names if name not in fixed]
 
 
-def reestimate(quadratic: LocalQuadratic, problem: Problem, names: list[str]) -> tuple[Likelihood, Tensor]:
-    """Take one Newton step on each named parameter. Return the new likelihood, and a guess of its `curvature_scale`."""
+def reestimate(quadratic: LocalQuadratic, problem: Problem, names: list[str], weights_follow: bool) -> Reestimate:
+    """Take one Newton step on the named parameters, and with `weights_follow` on the weights too."""
     model = quadratic.model
-    stencils = [StencilStep(model.likelihood, name, model.device) for name in names]
-    linearised = Linearised(quadratic)
-    route = Route.of_problem(quadratic, problem)
+    derivatives = LikelihoodDerivatives(quadratic, problem, names)
+    coordinates = derivatives.coordinates
+    gradient, hessian = derivatives.of_error()
+    slopes = None
+    explained = torch.zeros_like(hessian)
+    if weights_follow and quadratic.curvature.is_full and not is_on_a_bound(quadratic):
+        by_weights, cross = derivatives.by_weights()
+        slopes = -quadratic.precision.solve(cross)
+        explained = -cross @ slopes.T
+        if quadratic.prior_expansion is None:  # a network's search leaves some gradient, which the step would magnify
+            gradient += slopes @ (by_weights + model.prior_precision * model.weight_prior.offset(model.weights))
 
-    def term(batch: Batch) -> list[Tensor]:
-        mixture = linearised.outputs(batch.x, route)
-        assert mixture.covariances is not None
-        output = mixture.means[0].double()
-        covariance = mixture.covariances[0].double()
-        sums = [sigma_sums(batch.y)]
-        for stencil in stencils:
-            trials = stencil.terms(batch.y)
-            sums.append(stencil.by_value(torch.stack([terms.log_prob_by_beta(output) for terms in trials])))
-            sums.append(stencil.by_value(torch.stack([_trace(terms, output, covariance) for terms in trials])))
-        return sums
-
-    with torch.no_grad():
-        sigmas, *sums = problem.data.sum(term, route.batch_rows)
-
-    likelihood = model.likelihood
-    scale = quadratic.curvature_scale
+    # tr(A^-1 H) is gamma, so only its relative change is taken from the rows. That suits any structure.
+    elasticities = derivatives.elasticities(slopes)
     power = quadratic.curvature_type.beta_power
     # Under an approximate structure gamma may exceed N, where no beta would balance it.
     gamma = torch.minimum(power * quadratic.gamma_by_beta, 0.99 * quadratic.statistics.count)
-    for stencil, log_likelihoods, traces in zip(stencils, sums[::2], sums[1::2]):
-        # tr(A^-1 H) is gamma, so only its relative change is taken from the rows. That suits any structure.
-        elasticity = slope(traces.log()).nan_to_num(0, 0, 0)
-        step = stencil.step(log_likelihoods, -stencil.by_value(gamma[None])[0] * elasticity / 2)
-        value = stencil.moved(step)
-        if stencil.name == "beta":
-            value = value.clamp(max=beta_ceiling(sigmas))
-        likelihood = likelihood.with_hyperparameters({stencil.name: value})
-        scale = scale * (value / stencil.value) ** (power * elasticity)
-    return likelihood, scale
+    step = _step(coordinates, -gradient - elasticities @ gamma / 2, hessian, explained, quadratic)
+    likelihood = coordinates.at(coordinates.start + step)
+    if "beta" in names:
+        (sigmas,) = problem.sum(lambda batch: [sigma_sums(batch.y)])
+        likelihood = as_noise(likelihood).with_beta(likelihood.betas(model.device).clamp(max=beta_ceiling(sigmas)))
+    scale = quadratic.curvature_scale * (power * step @ elasticities).clamp(-10, 10).exp()
+    return Reestimate(
+        likelihood, scale, None if slopes is None else _if_better(problem, quadratic, likelihood, step @ slopes)
+    )
 
 
-def _trace(terms: Terms, output: Tensor, covariance: Tensor) -> Tensor:
-    """Return the sum over a batch of tr(S L) for each beta, where S is `covariance` and L the rows' curvature."""
-    hessian_sqrt: HessianSqrt = terms.hessian_sqrt(output)
-    if isinstance(hessian_sqrt, DiagonalSqrt) or covariance.shape[-1] == 1:
-        by_output = covariance.diagonal(dim1=-2, dim2=-1).flatten(1) * hessian_sqrt.diagonal()
-    else:
-        by_output = (covariance * hessian_blocks(hessian_sqrt, covariance)).sum(-1)
-    betas = terms.likelihood.betas(output.device)
-    return by_output.reshape(-1, len(betas)).sum(0) * betas
+def is_on_a_bound(quadratic: LocalQuadratic) -> bool:
+    """Return whether a bound holds some named parameter, which then cannot follow the likelihood's."""
+    if not isinstance(quadratic.precision, NamedPrecision):
+        return False
+    gaussian = quadratic.precision.named_gaussian
+    return bool(((gaussian.center <= gaussian.low) | (gaussian.center >= gaussian.high)).any())
+
+
+def _step(
+    coordinates: LikelihoodCoordinates, slope: Tensor, hessian: Tensor, explained: Tensor, quadratic: LocalQuadratic
+) -> Tensor:
+    """Return the step [k] up the log evidence, whose gradient is `slope`."""
+    if not (slope.isfinite().all() and hessian.isfinite().all() and explained.isfinite().all()):
+        return torch.zeros_like(slope)
+    # A parameter on its way to a limit stops once it has next to no nats to gain, and has then converged.
+    # Where the curvature is negative, it is on its way back from one.
+    left = (hessian - explained).diagonal()
+    moves = (slope.abs() >= FADING_SLOPE) | (left > 10 * FADING_SLOPE) | (left < 0)
+    newton = torch.zeros_like(slope)
+    if not moves.any():
+        return newton
+    root = Marginal.of(hessian[moves][:, moves], explained[moves][:, moves], least_share(quadratic)).root
+    newton[moves] = root @ (root.T @ slope[moves])
+    is_log = coordinates.are(constraints.positive)
+    newton = (math.exp(LONGEST_STEP / 2) ** slope.sign() - 1).where(is_log & (hessian.diagonal() < 0), newton)
+
+    # For a logarithm u, take Newton's step for a u - b exp(u). For plain Gaussian noise that is MacKay's rule exactly.
+    logs = (1 + newton).clamp(math.exp(-LONGEST_STEP), math.exp(LONGEST_STEP)).log()
+    # The others keep their direction. A location may be in any units, so the gain for each row limits its step.
+    others = newton.where(~is_log, 0)
+    gain_by_row = float(others @ slope) / float(quadratic.statistics.count.sum())
+    length = max(1.0, float(others.where(~coordinates.are_locations, 0).abs().max()), abs(gain_by_row) ** 0.5)
+    return logs.where(is_log, others / length)
+
+
+def _if_better(problem: Problem, quadratic: LocalQuadratic, likelihood: Likelihood, step: Tensor) -> Tensor | None:
+    """Return the weights after this step, if they are within their ranges and suit the new likelihood better."""
+    model = quadratic.model
+    weights = model.weights + step.to(model.weights)
+    if not model.weight_prior.unconstrain(weights[None])[1].all():
+        return None
+    before, after = (likelihood.error(problem.statistics(likelihood, own)) for own in (model.weights, weights))
+    return weights if after < before or (not before.isfinite() and after.isfinite()) else None

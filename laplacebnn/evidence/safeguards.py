@@ -93,12 +93,12 @@ def shorten_by_secant(update: MacKayUpdate) -> Step:
     def shortened_update(quadratic: LocalQuadratic) -> LocalQuadratic:
         changes = log_change(quadratic, update(quadratic))
         values = chosen(quadratic.model, update.fixed)
-        for name, value in values.items():
+        for name in values:
             change = changes[name]
             last_change, last_step = last.get(name, (math.nan, math.nan))
             step = (last_step / (last_change - change)).nan_to_num(2 / 3).clamp(0.3, 1.0) * change
             last[name] = (change, step)
-            values[name] = value * step.exp()
+            values[name] = quadratic.model.hyperparameters()[name].moved(step)
         return quadratic.with_hyperparameters(values)
 
     return shortened_update

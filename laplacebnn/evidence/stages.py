@@ -37,7 +37,8 @@ class EvidenceFit:
         self.history: list[Round] = []
         # A linear model does not overfit past a peak of the evidence: its fixed point is the peak.
         self._keep_best = options.keep == "best" and self._problem.has_hidden_units
-        self._update = MacKayUpdate(options.fixed, safeguards.beta_ceiling(self._problem.model, moments), self._problem)
+        ceiling = safeguards.beta_ceiling(self._problem.model, moments)
+        self._update = MacKayUpdate(options.fixed, ceiling, self._problem, not self._problem.has_hidden_units)
 
     def run(self) -> EvidenceResult:
         """Fit from the problem's model, and once more from a weaker prior if that takes signal for noise."""

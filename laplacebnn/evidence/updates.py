@@ -1,16 +1,15 @@
 """MacKay's re-estimation of alpha and beta (PRML 5.178 and 5.180), and the test that it has reached a fixed point."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.evidence.likelihood_step import names_without_formula, reestimate
+from laplacebnn.evidence.likelihood_step import Reestimate, names_without_formula, reestimate
 from laplacebnn.evidence.loop import Step
-from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.noise import LARGEST, as_noise, beta_in_range
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
@@ -35,13 +34,16 @@ class MacKayUpdate:
     beta_ceiling : float or Tensor [n_betas]
     problem : Problem, optional
         The training rows. A parameter of the likelihood that has no formula needs them, and leaves the result stale.
+    weights_follow : bool
+        Whether each round finds w_MAP, so that such a parameter can take its step together with the weights.
     """
 
     fixed: tuple[str, ...] = ()
     beta_ceiling: Tensor | float = math.inf
     problem: Problem | None = None
+    weights_follow: bool = False
     #: The last pass over the rows, since the test for a fixed point asks for the same update as the loop.
-    _passes: WeakKeyDictionary[LocalQuadratic, tuple[Likelihood, Tensor]] = field(default_factory=WeakKeyDictionary)
+    _passes: WeakKeyDictionary[LocalQuadratic, Reestimate] = field(default_factory=WeakKeyDictionary)
 
     def __call__(self, quadratic: LocalQuadratic) -> LocalQuadratic:
         alpha = self.alpha(quadratic.model.alpha, quadratic.gamma, quadratic.squared_weights)
@@ -56,14 +58,15 @@ class MacKayUpdate:
             return quadratic.at(alpha, self.beta(quadratic))
         if quadratic not in self._passes:
             assert self.problem is not None
-            self._passes[quadratic] = reestimate(quadratic, self.problem, names)
-        likelihood, scale = self._passes[quadratic]
+            self._passes[quadratic] = reestimate(quadratic, self.problem, names, self.weights_follow)
+        likelihood, scale, weights = self._passes[quadratic]
         if "beta" in names:
             likelihood = as_noise(likelihood).with_beta(self._in_range(likelihood.betas(alpha.device), quadratic))
         elif (beta := self.beta(quadratic)) is not None:
             likelihood = as_noise(likelihood).with_beta(beta)
             scale = scale * (beta / quadratic.model.betas) ** quadratic.curvature_type.beta_power
-        return quadratic.at(alpha).with_likelihood(likelihood, scale)
+        stale = quadratic.at(alpha).with_likelihood(likelihood, scale)
+        return stale if weights is None else replace(stale, model=stale.model.replace(weights=weights))
 
     def alpha(self, old: Tensor, gamma: Tensor, squared_weights: Tensor) -> Tensor:
         """Return alpha = gamma / w'w for each group (PRML 5.178)."""
@@ -117,9 +120,9 @@ def chosen(model: Model, fixed: tuple[str, ...]) -> dict[str, Tensor]:
 
 
 def log_change(old: LocalQuadratic, new: LocalQuadratic) -> dict[str, Tensor]:
-    """Return the change in the logarithm of each hyperparameter."""
+    """Return the change in the logarithm of each hyperparameter, or in its coordinate if it need not be positive."""
     after = new.model.hyperparameters()
-    return {name: (after[name].value / own.value).log() for name, own in old.model.hyperparameters().items()}
+    return {name: after[name].coordinate - own.coordinate for name, own in old.model.hyperparameters().items()}
 
 
 def largest_change(old: LocalQuadratic, new: LocalQuadratic) -> float:

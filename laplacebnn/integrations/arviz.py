@@ -89,7 +89,7 @@ def _draws(posterior: Posterior) -> tuple[Tensor, Tensor | None]:
     if isinstance(posterior, SVGDPosterior):
         return posterior.particles[None], None
     if isinstance(posterior, LaplacePosterior) and posterior.info.noise_dof < math.inf:
-        precision = posterior.quadratic.precision
+        precision = posterior.marginal.precision
         assert isinstance(precision, NamedPrecision)
         with seeded(0, posterior.model.device):
             weights, scales = precision.sample_with_tails(DRAWS, posterior.info.noise_dof, BETAS)

@@ -10,7 +10,9 @@ from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.targets import Targets
 from laplacebnn.evidence.loop import Round
+from laplacebnn.evidence.uncertainty import Uncertainty, find_uncertainty
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
+from laplacebnn.model.problem import Problem
 from laplacebnn.optimize.base import Optimizer, OptimizeResult
 from laplacebnn.optimize.profiles import Profile
 
@@ -40,6 +42,10 @@ class FitInfo:
         Whether validation rows chose alpha and beta, which an update then keeps.
     profiles : tuple of Profile
         Both sides of each of a curve's coordinates whose interval is not symmetric.
+    chose_beta : bool
+        Whether the evidence chose beta.
+    uncertainty : Uncertainty or None
+        That of the likelihood's estimated parameters, unless they are only the betas of plain Gaussian noise.
     """
 
     history: tuple[Round, ...]
@@ -54,6 +60,8 @@ class FitInfo:
     reason: str | None = None
     is_validated: bool = False
     profiles: tuple[Profile, ...] = ()
+    chose_beta: bool = False
+    uncertainty: Uncertainty | None = None
 
     def after_search(self, optimizer: Optimizer, result: OptimizeResult) -> "FitInfo":
         """Return this record with the outcome of a search for w_MAP."""
@@ -64,23 +72,32 @@ class FitInfo:
             gradient_norm=result.gradient_norm,
         )
 
-    def after_tuning(self, quadratic: LocalQuadratic, fixed: tuple[str, ...]) -> "FitInfo":
-        """Return this record with the uncertainty of the beta that the evidence chose.
+    def after_tuning(self, quadratic: LocalQuadratic, fixed: tuple[str, ...], problem: Problem | None) -> "FitInfo":
+        """Return this record with the uncertainty of what the evidence chose. `problem` has all the rows, if any.
 
-        A formula's predictions allow for it too, by Student-t tails.
+        A formula's predictions allow for that of beta by Student-t tails.
         """
         model = quadratic.model
-        if not model.has_named_parameters or not model.likelihood.has_beta or "beta" in fixed:
-            return self
+        uncertainty = find_uncertainty(quadratic, problem, fixed) or self.uncertainty
+        info = replace(self, uncertainty=uncertainty)
+        if not model.likelihood.has_beta or "beta" in fixed:
+            return info
+        info = replace(info, chose_beta=True)
+        if not model.has_named_parameters:
+            return info
         # With priors on its parameters, a curve can be fitted to so few points that none is left for the noise.
-        dof = max(0.5, float((quadratic.statistics.count - quadratic.gamma_by_beta).min()))
+        dof = Uncertainty.of_betas(quadratic).dof
+        if uncertainty is not None and uncertainty.slopes is not None:  # a limit says less than a value does
+            dof = min(dof, uncertainty.dof)
         has_tails = can_calibrate(model.likelihood) and model.defaults.student_tails
-        return replace(self, noise_dof=dof, calibration=Calibration(dof=dof) if has_tails else self.calibration)
+        return replace(info, noise_dof=dof, calibration=Calibration(dof=dof) if has_tails else self.calibration)
 
     def to_state(self) -> State:
         given = {name: value for name, default in _OPTIONAL.items() if (value := getattr(self, name)) != default}
         if self.profiles:
             given["profiles"] = [list(profile) for profile in self.profiles]
+        if self.uncertainty is not None:
+            given["uncertainty"] = self.uncertainty.to_state()
         return given | {
             "report": {key: getattr(self, name) for name, key in _REPORT_KEYS.items()},
             "history": [list(entry) for entry in self.history],
@@ -94,6 +111,7 @@ class FitInfo:
         return cls(
             history=tuple(Round(*entry) for entry in state["history"]),
             profiles=tuple(Profile(*entry) for entry in state.get("profiles", ())),
+            uncertainty=Uncertainty.from_state(state["uncertainty"]) if "uncertainty" in state else None,
             replay_rows=None if state["recalled"] is None else _rows_from_state(*state["recalled"]),
             **{name: state.get(name, default) for name, default in _OPTIONAL.items()},
             **{name: state["report"][key] for name, key in _REPORT_KEYS.items()},
@@ -110,7 +128,13 @@ def _rows_from_state(x: Any, values: Any, fields: Any = None) -> Batch:
 
 
 #: The fields that a state holds only where they differ from these values.
-_OPTIONAL: dict[str, Any] = {"noise_dof": math.inf, "typical_sigma": None, "reason": None, "is_validated": False}
+_OPTIONAL: dict[str, Any] = {
+    "noise_dof": math.inf,
+    "typical_sigma": None,
+    "reason": None,
+    "is_validated": False,
+    "chose_beta": False,
+}
 #: The key of each field in a saved state.
 _REPORT_KEYS = {
     "optimizer": "search",

@@ -1,5 +1,6 @@
 """The error bars of named parameters under the Laplace approximation."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,9 @@ from torch import Tensor
 from laplacebnn.core.random import seeded
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures.named import NamedPrecision, student_noise
+from laplacebnn.curvature.truncation import TruncatedGaussian
+from laplacebnn.evidence.uncertainty import Uncertainty
+from laplacebnn.likelihoods.general.coordinates import LikelihoodCoordinates, likelihood_values
 from laplacebnn.optimize.profiles import Profile
 from laplacebnn.prediction.parameters import DerivedFunction, NamedValues, defined_draws, flattened, summarise_draws
 from laplacebnn.priors.product import as_product
@@ -23,18 +27,24 @@ CHECKING_DRAWS = 2000
 class NamedMarginal:
     """The named parameters' posterior: a Student-t of `dof` degrees of freedom in their coordinates, within bounds.
 
-    The intervals of the coordinates that have `profiles` follow those.
+    The intervals of the coordinates that have `profiles` follow those. `uncertainty` is that of the likelihood.
     """
 
-    def __init__(self, quadratic: LocalQuadratic, dof: float, profiles: Sequence[Profile] = ()) -> None:
-        precision = quadratic.precision
-        assert isinstance(precision, NamedPrecision) and quadratic.prior_expansion is not None
+    def __init__(
+        self, quadratic: LocalQuadratic, dof: float, profiles: Sequence[Profile], uncertainty: Uncertainty | None
+    ) -> None:
+        given = quadratic.precision
+        assert isinstance(given, NamedPrecision) and quadratic.prior_expansion is not None
+        directions = None if uncertainty is None else uncertainty.directions
+        precision = given if directions is None else given.widened(directions)
         self._model = quadratic.model
         self._named = as_product(quadratic.model.weight_prior)
         self._gaussian = precision.named_gaussian
         self._is_unknown = precision.is_unknown
         self._dof = dof
-        self._profiles = profiles
+        # A profile is traced at the fitted likelihood. It keeps its shape, in units of the standard deviation.
+        factors = (self._gaussian.std / given.named_gaussian.std).tolist()
+        self._profiles = [profile.stretched(factors[profile.coordinate]) for profile in profiles]
         #: A square root [K, size] of the covariance of the values, to first order.
         self._root = quadratic.prior_expansion.tangent @ self._gaussian.root
 
@@ -135,3 +145,34 @@ class NamedMarginal:
         points[:, index] = values
         results = function(self._named_values(points)).numpy()
         return torch.from_numpy(np.stack([np.fmin.reduce(results), np.fmax.reduce(results)]))
+
+
+class JointMarginal(NamedMarginal):
+    """The named parameters together with the likelihood's own, for a quantity that is derived from both."""
+
+    def __init__(
+        self, quadratic: LocalQuadratic, dof: float, profiles: Sequence[Profile], uncertainty: Uncertainty | None
+    ) -> None:
+        super().__init__(quadratic, dof, profiles, uncertainty)
+        likelihood = quadratic.model.likelihood
+        names = uncertainty.names if uncertainty else ()
+        self._estimated = LikelihoodCoordinates(likelihood, names, quadratic.model.device)
+        self._size = len(self._gaussian.center)
+        if uncertainty is None:
+            return
+        precision = quadratic.precision
+        assert isinstance(precision, NamedPrecision)
+        given = precision.named_gaussian
+        root = torch.block_diag(given.root, uncertainty.root)
+        if uncertainty.directions is not None:
+            root[: self._size, self._size :] = precision.steps_of_points(uncertainty.directions)[:, -self._size :].T
+        center = self._estimated.start
+        ends = torch.full_like(center, math.inf)
+        self._gaussian = TruncatedGaussian(
+            torch.cat([given.center, center]), root, torch.cat([given.low, -ends]), torch.cat([given.high, ends])
+        )
+
+    def _named_values(self, points: Tensor) -> NamedValues:
+        held = likelihood_values(self._model.likelihood, len(points))
+        estimated = self._estimated.named_values(points[:, self._size :])
+        return held | estimated | dict(super()._named_values(points[:, : self._size]))

@@ -14,6 +14,7 @@ from laplacebnn.curvature.structures import as_structure
 from laplacebnn.curvature.types import as_curvature_type
 from laplacebnn.data.batch import Batch
 from laplacebnn.diagnostics.fit import check_hyperparameters, check_mode, check_sampled_rank, check_structure
+from laplacebnn.diagnostics.levels import check_levels, check_separation
 from laplacebnn.diagnostics.named import check_enough_points, check_named_parameters, check_profiles
 from laplacebnn.diagnostics.residuals import check_chi_square, check_residuals, gamma_share
 from laplacebnn.evidence.hyperparameters import LearnedParameters, learned_names
@@ -211,6 +212,8 @@ class Laplace(Method):
         model = problem.model
         chooses_beta = self.tune is not None and "beta" in chosen(model, self.tune.fixed)
         check_enough_points(problem, chooses_beta)
+        if self.tune is not None and "cut" not in self.tune.fixed:
+            check_levels(problem)
         if has_default_beta(model.likelihood) and not (chooses_beta or model.defaults.unit_scale):
             warn("beta is held at its default, which knows nothing of the targets' units. Give it, as Gaussian(beta).")
 
@@ -236,11 +239,12 @@ class Laplace(Method):
                 check_hyperparameters(mode.quadratic, tuned, self.tune.fixed + guarded)
         is_curve = "profile" in problem.model.defaults.checks
         mode, stationary = with_stationary_parameters(mode, objective) if is_curve else (mode, [])
+        check_separation(objective.problem, mode.quadratic)
         check_mode(mode, optimizer.advice)
         is_regular = check_named_parameters(mode.quadratic, stationary)
         info = FitInfo(tuple(history), tuned).after_search(optimizer, mode)
         if is_curve and is_regular and mode.converged:
-            dof = info.noise_dof if self.tune is None else info.after_tuning(mode.quadratic, self.tune.fixed).noise_dof
+            dof = (info if self.tune is None else info.after_tuning(mode.quadratic, self.tune.fixed, None)).noise_dof
             info = replace(info, profiles=find_profiles(mode.quadratic, objective, dof, stationary))
             check_profiles(mode.quadratic, info.profiles)
         return self._posterior(mode.quadratic, info, objective.problem)
@@ -315,5 +319,5 @@ class Laplace(Method):
         if self.tune is not None:
             info = replace(info, calibration=self.calibration(quadratic, problem))
             check_residuals(problem, quadratic, self.tune.fixed, self.optimizer is not None, info.calibration)
-            info = info.after_tuning(quadratic, self.tune.fixed)
+            info = info.after_tuning(quadratic, self.tune.fixed, problem)
         return LaplacePosterior(quadratic, self, info, None if problem.data.one_shot else problem)

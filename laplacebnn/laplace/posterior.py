@@ -22,11 +22,13 @@ from laplacebnn.curvature.structures import as_structure
 from laplacebnn.curvature.types import as_curvature_type
 from laplacebnn.data.distributed import synchronized
 from laplacebnn.data.inputs import as_tensor
+from laplacebnn.data.targets import in_order_of
 from laplacebnn.diagnostics.fit import check_linearity
 from laplacebnn.diagnostics.residuals import reduced_chi_square
 from laplacebnn.evidence.loop import Evidence, Round
+from laplacebnn.evidence.uncertainty import Uncertainty
 from laplacebnn.laplace.fit_info import FitInfo
-from laplacebnn.laplace.marginal import NamedMarginal
+from laplacebnn.laplace.marginal import JointMarginal, NamedMarginal
 from laplacebnn.laplace.updating import Update
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.statistics import LossStatistics
@@ -39,12 +41,14 @@ from laplacebnn.prediction.linearised import Linearised
 from laplacebnn.prediction.parameters import DRAWS, DerivedFunction, NamedValues, PosteriorWithParameters
 from laplacebnn.prediction.predictive import Predictive
 from laplacebnn.prediction.sampled import sampled_predictive, training_log_joint
+from laplacebnn.prediction.stacked import by_likelihood
 
 
 class LaplacePosterior(PosteriorWithParameters):
     """The Gaussian N(w_MAP, A^-1) over the P free weights, with A = diag(alpha) + beta H (PRML 5.166).
 
     H is the curvature of the training rows' error. Every value is for the weights, alpha and beta that `model` holds.
+    Where the weights depend on the likelihood's own parameters, as under censoring, every error bar allows for theirs.
 
     Attributes
     ----------
@@ -153,6 +157,13 @@ class LaplacePosterior(PosteriorWithParameters):
 
     # The distribution of the weights
 
+    @cached_property
+    @torch.inference_mode(False)
+    def marginal(self) -> LocalQuadratic:
+        """The expansion whose covariance allows for the uncertainty of the likelihood's parameters."""
+        directions = None if self.info.uncertainty is None else self.info.uncertainty.directions
+        return self.quadratic if directions is None else self.quadratic.widened(directions)
+
     @property
     def _units(self) -> SameUnits:
         return self.model.unit_map or SameUnits()
@@ -161,7 +172,6 @@ class LaplacePosterior(PosteriorWithParameters):
         weights = self.quadratic.model.weights
         return weights, self.quadratic.precision.solve(torch.ones_like(self.model.prior_precision).diag())
 
-    @full_precision()
     def sample(self, n: int, *, seed: int | None = None) -> Tensor:
         """Draw weights w_MAP + A^-1/2 z, with z standard normal.
 
@@ -177,14 +187,17 @@ class LaplacePosterior(PosteriorWithParameters):
         Tensor [n, P]
             `model.by_name` splits them into the network's parameters.
         """
+        return self._sample(self.marginal, n, seed=seed)
+
+    @full_precision()
+    def _sample(self, quadratic: LocalQuadratic, n: int, *, seed: int | None = None) -> Tensor:
         check_count("n", n)
         weights = self.model.weights
         check_memory(24 * n * len(weights), weights.device, f"{n:,} weight samples", "Draw fewer at a time.")
-        precision = self.quadratic.precision
+        precision = quadratic.precision
         with seeded(seed, weights.device), redirected_if_foreign(precision):
             return self._units.constrain(precision.sample_weights(self.quadratic.model, n))[0].to(weights.dtype)
 
-    @full_precision()
     def log_prob(self, weights: Any) -> Tensor:
         """Return ln N(weights | w_MAP, A^-1).
 
@@ -196,8 +209,11 @@ class LaplacePosterior(PosteriorWithParameters):
         -------
         Tensor [...]
         """
-        self.quadratic.curvature.require("log_prob")
-        quadratic = self.quadratic
+        return self._log_prob(self.marginal, weights)
+
+    @full_precision()
+    def _log_prob(self, quadratic: LocalQuadratic, weights: Any) -> Tensor:
+        quadratic.curvature.require("log_prob")
         weights = as_tensor(weights, "weights").to(self.model.prior_precision)
         if weights.shape[-1] != self.model.dim:
             raise ValueError(f"weights must have shape (..., {self.model.dim}), not {tuple(weights.shape)}.")
@@ -228,11 +244,12 @@ class LaplacePosterior(PosteriorWithParameters):
         return training_log_joint(self.model, self.provenance.problem, data).elbo(self.points_and_log_q, samples, seed)
 
     def points_and_log_q(self, count: int) -> tuple[Tensor, Any]:
-        weights = self.sample(count)
+        # These are compared with the log joint at the fitted likelihood, so they take its parameters as known.
+        weights = self._sample(self.quadratic, count)
         points, _ = self.model.unconstrain(weights)
         if "log_prob" in self.quadratic.curvature.lacks:
             return points, None
-        return points, self.log_prob(weights) + self.model.constrain(points)[1]
+        return points, self._log_prob(self.quadratic, weights) + self.model.constrain(points)[1]
 
     @full_precision()
     def covariance(self, name: str | None = None) -> Tensor:
@@ -257,7 +274,7 @@ class LaplacePosterior(PosteriorWithParameters):
         rows = []
         for chunk in indices.split(max(1, 2**22 // size)):
             columns = self._units.transposed_times(functional.one_hot(chunk, size).double())
-            rows.append(self._units.times(self.quadratic.precision.solve(columns))[:, indices])
+            rows.append(self._units.times(self.marginal.precision.solve(columns))[:, indices])
         covariance = torch.cat(rows)
         return (covariance + covariance.T) / 2
 
@@ -270,39 +287,78 @@ class LaplacePosterior(PosteriorWithParameters):
         dict of str to Tensor
             By parameter name, each in its parameter's shape.
         """
-        precision = self.quadratic.precision
+        precision = self.marginal.precision
         return self.model.by_name(self._units.variances(precision.variances(), precision.solve).sqrt())
 
     # Named parameters
 
     @cached_property
-    def _marginal(self) -> NamedMarginal:
+    def _named(self) -> NamedMarginal:
         self.model.named_values(self._central_values())  # refuses a model that has none
-        return NamedMarginal(self.quadratic, self.info.noise_dof, self.info.profiles)
+        return NamedMarginal(self.quadratic, self._dof, self.info.profiles, self.info.uncertainty)
+
+    @property
+    def _dof(self) -> float:
+        uncertainty = self.info.uncertainty
+        return min(
+            self.info.noise_dof, math.inf if uncertainty is None or uncertainty.slopes is None else uncertainty.dof
+        )
+
+    @property
+    def _uncertainty(self) -> Uncertainty | None:
+        """That of all the likelihood's estimated parameters."""
+        # An earlier file does not record whether beta was chosen.
+        chose_beta = self.info.chose_beta or (self.method.tune is not None and "beta" not in self.method.tune.fixed)
+        if self.info.uncertainty is None and chose_beta and self.model.likelihood.has_beta:
+            return Uncertainty.of_betas(self.quadratic)
+        return self.info.uncertainty
+
+    def _summarise_hyperparameters(self, level: float) -> tuple[list[str], Tensor]:
+        names, columns = super()._summarise_hyperparameters(level)
+        likelihood = self.model.likelihood
+        tune = self.method.tune
+        if self.info.uncertainty is None and tune is not None:  # an earlier file did not record that of a dispersion
+            columns[1:, [name in set(likelihood.tuned_parameters) - set(tune.fixed) for name in names]] = math.nan
+        if self._uncertainty is not None:
+            estimated, found = self._uncertainty.summarise(likelihood, level)
+            columns[:, [names.index(name) for name in estimated]] = found.cpu()
+        return names, columns
 
     def _central_values(self) -> Tensor:
         return self.model.weights[None]
 
     def parameter_draws(self, count: int = DRAWS) -> NamedValues:
-        return self._marginal.draws(count)
+        return self._named.draws(count)
 
     def _summarise_parameters(self, level: float) -> tuple[list[str], Tensor]:
-        return self._marginal.summarise(level)
+        return self._named.summarise(level)
 
     def _summarise_derived(self, function: DerivedFunction, level: float) -> Tensor:
-        return self._marginal.summarise_derived(function, level)
+        if not function.needs_hyperparameters:
+            return self._named.summarise_derived(function, level)
+        joint = JointMarginal(self.quadratic, self._dof, self.info.profiles, self._uncertainty)
+        return joint.summarise_derived(function, level)
 
     def _correlations(self) -> tuple[list[str], Tensor]:
-        return self._marginal.correlations()
+        return self._named.correlations()
 
     # Predictions
 
     @property
     def linearised(self) -> Linearised:
         """The network linearised at w_MAP under this posterior, from which every prediction in closed form comes."""
-        return Linearised(self.quadratic, self.calibration, self.info.typical_sigma)
+        return Linearised(self.marginal, self.calibration, self.info.typical_sigma)
 
-    def predictive(self, x: Any, *, samples: int | None = None, seed: int = 0, progress: bool = True) -> Predictive:
+    def predictive(
+        self,
+        x: Any,
+        *,
+        trials: Any = None,
+        exposure: Any = None,
+        samples: int | None = None,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> Predictive:
         """Return the distribution of the targets at `x`, from the network linearised at w_MAP (PRML 5.172).
 
         The outputs are N(y(x, w_MAP), J A^-1 J'), where J is their Jacobian by the weights. The likelihood adds the
@@ -312,6 +368,8 @@ class LaplacePosterior(PosteriorWithParameters):
         ----------
         x : tensor, array, data frame, a tuple or dict of them, or a loader of batches
             N rows of inputs.
+        trials, exposure : optional
+            Those of each row, as in `Targets`. By default they are 1, for which the mean is a probability or a rate.
         samples : int, optional
             Run this many sampled weights through the network instead. A Gauss-Newton posterior is wide in directions
             which only the linearised network ignores, so the result can be far worse. A warning then says so.
@@ -334,8 +392,20 @@ class LaplacePosterior(PosteriorWithParameters):
         """
         if samples is None:
             with seeded(seed, self.model.device):
-                return self.linearised.predictive(x, progress)
-        return sampled_predictive(self.model, self.sample, x, samples, seed, progress, check_linearity)
+                predictive = self._linearised_predictive(x, progress)
+        else:
+            # Draws that allow for Ordinal's cuts would be wrong beside the fitted ones.
+            draw = partial(self._sample, self.quadratic if self.model.likelihood.tuned_parameters else self.marginal)
+            predictive = sampled_predictive(self.model, draw, x, samples, seed, progress, check_linearity)
+        return predictive.given(in_order_of(x, trials=trials, exposure=exposure))
+
+    def _linearised_predictive(self, x: Any, progress: bool) -> Predictive:
+        uncertainty = self.info.uncertainty
+        if uncertainty is None or uncertainty.names == ("beta",):  # Student-t tails allow for that, where it matters
+            return self.linearised.predictive(x, progress)
+        weights, likelihoods, shifts = uncertainty.nodes(self.quadratic.model.likelihood)
+        shifted = replace(self.linearised, quadratic=self.quadratic).shifted_predictive(x, shifts, progress)
+        return by_likelihood(shifted, [slice(node, node + 1) for node in range(len(weights))], likelihoods, weights)
 
     def output_covariance(self, x: Any) -> Tensor:
         """Return the covariance J A^-1 J' of all the linearised outputs at `x` with each other, without noise.
@@ -434,8 +504,9 @@ class LaplacePosterior(PosteriorWithParameters):
         lines["log evidence"] = f"{quadratic.log_evidence:,.2f}" if self.has_evidence else "not available"
         if flat := self.model.weight_prior.improper:
             lines["log evidence"] = f"undefined, with a flat prior on {', '.join(flat)}"
-        if info.noise_dof < math.inf:
-            lines["intervals"] = f"Student-t with {info.noise_dof:,.1f} degrees of freedom, since beta is estimated"
+        if self._dof < math.inf and self.model.has_named_parameters:
+            estimated = ", ".join(info.uncertainty.names) if info.uncertainty else "beta"
+            lines["intervals"] = f"Student-t with {self._dof:,.1f} degrees of freedom, since {estimated} is estimated"
         if self.calibration not in (UNCALIBRATED, Calibration(dof=info.noise_dof)):
             lines["calibration"] = str(self.calibration)
         elif self.model.likelihood.is_classification and "confidence" in self.model.defaults.checks:
@@ -445,7 +516,7 @@ class LaplacePosterior(PosteriorWithParameters):
     def _likelihood_summary(self) -> dict[str, str]:
         likelihood = self.model.likelihood
         betas = self.model.betas
-        lines = {name: f"{getattr(likelihood, name):.4g}" for name in likelihood.tuned_parameters}
+        lines = self._tuned_parameter_lines()
         chi_square, dof = reduced_chi_square(self.quadratic)
         if needs_sigma(likelihood):
             lines["beta"] = "inf (sigma is all the noise)"

@@ -93,7 +93,7 @@ def tune(
         check_hyperparameters(quadratic, converged, fixed)
         calibration = _calibration_after_tuning(posterior, quadratic, fixed)
         info = replace(info, hyperparameters_converged=converged, calibration=calibration, is_validated=False)
-        info = info.after_tuning(quadratic, fixed)
+        info = info.after_tuning(quadratic, fixed, posterior.provenance.problem)
         if "beta" in fixed and quadratic.model.defaults.student_tails:  # then nothing has changed
             info = replace(info, calibration=posterior.calibration)
     earlier = posterior.info.history

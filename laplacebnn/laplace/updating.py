@@ -225,7 +225,7 @@ class Update:
             check_structure(quadratic)
             check_chi_square(quadratic)
             check_named_parameters(quadratic)
-        info = info.after_tuning(quadratic, fixed)
+        info = info.after_tuning(quadratic, fixed, None)
         return quadratic, replace(
             info,
             history=(*info.history, Round.of("update", quadratic)),

@@ -8,9 +8,11 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
+from torch.distributions.constraints import Constraint
 
 from laplacebnn.core.autograd import gradient_at
 from laplacebnn.core.errors import check_positive
+from laplacebnn.core.random import redirected, seeded
 from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.general.fisher import fisher_information, hessian_of_own_log_prob, matrix_sqrt, support_of
@@ -26,6 +28,13 @@ FORMULAS = (
     *("statistics", "error", "residual_warning", "predictive"),
 )
 
+#: The options of `Targets` that only some likelihoods use: what each means, what the others lack, and one that has it.
+_USES = {
+    "sigma": ("adds to the noise of each target", "has no noise to add to", "Gaussian()"),
+    "trials": ("says of how many trials each target counts the successes", "has no trials", "Binomial()"),
+    "exposure": ("multiplies the mean of each count", "has no rate to multiply", "Poisson()"),
+}
+
 
 class Likelihood(ABC):
     """p(y | network output). A subclass supplies `distribution`, and the rest follows from it.
@@ -36,7 +45,9 @@ class Likelihood(ABC):
     Attributes
     ----------
     tuned_parameters : tuple of str
-        The names of the attributes that the evidence chooses. Each attribute must be a positive number.
+        The names of the attributes that a fit estimates. Each is a number, or a tuple of numbers.
+    constraints : dict of str to torch.distributions.constraints.Constraint
+        The range of any of those that is not simply positive, such as `constraints.unit_interval`.
 
     Examples
     --------
@@ -59,6 +70,7 @@ class Likelihood(ABC):
     has_beta = False
     #: The names of the attributes, other than beta, that the evidence chooses.
     tuned_parameters: ClassVar[tuple[str, ...]] = ()
+    constraints: ClassVar[Mapping[str, Constraint]] = {}
 
     _formulas: ClassVar[tuple[str, ...]] = FORMULAS
 
@@ -136,12 +148,8 @@ class Likelihood(ABC):
 
         Its methods take only outputs that line up with `targets`. Weights and limits are left to `Terms`.
         """
-        if targets.sigma is None:
-            return self
-        raise ValueError(
-            f"sigma adds to the noise of each target, from row 0 on, but {type(self).__name__} has no noise to add to. "
-            "Leave sigma out, or use a likelihood such as Gaussian()."
-        )
+        check_uses(self, targets)
+        return self
 
     # The error and its curvature
 
@@ -172,8 +180,7 @@ class Likelihood(ABC):
             support = support_of(self.distribution(output))
         except ValueError:  # as in `log_probs`
             return y * 0 + output.sum() * 0 - torch.inf
-        is_discrete = support is not None and support.is_discrete
-        below = self.cdf(output, y.double() - upper.double() if is_discrete else y.double())
+        below = self.cdf(output, y.double() - upper.double() if support and support.is_discrete else y.double())
         return below.where(~upper, 1 - below).clamp(min=TINY).log()
 
     def score(self, output: Tensor, y: Tensor) -> Tensor:
@@ -225,7 +232,10 @@ class Likelihood(ABC):
         """Return the present values by name: each of `tuned_parameters`, and any "beta", which may be a tuple."""
         values = {name: getattr(self, name) for name in self.tuned_parameters}
         for name, value in values.items():
-            check_positive(name, value)
+            if name not in self.constraints:
+                check_positive(name, value)
+            elif not self.constraints[name].check(torch.tensor(value, dtype=torch.float64, device="cpu")).all():
+                raise ValueError(f"{name} must be in {self.constraints[name]}, not {value!r}.")
         return values
 
     def with_hyperparameters(self, values: Mapping[str, Any]) -> Self:
@@ -234,7 +244,8 @@ class Likelihood(ABC):
         for name, value in values.items():
             if name not in self.tuned_parameters:
                 raise ValueError(f"{self!r} has no {name}. Leave it out.")
-            object.__setattr__(likelihood, name, float(value))
+            is_vector = isinstance(getattr(self, name), tuple)
+            object.__setattr__(likelihood, name, tuple(map(float, value)) if is_vector else float(value))
         return likelihood
 
     def betas(self, device: torch.device) -> Tensor:
@@ -253,6 +264,37 @@ def match_axes(y: Tensor, shape: torch.Size) -> Tensor:
     if y.ndim + 1 == len(shape) and 1 in shape[1:]:
         return y.unsqueeze(-1 if shape[-1] == 1 else 1)
     return y
+
+
+def is_discrete(likelihood: Likelihood, output: Tensor) -> bool:
+    """Return whether the targets are whole numbers."""
+    support = support_of(likelihood.distribution(torch.zeros_like(output[:1]).detach()))
+    return support is not None and support.is_discrete
+
+
+def cdf_anywhere(likelihood: Likelihood, output: Tensor, y: Tensor) -> Tensor:
+    """Return the likelihood's `cdf`, also between counts and outside the support, where torch's may refuse."""
+    distribution = likelihood.distribution(output)
+    support = support_of(distribution)
+    if support is not None and support.is_discrete:
+        y = y.floor()
+    inside = y.isfinite() if support is None or support.event_dim else y.isfinite() & support.check(y)
+    if inside.all():
+        return likelihood.cdf(output, y)
+    with seeded(0, y.device), redirected():
+        stand_in = distribution.sample().to(y)
+    return likelihood.cdf(output, y.where(inside, stand_in)).where(inside, (y > stand_in).to(y))
+
+
+def check_uses(likelihood: Likelihood, targets: Targets, *used: str) -> None:
+    """Refuse any option of `targets` that a likelihood would ignore, since it takes only those that are `used`."""
+    for name in targets.options:
+        if name in _USES and name not in used:
+            meaning, lack, example = _USES[name]
+            raise ValueError(
+                f"{name} {meaning}, from row 0 on, but {type(likelihood).__name__} {lack}. "
+                f"Leave {name} out, or use a likelihood such as {example}."
+            )
 
 
 def has_own_log_prob(likelihood: Likelihood) -> bool:

@@ -18,7 +18,7 @@ from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt, IdentitySqr
 from laplacebnn.likelihoods.general.mixture import DRAWS, OutputMixture
 from laplacebnn.likelihoods.general.quadrature import invert_cdf, student_log_prob
 from laplacebnn.likelihoods.general.statistics import LossStatistics
-from laplacebnn.likelihoods.general.tails import by_scipy
+from laplacebnn.likelihoods.general.tails import by_scipy, log1m_exp
 from laplacebnn.likelihoods.noise import NoiseLikelihood, needs_sigma
 
 
@@ -186,10 +186,19 @@ class GaussianMixture(OutputMixture):
             variance = matrices.diagonal(dim1=-2, dim2=-1) - regression.square().sum(-2)
             if dof < math.inf:
                 variance = variance * ((dof + distance) / (dof + dim))[..., None, None]
-            z = (residual - (regression * whitened).sum(-2)) / variance.where(limits, 1).sqrt()
+            std = variance.where(limits, 1).sqrt()
+            z = (residual - (regression * whitened).sum(-2)) / std
             if y.right_censored is not None:
                 z = z.where(~y.right_censored.expand(y.shape).reshape(blocks), -z)
-            tails = torch.special.log_ndtr(z) if dof == math.inf else _cdf(z, dof + dim[:, None, None]).log()
+
+            def log_cdf(z: Tensor) -> Tensor:
+                return torch.special.log_ndtr(z) if dof == math.inf else _cdf(z, dof + dim[:, None, None]).log()
+
+            tails = log_cdf(z)
+            if y.width is not None:
+                width = y.width.expand(y.shape).reshape(blocks) / std
+                high = (z + width).minimum(-z)  # the interval or its mirror image, whichever has the smaller tails
+                tails = (log_cdf(high) + log1m_exp(log_cdf(high - width) - log_cdf(high))).where(width > 0, tails)
             log_probs = log_probs + tails.where(limits, 0).flatten(2).sum(2)
         return log_probs.logsumexp(0) - math.log(len(self.means))
 

@@ -9,7 +9,7 @@ from torch.distributions import Distribution
 
 from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.data.targets import Targets
-from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.base import Likelihood, check_uses
 from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.mixture import OutputMixture
@@ -54,6 +54,7 @@ class HeteroscedasticGaussian(Likelihood):
         return by_target if by_target.shape[-1] == 1 else torch.cat([by_target, by_target], -1)
 
     def given(self, targets: Targets) -> Likelihood:
+        check_uses(self, targets, "sigma")
         return self if targets.sigma is None else _WithSigma(targets.sigma)
 
     log_tail = _normal_log_tail

@@ -113,7 +113,7 @@ class LogNormalMixture(OutputMixture):
         return mixture
 
     def _logarithms(self, y: Targets) -> Targets:
-        return y.with_values(y.values.double().log())
+        return _with_logarithms(y, y.values.double().clamp(min=0))
 
     def row_numel(self, method: str) -> int:
         return self._of_logs.row_numel(method)
@@ -154,6 +154,11 @@ class LogNormalMixture(OutputMixture):
         return self._of_logs.mutual_information()
 
 
+def _with_logarithms(y: Targets, values: Tensor) -> Targets:
+    widths = {} if y.width is None else {"width": (y.width / values).log1p()}
+    return y.with_values(values.log(), **widths)
+
+
 # The regressor's predictions on the log scale, whose Student-t tails have no finite mean
 
 #: The cap on a variance of ln y where it enters a moment, which keeps that finite far from the data.
@@ -163,7 +168,8 @@ LARGEST_VARIANCE = 50.0
 def logarithms(y: Targets) -> Targets:
     """Return the targets on the log scale. A sigma in the units of y becomes the relative error sigma / y."""
     values = y.values.double().clamp(min=TINY)
-    return y.with_values(values.log()) if y.sigma is None else y.with_values(values.log(), sigma=y.sigma / values)
+    logs = _with_logarithms(y, values)
+    return logs if y.sigma is None else logs.with_values(logs.values, sigma=y.sigma / values)
 
 
 @loadable_option

@@ -1,8 +1,8 @@
 """The likelihood for counts that vary more than Poisson's do."""
 
-import math
 from dataclasses import dataclass
 
+import torch
 from scipy import special
 from torch import Tensor, distributions
 from torch.distributions import Distribution
@@ -10,7 +10,9 @@ from torch.nn.functional import logsigmoid
 
 from laplacebnn.core.errors import check_positive
 from laplacebnn.core.saving.serialize import loadable_option
+from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.exposure import given_exposure
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.tails import by_scipy, log_of_tail
 from laplacebnn.likelihoods.poisson import as_counts
@@ -19,7 +21,7 @@ from laplacebnn.likelihoods.poisson import as_counts
 @loadable_option
 @dataclass(frozen=True)
 class NegativeBinomial(Likelihood):
-    """Counts with mean m and variance m + m^2 / dispersion. The network outputs ln m.
+    """Counts with mean m and variance m + m^2 / dispersion. The network outputs ln m, for an `exposure` of 1.
 
     A count is Poisson, with a rate that is gamma distributed about m. The output and the counts are both [n, C].
 
@@ -45,21 +47,30 @@ class NegativeBinomial(Likelihood):
 
     def _logits(self, output: Tensor) -> Tensor:
         """Return the log odds of m / (m + dispersion)."""
-        return output - math.log(self.dispersion)
+        return output - self._dispersion(output).log()
+
+    def _dispersion(self, output: Tensor) -> Tensor:
+        return torch.as_tensor(self.dispersion, dtype=output.dtype, device=output.device)
 
     def distribution(self, output: Tensor) -> Distribution:
-        count = output.new_full((), self.dispersion)
+        count = self._dispersion(output)
         return distributions.NegativeBinomial(count, logits=self._logits(output), validate_args=False)
 
     def targets(self, y: Tensor, output: Tensor) -> Tensor:
         return as_counts(y, output, type(self).__name__)
 
+    def given(self, targets: Targets) -> Likelihood:
+        return given_exposure(self, targets)
+
     def log_probs(self, output: Tensor, y: Tensor) -> Tensor:
         # The terms are far larger than their sum, which float32 would lose.
-        logits = self._logits(output.double())
+        output = output.double()
         y = y.double()
-        k = self.dispersion
-        return (y + k).lgamma() - math.lgamma(k) - (y + 1).lgamma() + y * logsigmoid(logits) + k * logsigmoid(-logits)
+        k = self._dispersion(output)
+        # ln(Gamma(y + k) / Gamma(k) / k^y). Stirling's series keeps its digits as the dispersion runs to infinity.
+        stirling = (y + k - 0.5) * (y / k).log1p() - y + (1 / (y + k) - 1 / k) / 12
+        log_ratio = stirling.where(k > 1e3, (y + k).lgamma() - k.lgamma() - y * k.log())
+        return log_ratio - (y + 1).lgamma() + y * output + (y + k) * logsigmoid(-self._logits(output))
 
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
         return NegativeBinomial.log_probs(self, output, y).flatten(1).sum(1)

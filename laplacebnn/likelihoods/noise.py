@@ -12,7 +12,7 @@ from torch.distributions.transforms import Transform, identity_transform
 
 from laplacebnn.core.errors import positive_values
 from laplacebnn.data.targets import Targets
-from laplacebnn.likelihoods.base import FORMULAS, Likelihood, has_own_log_prob, match_axes
+from laplacebnn.likelihoods.base import FORMULAS, Likelihood, check_uses, has_own_log_prob, match_axes
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 
@@ -95,6 +95,7 @@ class NoiseLikelihood(Likelihood):
 
     def given(self, targets: Targets) -> Likelihood:
         """With a sigma, return a copy whose beta is each target's own precision 1 / (sigma^2 + 1/beta)."""
+        check_uses(self, targets, "sigma")
         sigma = targets.sigma
         if sigma is None:
             return self

@@ -7,9 +7,14 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution
 
 from laplacebnn.core.saving.serialize import loadable_option
+from laplacebnn.data.target_options import refuse
+from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.base import Likelihood, match_axes
+from laplacebnn.likelihoods.exposure import given_exposure
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.tails import TINY
+
+RATES_REMEDY = "For rates, pass the counts, with lb.Targets(..., exposure=exposure)."
 
 
 @loadable_option
@@ -17,7 +22,8 @@ from laplacebnn.likelihoods.general.tails import TINY
 class Poisson(Likelihood):
     """Counts. The network outputs the logarithm of each one's rate.
 
-    P(y | output) = m^y exp(-m) / y!, where m = exp(output). The output and the counts are both [n, C].
+    P(y | output) = m^y exp(-m) / y!, where m = exp(output), times any `exposure` of the `Targets`.
+    The output and the counts are both [n, C].
 
     Examples
     --------
@@ -33,6 +39,9 @@ class Poisson(Likelihood):
 
     def targets(self, y: Tensor, output: Tensor) -> Tensor:
         return as_counts(y, output, "Poisson")
+
+    def given(self, targets: Targets) -> Likelihood:
+        return given_exposure(self, targets)
 
     def log_probs(self, output: Tensor, y: Tensor) -> Tensor:
         # The terms are far larger than their sum, which float32 would lose for counts in the thousands.
@@ -60,10 +69,8 @@ class Poisson(Likelihood):
     def residual_warning(self, output: Tensor, y: Tensor, weight: Tensor, gamma_share: float) -> str | None:
         """Test for overdispersion by the score of a negative binomial, and report the ratio of variance to mean."""
         rate = output.double().exp()
-        squares = (y - rate).square() / max(1 - gamma_share, 0.1)
-        z = (weight * (squares - y)).sum() / (2 * weight * rate.square()).sum().sqrt()
-        ratio = (weight * squares).sum() / (weight * rate).sum()
-        if not (z > 4 and ratio > 1.5):  # the excess must be both certain and large enough to matter
+        ratio = overdispersion(y - rate, rate, y, 2 * rate.square(), weight, gamma_share)
+        if ratio is None:
             return None
         return (
             f"The counts are overdispersed: they vary {ratio:.3g} times as much as Poisson allows, so the error bars "
@@ -71,9 +78,22 @@ class Poisson(Likelihood):
         )
 
 
-def as_counts(y: Tensor, output: Tensor, likelihood: str) -> Tensor:
+def overdispersion(
+    residual: Tensor, variance: Tensor, expected: Tensor, spread: Tensor, weight: Tensor, gamma_share: float
+) -> float | None:
+    """Return the ratio of the squared residuals to the variance, if its excess is both certain and large.
+
+    The score is the sum of each square less its `expected` value, and `spread` is the variance of that difference.
+    """
+    squares = residual.square() / max(1 - gamma_share, 0.1)
+    z = (weight * (squares - expected)).sum() / (weight * spread).sum().sqrt()
+    ratio = (weight * squares).sum() / (weight * variance).sum()
+    return float(ratio) if 4 < z < torch.inf and ratio > 1.5 else None
+
+
+def as_counts(y: Tensor, output: Tensor, likelihood: str, remedy: str = RATES_REMEDY) -> Tensor:
     """Check that `y` holds counts, and return it in the axes and dtype of the output."""
     y = match_axes(y, output.shape).to(output.dtype)
-    if ((y < 0) | (y != y.floor())).any():
-        raise ValueError(f"{likelihood} targets must be counts, but y holds negative or fractional values.")
+    fault = "y holds negative or fractional values, first at {}"
+    refuse((y < 0) | (y != y.floor()), f"{likelihood} targets must be counts, but {fault}. {remedy}")
     return y

@@ -14,6 +14,7 @@ from laplacebnn.likelihoods.general.fisher import support_of
 from laplacebnn.likelihoods.general.quadrature import mean_and_variance
 from laplacebnn.likelihoods.heteroscedastic import HeteroscedasticGaussian
 from laplacebnn.likelihoods.noise import DEFAULT_BETA, NoiseLikelihood, has_default_beta
+from laplacebnn.likelihoods.zero_inflated import ZeroInflated
 from laplacebnn.model.data_checks import RESIDUAL_ROWS, ColumnMoments, DataMoments, explains_little
 from laplacebnn.model.distributed import read_in_user_units, read_problem
 from laplacebnn.model.model import Model, standardised, with_units
@@ -101,8 +102,22 @@ def _output_units(problem: Problem, moments: ColumnMoments | None, has_bias: boo
     if torch.allclose(high - middle, middle - low, rtol=1e-4, atol=0) and (high != low).all():
         return (shift - low) / (high - low), scale / (high - low).abs()
     if torch.allclose(high / middle, middle / low, rtol=1e-4, atol=0):
-        return ((moments.mean / low).log() / (high / low).log()).nan_to_num(0, 0, 0), zeros + 1
+        return ((moments.mean / _mean_exposure(problem) / low).log() / (high / low).log()).nan_to_num(
+            0, 0, 0
+        ), zeros + 1
     return zeros, zeros + 1
+
+
+def _mean_exposure(problem: Problem) -> Tensor | float:
+    if problem.example_batch.y.exposure is None:
+        return 1.0
+
+    def sums(batch: Batch) -> list[Tensor]:
+        weight = batch.y.entry_weights.double()
+        return [(weight * batch.y.options.get("exposure", 1)).sum(0), weight.sum(0)]
+
+    total, count = problem.sum(sums)
+    return total / count
 
 
 def _without_outliers(problem: Problem, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
@@ -127,6 +142,8 @@ def without_copies(problem: Problem) -> Problem:
     likelihood = problem.model.likelihood
     problem = problem.with_model(problem.model.changed(copies=0))
     if table is None or problem.network.rows_interact or set(table.y.options) - {"sigma"}:
+        return problem
+    if isinstance(problem.model.likelihood, ZeroInflated):  # its zeros are equal without being copies
         return problem
     support = None if likelihood.is_classification else support_of(likelihood.distribution(problem.example_output))
     if support is None or support.is_discrete or not _has_equal_targets(table):

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from laplacebnn.core.checks import fixed_noise
 from laplacebnn.core.errors import warn
 from laplacebnn.data.batch import Batch
+from laplacebnn.data.targets import Targets
 from laplacebnn.data.weights import ALL_ZERO
-from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.base import Likelihood, cdf_anywhere, is_discrete
+from laplacebnn.likelihoods.general.quadrature import invert_cdf
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.likelihoods.noise import NoiseLikelihood, has_gaussian_noise, target_transform
@@ -177,11 +180,31 @@ def check_likelihood_fits(problem: Problem, model: Model, gamma_share: Callable[
     if sample is None:
         return False
     (_, y), output = sample
-    weight = y.entry_weights * y.is_measured
-    message = likelihood.residual_warning(output.where(weight > 0, 0), y.values, weight, gamma_share())
+    output = output.where(likelihood.by_output(y.entry_weights, output) > 0, 0)
+    given = likelihood.given(y) if y.conditions else likelihood
+    if y.censored is not None and is_discrete(likelihood, output):
+        message = given.residual_warning(output, _with_limits_drawn(given, output, y), y.entry_weights, gamma_share())
+    else:
+        message = given.residual_warning(output, y.values, y.entry_weights * y.is_measured, gamma_share())
     if message:
         warn(message)
     return bool(message)
+
+
+def _with_limits_drawn(likelihood: Likelihood, output: Tensor, y: Targets) -> Tensor:
+    """Return counts in which each limit is a draw from what it allows. The measured ones alone are a biased sample."""
+    output = output.double()
+    values = y.values.double()
+
+    def cdf(counts: Tensor) -> Tensor:
+        return cdf_anywhere(likelihood, output, counts)
+
+    low = cdf(values - 1) * (1 if y.left_censored is None else ~y.left_censored)
+    high = cdf(values if y.width is None else values + y.width)
+    high = high if y.right_censored is None else high.where(~y.right_censored, 1)
+    level = low + (high - low) * torch.special.ndtr(fixed_noise(values, *values.shape))
+    drawn = invert_cdf(cdf, level.clamp(1e-12, 1 - 1e-12), values - 1, values, 60, discrete=True).floor()
+    return values.where(y.is_measured, drawn)
 
 
 def explains_little(problem: Problem, model: Model, fitted: LossStatistics) -> bool:

@@ -16,6 +16,7 @@ from laplacebnn.core.saving.serialize import PickleOnly, State, UserCode
 from laplacebnn.data.inputs import Inputs, as_tensor, check_finite
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.gaussian import Gaussian
+from laplacebnn.likelihoods.general.coordinates import constraint_of
 from laplacebnn.likelihoods.general.state import likelihood_state, restore_likelihood
 from laplacebnn.likelihoods.noise import DEFAULT_BETA, as_noise, has_default_beta, needs_sigma
 from laplacebnn.model.base import BaseModel
@@ -224,7 +225,8 @@ class Model(BaseModel):
         """Return what the evidence may choose: "alpha" [G], "beta" [n_betas] and the likelihood's other parameters."""
         found = {"alpha": Hyperparameter(self.alpha)} if len(self.weight_prior.alpha) else {}
         for name, value in self.likelihood.hyperparameters().items():
-            found[name] = Hyperparameter(torch.tensor(value, dtype=torch.float64, device=self.device).reshape(-1))
+            entries = torch.tensor(value, dtype=torch.float64, device=self.device).reshape(-1)
+            found[name] = Hyperparameter(entries, constraint_of(self.likelihood, name))
         return found
 
     def with_hyperparameters(self, values: Mapping[str, Any]) -> "Model":

@@ -279,6 +279,11 @@ class Problem:
 
         return self.sum(term)[0]
 
+    def has_limits(self) -> bool:
+        """Return whether any target may be censored. It takes a pass over the rows."""
+        (count,) = self.sum(lambda batch: [batch.y.values.new_tensor(batch.y.censored is not None)])
+        return bool(count)
+
     def output_at(self, likelihood: Likelihood, weights: Tensor, batch: Batch) -> Tensor:
         """Return the output at weights [P], with no graph."""
         output = self.passes.output(weights, batch.x)

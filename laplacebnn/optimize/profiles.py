@@ -45,6 +45,11 @@ class Profile(NamedTuple):
     equivalents: Sequence[float]
     is_open: bool
 
+    def stretched(self, factor: float) -> "Profile":
+        """Return the profile of the same shape, whose standard deviation is `factor` times as large."""
+        distances, equivalents = factor * np.array([self.distances, self.equivalents])
+        return self._replace(distances=distances.tolist(), equivalents=equivalents.tolist())
+
     def distance(self, equivalents: ndarray) -> ndarray:
         """Return how far the profile goes to fall as a Gaussian does at these distances."""
         known = np.array(self.equivalents)

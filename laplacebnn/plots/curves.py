@@ -4,20 +4,27 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy import ndarray
-from scipy import ndimage
+from scipy import ndimage, special
+from torch import Tensor
+from torch.distributions.transforms import identity_transform
 
+from laplacebnn.core.checks import fixed_noise
 from laplacebnn.data.inputs import as_inputs, column_names, row_size, tensors_of
-from laplacebnn.data.targets import variable_names
+from laplacebnn.data.targets import Targets, variable_names
+from laplacebnn.likelihoods.noise import has_gaussian_noise, target_transform
 from laplacebnn.plots.arguments import to_numpy, unpack_xy
-from laplacebnn.plots.canvas import BLUE, GREY, LITERAL_TEXT, labelled_axes, legend
+from laplacebnn.plots.canvas import BLUE, GREY, LITERAL_TEXT, labelled_axes
 from laplacebnn.plots.fitted import FittedView
 from laplacebnn.plots.points import band_of_output, draw_points, output_targets
 from laplacebnn.prediction.parameters import PosteriorWithParameters, flattened
+from laplacebnn.prediction.predictive import Predictive
+from laplacebnn.prediction.scores import cdf_ranges
 
 MAX_CORNER_PARAMETERS = 12
 
@@ -27,15 +34,16 @@ def residuals(
 ) -> Axes:
     """Plot each target less its predicted mean, along x if that is one column, and otherwise along the mean.
 
-    A pattern in the residuals shows what the model misses.
+    A pattern in the residuals shows what the model misses. Unless the noise is Gaussian and no row is censored, they
+    are randomised quantile residuals (Dunn and Smyth 1996), which are standard normal if the model is right.
 
     Parameters
     ----------
     fitted : a posterior of any method, or a fitted `BayesianMLPRegressor`
     data : (x, y)
-        `Targets` show their sigma as bars, and their limits as arrowheads.
+        Under Gaussian noise, `Targets` show their sigma as bars.
     level : float
-        The probability of the band, which is `Predictive.interval`.
+        The probability of the band.
     output : int, optional
         Which output to draw, if there are several.
     ax : matplotlib Axes, optional
@@ -57,7 +65,7 @@ def residuals(
     if view.is_classifier:
         raise ValueError("Residuals are for numbers, and this model predicts classes. Use calibration.")
     x, y = unpack_xy(data)
-    predictive = fitted.predictive(x)
+    predictive = fitted.predictive(x).given(y.conditions if isinstance(y, Targets) else {})
     column, (mean, lower, upper) = band_of_output(predictive, output, level)
     targets, y_name = output_targets(y, len(mean), column, predictive.mean[0].numel())
     along = mean
@@ -66,14 +74,33 @@ def residuals(
         along = tensors_of(inputs)[0].detach().cpu().double().flatten()
         xlabel = (column_names(x) or variable_names(x) or ("x",))[0]
 
-    ax = labelled_axes(ax, xlabel, f"{y_name or 'y'} - mean")
+    ylabel = f"{y_name or 'y'} - mean"
+    likelihood = predictive.likelihood
+    is_gaussian = has_gaussian_noise(likelihood) and target_transform(likelihood) is identity_transform
+    if targets.censored is not None or not is_gaussian:
+        ylabel = "quantile residual"
+        values = _quantile_residuals(predictive, y)[:, column]
+        targets = Targets.unchecked(values, {"weight": targets.entry_weights})
+        mean = torch.zeros_like(mean)
+        upper = mean + special.ndtri((1 + level) / 2)
+        lower = -upper
+
+    ax = labelled_axes(ax, xlabel, ylabel)
     order = along.argsort()
     grid, below, above = (to_numpy(values[order]) for values in (along, lower - mean, upper - mean))
     ax.fill_between(grid, below, above, color=BLUE, alpha=0.15, linewidth=0, label=f"{100 * level:g}% predicted")
     ax.axhline(0, color=BLUE, linewidth=1)
     draw_points(ax, along, targets, view.likelihood, baseline=mean)
-    legend(ax)
+    # Above the axes, since residuals fill them.
+    ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, fontsize="small", frameon=False, borderaxespad=0)
     return ax
+
+
+def _quantile_residuals(predictive: Predictive, y: Any) -> Tensor:
+    """Return the normal quantile [N, C] of a draw from the range of the predicted cdf that each target allows."""
+    low, high = (end.detach().cpu().reshape(len(end), -1) for end in cdf_ranges(predictive, predictive.read_targets(y)))
+    levels = low + (high - low) * torch.special.ndtr(fixed_noise(low, *low.shape))
+    return torch.special.ndtri(levels.clamp(1e-15, 1 - 1e-15))
 
 
 def corner(posterior: Any, names: Sequence[str] | None = None, *, figure: Figure | None = None) -> ndarray:

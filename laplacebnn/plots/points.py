@@ -51,6 +51,18 @@ def draw_points(ax: Axes, x: Tensor, y: Targets, likelihood: Likelihood, baselin
         transform = target_transform(likelihood)
         ends = to_numpy(transform(transform.inv(values) + torch.stack([-y.sigma, y.sigma])) - baseline)
         ax.vlines(along[measured], *ends[:, measured], color="black", linewidth=0.7)
+    if y.upper is not None and (spans := ((y.upper > values) & (y.entry_weights > 0)).numpy()).any():
+        tops = to_numpy(y.upper - baseline)
+        ax.vlines(along[spans], heights[spans], tops[spans], color="black", linewidth=1.5, alpha=0.5, label="between")
     for limits, marker, label in ((y.left_censored, "v", "at most"), (y.right_censored, "^", "at least")):
         if limits is not None and (shown := (limits & (y.entry_weights > 0)).numpy()).any():
             ax.plot(along[shown], heights[shown], marker, color="black", mfc="none", markersize=5, mew=0.8, label=label)
+
+
+def per_unit(y: Targets) -> tuple[Targets, str]:
+    """Return counts for one trial or an exposure of 1, which a prediction is for, and the words that say so."""
+    if not y.conditions:
+        return y, ""
+    ((name, amount),) = y.conditions.items()
+    widths = {} if y.width is None else {"width": y.width / amount}
+    return y.with_values(y.values / amount, **widths), " per trial" if name == "trials" else " per unit of exposure"

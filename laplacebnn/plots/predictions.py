@@ -19,7 +19,7 @@ from laplacebnn.likelihoods.classification import has_separate_labels
 from laplacebnn.plots.arguments import as_matrix, to_numpy, unpack_xy
 from laplacebnn.plots.canvas import BLUE, labelled_axes, legend, series_style, set_literal_label
 from laplacebnn.plots.fitted import FittedView
-from laplacebnn.plots.points import band_of_output, draw_points, output_targets
+from laplacebnn.plots.points import band_of_output, draw_points, output_targets, per_unit
 
 #: The class probabilities at which the shading deepens.
 CONTOUR_LEVELS = (0.5, 0.7, 0.9)
@@ -85,18 +85,21 @@ def predictive_band(
     inner_upper = np.minimum(mean + half_width, np.maximum(upper, mean))
     xlabel = (view.columns or variable_names(x) or ("x",))[0]
     ylabel = "y" if n_outputs == 1 else f"output {column}"
+    unit = ""
     if data is not None:
         data_x, data_y = unpack_xy(data)
         data_x = _one_column(data_x, "data's x")[:, 0]
         data_y, y_name = output_targets(data_y, len(data_x), column, n_outputs)
-        ylabel = y_name or ylabel
+        data_y, unit = per_unit(data_y)
+        ylabel = (y_name or ylabel) + unit
 
     ax = labelled_axes(ax, xlabel, ylabel)
     grid = to_numpy(inputs[:, 0])
     percent = f"{100 * level:g}%"
     ax.plot(grid, mean, color=BLUE, label="mean")
     ax.fill_between(grid, inner_lower, inner_upper, color=BLUE, alpha=0.3, linewidth=0, label=f"{percent}, epistemic")
-    ax.fill_between(grid, lower, upper, color=BLUE, alpha=0.15, linewidth=0, label=f"{percent}, with noise")
+    if not unit:  # the noise of a share or a rate differs from row to row
+        ax.fill_between(grid, lower, upper, color=BLUE, alpha=0.15, linewidth=0, label=f"{percent}, with noise")
     if data is not None:
         draw_points(ax, data_x, data_y, view.likelihood)
     legend(ax)

@@ -165,6 +165,20 @@ class Linearised:
         """Return the distribution of the targets at the N rows of `x`: `outputs`, through the likelihood."""
         return predict_by_route(self.quadratic, x, self._compact_outputs, progress)
 
+    def shifted_predictive(self, x: Any, shifts: Tensor, progress: bool) -> Predictive:
+        """Return `predictive` with a component for each shift [M, P] of the weights, for `by_likelihood` to split."""
+
+        def outputs(batch: Inputs, route: Route) -> OutputMixture:
+            with torch.set_grad_enabled(route.needs_graph):
+                output, jacobian = route.linearise(self.quadratic, batch)
+                mixture = self.from_jacobian(batch, output, jacobian)
+                assert mixture.covariances is not None
+                mixture.means = output + jacobian.to(torch.float64).jvp(shifts).view(-1, *output.shape).to(output)
+                mixture.covariances = mixture.covariances.expand(len(shifts), -1, -1, -1, -1)
+                return mixture
+
+        return predict_by_route(self.quadratic, x, outputs, progress)
+
     def joint(self, x: Any) -> JointOutputs:
         """Return the Gaussian over all N C outputs at `x` together, whose `covariance()` is J A^-1 J'."""
         return JointOutputs(self.quadratic, x, self.calibration)

@@ -14,6 +14,7 @@ from laplacebnn.core.errors import check_level, ignore_warning, warn
 from laplacebnn.core.posterior import Posterior
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.table import Table
+from laplacebnn.likelihoods.general.coordinates import all_coordinates, likelihood_values
 from laplacebnn.priors.named import entry_names
 
 COLUMNS = ("estimate", "std", "lower", "upper")
@@ -67,9 +68,11 @@ class DerivedFunction:
     ----------
     shape : torch.Size
         The shape of its result, once it has run.
+    needs_hyperparameters : bool
+        Whether an argument names one of the likelihood's parameters, which are `others`.
     """
 
-    def __init__(self, function: Callable[..., Any], names: Sequence[str], numpy: bool) -> None:
+    def __init__(self, function: Callable[..., Any], names: Sequence[str], others: Sequence[str], numpy: bool) -> None:
         if not callable(function):
             raise TypeError("derived takes a function of the parameters, such as lambda rate: 1 / rate.")
         self._function = function
@@ -85,8 +88,11 @@ class DerivedFunction:
                 self._arguments |= {name: name for name in names if name not in self._arguments.values()}
             elif len(matches) == 1:
                 self._arguments[argument.name] = matches[0]
+            elif argument.default is argument.empty and argument.name in others:
+                self._arguments[argument.name] = argument.name
             elif argument.default is argument.empty:
-                raise ValueError(f"The function needs {argument.name!r}, but the parameters are {list(names)}.")
+                raise ValueError(f"The function needs {argument.name!r}, but the parameters are {[*names, *others]}.")
+        self.needs_hyperparameters = not set(self._arguments.values()) <= set(names)
 
     def __call__(self, values: NamedValues) -> Tensor:
         """Return its results [S, n], flattened."""
@@ -157,6 +163,54 @@ class PosteriorWithParameters(Posterior):
         return ParameterTable(*self._summarise_parameters(level))
 
     @differentiable()
+    def hyperparameters(self, level: float = 0.95) -> Table:
+        """Return a table, like that of `parameters`, of the noise and of the likelihood's other parameters.
+
+        "noise" is the standard deviation beta^-1/2, beyond any sigma. One that was held has a `std` of 0. Where a
+        parameter runs to its limit, as a dispersion may, its interval reaches that limit too.
+
+        Parameters
+        ----------
+        level : float
+            The probability of each central interval.
+
+        Returns
+        -------
+        Table
+            `table[name][column]` is a float.
+
+        Examples
+        --------
+        >>> x = torch.linspace(-1, 1, 20)[:, None]
+        >>> y = 2 * x + 0.1 * torch.sin(50 * x)
+        >>> post = lb.fit(lb.curve(lambda x, slope: slope * x, {"slope": 1.0}), (x, y))
+        >>> noise = post.hyperparameters()["noise"]
+        >>> noise["lower"] < 0.07 < noise["upper"]
+        True
+        """
+        check_level("level", level)
+        if not self._likelihood_values():
+            return ParameterTable([], torch.empty(4, 0))
+        return ParameterTable(*self._summarise_hyperparameters(level))
+
+    def _likelihood_values(self) -> NamedValues:
+        return likelihood_values(self.model.likelihood, 1) if self.model.has_predictive else {}
+
+    def _summarise_hyperparameters(self, level: float) -> tuple[list[str], Tensor]:
+        """Return the name of each entry, and its four columns. By default each is held."""
+        _, (values,) = flattened(self._likelihood_values())
+        return all_coordinates(self.model.likelihood).row_names, torch.stack([values, 0 * values, values, values])
+
+    def _tuned_parameter_lines(self) -> dict[str, str]:
+        """Return the summary's line for each of the likelihood's parameters, other than beta."""
+        likelihood = self.model.likelihood
+        if not likelihood.tuned_parameters:
+            return {}
+        rows = [own for own in self.hyperparameters().items() if not (likelihood.has_beta and "noise" in own[0])]
+        interval = " (95%: {lower:.4g} to {upper:.4g})"
+        return {name: f"{row['estimate']:.4g}" + interval.format(**row) * (row["std"] > 0) for name, row in rows}
+
+    @differentiable()
     def derived(self, function: Callable[..., Any], level: float = 0.95) -> Any:
         """Return the estimate and the error bar of a function of the parameters, allowing for their correlations.
 
@@ -166,7 +220,8 @@ class PosteriorWithParameters(Posterior):
         Parameters
         ----------
         function : callable
-            Its arguments name the parameters that it needs. They are tensors, or for a numpy curve arrays.
+            Its arguments name the parameters that it needs, and any of the `hyperparameters`, such as `shape`. They are
+            tensors, or for a numpy curve arrays.
         level : float
             The probability of the central interval.
 
@@ -186,7 +241,7 @@ class PosteriorWithParameters(Posterior):
         """
         check_level("level", level)
         names = list(self.model.named_values(self._central_values()))
-        derived = DerivedFunction(function, names, self.model.uses_numpy)
+        derived = DerivedFunction(function, names, list(self._likelihood_values()), self.model.uses_numpy)
         columns = self._summarise_derived(derived, level)
         table = ParameterTable(entry_names("", derived.shape), columns)
         return table if columns.shape[1] > 1 else next(iter(table.values()))

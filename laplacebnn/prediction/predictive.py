@@ -1,11 +1,12 @@
 """The one kind of prediction that every method returns."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,9 +17,10 @@ from laplacebnn.core.posterior import Immutable
 from laplacebnn.core.random import redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable, progress_bar
 from laplacebnn.core.saving.serialize import State, Stateful, UserCode
-from laplacebnn.data.inputs import Inputs, byte_size, count_rows, map_inputs, tensors_of
+from laplacebnn.data.inputs import Inputs, as_tensor, byte_size, count_rows, map_inputs, tensors_of
+from laplacebnn.data.target_options import refuse
 from laplacebnn.data.targets import Targets, as_targets
-from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.base import Likelihood, match_axes
 from laplacebnn.likelihoods.general.mixture import OutputMixture, mixture_of
 from laplacebnn.likelihoods.general.reading import check_has_noise, check_shapes, read_targets
 from laplacebnn.likelihoods.general.state import likelihood_state, restore_likelihood
@@ -82,8 +84,17 @@ class Predictive(Immutable, Stateful):
 
     kind = "predictive"
 
-    def __init__(self, likelihood: Likelihood, chunks: Sequence[Chunk], example: Tensor, progress: bool) -> None:
+    def __init__(
+        self,
+        likelihood: Likelihood,
+        chunks: Sequence[Chunk],
+        example: Tensor,
+        progress: bool,
+        conditions: Mapping[str, Tensor] | None = None,
+    ) -> None:
         self.likelihood = likelihood
+        #: The trials or the exposure of each target, where they were given.
+        self.conditions = dict(conditions or {})
         self._chunks = chunks
         #: The network's output [1, ...] on one row, which gives the shape, dtype and device of the results.
         self.example_output = example
@@ -103,7 +114,20 @@ class Predictive(Immutable, Stateful):
         starts = accumulate((chunk.rows for chunk in self._chunks), initial=0)
         chunks = [Chunk(chunk.rows, partial(apply, chunk, start)) for chunk, start in zip(self._chunks, starts)]
         chunks[0].mixture()  # so that an error comes now
-        return Predictive(likelihood or self.likelihood, chunks, self.example_output, self._progress)
+        return Predictive(likelihood or self.likelihood, chunks, self.example_output, self._progress, self.conditions)
+
+    def given(self, conditions: Mapping[str, Any]) -> "Predictive":
+        """Return the prediction for these "trials" or this "exposure", as `Targets` takes them. None is left out."""
+        conditions = {name: value for name, value in conditions.items() if value is not None}
+        if not conditions:
+            return self
+        y = Targets(self.example_output.new_zeros(()).expand(self._target_shape), **conditions)
+        self.likelihood.given(y[:1])  # refuses an option that the likelihood cannot use
+        return Predictive(self.likelihood, self._chunks, self.example_output, self._progress, y.conditions)
+
+    @property
+    def _target_shape(self) -> tuple[int, ...]:
+        return (len(self), *self.likelihood.target_shape(self.example_output)[1:])
 
     @differentiable()
     def evaluate(self, method: str, *arguments: Any, y: Targets | None = None, copies: int = 1) -> Tensor:
@@ -124,6 +148,7 @@ class Predictive(Immutable, Stateful):
                 step = batch_rows(row_numel + copies * self.example_output.numel(), self.example_output.device)
                 for start in range(0, mixture.rows, step):
                     part = mixture.take(slice(start, start + step))
+                    part.conditions = {name: own[done : done + part.rows] for name, own in self.conditions.items()}
                     if y is not None:
                         arguments = (y[done : done + part.rows],)
                         check_shapes(self.likelihood, part.means[0], arguments[0].values)
@@ -189,7 +214,24 @@ class Predictive(Immutable, Stateful):
         y = Targets.unchecked(y) if isinstance(y, Tensor) and y.requires_grad else as_targets(y)
         if len(y) != len(self):
             raise ValueError(f"y has {len(y)} rows, but the prediction is for {len(self)}.")
-        return read_targets(self.likelihood, y, self.example_output)
+        return read_targets(self.likelihood, self._with_conditions(y), self.example_output)
+
+    def _with_conditions(self, y: Targets) -> Targets:
+        """Return the targets with the prediction's trials or exposure, unless they have their own."""
+        return y.with_values(y.values, **(self.conditions | y.options))
+
+    def _as_values(self, y: Any) -> Targets:
+        """Return any numbers, inside the support or not, in the shape of the targets. One number serves every row."""
+        if np.isscalar(y) or getattr(y, "ndim", 1) == 0:
+            y = as_tensor([y], "y").expand(self._target_shape)
+        y = as_targets(y).map(
+            lambda tensor: match_axes(tensor.to(self.example_output.device), torch.Size(self._target_shape))
+        )
+        if y.shape != self._target_shape:
+            raise ValueError(f"y has shape {tuple(y.shape)}, but the prediction is for {self._target_shape}.")
+        refuse(y.values.isnan() & (y.entry_weights > 0), "y is NaN at {}. Give a number.")
+        self.likelihood.given(y[:1])
+        return self._with_conditions(y.with_values(y.values.double()))
 
     def log_prob(self, y: Any) -> Tensor:
         """Return ln p(y | x) of each row, joint over its outputs.
@@ -205,6 +247,24 @@ class Predictive(Immutable, Stateful):
         Tensor [N]
         """
         return self.evaluate("log_prob_of", y=self.read_targets(y))
+
+    def cdf(self, y: Any) -> Tensor:
+        """Return P(target <= y) of each target on its own. One less this is a survival curve.
+
+        Parameters
+        ----------
+        y : float, tensor, array, data frame or Targets
+            One value for all the N rows, or a target for each. The noise includes any sigma of `Targets`.
+
+        Returns
+        -------
+        Tensor
+            In the shape of `mean`.
+        """
+        if self.likelihood.is_classification:
+            raise ValueError("Classes have no order, and so no cdf. Use probs.")
+        with seeded(0, self.example_output.device):
+            return self.evaluate("cdf", y=self._as_values(y))
 
     def quantile(self, q: Any) -> Tensor:
         """Return the value t with P(y <= t) = q for each target. For classes it is a quantile of each probability.
@@ -286,6 +346,7 @@ class Predictive(Immutable, Stateful):
         mixtures = (_copied(chunk.mixture(), Tensor.clone) for chunk in self._chunks)
         batches = [(mixture.means, mixture.covariances, mixture.calibration, mixture.betas) for mixture in mixtures]
         entries = {"batches": batches, "example": self.example_output, "progress": self._progress}
+        entries |= {"conditions": self.conditions} if self.conditions else {}
         return super().to_state() | likelihood_state(self.likelihood) | entries
 
     @classmethod
@@ -296,7 +357,7 @@ class Predictive(Immutable, Stateful):
             mixture = mixture_of(likelihood, means, covariances, calibration)
             mixture.betas = betas
             chunks.append(Chunk.of(mixture))
-        return cls(likelihood, chunks, state["example"], state["progress"])
+        return cls(likelihood, chunks, state["example"], state["progress"], state.get("conditions"))
 
 
 def _copied(mixture: OutputMixture, copy_tensor: Callable[[Tensor], Tensor]) -> OutputMixture:

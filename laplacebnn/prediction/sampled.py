@@ -16,6 +16,7 @@ from laplacebnn.core.random import integers, permutation, redirected_if_foreign,
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.saving.serialize import State, UserCode, restore
 from laplacebnn.data.inputs import Inputs, as_tensor
+from laplacebnn.data.targets import in_order_of
 from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.general.mixture import OutputMixture, mixture_of
 from laplacebnn.model.base import BaseModel
@@ -84,7 +85,16 @@ class SampledPosterior(PosteriorWithParameters):
         return self._sample_with(self._draw, n, seed)
 
     @_OnlyWithPredictive
-    def predictive(self, x: Any, *, samples: int | None = None, seed: int = 0, progress: bool = True) -> Predictive:
+    def predictive(
+        self,
+        x: Any,
+        *,
+        trials: Any = None,
+        exposure: Any = None,
+        samples: int | None = None,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> Predictive:
         """Return the distribution of the targets, as the mixture p(y | x, D) = (1 / S) sum_s p(y | x, w_s).
 
         Each draw w_s runs through the network itself, with no linearisation. A `Density` has no predictive.
@@ -93,6 +103,8 @@ class SampledPosterior(PosteriorWithParameters):
         ----------
         x : array [N, ...]
             The inputs, in any form that `fit` takes.
+        trials, exposure : optional
+            Those of each row, as in `Targets`. By default they are 1, for which the mean is a probability or a rate.
         samples : int, optional
             The number of draws S. By default it is 1,000, or every particle or draw of a chain up to 2,000. A very
             large network takes fewer.
@@ -108,7 +120,8 @@ class SampledPosterior(PosteriorWithParameters):
         """
         if samples is None:
             samples = self._default_samples()
-        return sampled_predictive(self.model, self._low_variance_sample, x, samples, seed, progress)
+        predictive = sampled_predictive(self.model, self._low_variance_sample, x, samples, seed, progress)
+        return predictive.given(in_order_of(x, trials=trials, exposure=exposure))
 
     @abstractmethod
     def _draw(self, count: int) -> Tensor:

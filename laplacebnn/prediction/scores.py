@@ -2,9 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from laplacebnn.data.targets import Targets
+from laplacebnn.likelihoods.base import is_discrete
+from laplacebnn.likelihoods.general.tails import TINY
 from laplacebnn.prediction.predictive import Predictive
 
 BINS = 15
@@ -34,6 +36,24 @@ def calibration_error(probs: Tensor, labels: Tensor, weights: Tensor) -> float:
     return float((counts * (confidence - accuracy).abs()).sum() / counts.sum())
 
 
+def cdf_ranges(predictive: Predictive, y: Targets) -> tuple[Tensor, Tensor]:
+    """Return the predicted probability below all the values that each target allows, and that up to their end.
+
+    The two differ for a count, a limit or an interval. `y` is as `read_targets` returns it.
+    """
+
+    def cdf(values: Tensor) -> Tensor:
+        return predictive.evaluate("cdf", y=y.with_values(values)).double()
+
+    values = y.values.double()
+    high = cdf(values if y.width is None else values + y.width)
+    # The least step is enough to pass a hurdle's mass at 0.
+    low = cdf(values - (1 if is_discrete(predictive.likelihood, predictive.example_output) else TINY))
+    if y.left_censored is not None:
+        low = low.where(~y.left_censored, 0)
+    return low, high if y.right_censored is None else high.where(~y.right_censored, 1)
+
+
 def coverage(predictive: Predictive, y: Any, level: float) -> tuple[Tensor, Tensor]:
     """Return whether each target is in its central interval of this level, and its weight. Both are flat.
 
@@ -41,19 +61,16 @@ def coverage(predictive: Predictive, y: Any, level: float) -> tuple[Tensor, Tens
     Leaving the limits out would keep only the values on one side of them.
     """
     y = predictive.read_targets(y)
-    values = y.values
-    limits = y.censored
     if y.sigma is not None:
         covered = (predictive.evaluate("cdf", y=y) - 0.5).abs() <= level / 2
     else:
-        lower, upper = predictive.interval(level)
-        covered = (lower <= values) & (values <= upper)
+        lower, upper = predictive.given(y.conditions).interval(level)
+        covered = (lower <= y.values) & (y.values <= upper)
     shares = covered.double()
-    if limits is not None:
-        below = predictive.evaluate("cdf", y=y).double()
-        tail = below if y.right_censored is None else below.where(~y.right_censored, 1 - below)
-        inside = (tail - (1 - level) / 2).clamp(0, level) / tail.clamp(min=torch.finfo(tail.dtype).tiny)
-        shares = inside.where(limits, shares)
+    if y.censored is not None:
+        low, high = cdf_ranges(predictive, y)
+        inside = high.clamp(max=(1 + level) / 2) - low.clamp(min=(1 - level) / 2)
+        shares = (inside.clamp(min=0) / (high - low).clamp(min=TINY)).where(y.censored, shares)
     return shares.detach().flatten(), y.entry_weights.double().flatten()
 
 

@@ -1,6 +1,6 @@
-"""A weighted mixture of predictions that come from different kinds of model."""
+"""A weighted mixture of predictions that come from different kinds of model, or from different likelihoods."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -10,8 +10,9 @@ from laplacebnn.core.random import uniform
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.saving.serialize import State, Stateful, UserCode
 from laplacebnn.data.targets import Targets
+from laplacebnn.likelihoods.base import Likelihood, is_discrete
 from laplacebnn.likelihoods.classification import has_separate_labels
-from laplacebnn.likelihoods.general.fisher import support_of
+from laplacebnn.likelihoods.general.mixture import OutputMixture, mixture_of
 from laplacebnn.likelihoods.general.quadrature import invert_cdf
 from laplacebnn.prediction.predictive import Predictive
 
@@ -29,7 +30,7 @@ class StackedPredictive(Predictive):
     kind = "stacked_predictive"
 
     def __init__(self, parts: Sequence[Predictive], weights: Sequence[float], stops_at_zero: bool = False) -> None:
-        super().__init__(parts[0].likelihood, (), parts[0].example_output, progress=False)
+        super().__init__(parts[0].likelihood, (), parts[0].example_output, False, parts[0].conditions)
         self._parts = parts
         self._weights = weights
         self._stops_at_zero = stops_at_zero
@@ -39,6 +40,16 @@ class StackedPredictive(Predictive):
 
     def mapped(self, function: Any, likelihood: Any) -> Predictive:
         return StackedPredictive([part.mapped(function, likelihood) for part in self._parts], self._weights)
+
+    def given(self, conditions: Mapping[str, Any]) -> Predictive:
+        parts = [part.given(conditions) for part in self._parts]
+        return self if parts == list(self._parts) else StackedPredictive(parts, self._weights, self._stops_at_zero)
+
+    def cdf(self, y: Any) -> Tensor:
+        below = super().cdf(y)
+        if not self._stops_at_zero:
+            return below
+        return below.where((self._as_values(y).values >= 0) | (self.mean + self.std <= 0), 0)
 
     @differentiable()
     def evaluate(self, method: str, *arguments: Any, y: Targets | None = None, copies: int = 1) -> Tensor:
@@ -78,16 +89,15 @@ class StackedPredictive(Predictive):
         return self._average([(mean - self._average(means)).square() for mean in means])
 
     def _quantile(self, of_parts: Tensor, level: float) -> Tensor:
-        support = support_of(self.likelihood.distribution(self.example_output))
-        is_discrete = support is not None and support.is_discrete
+        discrete = is_discrete(self.likelihood, self.example_output)
 
         def cdf(y: Tensor) -> Tensor:
-            targets = Targets.unchecked(y.floor() if is_discrete else y)
+            targets = Targets.unchecked(y.floor() if discrete else y, self.conditions)
             return self._average([part.evaluate("cdf", y=targets) for part in self._parts])
 
         # The mixture's quantile lies between those of its parts.
-        quantile = invert_cdf(cdf, level, of_parts.amin(0) - int(is_discrete), of_parts.amax(0), 36, is_discrete)
-        return quantile.floor() if is_discrete else quantile
+        quantile = invert_cdf(cdf, level, of_parts.amin(0) - int(discrete), of_parts.amax(0), 36, discrete)
+        return quantile.floor() if discrete else quantile
 
     def _pick(self, samples: list[Tensor]) -> Tensor:
         """Return each of the samples [N, count, ...] from a part that is drawn for it."""
@@ -106,7 +116,7 @@ class StackedPredictive(Predictive):
         for index, part in enumerate(self._parts):
             draws = part.evaluate("sample", DRAWS, copies=4 * DRAWS).unbind(1)
             log_probs = [
-                torch.stack([other.evaluate("log_prob_of", y=Targets.unchecked(y)) for y in draws])
+                torch.stack([other.evaluate("log_prob_of", y=Targets.unchecked(y, self.conditions)) for y in draws])
                 for other in self._parts
             ]
             excess.append((log_probs[index] - self._log_average(log_probs)).nanmean(0))
@@ -124,3 +134,18 @@ class StackedPredictive(Predictive):
     @classmethod
     def from_state(cls, state: State, user_code: UserCode) -> Self:
         return cls(state["parts"], state["weights"], state["stops_at_zero"])
+
+
+def by_likelihood(
+    predictive: Predictive, groups: Sequence[slice], likelihoods: Sequence[Likelihood], weights: Sequence[float]
+) -> Predictive:
+    """Return the prediction in which each group of the components has a likelihood of its own."""
+
+    def part(group: slice, likelihood: Likelihood) -> Predictive:
+        def take(mixture: OutputMixture, rows: slice) -> OutputMixture:
+            covariances = None if mixture.covariances is None else mixture.covariances[group]
+            return mixture_of(likelihood, mixture.means[group], covariances, mixture.calibration)
+
+        return predictive.mapped(take, likelihood)
+
+    return StackedPredictive(list(map(part, groups, likelihoods)), weights)

@@ -28,6 +28,19 @@ class Hyperparameter(NamedTuple):
     constraint: Constraint = constraints.positive
     hyperprior: Distribution | None = None
 
+    @property
+    def coordinate(self) -> Tensor:
+        """The value on the whole real line: its logarithm, if it is positive."""
+        return (
+            self.value.log() if self.constraint is constraints.positive else biject_to(self.constraint).inv(self.value)
+        )
+
+    def moved(self, step: Tensor) -> Tensor:
+        """Return the value whose `coordinate` is greater by `step`."""
+        if self.constraint is constraints.positive:
+            return self.value * step.exp()
+        return biject_to(self.constraint)(self.coordinate + step)
+
 
 class HyperparameterVector:
     """Hyperparameters as one point, in which a search has no bounds to keep.

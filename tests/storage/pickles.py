@@ -5,6 +5,7 @@ import pickle
 import sys
 import warnings
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -115,7 +116,9 @@ def answers(value):
     if hasattr(value, "num_outputs"):
         return value.posterior(X[20:23]).variance.flatten().tolist()
     if isinstance(value, lb.Targets):
-        return results.answers(lb.fit(results.model(), (X, value), lb.Laplace(optimizer=None, calibrate=False)))
+        post = lb.fit(results.model(), (X, value), lb.Laplace(optimizer=None, calibrate=False))
+        # The recorded answers take beta as known.
+        return results.answers(type(post)(post.quadratic, post.method, replace(post.info, uncertainty=None)))
     if isinstance(value, tuple):
         return answers(lb.Model(*value))
     if isinstance(value, lb.Model):

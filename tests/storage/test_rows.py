@@ -9,6 +9,7 @@ import torch
 from safetensors import safe_open
 
 import laplacebnn as lb
+from laplacebnn.estimators.members import Member
 from laplacebnn.likelihoods.noise import NoiseLikelihood
 from tests.problems import blobs, close, plane, randn, small_model, wave
 
@@ -120,13 +121,12 @@ def test_an_update_without_rows_warns_only_where_it_cannot_be_trusted(tmp_path):
     assert lb.load(tmp_path / "file").update(episode(0, 200, 2)).predictive(x).std.mean() < 0.12
 
 
-@pytest.mark.slow
-def test_a_wide_estimator_is_the_same_from_workers_and_saves_no_row(tmp_path):
-    x, y = plane(30, 800)
-    options = {"hidden": 50, "n_members": 2, "target": "real", "random_state": 0}
-    one, two = (lb.BayesianMLPRegressor(n_jobs=jobs, **options).fit(x.numpy(), y.numpy()) for jobs in (1, 2))
-    assert not two.posteriors_[0].quadratic.curvature.is_rotated
-    close(two.predict(x.numpy() + 1, return_std=True)[1], one.predict(x.numpy() + 1, return_std=True)[1], 1e-6)
-    lb.save(two, tmp_path / "file")
-    assert count_found(y, tmp_path / "file") < 3
-    assert count_found(x, tmp_path / "file") < 0.15 * x.numel()  # a median may be a row's value
+def test_a_workers_result_arrives_with_its_rows(monkeypatch):
+    monkeypatch.setattr("laplacebnn.curvature.structures.dual.DENSE_NUMEL", 0)
+    monkeypatch.setattr("laplacebnn.curvature.structures.dual.LARGEST_ROTATED_BYTES", 0)
+    x, y = wave(20)
+    post = fit(small_model(hidden=20), (x, y), optimizer=None, tune=None)
+    received = pickle.loads(pickle.dumps(Member(post, []))).posterior
+    assert torch.equal(received.predictive(x).std, post.predictive(x).std)
+    with pytest.raises(ValueError, match="rows=True"):
+        pickle.dumps(received)

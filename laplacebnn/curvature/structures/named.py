@@ -1,5 +1,6 @@
 """The posterior precision of a model with named priors, whose curvature may be zero, negative or not diagonal."""
 
+import copy
 import math
 from abc import abstractmethod
 from collections.abc import Callable
@@ -151,6 +152,23 @@ class NamedPrecision(PosteriorPrecision):
         result = steps.new_empty(len(steps), self._model.dim)
         result[:, self._named.others] = steps[:, : self._n_gaussian]
         result[:, self._named.indices] = steps[:, self._n_gaussian :] @ self._expansion.tangent.T
+        return result
+
+    def steps_of_points(self, steps: Tensor) -> Tensor:
+        """Turn steps [S, P] in the weights into steps [S, size] in the points."""
+        tangent = self._expansion.tangent
+        lengths = tangent.norm(dim=0).clamp(min=1e-300)  # the parameters may differ vastly in size
+        named = steps[:, self._named.indices] @ torch.linalg.pinv(tangent / lengths).T / lengths
+        return torch.cat([steps[:, self._named.others], named], 1)
+
+    def widened(self, directions: Tensor) -> "NamedPrecision":
+        whitened = self.steps_of_points(directions) @ self.upper.T
+        _, lengths, basis = torch.linalg.svd(whitened, full_matrices=False)
+        shrinkage = 1 - (1 + lengths.square()).rsqrt()
+        result = copy.copy(self)
+        result.upper = torch.linalg.qr(self.upper - basis.T * shrinkage @ basis @ self.upper, mode="r").R
+        for cached in ("root", "log_mass", "directions"):
+            vars(result).pop(cached, None)
         return result
 
     @cached_property

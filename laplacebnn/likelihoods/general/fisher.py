@@ -74,6 +74,13 @@ def derivatives(function: Callable[[Tensor], Tensor], output: Tensor) -> tuple[T
     return gradient.detach(), torch.stack([gradient_of(entry, variable).flatten(1) for entry in gradient.sum(0)], 1)
 
 
+@differentiable()
+def second_derivative(function: Callable[[Tensor], Tensor], output: Tensor) -> Tensor:
+    """Return the second derivative, in float64, of a function that acts on each entry of `output` alone."""
+    variable = output.detach().double().clone().requires_grad_()
+    return gradient_of(gradient_of(function(variable).sum(), variable, create_graph=True).sum(), variable)
+
+
 def _fisher_from_divergence(distribution_of: DistributionOf, output: Tensor) -> Tensor | None:
     """Return the Hessian of KL(p || q) at q = p, or None where torch has no such divergence that can be trusted."""
     if not _has_smooth_divergence(distribution_of(output.clone().requires_grad_()), output.device):

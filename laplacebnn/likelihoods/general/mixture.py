@@ -2,17 +2,18 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Self
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from laplacebnn.core.random import integers, normal, redirected
 from laplacebnn.data.targets import Targets
-from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.base import Likelihood, cdf_anywhere, is_discrete
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration, RowCorrections
-from laplacebnn.likelihoods.general.fisher import support_of
 from laplacebnn.likelihoods.general.quadrature import (
     NODES,
     MarginalLikelihood,
@@ -62,6 +63,8 @@ class OutputMixture:
     )
     #: Each component's own beta, [M, 1 or C] or by row [M, n, C], where they differ from the likelihood's.
     betas: Tensor | None = None
+    #: The trials or the exposure of each target, [n, ...].
+    conditions: Mapping[str, Tensor] = MappingProxyType({})
 
     def __init__(
         self, likelihood: Likelihood, means: Tensor, covariances: Tensor | None, calibration: Calibration
@@ -98,6 +101,15 @@ class OutputMixture:
         if self.betas is not None and self.betas.ndim > 2:
             part.betas = self.betas[:, rows]
         return part
+
+    def _given(self, count: int) -> Likelihood:
+        """Return the likelihood of `count` copies of the rows, one after another."""
+        if not self.conditions:
+            return self.likelihood
+        return self.likelihood.given(self._as_targets(self.means[0]).repeated(count))
+
+    def _as_targets(self, values: Tensor) -> Targets:
+        return Targets.unchecked(values, dict(self.conditions))
 
     def widened(self, variances: Tensor) -> Self:
         """Return a linearised mixture with these variances [n, C] added to those of its outputs."""
@@ -152,13 +164,17 @@ class OutputMixture:
     def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return E[E[y | f]], Var[E[y | f]] and E[Var[y | f]], over the outputs f."""
         outputs, weights = self._quadrature_rule()
-        means, variances = mean_and_variance(self.likelihood.distribution(outputs.flatten(0, 1)), outputs.device)
+        means, variances = mean_and_variance(self._distribution(outputs), outputs.device)
         means = means.unflatten(0, (len(outputs), -1))
         variances = variances.unflatten(0, (len(outputs), -1))
         mean = torch.tensordot(weights, means, 1)
         epistemic = torch.tensordot(weights, (means - mean).square(), 1)
         aleatoric = torch.tensordot(weights, variances, 1)
         return mean, epistemic, aleatoric
+
+    def _distribution(self, outputs: Tensor) -> Distribution:
+        """Return the distribution of S n rows' targets, at outputs [S, n, ...]."""
+        return self._given(len(outputs)).distribution(outputs.flatten(0, 1))
 
     def _quadrature_rule(self, nodes: int = NODES) -> tuple[Tensor, Tensor]:
         """Return outputs [S, n, ...] and weights [S] that give each target's marginal distribution."""
@@ -193,7 +209,7 @@ class OutputMixture:
 
     def log_prob(self, y: Tensor) -> Tensor:
         """Return ln E[p(y | f)] [n] of plain targets [n, ...], over the outputs f."""
-        return self._integrated_log_prob(Targets.unchecked(y))
+        return self._integrated_log_prob(self._as_targets(y))
 
     def log_prob_of_targets(self, y: Targets) -> Tensor:
         """Return `log_prob_of` targets with gaps, a sigma or limits, whose weights are 0 or 1."""
@@ -214,8 +230,11 @@ class OutputMixture:
     def cdf(self, y: Targets) -> Tensor:
         """Return each target's own probability of being at most its value, with its sigma, [n, ...]."""
         outputs, weights = self._quadrature_rule(NODES // 4)
-        y = y.repeated(len(outputs))
-        below = self.likelihood.given(y.cast(torch.float64)).cdf(outputs.flatten(0, 1), y.values.double())
+        each = y.repeated(len(outputs)).cast(torch.float64)
+        try:
+            below = cdf_anywhere(self.likelihood.given(each), outputs.flatten(0, 1), each.values.double())
+        except NotImplementedError:
+            return (self._draw(16 * NODES)[1] <= y.values).double().mean(0)
         return torch.tensordot(weights, below.unflatten(0, (len(outputs), -1)), 1)
 
     def _factorises_over_blocks(self, block_size: int) -> bool:
@@ -273,21 +292,21 @@ class OutputMixture:
         if self.covariances is not None:
             outputs = outputs + self._draw_noise(self.covariances, components)
         with redirected():
-            targets = self.likelihood.distribution(outputs.flatten(0, 1)).sample()
+            targets = self._distribution(outputs).sample()
         return outputs, targets.unflatten(0, (count, -1))
 
     def quantile(self, level: float) -> Tensor:
         """Return the least value [n, ...] at which each target's `cdf` reaches `level`."""
         outputs, weights = self._quadrature_rule(NODES // 4)
         flat = outputs.flatten(0, 1)
-        support = support_of(self.likelihood.distribution(flat[:1]))
-        discrete = support is not None and support.is_discrete
+        discrete = is_discrete(self.likelihood, flat)
+        given = self._given(len(outputs))
 
         def cdf(y: Tensor) -> Tensor:
             if discrete:
                 y = y.floor()
             y = y.expand(len(outputs), *y.shape).flatten(0, 1)
-            return torch.tensordot(weights, self.likelihood.cdf(flat, y).unflatten(0, (len(outputs), -1)), 1)
+            return torch.tensordot(weights, given.cdf(flat, y).unflatten(0, (len(outputs), -1)), 1)
 
         draws = self._draw(DRAWS)[1].double()
         try:
@@ -307,11 +326,13 @@ class OutputMixture:
     def _entropy_terms(self) -> tuple[Tensor, Tensor]:
         """Return I(y; f) and H(y | f) for the outputs f, by Monte Carlo. They add up to the entropy of y."""
         outputs, y = self._draw(DRAWS)
-        conditional = self._log_likelihoods(outputs, Targets.unchecked(y.flatten(0, 1).to(outputs)))
+        conditional = self._log_likelihoods(
+            outputs, self._as_targets(y[0]).repeated(DRAWS).with_values(y.flatten(0, 1).to(outputs))
+        )
         marginal = torch.stack([self.log_prob(targets) for targets in y])
         information = (conditional - marginal).mean(0).clamp(min=0)
         try:
-            entropies = self.likelihood.distribution(outputs.flatten(0, 1)).entropy()
+            entropies = self._distribution(outputs).entropy()
         except NotImplementedError:
             return information, -conditional.mean(0)
         return information, entropies.reshape(DRAWS, self.rows, -1).sum(2).mean(0)

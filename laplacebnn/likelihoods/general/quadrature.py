@@ -83,7 +83,12 @@ def _weighted_moments(values: Iterable[Tensor], weights: list[float]) -> tuple[T
 
 
 def invert_cdf(
-    cdf: Callable[[Tensor], Tensor], level: float, low: Tensor, high: Tensor, steps: int, discrete: bool = False
+    cdf: Callable[[Tensor], Tensor],
+    level: float | Tensor,
+    low: Tensor,
+    high: Tensor,
+    steps: int,
+    discrete: bool = False,
 ) -> Tensor:
     """Return the least y with cdf(y) >= level, elementwise, by bisection. [low, high] is widened if it misses y.
 

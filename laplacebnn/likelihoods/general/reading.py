@@ -1,6 +1,8 @@
 """Checking a batch's targets against a likelihood, and giving them the shape and dtype that it takes."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -8,9 +10,10 @@ from torch import Tensor
 from laplacebnn.core.autograd import gradient_at
 from laplacebnn.core.checks import differ, fixed_noise
 from laplacebnn.data.inputs import check_finite
-from laplacebnn.data.target_options import MISSING_REMEDY
+from laplacebnn.data.target_options import MISSING_REMEDY, RowError, refuse
 from laplacebnn.data.targets import Targets, is_by_row
 from laplacebnn.likelihoods.base import Likelihood, has_own_log_prob
+from laplacebnn.likelihoods.binomial import Binomial
 from laplacebnn.likelihoods.classification import has_separate_labels
 from laplacebnn.likelihoods.general.fisher import fisher_information, support_of
 from laplacebnn.likelihoods.noise import NoiseLikelihood, needs_sigma
@@ -21,22 +24,56 @@ def read_targets(likelihood: Likelihood, y: Targets, output: Tensor, first_row: 
 
     A missing value is replaced by one inside the likelihood's support, since a weight of 0 would not cancel a NaN.
     """
-    y = y.map(lambda tensor: tensor.to(output.device))
+    y = _with_closed_intervals(likelihood, y.map(lambda tensor: tensor.to(output.device)), output)
     filled = _filled(likelihood, y, output)
     check_finite(filled, "y", first_row, remedy=MISSING_REMEDY)
-    values = likelihood.targets(filled, output)
+    with _rows_from(first_row):
+        values = likelihood.targets(filled, output)
     fields = {name: _fitted(name, field, values, output.dtype) for name, field in y.options.items()}
     if y.may_have_gaps and "sigma" in fields:
         fields["sigma"] = fields["sigma"].where(fields["weight"] > 0, 1)
+    if y.may_have_gaps and "trials" in fields:
+        fields["trials"] = fields["trials"].where(fields["weight"] > 0, values)
     targets = Targets.unchecked(values, fields, y.may_have_gaps)
+    if fields:
+        likelihood.given(targets[:1])  # refuses an option that the likelihood cannot use
+    if isinstance(getattr(likelihood, "inner", likelihood), Binomial):
+        remedy = "Count the successes in y, and all the trials in lb.Targets(y, trials=...)."
+        with _rows_from(first_row):
+            refuse(values > fields.get("trials", 1), f"y has more successes than trials at {{}}. {remedy}")
     if not fields:
         return targets
-    likelihood.given(targets[:1])  # refuses an option that the likelihood cannot use
     if targets.censored is not None:
-        _check_has_tails(likelihood, output)
+        _check_has_tails(likelihood, targets, output)
     if targets.needs_each_term:
         _check_separable(likelihood, targets, output)
     return targets
+
+
+@contextmanager
+def _rows_from(first_row: int) -> Iterator[None]:
+    """Let an error count its row from the start of the data, and not of the batch."""
+    try:
+        yield
+    except RowError as error:
+        raise RowError(error.template, first_row + error.row) from None
+
+
+def _with_closed_intervals(likelihood: Likelihood, y: Targets, output: Tensor) -> Targets:
+    """Return targets in which an interval that reaches an end of the support, such as (0, 5], is a limit."""
+    if y.width is None or likelihood.is_classification:
+        return y
+    support = support_of(likelihood.distribution(output[:1]))
+    is_discrete = support is not None and support.is_discrete
+    width = y.width.floor() if is_discrete else y.width
+    upper = y.values + width
+    below = (width > 0) & (y.values <= getattr(support, "lower_bound", -math.inf))
+    above = (width > 0) & ~below & (upper >= (math.inf if is_discrete else getattr(support, "upper_bound", math.inf)))
+    options = {"width": width.where(~(below | above), 0)}
+    for name, flags in (("left_censored", below), ("right_censored", above)):
+        if flags.any():
+            options[name] = flags | y.options.get(name, False)
+    return y.with_values(upper.where(below, y.values), **options)
 
 
 def check_has_noise(likelihood: Likelihood, y: Targets, first_row: int = 0) -> None:
@@ -136,15 +173,15 @@ def _fitted(name: str, field: Tensor, values: Tensor, dtype: torch.dtype) -> Ten
     return field.reshape(values.shape)
 
 
-def _check_has_tails(likelihood: Likelihood, output: Tensor) -> None:
+def _check_has_tails(likelihood: Likelihood, y: Targets, output: Tensor) -> None:
     """Refuse censoring under a likelihood with no cdf that autograd can differentiate."""
     name = type(likelihood).__name__
-    message = f"left_censored and right_censored need a cdf with a gradient, and {name} has none."
+    message = f"upper, left_censored and right_censored need a cdf with a gradient, and {name} has none."
     if likelihood.is_classification or has_own_log_prob(likelihood):
         raise ValueError(f"{message} Leave them out, or use a likelihood such as Gaussian().")
-    ones = output.new_ones(likelihood.target_shape(output))
+    values = y.values.flatten()[0].expand(likelihood.target_shape(output[:1]))
     try:
-        gradient_at(lambda variable: likelihood.log_tail(variable, ones, ones > 0), output.clone())
+        gradient_at(lambda variable: likelihood.log_tail(variable, values, values > 0), output[:1].clone())
     except RuntimeError as error:  # NotImplementedError is one
         raise ValueError(f"{message} Give it a `cdf` in torch operations.") from error
 

@@ -13,6 +13,8 @@ from laplacebnn.likelihoods.general.terms import Terms, terms_of
 SPACING = 0.04
 #: The longest step in that logarithm. Half of it is taken where the objective is not concave.
 LONGEST_STEP = 3.0
+#: A parameter that runs to a limit stops where the slope in its logarithm, and so what is left to gain, is below this.
+FADING_SLOPE = 1e-4
 
 
 class StencilStep:
@@ -53,10 +55,9 @@ class StencilStep:
         that the step gives MacKay's rule exactly.
         """
         first = slope(log_likelihoods) + other_slope
-        second = log_likelihoods.new_tensor([-1, 16, -30, 16, -1]) @ log_likelihoods / (12 * SPACING**2)
+        second = second_slope(log_likelihoods)
         newton = (1 - first / second).clamp(min=math.exp(-LONGEST_STEP), max=math.exp(LONGEST_STEP)).log()
-        # A parameter on its way to 0 or infinity stops once it has next to no nats to gain.
-        is_fading = (first.abs() < 1e-4) & (newton.abs() > 0.1)
+        is_fading = (first.abs() < FADING_SLOPE) & (newton.abs() > 0.1)
         return newton.where(~is_fading, 0).where(second < 0, LONGEST_STEP / 2 * first.sign()).nan_to_num(0)
 
     def moved(self, step: Tensor) -> Tensor:
@@ -66,6 +67,11 @@ class StencilStep:
 def slope(values: Tensor) -> Tensor:
     """Return the derivative [k] by the parameter's logarithm, from values [5, k] on the stencil."""
     return (values[0] - values[4] + 8 * (values[3] - values[1])) / (12 * SPACING)
+
+
+def second_slope(values: Tensor) -> Tensor:
+    """Return the second derivative [k], as `slope` does the first."""
+    return values.new_tensor([-1, 16, -30, 16, -1]) @ values / (12 * SPACING**2)
 
 
 def sigma_sums(y: Targets) -> Tensor:

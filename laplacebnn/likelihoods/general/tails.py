@@ -1,4 +1,4 @@
-"""Log probabilities of tails that only scipy can compute, made differentiable through their density."""
+"""Log probabilities of tails. Those that only scipy can compute are made differentiable through their density."""
 
 from collections.abc import Callable
 from typing import Any
@@ -35,3 +35,8 @@ class _Antiderivative(torch.autograd.Function):
 def log_of_tail(x: Tensor, probability: Tensor, slope: Callable[[Tensor], Tensor]) -> Tensor:
     """Return ln `probability` as an elementwise function of x, given the derivative `slope` of the probability."""
     return _Antiderivative.apply(x, probability, slope).clamp(min=TINY).log()
+
+
+def log1m_exp(x: Tensor) -> Tensor:
+    """Return ln(1 - exp(x)) for x < 0, which turns the log probability of one tail into that of the other."""
+    return (-x.expm1()).clamp(min=TINY).log()

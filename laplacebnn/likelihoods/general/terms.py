@@ -1,8 +1,9 @@
 """The terms of the log-likelihood of one batch, and their derivatives in the network's outputs.
 
-A weight, a known error and a limit enter here and nowhere else, so no structure or method needs to know of them.
+What `Targets` know beside the values enters here and nowhere else, so no structure or method needs to know of it.
 """
 
+import math
 from dataclasses import replace
 
 import torch
@@ -10,10 +11,11 @@ from torch import Tensor
 
 from laplacebnn.core.autograd import gradient_at
 from laplacebnn.data.targets import Targets
-from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.general.fisher import derivatives, matrix_sqrt
+from laplacebnn.likelihoods.base import Likelihood, is_discrete
+from laplacebnn.likelihoods.general.fisher import derivatives, matrix_sqrt, second_derivative
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.statistics import LossStatistics
+from laplacebnn.likelihoods.general.tails import log1m_exp
 from laplacebnn.likelihoods.noise import NoiseLikelihood, target_transform, with_error
 
 
@@ -144,10 +146,10 @@ class WeightedTerms(Terms):
 
 
 class MeasuredTerms(WeightedTerms):
-    """The terms of targets with a known sigma or a limit, and perhaps a weight.
+    """The terms of targets of which more than a weight is known.
 
-    A limit's term is the log probability of the tail beyond it. Its curvature is the observed one, since there is
-    no target to take an expectation over.
+    A limit's term is the log probability of the tail beyond it, and an interval's that of the interval. Their curvature
+    is the observed one, since there is no target to take an expectation over.
     """
 
     def __init__(self, likelihood: Likelihood, targets: Targets) -> None:
@@ -160,7 +162,20 @@ class MeasuredTerms(WeightedTerms):
         assert self._censored is not None
         right = self.targets.right_censored
         upper = torch.zeros_like(self._censored) if right is None else right
-        return self._given.log_tail(output, self.values, upper).where(self._censored, 0)
+        tails = self._given.log_tail(output, self.values, upper)
+        if self.targets.width is not None:
+            tails = self._log_intervals(output, self.targets.width).where(self.targets.width > 0, tails)
+        return tails.where(self._censored, 0)
+
+    def _log_intervals(self, output: Tensor, width: Tensor) -> Tensor:
+        """Return the log probability of each interval, as a difference of the two tails that are smaller."""
+        low = self.values.double()
+        high = low + width
+        step = float(is_discrete(self.likelihood, output))
+        upper = self._given.log_tail(output.detach(), low, torch.ones_like(low, dtype=torch.bool)) < -math.log(2)
+        outer = self._given.log_tail(output, low.where(upper, high), upper)
+        inner = self._given.log_tail(output, (high + step).where(upper, low - step).where(width > 0, low), upper)
+        return outer + log1m_exp((inner - outer).where(width > 0, -1).clamp(max=-1e-15))
 
     def _unweighted_log_probs(self, output: Tensor) -> Tensor:
         terms = self._given.log_probs(output, self.values)
@@ -181,8 +196,21 @@ class MeasuredTerms(WeightedTerms):
         else:
             measured = self._given.hessian_sqrt(output, self.values)
         if self._censored is not None:
+            measured = self._observed(output) or measured
             measured = self._with_limits(self._scaled(measured, (~self._censored).to(output), output), output)
         return self._scaled(measured, self.weight, output)
+
+    def _observed(self, output: Tensor) -> HessianSqrt | None:
+        """Return the B of the measured targets' own curvature, unless their density is not smooth and log-concave.
+
+        The expected curvature is over all values, but beside limits the measured ones are only those on one side.
+        """
+        if isinstance(self.likelihood, NoiseLikelihood) or output.shape != self.values.shape:
+            return None
+        curvature = -second_derivative(lambda variable: self._given.log_probs(variable, self.values.double()), output)
+        if not (curvature > 0)[self.targets.is_measured].all():
+            return None
+        return DiagonalSqrt(curvature.where(self.targets.is_measured, 0).sqrt().to(output))
 
     def _with_limits(self, others: HessianSqrt, output: Tensor) -> HessianSqrt:
         """Return the B of the limits together with that of the `others`. Negative curvature is clipped."""
@@ -190,10 +218,7 @@ class MeasuredTerms(WeightedTerms):
         if output.shape != self.values.shape:
             _, hessians = derivatives(lambda variable: -self._log_tails(variable).sum(), output)
             return matrix_sqrt(hessians / betas.to(output) + others.dense().mT @ others.dense())
-        with torch.enable_grad():
-            variable = output.detach().double().requires_grad_()
-            (gradient,) = torch.autograd.grad(self._log_tails(variable).sum(), variable, create_graph=True)
-            (second,) = torch.autograd.grad(gradient.sum(), variable)
+        second = second_derivative(self._log_tails, output)
         return DiagonalSqrt((others.diagonal().view(output.shape) + (-second / betas).clamp(min=0)).sqrt().to(output))
 
     def statistics(self, output: Tensor) -> LossStatistics:
@@ -203,7 +228,9 @@ class MeasuredTerms(WeightedTerms):
         no_rows = Targets.unchecked(self.values[:1], {"weight": torch.zeros_like(weight[:1])})
         empty = WeightedTerms(likelihood, no_rows).statistics(output[:1])
         count = weight.reshape(-1, len(empty.count)).sum(0, dtype=torch.float64)
-        statistics = replace(empty, count=count, chi_square=[self._chi_square(output)])
+        statistics = replace(
+            empty, total=torch.zeros_like(empty.total), count=count, chi_square=[self._chi_square(output)]
+        )
         return with_error(likelihood, statistics, -self._log_probs(output).sum(dtype=torch.float64))
 
     def _chi_square(self, output: Tensor) -> Tensor:

@@ -1,0 +1,162 @@
+"""The derivatives of the error E, and of its curvature H, in the coordinates h of a likelihood's own parameters.
+
+They are differences, since a user's likelihood need only take plain numbers. Each is a sum over the rows.
+"""
+
+from itertools import combinations
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.data.batch import Batch
+from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.general.coordinates import LikelihoodCoordinates
+from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt, hessian_blocks
+from laplacebnn.likelihoods.general.reestimation import SPACING, second_slope, slope
+from laplacebnn.likelihoods.general.terms import Terms, terms_of
+from laplacebnn.model.problem import Problem
+from laplacebnn.prediction.linearised import Linearised
+from laplacebnn.prediction.route import Route
+
+#: The step of a first difference of a score or a curvature, which have less rounding than a log-likelihood.
+SMALL_STEP = 1e-4
+
+
+class LikelihoodDerivatives:
+    """The derivatives at the weights of `quadratic`, in the k coordinates of the parameters that `names` lists."""
+
+    def __init__(self, quadratic: LocalQuadratic, problem: Problem, names: list[str]) -> None:
+        self.quadratic = quadratic
+        self.coordinates = LikelihoodCoordinates(quadratic.model.likelihood, names, quadratic.model.device)
+        self._problem = problem
+        self._route = Route.of_problem(quadratic, problem)
+        self._units = torch.ones_like(self.coordinates.start).diag()
+        self._neighbours = [[self._moved(sign * SMALL_STEP * unit) for sign in (1, -1)] for unit in self._units]
+
+    def _moved(self, step: Tensor) -> Likelihood:
+        return self.coordinates.at(self.coordinates.start + step)
+
+    @torch.no_grad()
+    def of_error(self) -> tuple[Tensor, Tensor]:
+        """Return dE/dh [k] and d^2E/dh^2 [k, k]."""
+        model = self.quadratic.model
+        owners = self.coordinates.owners
+        # Each beta governs terms of its own, so no pair of them has a second derivative.
+        pairs = [(a, b) for a, b in combinations(range(len(owners)), 2) if not owners[a] == owners[b] == "beta"]
+        lines = [*self._units, *(self._units[a] + self._units[b] for a, b in pairs)]
+        likelihoods = [model.likelihood, *(self._moved(SPACING * k * line) for line in lines for k in (-2, -1, 1, 2))]
+
+        def term(batch: Batch) -> list[Tensor]:
+            output = self._problem.network(model.weights, batch.x).double()
+            y = batch.y.cast(torch.float64)
+            return [torch.stack([-terms_of(likelihood, y).log_prob(output).sum() for likelihood in likelihoods])]
+
+        (errors,) = self._problem.sum(term, copies=4)
+        sides = (errors[1:] - errors[0]).view(-1, 4).T
+        stencils = torch.cat([sides[:2], 0 * sides[:1], sides[2:]])
+        curvatures = second_slope(stencils)
+        hessian = curvatures[: len(owners)].diag()
+        for (a, b), along_both in zip(pairs, curvatures[len(owners) :]):
+            hessian[a, b] = hessian[b, a] = (along_both - hessian[a, a] - hessian[b, b]) / 2
+        return slope(stencils)[: len(owners)], hessian
+
+    @torch.no_grad()
+    def by_weights(self) -> tuple[Tensor, Tensor]:
+        """Return the gradient [P] of -ln p(y | w) in the weights, and d^2E/dh dw [k, P]."""
+
+        def term(batch: Batch) -> list[Tensor]:
+            output, jacobian = self._route.linearise(self.quadratic, batch.x)
+            output = output.double()
+            y = batch.y.cast(torch.float64)
+            scores = [terms_of(self.quadratic.model.likelihood, y).score(output)]
+            for ahead, behind in self._neighbours:
+                change = terms_of(ahead, y).score(output) - terms_of(behind, y).score(output)
+                scores.append(change / (2 * SMALL_STEP))
+            return [-jacobian.to(torch.float64).vjp(torch.stack(scores).flatten(2))]
+
+        (sums,) = self._problem.data.sum(term, self._route.batch_rows)
+        return sums[0], sums[1:]
+
+    @torch.no_grad()
+    def elasticities(self, slopes: Tensor | None) -> Tensor:
+        """Return d ln tr(A^-1 H) / dh [k, n_betas] with A^-1 held, as the weights move by any `slopes` dw/dh [k, P].
+
+        The trace is a sum over the rows of the output's variance times the row's curvature.
+        """
+        linearised = Linearised(self.quadratic)
+
+        def term(batch: Batch) -> list[Tensor]:
+            output, jacobian = self._route.linearise(self.quadratic, batch.x)
+            covariances = linearised.from_jacobian(batch.x, output, jacobian).covariances
+            assert covariances is not None
+            output = output.double()
+            y = batch.y.cast(torch.float64)
+            shifts = output.new_zeros(len(self._units))
+            if slopes is not None:
+                shifts = SMALL_STEP * jacobian.to(torch.float64).jvp(slopes).view(-1, *output.shape)
+            traces = [
+                _trace(terms_of(likelihood, y), output + sign * shift, covariances[0].double())
+                for neighbours, shift in zip(self._neighbours, shifts)
+                for likelihood, sign in zip(neighbours, (1, -1))
+            ]
+            return [torch.stack(traces)]
+
+        (traces,) = self._problem.data.sum(term, self._route.batch_rows)
+        return ((traces[::2] / traces[1::2]).log() / (2 * SMALL_STEP)).nan_to_num(0, 0, 0)
+
+    @torch.no_grad()
+    def profile_error(self, step: Tensor, gradient: Tensor) -> float:
+        """Return -ln p(y | w) at h + step, less what a Newton step in the weights gains. `gradient` is that at h."""
+        likelihood = self._moved(step)
+
+        def term(batch: Batch) -> list[Tensor]:
+            output, jacobian = self._route.linearise(self.quadratic, batch.x)
+            terms = terms_of(likelihood, batch.y.cast(torch.float64))
+            score = terms.score(output.double()).flatten(1)[None]
+            return [-terms.log_prob(output.double()).sum(), -jacobian.to(torch.float64).vjp(score)]
+
+        error, moved = self._problem.data.sum(term, self._route.batch_rows)
+        return float(error - ((moved - gradient) * self.quadratic.precision.solve(moved - gradient)).sum() / 2)
+
+
+class Marginal(NamedTuple):
+    """The curvature of E in h, once the weights follow: G = E_hh - E_hw A^-1 E_wh.
+
+    Attributes
+    ----------
+    root : Tensor [k, k]
+        R, with R R' the inverse of G. Any negative curvature counts as positive.
+    least_share : float
+        The least share of E_hh that is left, in any direction. At 0 the weights can undo a change of h entirely.
+    """
+
+    root: Tensor
+    least_share: float
+
+    @classmethod
+    def of(cls, hessian: Tensor, explained: Tensor, floor: float) -> "Marginal":
+        """`explained` is E_hw A^-1 E_wh, and no share is taken to be below `floor`."""
+        scale = hessian.diagonal().abs().clamp(min=1e-12).rsqrt()
+        values, vectors = torch.linalg.eigh(scale[:, None] * hessian * scale)
+        whitening = scale[:, None] * vectors * values.abs().clamp(min=1e-8).rsqrt()
+        taken, vectors = torch.linalg.eigh(whitening.T @ explained @ whitening)
+        shares = (1 - taken).abs()
+        return cls(whitening @ vectors * shares.clamp(min=floor).rsqrt(), float(shares.min()))
+
+
+def least_share(quadratic: LocalQuadratic) -> float:
+    """Return the floor of a `Marginal`. An approximate A may seem to explain all of E_hh."""
+    return 1e-8 if quadratic.curvature.is_full else 0.1
+
+
+def _trace(terms: Terms, output: Tensor, covariance: Tensor) -> Tensor:
+    """Return the sum over a batch of tr(S L) for each beta, where S is `covariance` and L the rows' curvature."""
+    hessian_sqrt: HessianSqrt = terms.hessian_sqrt(output)
+    if isinstance(hessian_sqrt, DiagonalSqrt) or covariance.shape[-1] == 1:
+        by_output = covariance.diagonal(dim1=-2, dim2=-1).flatten(1) * hessian_sqrt.diagonal()
+    else:
+        by_output = (covariance * hessian_blocks(hessian_sqrt, covariance)).sum(-1)
+    betas = terms.likelihood.betas(output.device)
+    return by_output.reshape(-1, len(betas)).sum(0) * betas
