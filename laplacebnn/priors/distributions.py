@@ -49,7 +49,9 @@ def copied(value: Any, convert: Callable[[Tensor], Tensor] = Tensor.clone) -> An
         return GeneralizedPareto(*copied((value.loc, value.scale, value.concentration), convert), False)
     if not isinstance(value, Distribution | Transform):
         return value
-    duplicate = copy.copy(value)  # a transform's copy drops its cached inverse, which refers back to it
+    duplicate = copy.copy(value)
+    if isinstance(duplicate, Transform):
+        vars(duplicate)["_inv"] = None  # it refers back. torch's copy drops it, but not once Pyro has been imported
     vars(duplicate).update({name: copied(item, convert) for name, item in vars(duplicate).items()})
     if isinstance(duplicate, Distribution):
         turn_off_validation(duplicate)

@@ -210,3 +210,10 @@ def test_a_prior_that_float32_may_have_moved_draws_a_warning():
 def test_a_start_on_an_end_moves_inside(start, prior):
     posterior = fit(decay, {"height": 3.0, "rate": lb.Parameter(start, prior)}, decay_data())
     assert posterior.parameters()["rate"]["estimate"] == pytest.approx(0.7, abs=0.03)
+
+
+def test_an_evaluated_prior_is_copied_where_pyro_has_patched_torch(monkeypatch):
+    monkeypatch.setattr(torch.distributions.Transform, "__getstate__", lambda self: dict(vars(self)))
+    prior = torch.distributions.LogNormal(0.0, 1.0)
+    expected = prior.log_prob(torch.tensor(0.5))
+    assert lb.Parameter(0.6, prior).prior.log_prob(torch.tensor(0.5)) == expected
