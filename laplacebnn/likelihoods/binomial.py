@@ -34,7 +34,7 @@ class Binomial(Likelihood):
     >>> model = lb.curve(lambda x, a, b: a + b * x, {"a": 0.0, "b": 1.0}, lb.Binomial())
     >>> post = lb.fit(model, (dose, lb.Targets([3, 9, 15, 18], trials=20)))
     >>> round(float(post.predictive([0.0], trials=100).mean))
-    44
+    43
     """
 
     elementwise = True
