@@ -159,7 +159,7 @@ class ZeroInflated(Likelihood):
 class _WithZeros(Distribution):
     """A distribution whose draws become 0 with some probability. The likelihood has its own density."""
 
-    arg_constraints: ClassVar = {}  # type: ignore[misc]
+    arg_constraints: ClassVar = {}
 
     def __init__(self, inner: Distribution, probability: Tensor) -> None:
         super().__init__(inner.batch_shape, validate_args=False)
