@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from scipy import special
 from torch import Tensor, distributions
 from torch.distributions import Distribution
@@ -40,11 +39,8 @@ class Gamma(Likelihood):
         check_positive("shape", self.shape)
         object.__setattr__(self, "shape", float(self.shape))
 
-    def _shape(self, output: Tensor) -> Tensor:
-        return torch.as_tensor(self.shape, dtype=output.dtype, device=output.device)
-
     def distribution(self, output: Tensor) -> Distribution:
-        shape = self._shape(output)
+        shape = output.new_full((), self.shape)
         return distributions.Gamma(shape, shape * (-output).exp(), validate_args=False)
 
     def targets(self, y: Tensor, output: Tensor) -> Tensor:
@@ -53,26 +49,26 @@ class Gamma(Likelihood):
     def log_probs(self, output: Tensor, y: Tensor) -> Tensor:
         log_y = y.double().log()
         log_ratio = log_y - output
-        shape = self._shape(log_y)
+        shape = log_y.new_full((), self.shape)
         return shape * (log_ratio - log_ratio.expm1()) + (shape * (shape.log() - 1) - shape.lgamma()) - log_y
 
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
         return Gamma.log_probs(self, output, y).flatten(1).sum(1)
 
     def score(self, output: Tensor, y: Tensor) -> Tensor:
-        return self._shape(output) * (y.log() - output).expm1()
+        return output.new_full((), self.shape) * (y.log() - output).expm1()
 
     def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
-        return DiagonalSqrt(self._shape(output).sqrt().expand(output.shape))
+        return DiagonalSqrt(output.new_full((), self.shape).sqrt().expand(output.shape))
 
     def cdf(self, output: Tensor, y: Tensor) -> Tensor:
-        shape = self._shape(output)
+        shape = output.new_full((), self.shape)
         return by_scipy(special.gammainc, shape, shape * y.clamp(min=0) * (-output).exp())
 
     def log_tail(self, output: Tensor, y: Tensor, upper: Tensor) -> Tensor:
         output = output.double()
         y = y.double()
-        shape = self._shape(output)
+        shape = output.new_full((), self.shape)
         above = by_scipy(special.gammaincc, shape, shape * y * (-output).exp())
 
         def slope(output: Tensor) -> Tensor:

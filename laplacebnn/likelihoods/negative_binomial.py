@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from scipy import special
 from torch import Tensor, distributions
 from torch.distributions import Distribution
@@ -47,13 +46,10 @@ class NegativeBinomial(Likelihood):
 
     def _logits(self, output: Tensor) -> Tensor:
         """Return the log odds of m / (m + dispersion)."""
-        return output - self._dispersion(output).log()
-
-    def _dispersion(self, output: Tensor) -> Tensor:
-        return torch.as_tensor(self.dispersion, dtype=output.dtype, device=output.device)
+        return output - output.new_full((), self.dispersion).log()
 
     def distribution(self, output: Tensor) -> Distribution:
-        count = self._dispersion(output)
+        count = output.new_full((), self.dispersion)
         return distributions.NegativeBinomial(count, logits=self._logits(output), validate_args=False)
 
     def targets(self, y: Tensor, output: Tensor) -> Tensor:
@@ -66,7 +62,7 @@ class NegativeBinomial(Likelihood):
         # The terms are far larger than their sum, which float32 would lose.
         output = output.double()
         y = y.double()
-        k = self._dispersion(output)
+        k = output.new_full((), self.dispersion)
         # ln(Gamma(y + k) / Gamma(k) / k^y). Stirling's series keeps its digits as the dispersion runs to infinity.
         stirling = (y + k - 0.5) * (y / k).log1p() - y + (1 / (y + k) - 1 / k) / 12
         log_ratio = stirling.where(k > 1e3, (y + k).lgamma() - k.lgamma() - y * k.log())

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
@@ -41,33 +40,30 @@ class Weibull(Likelihood):
         check_positive("shape", self.shape)
         object.__setattr__(self, "shape", float(self.shape))
 
-    def _shape(self, output: Tensor) -> Tensor:
-        return torch.as_tensor(self.shape, dtype=output.dtype, device=output.device)
-
     def _log_hazard(self, output: Tensor, y: Tensor) -> Tensor:
         """Return the logarithm of the cumulative hazard (y / scale)^shape, in float64."""
         log_ratio = y.double().clamp(min=TINY).log() - output
-        return self._shape(log_ratio) * log_ratio
+        return log_ratio.new_full((), self.shape) * log_ratio
 
     def distribution(self, output: Tensor) -> Distribution:
-        return distributions.Weibull(output.exp(), self._shape(output), validate_args=False)
+        return distributions.Weibull(output.exp(), output.new_full((), self.shape), validate_args=False)
 
     def targets(self, y: Tensor, output: Tensor) -> Tensor:
         return as_positive(y, output, "Weibull")
 
     def log_probs(self, output: Tensor, y: Tensor) -> Tensor:
         log_hazard = self._log_hazard(output, y)
-        return (self._shape(log_hazard) / y).log() + log_hazard - log_hazard.exp()
+        return (log_hazard.new_full((), self.shape) / y).log() + log_hazard - log_hazard.exp()
 
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
         return Weibull.log_probs(self, output, y).flatten(1).sum(1)
 
     def score(self, output: Tensor, y: Tensor) -> Tensor:
-        return self._shape(output) * self._log_hazard(output, y).expm1().to(output.dtype)
+        return output.new_full((), self.shape) * self._log_hazard(output, y).expm1().to(output.dtype)
 
     def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
         """Return the observed curvature, which is always positive."""
-        return DiagonalSqrt(self._shape(output) * (self._log_hazard(output, y) / 2).exp().to(output.dtype))
+        return DiagonalSqrt(output.new_full((), self.shape) * (self._log_hazard(output, y) / 2).exp().to(output.dtype))
 
     def cdf(self, output: Tensor, y: Tensor) -> Tensor:
         return -(-self._log_hazard(output, y).exp()).expm1() * (y > 0)

@@ -102,9 +102,8 @@ def _output_units(problem: Problem, moments: ColumnMoments | None, has_bias: boo
     if torch.allclose(high - middle, middle - low, rtol=1e-4, atol=0) and (high != low).all():
         return (shift - low) / (high - low), scale / (high - low).abs()
     if torch.allclose(high / middle, middle / low, rtol=1e-4, atol=0):
-        return ((moments.mean / _mean_exposure(problem) / low).log() / (high / low).log()).nan_to_num(
-            0, 0, 0
-        ), zeros + 1
+        rate = moments.mean / _mean_exposure(problem)
+        return ((rate / low).log() / (high / low).log()).nan_to_num(0, 0, 0), zeros + 1
     return zeros, zeros + 1
 
 

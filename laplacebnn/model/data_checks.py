@@ -16,6 +16,7 @@ from laplacebnn.data.weights import ALL_ZERO
 from laplacebnn.likelihoods.base import Likelihood, cdf_anywhere, is_discrete
 from laplacebnn.likelihoods.general.quadrature import invert_cdf
 from laplacebnn.likelihoods.general.statistics import LossStatistics
+from laplacebnn.likelihoods.general.tails import allowed_range
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.likelihoods.noise import NoiseLikelihood, has_gaussian_noise, target_transform
 from laplacebnn.model.model import Model
@@ -199,9 +200,7 @@ def _with_limits_drawn(likelihood: Likelihood, output: Tensor, y: Targets) -> Te
     def cdf(counts: Tensor) -> Tensor:
         return cdf_anywhere(likelihood, output, counts)
 
-    low = cdf(values - 1) * (1 if y.left_censored is None else ~y.left_censored)
-    high = cdf(values if y.width is None else values + y.width)
-    high = high if y.right_censored is None else high.where(~y.right_censored, 1)
+    low, high = allowed_range(cdf, y, is_discrete=True)
     level = low + (high - low) * torch.special.ndtr(fixed_noise(values, *values.shape))
     drawn = invert_cdf(cdf, level.clamp(1e-12, 1 - 1e-12), values - 1, values, 60, discrete=True).floor()
     return values.where(y.is_measured, drawn)

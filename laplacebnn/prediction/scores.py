@@ -6,7 +6,7 @@ from torch import Tensor
 
 from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.base import is_discrete
-from laplacebnn.likelihoods.general.tails import TINY
+from laplacebnn.likelihoods.general.tails import TINY, allowed_range
 from laplacebnn.prediction.predictive import Predictive
 
 BINS = 15
@@ -45,13 +45,7 @@ def cdf_ranges(predictive: Predictive, y: Targets) -> tuple[Tensor, Tensor]:
     def cdf(values: Tensor) -> Tensor:
         return predictive.evaluate("cdf", y=y.with_values(values)).double()
 
-    values = y.values.double()
-    high = cdf(values if y.width is None else values + y.width)
-    # The least step is enough to pass a hurdle's mass at 0.
-    low = cdf(values - (1 if is_discrete(predictive.likelihood, predictive.example_output) else TINY))
-    if y.left_censored is not None:
-        low = low.where(~y.left_censored, 0)
-    return low, high if y.right_censored is None else high.where(~y.right_censored, 1)
+    return allowed_range(cdf, y, is_discrete(predictive.likelihood, predictive.example_output))
 
 
 def coverage(predictive: Predictive, y: Any, level: float) -> tuple[Tensor, Tensor]:

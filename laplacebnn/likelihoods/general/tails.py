@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from laplacebnn.data.targets import Targets
+
 #: A smaller probability is taken as this, so that its logarithm stays finite.
 TINY = 1e-300
 
@@ -40,3 +42,14 @@ def log_of_tail(x: Tensor, probability: Tensor, slope: Callable[[Tensor], Tensor
 def log1m_exp(x: Tensor) -> Tensor:
     """Return ln(1 - exp(x)) for x < 0, which turns the log probability of one tail into that of the other."""
     return (-x.expm1()).clamp(min=TINY).log()
+
+
+def allowed_range(cdf: Callable[[Tensor], Tensor], y: Targets, is_discrete: bool) -> tuple[Tensor, Tensor]:
+    """Return the probability below all the values that each target allows, and that up to their end."""
+    values = y.values.double()
+    high = cdf(values if y.width is None else values + y.width)
+    # The least step is enough to pass a hurdle's mass at 0.
+    low = cdf(values - (1 if is_discrete else TINY))
+    if y.left_censored is not None:
+        low = low.where(~y.left_censored, 0)
+    return low, high if y.right_censored is None else high.where(~y.right_censored, 1)
