@@ -11,13 +11,16 @@ from laplacebnn.core.random import redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.data.distributed import check_agreement, synchronized
 from laplacebnn.evidence.loop import Evidence
+from laplacebnn.evidence.uncertainty import Uncertainty
 from laplacebnn.laplace.method import Laplace
+from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.laplace.subnetwork import with_subnetwork_chosen
 from laplacebnn.likelihoods.noise import has_default_beta
 from laplacebnn.model.adapting import read_adapted, takes_defaults
 from laplacebnn.model.base import BaseModel
 from laplacebnn.model.joints import cached_for_sampling
 from laplacebnn.model.model import Model
+from laplacebnn.priors.likelihood_prior import LikelihoodPrior
 
 
 def fit(
@@ -75,11 +78,10 @@ def fit(
         if isinstance(model, Model) and not isinstance(method, Laplace):
             # A loader draws from the generator, which must not make the fit differ from one on tensors.
             with seeded(0, model.device):
-                is_curve = not model.defaults.unit_scale
-                model = _at_mode(model, data, progress) if is_curve else _suited_to_data(model, data, method, progress)
+                model = _for_sampling(model, data, method, progress)
+        elif isinstance(model, Model):
+            model = model.changed(likelihood_prior=None, held_dofs=())
         posterior = method.run(model, data, progress)
-        if isinstance(model, Model) and not isinstance(method, Laplace):
-            _check_held(model, method)
         if data is not None:
             check_agreement(data, posterior.model.weights)
         if _is_checked(posterior, method):
@@ -101,36 +103,46 @@ def _is_checked(posterior: Posterior, method: Method) -> bool:
     return posterior.converged and "approximation" in model.defaults.checks and not isinstance(method, Laplace)
 
 
-def _check_held(model: Model, method: Method) -> None:
-    if names := model.likelihood.tuned_parameters:
-        warn(
-            f"{type(method).__name__} holds {', '.join(names)} at the value in {model.likelihood!r}, so its error bars "
-            "take that as known. Laplace estimates it, and allows for its uncertainty."
-        )
+def _for_sampling(model: Model, data: Any, method: Method, progress: bool) -> Model:
+    """Return the model for a method that tunes nothing. It starts from the evidence's choice of what was left open.
 
-
-def _at_mode(model: Model, data: Any, progress: bool) -> Model:
-    """Return a curve at its mode, for a method that tunes nothing. If no beta was given, the evidence chooses it."""
-    chooses_beta = has_default_beta(model.likelihood) or model.noise_dof < math.inf
-    fixed = (*model.likelihood.tuned_parameters, *(() if chooses_beta else ("beta",)))
-    with collect_warnings():  # they are about Laplace's approximation, which is not the one asked for
-        laplace: Any = Laplace(tune=Evidence(fixed=fixed)).run(model, data, progress)
-    return laplace.model.changed(noise_dof=laplace.info.noise_dof)
-
-
-def _suited_to_data(model: Model, data: Any, method: Method, progress: bool) -> Model:
-    """Return a network for a method that tunes nothing: standardised if no alpha was given, and with a noise level.
-
-    If no beta was given, the evidence chooses it, and the method starts from that fit's weights.
+    A network is standardised if no alpha was given.
     """
+    is_curve = not model.defaults.unit_scale
+    was_estimated = model.noise_dof < math.inf or "beta" in model.sampled_names
+    chooses_beta = was_estimated or (has_default_beta(model.likelihood) and (is_curve or not method.chooses_beta))
     has_default_alpha = takes_defaults(model) and model.prior.alpha_is_default
-    if has_default_beta(model.likelihood) and not method.chooses_beta:
-        fixed = (*model.likelihood.tuned_parameters, *(() if has_default_alpha else ("alpha",)))
-        with collect_warnings():  # they are about Laplace's approximation, which is not the one asked for
-            fitted = Laplace(structure="auto", tune=Evidence(fixed=fixed)).run(model, data, progress).model
-        # The evidence can all but switch a network off, which a sampler need not. A wide one's alpha has y's units.
-        return fitted if model.defaults.start else fitted.replace(alpha=model.alpha)
-    if not has_default_alpha or model.is_adapted:
-        return model
-    with collect_warnings():  # the method reads the rows again, and warns of them
-        return read_adapted(model, data, cached_for_sampling).model.in_user_units()
+    model = model.changed(likelihood_prior=None, noise_dof=math.inf)
+    if not (is_curve or chooses_beta or model.likelihood.tuned_parameters):
+        if not has_default_alpha or model.is_adapted:
+            return model
+        with collect_warnings():  # the method reads the rows again, and warns of them
+            return read_adapted(model, data, cached_for_sampling).model.in_user_units()
+    fixed = ("beta",) * (not chooses_beta) + ("alpha",) * (not is_curve and not has_default_alpha)
+    laplace = Laplace(structure="full" if is_curve else "auto", tune=Evidence(fixed=fixed))
+    with collect_warnings():  # they are about Laplace's approximation, which is not the one asked for
+        fitted: Any = laplace.run(model, data, progress)
+    result = _with_uncertain_likelihood(fitted, samples_beta=chooses_beta and not method.chooses_beta)
+    # The evidence can all but switch a network off, which a sampler need not. A wide one's alpha has y's units.
+    return result if is_curve or model.defaults.start else result.replace(alpha=model.alpha)
+
+
+def _with_uncertain_likelihood(fitted: LaplacePosterior, samples_beta: bool) -> Model:
+    """Return the fitted model, with how to treat each parameter of its likelihood: sample, integrate out or hold it.
+
+    A network's beta is held, as in Laplace's predictive, unless the weights depend on it.
+    """
+    model = fitted.model
+    names = list(model.likelihood.tuned_parameters)
+    uncertainty = fitted.info.uncertainty
+    is_curve = not model.defaults.unit_scale
+    if samples_beta:
+        if is_curve and uncertainty is None and len(model.betas) == 1:
+            model = model.changed(noise_dof=fitted.info.noise_dof)
+        elif is_curve or (uncertainty is not None and uncertainty.slopes is not None):
+            names.append("beta")
+        else:
+            root = (uncertainty or Uncertainty.of_betas(fitted.quadratic)).root
+            model = model.changed(held_dofs=tuple((2 / root.square().sum(1)).tolist()))
+    prior = LikelihoodPrior.of(model.likelihood, names, fitted.info.typical_sigma)
+    return model.changed(likelihood_prior=prior if names else None)

@@ -50,7 +50,7 @@ def check_fit(name: str, log_joint: LogJoint, draw: Callable[[int], Tensor], sta
     # The draws may cost 1,000 minibatches, and hold 2^24 numbers.
     affordable = min(1000 / log_joint.n_batches, 2**24 / (model.dim + problem.row_numel))
     with torch.no_grad(), seeded(0, model.device):
-        points, _ = model.constrain(draw(max(16, min(256, int(affordable)))))
+        points = draw(max(16, min(256, int(affordable))))
     start = model.at_point(start).weights
     if check_likelihood_fits(problem, model.replace(weights=start)):
         return
@@ -135,6 +135,7 @@ def _best_betas(likelihood: Likelihood, statistics: LossStatistics) -> Tensor:
 
 def mode_weights(model: Model, problem: Problem) -> Tensor:
     """Return the weights at the mode, or on the way to it, as a method finds them for its start."""
+    model = model.changed(likelihood_prior=None)
     with seeded(0, model.device):
         return model.at_point(find_whitening(make_log_joint(model, problem), dense=False).loc).weights
 

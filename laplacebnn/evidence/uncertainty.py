@@ -14,6 +14,7 @@ from scipy import special
 from torch import Tensor
 
 from laplacebnn.core.errors import warn
+from laplacebnn.core.random import normal
 from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.evidence.likelihood_derivatives import LikelihoodDerivatives, Marginal, least_share
@@ -75,14 +76,22 @@ class Uncertainty:
 
         For one coordinate they are the Gauss-Hermite rule. The first is the estimate.
         """
-        assert self.slopes is not None
         size = len(self.root)
         central = max(1 - size / 3, 1 / (2 * size + 1))
         steps = math.sqrt(size / (1 - central)) * torch.cat([0 * self.root[:1], self.root.T, -self.root.T])
+        points, shifts = self._moved(likelihood, steps)
+        likelihoods = [likelihood, *map(self.coordinates(likelihood).at, points[1:])]
+        return [central, *[(1 - central) / (2 * size)] * (2 * size)], likelihoods, shifts
+
+    def draws(self, likelihood: Likelihood, count: int) -> tuple[Tensor, Tensor]:
+        """Draw points [count, k], and the shift [count, P] of the weights that goes with each."""
+        return self._moved(likelihood, normal(self.root, count, len(self.root)) @ self.root.T)
+
+    def _moved(self, likelihood: Likelihood, steps: Tensor) -> tuple[Tensor, Tensor]:
+        assert self.slopes is not None
         coordinates = self.coordinates(likelihood)
         near = steps.where(coordinates.are_locations, steps.clamp(-FARTHEST_NODE, FARTHEST_NODE))
-        likelihoods = [likelihood, *map(coordinates.at, coordinates.start + near[1:])]
-        return [central, *[(1 - central) / (2 * size)] * (2 * size)], likelihoods, steps @ self.slopes
+        return coordinates.start + near, steps @ self.slopes
 
     def summarise(self, likelihood: Likelihood, level: float) -> tuple[list[str], Tensor]:
         """Return the name of each entry, and its estimate, standard deviation and interval [4, k]."""

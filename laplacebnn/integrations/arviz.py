@@ -12,15 +12,18 @@ from laplacebnn.core.random import redirected, seeded
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.curvature.structures.named import NamedPrecision
 from laplacebnn.data.batch import Batch
-from laplacebnn.data.targets import Targets, join
+from laplacebnn.data.targets import join
 from laplacebnn.laplace.posterior import LaplacePosterior
-from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.general.coordinates import LikelihoodCoordinates
+from laplacebnn.likelihoods.general.drawn import DrawnTerms
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.likelihoods.noise import target_transform
 from laplacebnn.mcmc.posterior import HMCPosterior
 from laplacebnn.model.problem import Problem
 from laplacebnn.networks.batched import BatchedNetwork
 from laplacebnn.networks.units import SameUnits
+from laplacebnn.prediction.draws import Draws
+from laplacebnn.prediction.sampled import EmpiricalPosterior
 from laplacebnn.variational.svgd import SVGDPosterior
 
 #: The draws of a method that has no chains, and how many values of an estimated beta they share.
@@ -34,7 +37,7 @@ def to_arviz(posterior: Any, data: Any = None) -> Any:
 
     HMC gives its chains and its `sample_stats`, and SVGD its particles as one chain. The other methods give
     independent draws, whose R-hat and effective sample size say nothing about the approximation: use `check` for that.
-    Where a curve's beta was estimated, each draw has a beta of its own, so that `az.loo` counts it as a parameter.
+    Each draw has its own parameters of the likelihood, and for a curve its own beta, so that `az.loo` counts them.
 
     Parameters
     ----------
@@ -65,16 +68,22 @@ def to_arviz(posterior: Any, data: Any = None) -> Any:
     model = posterior.model
     if data is not None and not model.has_predictive:
         raise ValueError("A Density has no rows, and so no pointwise log-likelihood. Leave data out.")
-    draws, scales = _draws(posterior)
-    flat = draws.flatten(0, 1)
-    by_name = model.by_name(flat) if model.has_predictive else model.named_values(flat)
-    groups = {"posterior": {name: values.unflatten(0, draws.shape[:2]) for name, values in by_name.items()}}
+    chains = (len(posterior.draws) if isinstance(posterior, HMCPosterior) else 4, -1)
+    chains = (1, -1) if isinstance(posterior, SVGDPosterior) else chains
+    if model.has_predictive:
+        draws = _draws(posterior)
+        by_name = {**draws.coordinates.named_values(draws.points), **model.by_name(draws.weights)}
+    elif isinstance(posterior, EmpiricalPosterior):
+        by_name = model.named_values(model.constrain(posterior.points_and_log_q(DRAWS)[0])[0])
+    else:
+        by_name = model.named_values(posterior.sample(DRAWS, seed=0))
+    groups = {"posterior": {name: values.unflatten(0, chains) for name, values in by_name.items()}}
     if isinstance(posterior, HMCPosterior) and posterior.statistics:
         groups["sample_stats"] = posterior.statistics
     if data is not None:
         with seeded(0, model.device):
-            log_likelihood, observed = _pointwise(posterior, flat, scales, Problem(model, data))
-        groups["log_likelihood"] = {"y": log_likelihood.unflatten(0, draws.shape[:2])}
+            log_likelihood, observed = _pointwise(posterior, draws, Problem(model, data))
+        groups["log_likelihood"] = {"y": log_likelihood.unflatten(0, chains)}
         groups["observed_data"] = {"y": observed}
     arrays: Any = {
         group: {name: own.cpu().numpy().copy() for name, own in named.items()} for group, named in groups.items()
@@ -82,31 +91,27 @@ def to_arviz(posterior: Any, data: Any = None) -> Any:
     return arviz.from_dict(**arrays) if arviz.__version__.startswith("0.") else arviz.from_dict(arrays)
 
 
-def _draws(posterior: Posterior) -> tuple[Tensor, Tensor | None]:
-    """Return draws [chains, draws, P] on the model's own scale, and any factors [S] on their noise level."""
-    if isinstance(posterior, HMCPosterior):
-        return posterior.draws, None
-    if isinstance(posterior, SVGDPosterior):
-        return posterior.particles[None], None
-    if isinstance(posterior, LaplacePosterior) and posterior.info.noise_dof < math.inf:
-        precision = posterior.marginal.precision
-        assert isinstance(precision, NamedPrecision)
-        with seeded(0, posterior.model.device):
-            weights, scales = precision.sample_with_tails(DRAWS, posterior.info.noise_dof, BETAS)
-        return weights.to(posterior.model.dtype).unflatten(0, (4, -1)), scales
-    return posterior.sample(DRAWS, seed=0).unflatten(0, (4, -1)), None
-
-
-def _log_probs(likelihood: Likelihood, y: Targets, outputs: Tensor) -> Tensor:
-    """Return ln p(y | output) [S, n] for outputs [S, n, ...]."""
-    terms = terms_of(likelihood, y.repeated(len(outputs)))
-    return terms.log_prob(outputs.flatten(0, 1)).view(len(outputs), -1).double()
+def _draws(posterior: Any) -> Draws:
+    """Return a `Model`'s draws, chain after chain."""
+    if isinstance(posterior, EmpiricalPosterior):
+        return posterior.every_draw()
+    model = posterior.model
+    is_laplace = isinstance(posterior, LaplacePosterior)
+    if not (is_laplace and posterior.info.noise_dof < math.inf and not model.likelihood.tuned_parameters):
+        return posterior.joint_draws(DRAWS, 0)
+    precision = posterior.marginal.precision
+    assert isinstance(precision, NamedPrecision)
+    with seeded(0, model.device):
+        weights, scales = precision.sample_with_tails(DRAWS, posterior.info.noise_dof, BETAS)
+    coordinates = LikelihoodCoordinates(model.likelihood, ["beta"], model.device)
+    return Draws(weights.to(model.dtype), coordinates.start - 2 * scales.log()[:, None], coordinates)
 
 
 @torch.no_grad()
-def _pointwise(posterior: Posterior, weights: Tensor, scales: Tensor | None, problem: Problem) -> tuple[Tensor, Tensor]:
+def _pointwise(posterior: Posterior, draws: Draws, problem: Problem) -> tuple[Tensor, Tensor]:
     """Return ln p(y | w) [S, N] of each row under each draw, and the targets. A row of weight 0 is left out."""
     model = problem.model
+    weights, points, coordinates = draws
     rows = problem.data.expected_rows or 0
     check_memory(24 * len(weights) * rows, model.device, f"The log-likelihood of {rows:,} rows", "Pass fewer.")
     network = BatchedNetwork(model.function, model.weights, problem.example_batch.x, problem.row_numel)
@@ -116,13 +121,11 @@ def _pointwise(posterior: Posterior, weights: Tensor, scales: Tensor | None, pro
             outputs = posterior.linearised.joint(batch.x).at((model.unit_map or SameUnits()).unconstrain(weights)[0])
         else:
             outputs = network(weights, batch.x)
-        if scales is None:
-            return _log_probs(model.likelihood, batch.y, outputs)
-        result = scales.new_empty(outputs.shape[:2])
-        for scale in scales.unique():
-            likelihood = model.likelihood.with_hyperparameters({"beta": model.betas / scale**2})
-            result[scales == scale] = _log_probs(likelihood, batch.y, outputs[scales == scale])
-        return result
+        if coordinates.names:
+            drawn = DrawnTerms(coordinates, problem.example_output, problem.example_batch.y)
+            return drawn.log_prob(outputs, batch.y, points)
+        terms = terms_of(model.likelihood, batch.y.repeated(len(outputs)))
+        return terms.log_prob(outputs.flatten(0, 1)).view(len(outputs), -1).double()
 
     step = batch_rows(len(weights) * problem.example_output[0].numel(), model.device)
     batches = list(problem.data.batches(step))

@@ -72,6 +72,12 @@ class FitInfo:
             gradient_norm=result.gradient_norm,
         )
 
+    @property
+    def dof(self) -> float:
+        """The degrees of freedom of the named parameters' intervals."""
+        matters = self.uncertainty is not None and self.uncertainty.slopes is not None
+        return min(self.noise_dof, self.uncertainty.dof if self.uncertainty and matters else math.inf)
+
     def after_tuning(self, quadratic: LocalQuadratic, fixed: tuple[str, ...], problem: Problem | None) -> "FitInfo":
         """Return this record with the uncertainty of what the evidence chose. `problem` has all the rows, if any.
 

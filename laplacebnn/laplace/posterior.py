@@ -12,7 +12,6 @@ from torch.nn import functional
 from laplacebnn.core.devices import full_precision
 from laplacebnn.core.errors import check_choice, check_count, warn
 from laplacebnn.core.memory import check_memory
-from laplacebnn.core.posterior import listed, outcome
 from laplacebnn.core.random import redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.saving.serialize import State, UserCode, keeps_rows, restore
@@ -24,23 +23,23 @@ from laplacebnn.data.distributed import synchronized
 from laplacebnn.data.inputs import as_tensor
 from laplacebnn.data.targets import in_order_of
 from laplacebnn.diagnostics.fit import check_linearity
-from laplacebnn.diagnostics.residuals import reduced_chi_square
 from laplacebnn.evidence.loop import Evidence, Round
 from laplacebnn.evidence.uncertainty import Uncertainty
 from laplacebnn.laplace.fit_info import FitInfo
 from laplacebnn.laplace.marginal import JointMarginal, NamedMarginal
+from laplacebnn.laplace.summary import departure_lines, evidence_lines, hyperparameter_lines, search_lines
 from laplacebnn.laplace.updating import Update
-from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.statistics import LossStatistics
-from laplacebnn.likelihoods.noise import needs_sigma, without_targets
+from laplacebnn.likelihoods.noise import without_targets
 from laplacebnn.model.model import standardised
 from laplacebnn.model.problem import Problem
 from laplacebnn.networks.units import SameUnits
 from laplacebnn.optimize import check_optimizer
+from laplacebnn.prediction.draws import Draws, sampled_predictive
 from laplacebnn.prediction.linearised import Linearised
 from laplacebnn.prediction.parameters import DRAWS, DerivedFunction, NamedValues, PosteriorWithParameters
 from laplacebnn.prediction.predictive import Predictive
-from laplacebnn.prediction.sampled import sampled_predictive, training_log_joint
+from laplacebnn.prediction.sampled import training_log_joint
 from laplacebnn.prediction.stacked import by_likelihood
 
 
@@ -198,6 +197,19 @@ class LaplacePosterior(PosteriorWithParameters):
         with seeded(seed, weights.device), redirected_if_foreign(precision):
             return self._units.constrain(precision.sample_weights(self.quadratic.model, n))[0].to(weights.dtype)
 
+    def joint_draws(self, n: int, seed: int | None) -> Draws:
+        """Draw weights, together with those parameters of the likelihood on which they depend."""
+        uncertainty = self.info.uncertainty
+        if uncertainty is None or uncertainty.names == ("beta",):
+            weights = self.sample(n, seed=seed)
+            return Draws(weights, weights[:, :0].double(), self.model.sampled_coordinates)
+        with seeded(seed, self.model.device):
+            points, shifts = uncertainty.draws(self.model.likelihood, n)
+            given = self._sample(self.quadratic, n)
+        weights = given + self._units.times(shifts).to(given)
+        weights = weights.where(self.model.unconstrain(weights)[1][:, None], given)  # a shift may cross a bound
+        return Draws(weights, points, uncertainty.coordinates(self.model.likelihood))
+
     def log_prob(self, weights: Any) -> Tensor:
         """Return ln N(weights | w_MAP, A^-1).
 
@@ -295,14 +307,7 @@ class LaplacePosterior(PosteriorWithParameters):
     @cached_property
     def _named(self) -> NamedMarginal:
         self.model.named_values(self._central_values())  # refuses a model that has none
-        return NamedMarginal(self.quadratic, self._dof, self.info.profiles, self.info.uncertainty)
-
-    @property
-    def _dof(self) -> float:
-        uncertainty = self.info.uncertainty
-        return min(
-            self.info.noise_dof, math.inf if uncertainty is None or uncertainty.slopes is None else uncertainty.dof
-        )
+        return NamedMarginal(self.quadratic, self.info.dof, self.info.profiles, self.info.uncertainty)
 
     @property
     def _uncertainty(self) -> Uncertainty | None:
@@ -336,7 +341,7 @@ class LaplacePosterior(PosteriorWithParameters):
     def _summarise_derived(self, function: DerivedFunction, level: float) -> Tensor:
         if not function.needs_hyperparameters:
             return self._named.summarise_derived(function, level)
-        joint = JointMarginal(self.quadratic, self._dof, self.info.profiles, self._uncertainty)
+        joint = JointMarginal(self.quadratic, self.info.dof, self.info.profiles, self._uncertainty)
         return joint.summarise_derived(function, level)
 
     def _correlations(self) -> tuple[list[str], Tensor]:
@@ -394,9 +399,7 @@ class LaplacePosterior(PosteriorWithParameters):
             with seeded(seed, self.model.device):
                 predictive = self._linearised_predictive(x, progress)
         else:
-            # Draws that allow for Ordinal's cuts would be wrong beside the fitted ones.
-            draw = partial(self._sample, self.quadratic if self.model.likelihood.tuned_parameters else self.marginal)
-            predictive = sampled_predictive(self.model, draw, x, samples, seed, progress, check_linearity)
+            predictive = sampled_predictive(self.model, self.joint_draws, x, samples, seed, progress, check_linearity)
         return predictive.given(in_order_of(x, trials=trials, exposure=exposure))
 
     def _linearised_predictive(self, x: Any, progress: bool) -> Predictive:
@@ -485,46 +488,11 @@ class LaplacePosterior(PosteriorWithParameters):
         return LaplacePosterior(quadratic, self.method, info)
 
     def _summary(self) -> tuple[str, dict[str, str]]:
-        quadratic = self.quadratic
-        info = self.info
-        lines = {"curvature": f"{quadratic.curvature_type.description}, {quadratic.curvature.description}"}
-        if quadratic.curvature_type.is_exact:
-            lines["curvature"] += f", {self.clipped} negative eigenvalues clipped"
-        if info.reason is not None:
-            lines["structure"] = f'"{as_structure(self.method.structure).name}" was chosen: {info.reason}'
-        lines["weights"] = "as given"
-        if info.optimizer is not None:
-            lines["weights"] = f"by {info.optimizer}, {outcome(info.weights_converged)}"
-        if "alpha" in self.model.hyperparameters():
-            lines["alpha"] = _format_by_group(self.groups, self.alpha)
-        lines |= self._likelihood_summary()
-        if not info.hyperparameters_converged:
-            lines["alpha" if "alpha" in lines else list(lines)[-1]] += " (NOT converged)"
-        lines["gamma"] = f"{self.gamma.sum():,.1f} of {self.model.dim:,} weights are well determined"
-        lines["log evidence"] = f"{quadratic.log_evidence:,.2f}" if self.has_evidence else "not available"
-        if flat := self.model.weight_prior.improper:
-            lines["log evidence"] = f"undefined, with a flat prior on {', '.join(flat)}"
-        if self._dof < math.inf and self.model.has_named_parameters:
-            estimated = ", ".join(info.uncertainty.names) if info.uncertainty else "beta"
-            lines["intervals"] = f"Student-t with {self._dof:,.1f} degrees of freedom, since {estimated} is estimated"
-        if self.calibration not in (UNCALIBRATED, Calibration(dof=info.noise_dof)):
-            lines["calibration"] = str(self.calibration)
-        elif self.model.likelihood.is_classification and "confidence" in self.model.defaults.checks:
-            lines["calibration"] = "none: the textbook predictive"
-        return "Laplace", lines
-
-    def _likelihood_summary(self) -> dict[str, str]:
-        likelihood = self.model.likelihood
-        betas = self.model.betas
-        lines = self._tuned_parameter_lines()
-        chi_square, dof = reduced_chi_square(self.quadratic)
-        if needs_sigma(likelihood):
-            lines["beta"] = "inf (sigma is all the noise)"
-            lines["reduced chi-square"] = f"{chi_square:.3g} on {dof:,.1f} degrees of freedom"
-        elif likelihood.has_beta:
-            scale = "noise scale" if math.isnan(dof) else "scatter beyond sigma"
-            lines["beta"] = f"{listed(betas)} ({scale} {listed(betas.rsqrt())})"
-        return lines
+        lines = search_lines(self.quadratic, self.info, as_structure(self.method.structure).name, lambda: self.clipped)
+        lines |= hyperparameter_lines(self.quadratic, self.info, self._tuned_parameter_lines())
+        return "Laplace", lines | evidence_lines(self.quadratic, self.has_evidence) | departure_lines(
+            self.model, self.info
+        )
 
     def to_state(self) -> State:
         """Return the state, in which the curvature is not factorised, so that it can still be tuned and updated."""
@@ -565,11 +533,3 @@ class LaplacePosterior(PosteriorWithParameters):
         posterior = cls(quadratic, method, FitInfo.from_state(state))
         posterior.provenance.seconds = state["seconds"]
         return posterior
-
-
-def _format_by_group(names: tuple[str, ...], values: Tensor) -> str:
-    if len(names) == 1:
-        return listed(values)
-    if len(names) > 6:
-        return f"{values.min():.4g} to {values.max():.4g} over {len(names)} groups"
-    return ", ".join(f"{name}: {value:.4g}" for name, value in zip(names, values.tolist()))

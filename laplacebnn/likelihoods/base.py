@@ -239,13 +239,17 @@ class Likelihood(ABC):
         return values
 
     def with_hyperparameters(self, values: Mapping[str, Any]) -> Self:
-        """Return a copy with these values of some of the `hyperparameters`."""
+        """Return a copy with these values of some of the `hyperparameters`.
+
+        A tensor with several axes has a value for each row, and is kept. Such a copy serves only `Terms`.
+        """
         likelihood = copy.copy(self)
         for name, value in values.items():
             if name not in self.tuned_parameters:
                 raise ValueError(f"{self!r} has no {name}. Leave it out.")
-            is_vector = isinstance(getattr(self, name), tuple)
-            object.__setattr__(likelihood, name, tuple(map(float, value)) if is_vector else float(value))
+            if not is_by_rows(value):
+                value = tuple(map(float, value)) if isinstance(getattr(self, name), tuple) else float(value)
+            object.__setattr__(likelihood, name, value)
         return likelihood
 
     def betas(self, device: torch.device) -> Tensor:
@@ -255,6 +259,16 @@ class Likelihood(ABC):
     def __repr__(self) -> str:
         parameters = ", ".join(f"{name}={getattr(self, name)!r}" for name in self.tuned_parameters)
         return f"{type(self).__name__}({parameters})"
+
+
+def is_by_rows(value: Any) -> bool:
+    """Return whether a parameter has a value for each row."""
+    return isinstance(value, Tensor) and value.ndim > 1
+
+
+def parameter_like(value: Any, tensor: Tensor) -> Tensor:
+    """Return a parameter, which is a number or has one for each row, in the dtype and on the device of `tensor`."""
+    return value.to(tensor) if isinstance(value, Tensor) else tensor.new_full((), value)
 
 
 def match_axes(y: Tensor, shape: torch.Size) -> Tensor:

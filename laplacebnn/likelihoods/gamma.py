@@ -9,7 +9,7 @@ from torch.distributions import Distribution
 from laplacebnn.core.errors import check_positive
 from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.data.target_options import refuse
-from laplacebnn.likelihoods.base import Likelihood, match_axes
+from laplacebnn.likelihoods.base import Likelihood, match_axes, parameter_like
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.tails import by_scipy, log_of_tail
 
@@ -40,7 +40,7 @@ class Gamma(Likelihood):
         object.__setattr__(self, "shape", float(self.shape))
 
     def distribution(self, output: Tensor) -> Distribution:
-        shape = output.new_full((), self.shape)
+        shape = parameter_like(self.shape, output)
         return distributions.Gamma(shape, shape * (-output).exp(), validate_args=False)
 
     def targets(self, y: Tensor, output: Tensor) -> Tensor:
@@ -49,26 +49,26 @@ class Gamma(Likelihood):
     def log_probs(self, output: Tensor, y: Tensor) -> Tensor:
         log_y = y.double().log()
         log_ratio = log_y - output
-        shape = log_y.new_full((), self.shape)
+        shape = parameter_like(self.shape, log_y)
         return shape * (log_ratio - log_ratio.expm1()) + (shape * (shape.log() - 1) - shape.lgamma()) - log_y
 
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
         return Gamma.log_probs(self, output, y).flatten(1).sum(1)
 
     def score(self, output: Tensor, y: Tensor) -> Tensor:
-        return output.new_full((), self.shape) * (y.log() - output).expm1()
+        return parameter_like(self.shape, output) * (y.log() - output).expm1()
 
     def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
-        return DiagonalSqrt(output.new_full((), self.shape).sqrt().expand(output.shape))
+        return DiagonalSqrt(parameter_like(self.shape, output).sqrt().expand(output.shape))
 
     def cdf(self, output: Tensor, y: Tensor) -> Tensor:
-        shape = output.new_full((), self.shape)
+        shape = parameter_like(self.shape, output)
         return by_scipy(special.gammainc, shape, shape * y.clamp(min=0) * (-output).exp())
 
     def log_tail(self, output: Tensor, y: Tensor, upper: Tensor) -> Tensor:
         output = output.double()
         y = y.double()
-        shape = output.new_full((), self.shape)
+        shape = parameter_like(self.shape, output)
         above = by_scipy(special.gammaincc, shape, shape * y * (-output).exp())
 
         def slope(output: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch.nn.functional import logsigmoid
 from laplacebnn.core.errors import check_positive
 from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.data.targets import Targets
-from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.base import Likelihood, parameter_like
 from laplacebnn.likelihoods.exposure import given_exposure
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.tails import by_scipy, log_of_tail
@@ -46,10 +46,10 @@ class NegativeBinomial(Likelihood):
 
     def _logits(self, output: Tensor) -> Tensor:
         """Return the log odds of m / (m + dispersion)."""
-        return output - output.new_full((), self.dispersion).log()
+        return output - parameter_like(self.dispersion, output).log()
 
     def distribution(self, output: Tensor) -> Distribution:
-        count = output.new_full((), self.dispersion)
+        count = parameter_like(self.dispersion, output)
         return distributions.NegativeBinomial(count, logits=self._logits(output), validate_args=False)
 
     def targets(self, y: Tensor, output: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ class NegativeBinomial(Likelihood):
         # The terms are far larger than their sum, which float32 would lose.
         output = output.double()
         y = y.double()
-        k = output.new_full((), self.dispersion)
+        k = parameter_like(self.dispersion, output)
         # ln(Gamma(y + k) / Gamma(k) / k^y). Stirling's series keeps its digits as the dispersion runs to infinity.
         stirling = (y + k - 0.5) * (y / k).log1p() - y + (1 / (y + k) - 1 / k) / 12
         log_ratio = stirling.where(k > 1e3, (y + k).lgamma() - k.lgamma() - y * k.log())

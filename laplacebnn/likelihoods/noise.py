@@ -12,7 +12,7 @@ from torch.distributions.transforms import Transform, identity_transform
 
 from laplacebnn.core.errors import positive_values
 from laplacebnn.data.targets import Targets
-from laplacebnn.likelihoods.base import FORMULAS, Likelihood, check_uses, has_own_log_prob, match_axes
+from laplacebnn.likelihoods.base import FORMULAS, Likelihood, check_uses, has_own_log_prob, is_by_rows, match_axes
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 
@@ -70,7 +70,8 @@ class NoiseLikelihood(Likelihood):
         # A copy keeps the attributes of a user's subclass, whatever its constructor takes.
         likelihood = copy.copy(self)
         object.__setattr__(likelihood, "beta", beta)
-        NoiseLikelihood.__post_init__(likelihood)
+        if not is_by_rows(beta):
+            NoiseLikelihood.__post_init__(likelihood)
         return likelihood
 
     def hyperparameters(self) -> dict[str, Any]:
@@ -87,7 +88,7 @@ class NoiseLikelihood(Likelihood):
 
     def beta_like(self, tensor: Tensor) -> Tensor:
         """Return beta with the dtype and device of `tensor`, ready to broadcast over outputs."""
-        if isinstance(self.beta, Tensor):  # from `given`
+        if isinstance(self.beta, Tensor):  # one for each row
             return self.beta
         if self.n_betas == 1:
             return tensor.new_full((), self.beta)  # a copy from the host would wait for the device
@@ -99,7 +100,7 @@ class NoiseLikelihood(Likelihood):
         sigma = targets.sigma
         if sigma is None:
             return self
-        scatter = sigma.new_full((), 1 / self.beta) if self.n_betas == 1 else self.beta_like(sigma).reciprocal()
+        scatter = sigma.new_full((), 1 / self.beta) if isinstance(self.beta, float) else 1 / self.beta_like(sigma)
         likelihood = copy.copy(self)
         object.__setattr__(likelihood, "beta", scatter.addcmul(sigma, sigma).reciprocal_())
         return likelihood

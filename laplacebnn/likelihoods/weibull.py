@@ -7,7 +7,7 @@ from torch.distributions import Distribution
 
 from laplacebnn.core.errors import check_positive
 from laplacebnn.core.saving.serialize import loadable_option
-from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.likelihoods.base import Likelihood, parameter_like
 from laplacebnn.likelihoods.gamma import as_positive
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.tails import TINY, log1m_exp
@@ -43,27 +43,29 @@ class Weibull(Likelihood):
     def _log_hazard(self, output: Tensor, y: Tensor) -> Tensor:
         """Return the logarithm of the cumulative hazard (y / scale)^shape, in float64."""
         log_ratio = y.double().clamp(min=TINY).log() - output
-        return log_ratio.new_full((), self.shape) * log_ratio
+        return parameter_like(self.shape, log_ratio) * log_ratio
 
     def distribution(self, output: Tensor) -> Distribution:
-        return distributions.Weibull(output.exp(), output.new_full((), self.shape), validate_args=False)
+        return distributions.Weibull(output.exp(), parameter_like(self.shape, output), validate_args=False)
 
     def targets(self, y: Tensor, output: Tensor) -> Tensor:
         return as_positive(y, output, "Weibull")
 
     def log_probs(self, output: Tensor, y: Tensor) -> Tensor:
         log_hazard = self._log_hazard(output, y)
-        return (log_hazard.new_full((), self.shape) / y).log() + log_hazard - log_hazard.exp()
+        return (parameter_like(self.shape, log_hazard) / y).log() + log_hazard - log_hazard.exp()
 
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
         return Weibull.log_probs(self, output, y).flatten(1).sum(1)
 
     def score(self, output: Tensor, y: Tensor) -> Tensor:
-        return output.new_full((), self.shape) * self._log_hazard(output, y).expm1().to(output.dtype)
+        return parameter_like(self.shape, output) * self._log_hazard(output, y).expm1().to(output.dtype)
 
     def hessian_sqrt(self, output: Tensor, y: Tensor) -> HessianSqrt:
         """Return the observed curvature, which is always positive."""
-        return DiagonalSqrt(output.new_full((), self.shape) * (self._log_hazard(output, y) / 2).exp().to(output.dtype))
+        return DiagonalSqrt(
+            parameter_like(self.shape, output) * (self._log_hazard(output, y) / 2).exp().to(output.dtype)
+        )
 
     def cdf(self, output: Tensor, y: Tensor) -> Tensor:
         return -(-self._log_hazard(output, y).exp()).expm1() * (y > 0)

@@ -12,7 +12,7 @@ from torch.distributions import Distribution, constraints
 from laplacebnn.core.random import uniform
 from laplacebnn.core.saving.serialize import loadable_option
 from laplacebnn.data.targets import Targets
-from laplacebnn.likelihoods.base import Likelihood, cdf_anywhere, check_uses, is_discrete, match_axes
+from laplacebnn.likelihoods.base import Likelihood, cdf_anywhere, check_uses, is_by_rows, is_discrete, match_axes
 from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.general.fisher import support_of
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
@@ -70,9 +70,10 @@ class ZeroInflated(Likelihood):
 
     def with_hyperparameters(self, values: Mapping[str, Any]) -> Self:
         values = dict(values)
-        probability = float(values.pop("zero_probability", self.zero_probability))
+        probability = values.pop("zero_probability", self.zero_probability)
+        probability = probability if is_by_rows(probability) else float(probability)
         if "noise" in values and self.inner.has_beta:
-            values["beta"] = float(values.pop("noise")) ** -2
+            values["beta"] = values.pop("noise") ** -2
         return self._with(inner=self.inner.with_hyperparameters(values), zero_probability=probability)
 
     def _with(self, **attributes: Any) -> Self:

@@ -31,6 +31,8 @@ class BaseModel(Immutable, Stateful):
     uses_numpy = False
     #: The reason, if there is one, why this model has no evidence.
     why_no_evidence: str | None = None
+    #: The names of any coordinates at the end of a point that are no values: a likelihood's sampled parameters.
+    further_coordinates: Sequence[str] = ()
 
     @property
     @abstractmethod
@@ -55,7 +57,7 @@ class BaseModel(Immutable, Stateful):
     @property
     def unconstrained_dim(self) -> int:
         """The length of a point. It is less than `dim` on a simplex."""
-        return self.space.size
+        return self.space.size + len(self.further_coordinates)
 
     @property
     def discrete_ranges(self) -> list[Range]:
@@ -65,10 +67,12 @@ class BaseModel(Immutable, Stateful):
     @property
     def is_unconstrained(self) -> bool:
         """Whether points and values are the same, so that `constrain` changes nothing."""
-        return self.space.is_unconstrained
+        return self.space.is_unconstrained and not self.further_coordinates
 
     def has_same_points(self, other: "BaseModel") -> bool:
         """Return whether a point is known to stand for the same value in `other` as in this model."""
+        if self.further_coordinates or other.further_coordinates:
+            return False
         if isinstance(self.space, UnitMap) and isinstance(other.space, UnitMap):
             return all(map(torch.equal, self.space.units, other.space.units))
         # A Laplace posterior's covariance is that of the weights, whatever their ranges.
@@ -92,7 +96,7 @@ class BaseModel(Immutable, Stateful):
     def point_names(self) -> list[str]:
         """The name of the value that each entry of a point stands for."""
         names = self.entry_names
-        return [names[index] for index in self.point_order]
+        return [*(names[index] for index in self.point_order), *self.further_coordinates]
 
     @abstractmethod
     def named_values(self, values: Tensor) -> dict[str, Tensor]:
@@ -100,10 +104,10 @@ class BaseModel(Immutable, Stateful):
 
     def constrain(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Return the values [S, dim] of points [S, unconstrained_dim], and the map's log determinant [S]."""
-        return self.space.constrain(points)
+        return self.space.constrain(points[:, : self.space.size])
 
     def unconstrain(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the points of values [S, dim], and whether each value [S] is inside the support."""
+        """Return the points of values [S, dim], without any further coordinates, and whether each [S] is possible."""
         return self.space.unconstrain(values)
 
     def can_be_saved(self) -> bool:

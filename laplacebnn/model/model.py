@@ -16,7 +16,7 @@ from laplacebnn.core.saving.serialize import PickleOnly, State, UserCode
 from laplacebnn.data.inputs import Inputs, as_tensor, check_finite
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.gaussian import Gaussian
-from laplacebnn.likelihoods.general.coordinates import constraint_of
+from laplacebnn.likelihoods.general.coordinates import LikelihoodCoordinates, constraint_of
 from laplacebnn.likelihoods.general.state import likelihood_state, restore_likelihood
 from laplacebnn.likelihoods.noise import DEFAULT_BETA, as_noise, has_default_beta, needs_sigma
 from laplacebnn.model.base import BaseModel
@@ -30,6 +30,7 @@ from laplacebnn.networks.subsets import FreeEntries, MostUncertain, free_entries
 from laplacebnn.networks.units import StandardisedNetwork, UnitMap, Units
 from laplacebnn.priors.gaussian import WeightPrior
 from laplacebnn.priors.hyperparameter import Hyperparameter
+from laplacebnn.priors.likelihood_prior import LikelihoodPrior
 from laplacebnn.priors.named import entry_names, priors_from_state, priors_to_state
 from laplacebnn.priors.prior import DEFAULT_ALPHA, Prior
 from laplacebnn.priors.product import lay_out, prior_of_subset
@@ -73,6 +74,10 @@ class Model(BaseModel):
     prior: Prior
     #: The degrees of freedom of beta, if it is an estimate whose uncertainty VI, SVGD and HMC are to allow for.
     noise_dof = math.inf
+    #: The same of each beta, where they hold it at the evidence's estimate.
+    held_dofs: tuple[float, ...] = ()
+    #: The prior of those parameters of the likelihood that they sample. A point then ends in their coordinates.
+    likelihood_prior: LikelihoodPrior | None = None
     #: A subset of the weights that only the data can choose.
     pending_subset: MostUncertain | None = None
     guess: LastLayerGuess | None = None
@@ -212,7 +217,9 @@ class Model(BaseModel):
             raise ValueError("Every parameter of this model has a prior of its own, so it has no alpha.")
         if beta is not None:
             changes["likelihood"] = self.likelihood.with_hyperparameters({"beta": beta})
-            changes["noise_dof"] = math.inf
+            changes |= {"noise_dof": math.inf, "held_dofs": ()}
+            if "beta" in self.sampled_names:
+                changes["likelihood_prior"] = None
         return self.changed(**changes)
 
     def changed(self, **attributes: Any) -> "Model":
@@ -307,8 +314,23 @@ class Model(BaseModel):
         """The betas as a tensor [n_betas], or a single 1 where the likelihood has none."""
         return self.likelihood.betas(self.device)
 
+    @property
+    def sampled_names(self) -> tuple[str, ...]:
+        return self.likelihood_prior.names if self.likelihood_prior else ()
+
+    @property
+    def sampled_coordinates(self) -> LikelihoodCoordinates:
+        return LikelihoodCoordinates(self.likelihood, self.sampled_names, self.device)
+
+    @property
+    def further_coordinates(self) -> list[str]:  # type: ignore[override]
+        return self.sampled_coordinates.row_names if self.likelihood_prior else []
+
     def at_point(self, point: Tensor) -> Any:
-        return self.replace(weights=self.constrain(point[None])[0][0])
+        model = self.replace(weights=self.constrain(point[None])[0][0])
+        if len(point) == self.space.size:
+            return model
+        return model.changed(likelihood=self.sampled_coordinates.at(point[self.space.size :].double()))
 
     def in_user_units(self) -> Any:
         network = self.function
@@ -358,6 +380,10 @@ class Model(BaseModel):
             "copies": self.copies,
             "units": self.unit_map and [*self.unit_map.units, self.standard_weights],
         }
+        if self.held_dofs:
+            state["held_dofs"] = self.held_dofs
+        if self.likelihood_prior is not None:
+            state["likelihood_prior"] = list(self.likelihood_prior)
         if self.pending_subset is not None:
             state["pending_subset"] = self.pending_subset
         if self.prior.parameters:
@@ -392,7 +418,10 @@ class Model(BaseModel):
             example=state["example"],
             is_adapted=state.get("adapted", False),
             copies=state.get("copies", 0),
+            held_dofs=tuple(state.get("held_dofs", ())),
         )
+        if "likelihood_prior" in state:
+            vars(model)["likelihood_prior"] = LikelihoodPrior(*map(tuple, state["likelihood_prior"]))
         if state.get("units"):
             *units, standard_weights = state["units"]
             vars(model).update(unit_map=with_units(model, Units(*units)).unit_map, standard_weights=standard_weights)

@@ -59,7 +59,7 @@ class NetworkLogJoint(LogJoint):
             statistics = problem.statistics(model.likelihood, model.weights)
             self._beta_integral = beta_integral(model, statistics, has_minibatches=self.n_batches > 1)
             if self._beta_integral is None:
-                self.model = model.changed(noise_dof=math.inf)
+                self.model = model.changed(noise_dof=math.inf, held_dofs=(model.noise_dof,))
 
     @torch.no_grad()
     def log_prob(self, points: Tensor, *, minibatch: bool = False) -> Tensor:
@@ -102,7 +102,7 @@ class NetworkLogJoint(LogJoint):
     def fit_beta(self, points: Tensor) -> None:
         likelihood = self.model.likelihood
         self._beta_integral = None
-        weights, _ = self._prior.constrain(points.detach())
+        weights, _ = self.model.constrain(points.detach())
         first, *rest = (self.problem.statistics(likelihood, vector) for vector in weights)
         statistics = sum(rest, first)
         if statistics.hold_at_any_beta:
@@ -138,22 +138,28 @@ class NetworkLogJoint(LogJoint):
     def predictive_fit(self, points: Tensor) -> tuple[Tensor, LossStatistics]:
         """Return -ln p of the rows under the mixture over `points`, and the statistics of its mean output."""
         likelihood = self.model.likelihood
+        weights, _ = self.model.constrain(points)
 
         def term(batch: Batch) -> list[Any]:
-            output = self._network(points, batch.x)
-            terms = self._terms(output, batch._replace(y=batch.y.unweighted()))
-            by_row = terms.log_prob(output.flatten(0, 1)).view(len(output), -1).double().logsumexp(0)
+            output = self._network(weights, batch.x)
+            by_row = self._log_probs(points, output, batch._replace(y=batch.y.unweighted())).logsumexp(0)
             error = -(by_row - math.log(len(points))) @ batch.y.row_weights.double()
             return [error, terms_of(likelihood, batch.y).statistics(output.mean(0))]
 
         error, statistics = self.problem.sum(term, copies=len(points))
         return error, statistics
 
-    def _sum_over_rows(self, term: Callable[..., list[Tensor]], points: Tensor, minibatch: bool) -> list[Tensor]:
+    def _log_probs(self, points: Tensor, output: Tensor, batch: Batch) -> Tensor:
+        """Return ln p [S, n] of a batch's rows, given the outputs [S, n, ...] of S points."""
+        return self._terms(output, batch).log_prob(output.flatten(0, 1)).view(len(output), -1).double()
+
+    def _sum_over_rows(
+        self, term: Callable[..., list[Tensor]], points: Tensor, minibatch: bool, copies: int = 1
+    ) -> list[Tensor]:
         """Sum `term(points, batch)` over all rows, or estimate that sum from the next minibatch."""
         if minibatch:
             return self.problem.data.estimate(lambda batch: term(points, batch), self._minibatches)
-        return self.problem.sum(lambda batch: term(points, batch), copies=min(len(points), MAX_STACKED_POINTS))
+        return self.problem.sum(lambda batch: term(points, batch), copies * min(len(points), MAX_STACKED_POINTS))
 
     def _terms(self, output: Tensor, batch: Batch) -> Terms:
         """Return the terms of a batch's outputs [S, n, ...] at S points, which they take flattened to [S n, ...]."""

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from laplacebnn.core.errors import warn
 from laplacebnn.likelihoods.general.statistics import LossStatistics
-from laplacebnn.likelihoods.noise import has_gaussian_noise
 from laplacebnn.model.model import Model
 
 #: Maps the log-likelihood [S] at the estimated beta to that without beta, and to its derivative by the first.
@@ -16,15 +15,14 @@ Integral: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 def beta_integral(model: Model, statistics: LossStatistics, has_minibatches: bool) -> Integral | None:
-    """Return the integral over beta, given the statistics at the mode, or None where it has no closed form."""
+    """Return the integral over beta, given the statistics at the mode, or None if a step sees only some rows."""
     likelihood = model.likelihood
     dof = model.noise_dof
-    is_gaussian = has_gaussian_noise(likelihood) and statistics.hold_at_any_beta
-    if not is_gaussian or len(model.betas) > 1 or has_minibatches:
+    if has_minibatches or not statistics.hold_at_any_beta:
         if dof < 10:  # holding beta then narrows a 95% interval by more than an eighth
             warn(
                 f"beta is held at its estimate from only {dof:.1f} degrees of freedom, so the intervals are too "
-                "narrow. Use Laplace, whose intervals allow for that, or give the noise level."
+                "narrow. Leave batch_size out, or give the noise level."
             )
         return None
     count = float(statistics.count)

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from laplacebnn.model.likelihood_log_joint import LikelihoodLogJoint
 from laplacebnn.model.log_joint import LogJoint
 from laplacebnn.model.model import Model
 from laplacebnn.optimize.density_whitening import whiten_density
+from laplacebnn.optimize.likelihood_whitening import with_likelihood
 from laplacebnn.optimize.model_whitening import whiten_model
 from laplacebnn.optimize.whitening import Whitening
 
@@ -17,6 +19,8 @@ def find_whitening(log_joint: LogJoint, dense: bool) -> Whitening:
     """Return a rough Gaussian fit to the posterior. `dense` undoes correlations too, where that is affordable."""
     if log_joint.problem is None:
         return whiten_density(log_joint, dense, log_joint.start)
+    if isinstance(log_joint, LikelihoodLogJoint):
+        return with_likelihood(log_joint, find_whitening(log_joint.held, dense))
     whitening = whiten_model(log_joint, log_joint.problem, dense)
     if not log_joint.nonlinear:
         return whitening

@@ -21,6 +21,8 @@ COLUMNS = ("estimate", "std", "lower", "upper")
 #: The draws behind a table of parameters, or fewer if they would hold more than `DRAWN_NUMEL` numbers.
 DRAWS = 20_000
 DRAWN_NUMEL = 2**24
+#: Those behind a derived quantity, of which each takes a call.
+DERIVED_DRAWS = 4000
 #: A summary lists at most this many parameters.
 SHOWN_PARAMETERS = 40
 
@@ -44,6 +46,11 @@ class ParameterTable(Table):
             return min(15, 3 + math.floor(math.log10(ratio) + 0.5)) if 1 < ratio < math.inf else 3
 
         return [f"{value:#.{digits(value)}g}".rstrip(".") for value in (estimate, std, lower, upper)]
+
+
+def affordable_draws(count: int, size: int) -> int:
+    """Return `count`, or fewer if so many draws of `size` numbers would take too much memory."""
+    return max(100, min(count, DRAWN_NUMEL // size))
 
 
 def flattened(values: NamedValues) -> tuple[list[str], Tensor]:
@@ -251,14 +258,14 @@ class PosteriorWithParameters(Posterior):
 
     def parameter_draws(self, count: int = DRAWS) -> NamedValues:
         """Return about `count` draws [S, ...] of each named parameter. They are the same on every call."""
-        count = max(100, min(count, DRAWN_NUMEL // self.model.dim))
+        count = affordable_draws(count, self.model.dim)
         return self.model.named_values(self._low_variance_sample(self._most_draws(count), seed=0))
 
     def _most_draws(self, count: int) -> int:
         return count
 
     def _low_variance_sample(self, n: int, *, seed: int | None) -> Tensor:
-        """Draw weights [n, P] for an average. A subclass may make them dependent, to lower the Monte Carlo error."""
+        """Draw weights [n, P] for an average. They need not be independent."""
         return self.sample(n, seed=seed)
 
     def _summarise_parameters(self, level: float) -> tuple[list[str], Tensor]:
@@ -266,7 +273,7 @@ class PosteriorWithParameters(Posterior):
         return names, summarise_draws(draws, level)
 
     def _summarise_derived(self, function: DerivedFunction, level: float) -> Tensor:
-        return summarise_draws(defined_draws(function(self.parameter_draws(4000))), level)  # each takes a call
+        return summarise_draws(defined_draws(function(self.parameter_draws(DERIVED_DRAWS))), level)
 
     def _correlations(self) -> tuple[list[str], Tensor]:
         names, draws = flattened(self.parameter_draws())

@@ -5,29 +5,38 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
+from scipy import special
 from torch import Tensor
 
-from laplacebnn.core.devices import full_precision
+from laplacebnn.core.devices import CPU, full_precision
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.posterior import listed
 from laplacebnn.core.random import integers, permutation, redirected_if_foreign, seeded
-from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.saving.serialize import State, UserCode, restore
-from laplacebnn.data.inputs import Inputs, as_tensor
+from laplacebnn.data.inputs import as_tensor
 from laplacebnn.data.targets import in_order_of
-from laplacebnn.likelihoods.general.calibration import Calibration
-from laplacebnn.likelihoods.general.mixture import OutputMixture, mixture_of
+from laplacebnn.likelihoods.general.coordinates import likelihood_values
+from laplacebnn.likelihoods.general.quadrature import covariance_sqrt, sobol_normal, standard_normal_log_prob
 from laplacebnn.model.base import BaseModel
 from laplacebnn.model.joints import make_log_joint
 from laplacebnn.model.log_joint import LogJoint
-from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
-from laplacebnn.networks.batched import BatchedNetwork
-from laplacebnn.prediction.input_batches import InputBatches
-from laplacebnn.prediction.parameters import PosteriorWithParameters
-from laplacebnn.prediction.predictive import Predictive, predict_in_batches
+from laplacebnn.prediction.draws import Draws, sampled_predictive
+from laplacebnn.prediction.parameters import (
+    DERIVED_DRAWS,
+    DRAWS,
+    DerivedFunction,
+    NamedValues,
+    PosteriorWithParameters,
+    affordable_draws,
+    defined_draws,
+    flattened,
+    summarise_draws,
+)
+from laplacebnn.prediction.predictive import Predictive
 
 #: The most numbers that the draws of a default prediction may hold.
 PREDICTIVE_NUMEL = 2**26
@@ -82,7 +91,7 @@ class SampledPosterior(PosteriorWithParameters):
         -------
         Tensor [n, P]
         """
-        return self._sample_with(self._draw, n, seed)
+        return self._values(self._seeded_points(self._draw, n, seed))
 
     @_OnlyWithPredictive
     def predictive(
@@ -120,12 +129,51 @@ class SampledPosterior(PosteriorWithParameters):
         """
         if samples is None:
             samples = self._default_samples()
-        predictive = sampled_predictive(self.model, self._low_variance_sample, x, samples, seed, progress)
+        predictive = sampled_predictive(self.model, self.joint_draws, x, samples, seed, progress)
         return predictive.given(in_order_of(x, trials=trials, exposure=exposure))
 
     @abstractmethod
     def _draw(self, count: int) -> Tensor:
         """Draw independent points [count, P]."""
+
+    def _low_variance_points(self, n: int, seed: int | None) -> Tensor:
+        """Draw points [n, P] for an average. A subclass may make them dependent, to lower the Monte Carlo error."""
+        return self._seeded_points(self._draw, n, seed)
+
+    def _low_variance_sample(self, n: int, *, seed: int | None) -> Tensor:
+        return self._values(self._low_variance_points(n, seed))
+
+    def joint_draws(self, n: int, seed: int | None) -> Draws:
+        """Draw weights for an average, together with any sampled parameters of the likelihood."""
+        return self._as_draws(self._low_variance_points(n, seed))
+
+    def _as_draws(self, points: Tensor) -> Draws:
+        return Draws(self._values(points), points[:, self.model.space.size :].double(), self.model.sampled_coordinates)
+
+    def _likelihood_draws(self, draws: Draws) -> NamedValues:
+        """Return a value [S, ...] of each of the likelihood's parameters for each of the draws."""
+        model = self.model
+        values = likelihood_values(model.likelihood, len(draws.points))
+        values |= {name: own.cpu() for name, own in draws.coordinates.named_values(draws.points).items()}
+        if dofs := model.held_dofs or (model.noise_dof,) * (model.noise_dof < math.inf):
+            # An estimated precision is a chi-square over its degrees of freedom.
+            with seeded(0, CPU):
+                levels = (permutation(len(draws.points), CPU).numpy()[:, None] + 0.5) / len(draws.points)
+            factors = torch.from_numpy(np.sqrt(dofs / special.chdtri(dofs, levels)))
+            values["noise"] = values["noise"] * factors.view_as(values["noise"])
+        return values
+
+    def _summarise_hyperparameters(self, level: float) -> tuple[list[str], Tensor]:
+        names, _ = super()._summarise_hyperparameters(level)
+        draws = self.joint_draws(self._most_draws(affordable_draws(DRAWS, self.model.dim)), 0)
+        return names, summarise_draws(flattened(self._likelihood_draws(draws))[1], level)
+
+    def _summarise_derived(self, function: DerivedFunction, level: float) -> Tensor:
+        if not function.needs_hyperparameters:
+            return super()._summarise_derived(function, level)
+        draws = self.joint_draws(self._most_draws(affordable_draws(DERIVED_DRAWS, self.model.dim)), 0)
+        values = {**self._likelihood_draws(draws), **self.model.named_values(draws.weights)}
+        return summarise_draws(defined_draws(function(values)), level)
 
     def _values(self, points: Tensor) -> Tensor:
         """Return points [S, P] on the model's own scale."""
@@ -134,13 +182,13 @@ class SampledPosterior(PosteriorWithParameters):
 
     @torch.no_grad()
     @full_precision()
-    def _sample_with(self, draw: Callable[[int], Tensor], n: int, seed: int | None) -> Tensor:
-        """Check `n`, and return the values of the points that `draw(n)` gives under the seed."""
+    def _seeded_points(self, draw: Callable[[int], Tensor], n: int, seed: int | None) -> Tensor:
+        """Check `n`, and return the points that `draw(n)` gives under the seed."""
         check_count("n", n)
         device = self._central_point.device
         check_memory(24 * n * len(self._central_point), device, f"{n:,} samples", "Draw fewer at a time.")
         with seeded(seed, device), redirected_if_foreign(self):
-            return self._values(draw(n))
+            return draw(n)
 
     @full_precision()
     def _log_prob_with(self, log_q: Callable[[Tensor], Tensor], weights: Any) -> Tensor:
@@ -154,7 +202,18 @@ class SampledPosterior(PosteriorWithParameters):
             return log_q(rows).reshape(values.shape[:-1])
         points, inside = model.unconstrain(rows)
         _, log_det = model.constrain(points)
-        return (log_q(points) - log_det).where(inside, -torch.inf).reshape(values.shape[:-1])
+        log_probs = self._marginal(log_q, points) if model.further_coordinates else log_q(points)
+        return (log_probs - log_det).where(inside, -torch.inf).reshape(values.shape[:-1])
+
+    def _marginal(self, log_q: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
+        """Return ln q [S] of the weights' points, with the likelihood's parameters integrated out by quadrature."""
+        drawn = self.joint_draws(affordable_draws(1000, self.model.dim), 0).points
+        root = 2 * covariance_sqrt(drawn.T.cov().reshape(drawn.shape[1], -1))
+        noise = sobol_normal(len(root), root.device)
+        nodes = (drawn.mean(0) + noise @ root.T).to(points)
+        log_weights = root.slogdet().logabsdet - standard_normal_log_prob(noise) - math.log(len(nodes))
+        by_point = [log_q(torch.cat([point.expand(len(nodes), -1), nodes], 1)) + log_weights for point in points]
+        return torch.stack(by_point).logsumexp(1).to(points)
 
     def _default_samples(self) -> int:
         affordable = PREDICTIVE_NUMEL // len(self._central_point)
@@ -163,6 +222,8 @@ class SampledPosterior(PosteriorWithParameters):
     def _details(self) -> list[str]:
         lines = super()._details()
         model = self.model
+        if model.further_coordinates:
+            return [*lines, "", *repr(self.hyperparameters()).split("\n")]
         if lines and model.has_predictive and model.likelihood.has_beta:
             treatment = "held fixed" if model.noise_dof == math.inf else "estimated, and integrated out"
             lines += ["", f"The noise scale, {listed(model.betas.rsqrt())}, is {treatment}."]
@@ -212,43 +273,13 @@ class EmpiricalPosterior(SampledPosterior):
     def _default_samples(self) -> int:
         return min(len(self._points), 2 * super()._default_samples())
 
-    def _low_variance_sample(self, n: int, *, seed: int | None) -> Tensor:
+    def every_draw(self) -> Draws:
+        """Return all the points of a `Model`, in their own order."""
+        return self._as_draws(self._points)
+
+    def _low_variance_points(self, n: int, seed: int | None) -> Tensor:
         """Draw without replacement, and start again once every point has been used."""
         check_memory(n * self._points[0].nbytes, self._points.device, f"{n:,} samples", "Lower samples.")
         with seeded(seed, self._points.device):
             order = permutation(len(self._points), self._points.device)
-        return self._values(self._points[order[torch.arange(n, device=order.device) % len(order)]])
-
-
-def sampled_predictive(
-    model: Model,
-    draw: Callable[..., Tensor],
-    x: Any,
-    samples: int,
-    seed: int,
-    progress: bool,
-    check: Callable[..., None] | None = None,
-) -> Predictive:
-    """Return the mixture over `samples` weight vectors from `draw(samples, seed=seed)`, run through the network.
-
-    `check(model, network, weights, inputs)` is called on the first batch, and may warn about the weights.
-    """
-    check_count("samples", samples)
-    calibration = Calibration(dof=model.noise_dof)
-    grad_enabled = torch.is_grad_enabled()
-    with differentiable(), seeded(seed, model.device):
-        inputs = InputBatches(model, x, grad_enabled)
-        needs_graph = inputs.needs_graph
-        weights = draw(samples, seed=seed)
-        network = BatchedNetwork(model.function, weights[0], inputs.example_inputs, inputs.row_numel)
-
-        def predict(batch: Inputs) -> OutputMixture:
-            nonlocal check
-            if check is not None:
-                check(model, network, weights, batch)
-                check = None
-            with torch.set_grad_enabled(needs_graph):
-                return mixture_of(model.likelihood, network(weights, batch), None, calibration)
-
-        row_numel = inputs.row_numel + samples * inputs.example_output[0].numel()
-        return predict_in_batches(model.likelihood, inputs, predict, row_numel, progress)
+        return self._points[order[torch.arange(n, device=order.device) % len(order)]]

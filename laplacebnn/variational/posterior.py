@@ -18,7 +18,7 @@ from laplacebnn.core.saving.serialize import (
 )
 from laplacebnn.networks.units import SameUnits, UnitMap
 from laplacebnn.optimize.whitening import Whitening
-from laplacebnn.prediction.parameters import DRAWN_NUMEL, DRAWS
+from laplacebnn.prediction.parameters import DRAWS, affordable_draws
 from laplacebnn.prediction.sampled import SampledPosterior, training_log_joint
 from laplacebnn.variational.auxiliary import AuxiliaryApproximation
 from laplacebnn.variational.family import Approximation, Family
@@ -100,7 +100,7 @@ class VariationalPosterior(SampledPosterior):
         q = self._require_gaussian("covariance")
         if self._has_ranges:
             return self._weight_draws().T.cov().reshape(self.model.dim, -1)
-        covariance = q.covariance()
+        covariance = self._of_values(q)
         return self._units.times(self._units.times(covariance).T).to(covariance)
 
     def gaussian_moments(self) -> tuple[Tensor, Tensor]:
@@ -114,12 +114,16 @@ class VariationalPosterior(SampledPosterior):
         q = self._require_gaussian("std")
         if self._has_ranges:
             return self.model.by_name(self._weight_draws().std(0))
-        variances = q.variances()
+        variances = q.variances()[: self.model.space.size]
 
         def times_covariance(vectors: Tensor) -> Tensor:
-            return vectors * variances if isinstance(q, DiagonalGaussian) else vectors @ q.covariance().double()
+            return vectors * variances if isinstance(q, DiagonalGaussian) else vectors @ self._of_values(q).double()
 
         return self.model.by_name(self._units.variances(variances, times_covariance).sqrt().to(variances))
+
+    def _of_values(self, q: GaussianApproximation) -> Tensor:
+        """Return the covariance of the points, without any parameters of the likelihood."""
+        return q.covariance()[: self.model.space.size, : self.model.space.size]
 
     @property
     def _units(self) -> SameUnits:
@@ -130,7 +134,7 @@ class VariationalPosterior(SampledPosterior):
         return bool(self.model.has_predictive and not self.model.weight_prior.is_unconstrained)
 
     def _weight_draws(self) -> Tensor:
-        return self._low_variance_sample(max(100, min(DRAWS, DRAWN_NUMEL // self.model.dim)), seed=0)
+        return self._low_variance_sample(affordable_draws(DRAWS, self.model.dim), seed=0)
 
     @property
     def flow(self) -> Flow:
@@ -154,8 +158,8 @@ class VariationalPosterior(SampledPosterior):
         points, log_q = self._q.draw(count)
         return points, None if isinstance(self._q, AuxiliaryApproximation) else log_q
 
-    def _low_variance_sample(self, n: int, *, seed: int | None) -> Tensor:
-        return self._sample_with(partial(self._q.sample, paired=True), n, seed)
+    def _low_variance_points(self, n: int, seed: int | None) -> Tensor:
+        return self._seeded_points(partial(self._q.sample, paired=True), n, seed)
 
     def _summary(self) -> tuple[str, dict[str, str]]:
         lines = {"family": repr(self.family), "training": f"{len(self.history):,} steps, {outcome(self.converged)}"}
@@ -183,7 +187,7 @@ class VariationalPosterior(SampledPosterior):
         q = state["family"].build(whitening, model.discrete_ranges)
         load_weights(q, tensors, "net" if model.has_predictive else "density")
         if "base" in state:
-            q.base = GivenBase(_base_from_state(state, user_code), model, state["centre"])
+            q.base = GivenBase(_base_from_state(state, user_code), model, whitening)
         return {"family": state["family"], "q": q, "mean": state["centre"], "elbo": state["elbo"]}
 
 

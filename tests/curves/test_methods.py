@@ -58,7 +58,7 @@ def test_hmc_integrates_out_a_noise_level_that_was_not_given():
 @pytest.mark.slow
 def test_holding_a_poorly_estimated_noise_level_warns():
     with pytest.warns(lb.FitWarning, match="held at its estimate from only"):
-        fit(decay, PARAMETERS, decay_data(8), lb.VI("full_rank"), likelihood=lb.StudentT())
+        fit(decay, PARAMETERS, decay_data(8), lb.VI("full_rank", batch_size=4))
 
 
 @pytest.mark.slow

@@ -317,11 +317,8 @@ def test_an_interval_with_an_open_end_is_a_limit():
     close(first.covariance(), second.covariance())
 
 
-@pytest.mark.filterwarnings("ignore::laplacebnn.ConvergenceWarning")
-def test_what_holds_a_likelihoods_parameter_or_ignores_an_option_says_so():
+def test_an_estimator_refuses_an_option_that_it_would_ignore():
     x, y, _ = simulated("Gamma", 30)
-    with pytest.warns(lb.FitWarning, match="HMC holds shape"):
-        lb.fit(curve(lb.Gamma(3.0)), (x, y), lb.HMC(warmup=10, samples=8))
     with pytest.raises(ValueError, match="estimators do not use exposure"):
         lb.BayesianMLPRegressor().fit(x[:, None], lb.Targets(y, exposure=2))
 

@@ -1,6 +1,7 @@
 """A likelihood's own parameters as one unconstrained point, and their names in a table."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -69,7 +70,7 @@ class LikelihoodCoordinates:
         flags = [constraint_of(self.likelihood, name) is constraint for name in self.owners]
         return self.start.new_tensor(flags).bool()
 
-    @property
+    @cached_property
     def are_locations(self) -> Tensor:
         """Whether each coordinate is in the user's own units, and is no logarithm or logit, [k]."""
         rising = [name for name in self.names if isinstance(constraint_of(self.likelihood, name), Rising)]
@@ -85,6 +86,12 @@ class LikelihoodCoordinates:
     def at(self, point: Tensor) -> Likelihood:
         """Return the likelihood at a point [k]."""
         return self.likelihood.with_hyperparameters(self.values(point))
+
+    def by_row(self, points: Tensor) -> Likelihood:
+        """Return the likelihood of rows that each have a point, [n, ..., k] with as many axes as the outputs."""
+        values = self.values(points)
+        vectors = [name for name in values if self._is_vector[name] and name != "beta"]
+        return self.likelihood.with_hyperparameters(values | {name: values[name].unsqueeze(-2) for name in vectors})
 
     def named_values(self, points: Tensor) -> dict[str, Tensor]:
         """Return the values [S, ...] at points [S, k] as the user sees them: beta as the standard deviation "noise"."""
