@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -208,7 +209,7 @@ class FormulaNetwork(Network):
         else:
             output, jacobian = self._jacobian_by_autograd(weights, x, create_graph)
         # Autograd multiplies 0 by infinity where the derivative is plain, as for (x / a) ** b at x = 0.
-        if not jacobian.sum().isfinite() and output.isfinite().all():
+        if not math.isfinite(jacobian.detach().sum()) and output.isfinite().all():
             differenced = self._jacobian_by_differences(weights, map_inputs(Tensor.detach, x))[1]
             jacobian = jacobian.where(jacobian.isfinite(), differenced)
         return output, jacobian
@@ -217,12 +218,10 @@ class FormulaNetwork(Network):
     def _jacobian_by_broadcasting(self, weights: Tensor, x: Inputs) -> tuple[Tensor, Tensor]:
         """Give each point its own copy of every parameter, so that one backward pass yields the whole Jacobian."""
         rows = count_rows(x)
-        copies = [weight.expand(rows).requires_grad_() for weight in weights.detach()]
-        with self.use_weights(weights):
-            fixed = dict(own_parameters(self.module))
+        copies = [column.requires_grad_() for column in weights.detach().expand(rows, -1).unbind(1)]
         free = {parameter.name: own for parameter, own in zip(self.slices, copies)}
         inputs = self._frame.of(self._inputs(x)) if self._frame else self._inputs(x)
-        output = self.module.function(inputs, **(fixed | free)).double().view(rows, 1)
+        output = self.module.function(inputs, **(own_parameters(self.module) | free)).double().view(rows, 1)
         columns = torch.autograd.grad(output.sum(), copies, materialize_grads=True)
         return output.detach(), torch.stack(columns, 1)[:, None]
 

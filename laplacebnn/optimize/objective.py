@@ -88,12 +88,13 @@ class Objective:
             terms = terms_of(model.likelihood, batch.y)
             output, jacobian = self._ggn_operator.jacobians.dense(weights, batch.x)
             log_probs = terms.log_prob(output).double()
-            if not log_probs.sum().isfinite():
+            error = -log_probs.sum()
+            if not math.isfinite(error):
                 return [weights.new_full((2,), math.inf), torch.zeros_like(weights), [weights.diag()]]
             score = terms.score(output).flatten().double()
             magnitude = score.abs() @ output.flatten().abs().double() + log_probs.abs().sum()
             rows = (terms.directions(output).double() @ jacobian).flatten(0, 1)
-            return [torch.stack([-log_probs.sum(), magnitude]), score @ jacobian.flatten(0, 1), [triangular(rows)]]
+            return [torch.stack([error, magnitude]), score @ jacobian.flatten(0, 1), [triangular(rows)]]
 
         sums, gradient, roots = self.problem.sum(term, copies=1 + len(weights) // len(model.function.slices))
         error, magnitude = sums.tolist()

@@ -188,38 +188,35 @@ class MeasuredTerms(WeightedTerms):
 
     def hessian_sqrt(self, output: Tensor) -> HessianSqrt:
         output = self._harmless(output)
-        if self.targets.sigma is not None and isinstance(self._given, NoiseLikelihood):
-            # B leaves out the factor beta, so it takes each target's share of that.
-            share = self._given.beta / self.likelihood.betas(output.device).to(output)
-            measured = self.likelihood.hessian_sqrt(output, self.values)
-            measured = measured.scaled(share.sqrt().expand(output.shape).flatten(1))
-        else:
-            measured = self._given.hessian_sqrt(output, self.values)
-        if self._censored is not None:
-            measured = self._observed(output) or measured
-            measured = self._with_limits(self._scaled(measured, (~self._censored).to(output), output), output)
-        return self._scaled(measured, self.weight, output)
+        hessian_sqrt = self._as_measured(output) if self._censored is None else self._with_limits(output)
+        return self._scaled(hessian_sqrt, self.weight, output)
 
-    def _observed(self, output: Tensor) -> HessianSqrt | None:
-        """Return the B of the measured targets' own curvature, unless their density is not smooth and log-concave.
+    def _as_measured(self, output: Tensor) -> HessianSqrt:
+        """Return the likelihood's own B, as if no target were a limit."""
+        if self.targets.sigma is None or not isinstance(self._given, NoiseLikelihood):
+            return self._given.hessian_sqrt(output, self.values)
+        # B leaves out the factor beta, so it takes each target's share of that.
+        share = self._given.beta / self.likelihood.betas(output.device).to(output)
+        return self.likelihood.hessian_sqrt(output, self.values).scaled(share.sqrt().expand(output.shape).flatten(1))
 
-        The expected curvature is over all values, but beside limits the measured ones are only those on one side.
+    def _with_limits(self, output: Tensor) -> HessianSqrt:
+        """Return the B of the limits, whose negative curvature is clipped, and of the measured targets.
+
+        The expected curvature is over all values, but beside limits the measured ones are only those on one side. So
+        they too take the observed curvature, if their density is smooth and log-concave.
         """
-        if isinstance(self.likelihood, NoiseLikelihood) or output.shape != self.values.shape:
-            return None
-        curvature = -second_derivative(lambda variable: self._given.log_probs(variable, self.values.double()), output)
-        if not (curvature > 0)[self.targets.is_measured].all():
-            return None
-        return DiagonalSqrt(curvature.where(self.targets.is_measured, 0).sqrt().to(output))
-
-    def _with_limits(self, others: HessianSqrt, output: Tensor) -> HessianSqrt:
-        """Return the B of the limits together with that of the `others`. Negative curvature is clipped."""
+        assert self._censored is not None
         betas = self.likelihood.betas(output.device)
         if output.shape != self.values.shape:
             _, hessians = derivatives(lambda variable: -self._log_tails(variable).sum(), output)
-            return matrix_sqrt(hessians / betas.to(output) + others.dense().mT @ others.dense())
-        second = second_derivative(self._log_tails, output)
-        return DiagonalSqrt((others.diagonal().view(output.shape) + (-second / betas).clamp(min=0)).sqrt().to(output))
+            measured = self._scaled(self._as_measured(output), (~self._censored).to(output), output).dense()
+            return matrix_sqrt(hessians / betas.to(output) + measured.mT @ measured)
+        is_noise = isinstance(self.likelihood, NoiseLikelihood)
+        observed = -second_derivative(self._log_tails if is_noise else self._unweighted_log_probs, output) / betas
+        curvature = observed.clamp(min=0)
+        if is_noise or not (observed > 0)[self.targets.is_measured].all():
+            curvature = curvature.where(self._censored, self._as_measured(output).diagonal().view(output.shape))
+        return DiagonalSqrt(curvature.sqrt().to(output))
 
     def statistics(self, output: Tensor) -> LossStatistics:
         """Return statistics that give the right error at the present beta. No sums would give it at any other."""
