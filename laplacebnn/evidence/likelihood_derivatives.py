@@ -12,7 +12,7 @@ from torch import Tensor
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch
 from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.general.coordinates import LikelihoodCoordinates
+from laplacebnn.likelihoods.general.coordinates import LikelihoodCoordinates, Rising, constraint_of
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt, hessian_blocks
 from laplacebnn.likelihoods.general.reestimation import SPACING, second_slope, slope
 from laplacebnn.likelihoods.general.terms import Terms, terms_of
@@ -32,11 +32,14 @@ class LikelihoodDerivatives:
         self.coordinates = LikelihoodCoordinates(quadratic.model.likelihood, names, quadratic.model.device)
         self._problem = problem
         self._route = Route.of_problem(quadratic, problem)
-        self._units = torch.ones_like(self.coordinates.start).diag()
-        self._neighbours = [[self._moved(sign * SMALL_STEP * unit) for sign in (1, -1)] for unit in self._units]
+        steps = torch.full_like(self.coordinates.start, SMALL_STEP).diag()
+        self._neighbours = list(zip(self._moved(steps), self._moved(-steps)))
 
-    def _moved(self, step: Tensor) -> Likelihood:
-        return self.coordinates.at(self.coordinates.start + step)
+    def _moved(self, steps: Tensor) -> list[Likelihood]:
+        """Return the likelihood after each of the steps [S, k]."""
+        values = self.coordinates.values(self.coordinates.start + steps)
+        likelihood = self.coordinates.likelihood
+        return [likelihood.with_hyperparameters(dict(zip(values, own))) for own in zip(*values.values())]
 
     @torch.no_grad()
     def of_error(self) -> tuple[Tensor, Tensor]:
@@ -45,8 +48,12 @@ class LikelihoodDerivatives:
         owners = self.coordinates.owners
         # Each beta governs terms of its own, so no pair of them has a second derivative.
         pairs = [(a, b) for a, b in combinations(range(len(owners)), 2) if not owners[a] == owners[b] == "beta"]
-        lines = [*self._units, *(self._units[a] + self._units[b] for a, b in pairs)]
-        likelihoods = [model.likelihood, *(self._moved(SPACING * k * line) for line in lines for k in (-2, -1, 1, 2))]
+        # The stencil in the logarithm of a wide gap would move a cut past many rows.
+        lengths = (-self.coordinates.start).exp().clamp(max=1).where(are_gaps(self.coordinates), 1)
+        axes = lengths.diag()
+        lines = torch.stack([*axes, *(axes[a] + axes[b] for a, b in pairs)])
+        steps = (SPACING * lines[:, None] * lines.new_tensor([[-2], [-1], [1], [2]])).flatten(0, 1)
+        likelihoods = [model.likelihood, *self._moved(steps)]
 
         def term(batch: Batch) -> list[Tensor]:
             output = self._problem.network(model.weights, batch.x).double()
@@ -60,7 +67,7 @@ class LikelihoodDerivatives:
         hessian = curvatures[: len(owners)].diag()
         for (a, b), along_both in zip(pairs, curvatures[len(owners) :]):
             hessian[a, b] = hessian[b, a] = (along_both - hessian[a, a] - hessian[b, b]) / 2
-        return slope(stencils)[: len(owners)], hessian
+        return slope(stencils)[: len(owners)] / lengths, hessian / lengths.outer(lengths)
 
     @torch.no_grad()
     def by_weights(self) -> tuple[Tensor, Tensor]:
@@ -93,7 +100,7 @@ class LikelihoodDerivatives:
             assert covariances is not None
             output = output.double()
             y = batch.y.cast(torch.float64)
-            shifts = output.new_zeros(len(self._units))
+            shifts = output.new_zeros(len(self._neighbours))
             if slopes is not None:
                 shifts = SMALL_STEP * jacobian.to(torch.float64).jvp(slopes).view(-1, *output.shape)
             traces = [
@@ -109,7 +116,7 @@ class LikelihoodDerivatives:
     @torch.no_grad()
     def profile_error(self, step: Tensor, gradient: Tensor) -> float:
         """Return -ln p(y | w) at h + step, less what a Newton step in the weights gains. `gradient` is that at h."""
-        likelihood = self._moved(step)
+        (likelihood,) = self._moved(step[None])
 
         def term(batch: Batch) -> list[Tensor]:
             output, jacobian = self._route.linearise(self.quadratic, batch.x)
@@ -144,6 +151,12 @@ class Marginal(NamedTuple):
         taken, vectors = torch.linalg.eigh(whitening.T @ explained @ whitening)
         shares = (1 - taken).abs()
         return cls(whitening @ vectors * shares.clamp(min=floor).rsqrt(), float(shares.min()))
+
+
+def are_gaps(coordinates: LikelihoodCoordinates) -> Tensor:
+    """Return whether each coordinate is the logarithm of a gap in a rising vector, [k]."""
+    rises = [isinstance(constraint_of(coordinates.likelihood, name), Rising) for name in coordinates.owners]
+    return coordinates.start.new_tensor(rises).bool() & ~coordinates.are_locations
 
 
 def least_share(quadratic: LocalQuadratic) -> float:

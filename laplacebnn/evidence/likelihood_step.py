@@ -13,12 +13,15 @@ from torch.distributions import constraints
 
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures.named import NamedPrecision
-from laplacebnn.evidence.likelihood_derivatives import LikelihoodDerivatives, Marginal, least_share
-from laplacebnn.likelihoods.base import Likelihood
+from laplacebnn.evidence.likelihood_derivatives import LikelihoodDerivatives, Marginal, are_gaps, least_share
+from laplacebnn.likelihoods.base import Likelihood, is_discrete
 from laplacebnn.likelihoods.general.coordinates import LikelihoodCoordinates
 from laplacebnn.likelihoods.general.reestimation import FADING_SLOPE, LONGEST_STEP, beta_ceiling, sigma_sums
 from laplacebnn.likelihoods.noise import as_noise
 from laplacebnn.model.problem import Problem
+
+#: The parameters have converged once Newton's step is shorter than this many of their standard deviations.
+SHORTEST_STEP = 1e-5
 
 
 class Reestimate(NamedTuple):
@@ -41,9 +44,14 @@ def names_without_formula(quadratic: LocalQuadratic, fixed: tuple[str, ...]) -> 
 def reestimate(quadratic: LocalQuadratic, problem: Problem, names: list[str], weights_follow: bool) -> Reestimate:
     """Take one Newton step on the named parameters, and with `weights_follow` on the weights too."""
     model = quadratic.model
+    if is_certain_of_every_row(quadratic, problem):  # then the evidence rises without end, as cuts move apart
+        return Reestimate(model.likelihood, quadratic.curvature_scale, None)
     derivatives = LikelihoodDerivatives(quadratic, problem, names)
     coordinates = derivatives.coordinates
     gradient, hessian = derivatives.of_error()
+    # E is convex in cuts and not in the logarithms of their gaps. So a gap's step is a share of the gap itself.
+    is_gap = are_gaps(coordinates)
+    hessian -= gradient.where(is_gap, 0).diag()
     slopes = None
     explained = torch.zeros_like(hessian)
     if weights_follow and quadratic.curvature.is_full and not is_on_a_bound(quadratic):
@@ -59,14 +67,24 @@ def reestimate(quadratic: LocalQuadratic, problem: Problem, names: list[str], we
     # Under an approximate structure gamma may exceed N, where no beta would balance it.
     gamma = torch.minimum(power * quadratic.gamma_by_beta, 0.99 * quadratic.statistics.count)
     step = _step(coordinates, -gradient - elasticities @ gamma / 2, hessian, explained, quadratic)
-    likelihood = coordinates.at(coordinates.start + step)
+    likelihood = coordinates.at(coordinates.start + step.log1p().where(is_gap, step))
     if "beta" in names:
         (sigmas,) = problem.sum(lambda batch: [sigma_sums(batch.y)])
         likelihood = as_noise(likelihood).with_beta(likelihood.betas(model.device).clamp(max=beta_ceiling(sigmas)))
     scale = quadratic.curvature_scale * (power * step @ elasticities).clamp(-10, 10).exp()
-    return Reestimate(
-        likelihood, scale, None if slopes is None else _if_better(problem, quadratic, likelihood, step @ slopes)
-    )
+    if slopes is None or not step.any():
+        return Reestimate(likelihood, scale, None)
+    return Reestimate(likelihood, scale, _if_better(problem, quadratic, likelihood, step @ slopes))
+
+
+def is_certain_of_every_row(quadratic: LocalQuadratic, problem: Problem) -> bool:
+    """Return whether a flat prior has let discrete targets reach a probability of 0.99, all of them together."""
+    model = quadratic.model
+    if not model.weight_prior.improper:
+        return False
+    error = float(model.likelihood.error(quadratic.statistics))
+    few_rows = min(1.0, float(quadratic.statistics.count.sum()) / 10)  # small weights make any error small
+    return abs(error) < 0.01 * few_rows and is_discrete(model.likelihood, problem.example_output)
 
 
 def is_on_a_bound(quadratic: LocalQuadratic) -> bool:
@@ -91,7 +109,11 @@ def _step(
     if not moves.any():
         return newton
     root = Marginal.of(hessian[moves][:, moves], explained[moves][:, moves], least_share(quadratic)).root
-    newton[moves] = root @ (root.T @ slope[moves])
+    in_deviations = root.T @ slope[moves]
+    # Only a step that the weights follow is the whole way to the fixed point.
+    if in_deviations.norm() < SHORTEST_STEP and explained.any() and (left >= 0).all():
+        return newton
+    newton[moves] = root @ in_deviations
     is_log = coordinates.are(constraints.positive)
     newton = (math.exp(LONGEST_STEP / 2) ** slope.sign() - 1).where(is_log & (hessian.diagonal() < 0), newton)
 
@@ -101,6 +123,7 @@ def _step(
     others = newton.where(~is_log, 0)
     gain_by_row = float(others @ slope) / float(quadratic.statistics.count.sum())
     length = max(1.0, float(others.where(~coordinates.are_locations, 0).abs().max()), abs(gain_by_row) ** 0.5)
+    length = max(length, float(others.where(are_gaps(coordinates), 0).min()) / -0.9)  # no gap may close
     return logs.where(is_log, others / length)
 
 

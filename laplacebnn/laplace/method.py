@@ -239,7 +239,7 @@ class Laplace(Method):
                 check_hyperparameters(mode.quadratic, tuned, self.tune.fixed + guarded)
         is_curve = "profile" in problem.model.defaults.checks
         mode, stationary = with_stationary_parameters(mode, objective) if is_curve else (mode, [])
-        check_separation(objective.problem, mode.quadratic)
+        check_separation(objective.problem, mode.quadratic, self.tune)
         check_mode(mode, optimizer.advice)
         is_regular = check_named_parameters(mode.quadratic, stationary)
         info = FitInfo(tuple(history), tuned).after_search(optimizer, mode)
