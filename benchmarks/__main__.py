@@ -14,6 +14,7 @@ BENCHMARKS = (
     "scaling",
     "targets",
     "nist",
+    "likelihoods",
     "shards",
     "curvature",
     "digits",
