@@ -260,13 +260,24 @@ def _content_order(table: Batch) -> Tensor:
 
     It ignores the targets' signs, so that a fit to -y can mirror the fit to y exactly.
     """
-    y = table.y
-    # Rows may differ only in what is known of them. A missing value holds an arbitrary placeholder.
-    values = y.values.double().where(y.entry_weights > 0, torch.nan)
-    sizes = torch.stack([_within_range(values).abs(), *map(_within_range, y.entrywise().options.values())], 1)
-    keys = projection(Batch(map_inputs(_within_range, table.x), Targets.unchecked(sizes)))
-    by_sign = values.nan_to_num(0).reshape(len(y), -1).sum(1).argsort(stable=True)  # it only settles ties
-    return by_sign[keys[by_sign].argsort(stable=True)][fixed_noise(keys, len(keys)).argsort()]
+    keys, order = _content_keys(table).sort(stable=True)
+    if not keys.diff().all():  # the targets' signs only settle ties
+        signed = _known_values(table.y)[order].nan_to_num(0).reshape(len(keys), -1).sum(1)
+        by_sign = signed.argsort(stable=True)
+        order = order[by_sign[keys[by_sign].argsort(stable=True)]]
+    return order[fixed_noise(keys, len(keys)).argsort()]
+
+
+def _content_keys(table: Batch) -> Tensor:
+    """Return a number for each row. Rows may differ only in what is known of them."""
+    options = map(_within_range, table.y.entrywise().options.values())
+    sizes = torch.stack([_within_range(_known_values(table.y)).abs_(), *options], 1)
+    return projection(Batch(map_inputs(_within_range, table.x), Targets.unchecked(sizes)))
+
+
+def _known_values(y: Targets) -> Tensor:
+    """Return the values, with NaN for the arbitrary placeholder of a missing one."""
+    return y.values.double().where(y.entry_weights > 0, torch.nan)
 
 
 def _within_range(values: Tensor) -> Tensor:
@@ -274,4 +285,4 @@ def _within_range(values: Tensor) -> Tensor:
     values = values.double()
     low = values.nan_to_num(math.inf).amin(0)
     high = values.nan_to_num(-math.inf).amax(0)
-    return (((values - low) - (high - values)) / (high - low)).nan_to_num(0, 0, 0)
+    return (values - low).sub_(high - values).div_(high - low).nan_to_num_(0, 0, 0)

@@ -65,8 +65,8 @@ class Ordinal(Likelihood):
     def _around(self, output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """Return the cuts below and above each rating, less its output."""
         cuts = self._cuts(output).expand(*y.shape, -1)
-        levels = y.long()[..., None]
-        below, above = (cuts.gather(-1, (levels + side).clamp(0, self.levels))[..., 0] for side in (0, 1))
+        levels = y.long()
+        below, above = cuts.gather(-1, torch.stack([levels, levels + 1], -1).clamp(0, self.levels)).unbind(-1)
         return below - output, above - output
 
     def distribution(self, output: Tensor) -> Distribution:

@@ -85,7 +85,10 @@ class ZeroInflated(Likelihood):
         return torch.as_tensor(self.zero_probability, dtype=torch.float64, device=output.device)
 
     def _is_hurdle(self, output: Tensor) -> bool:
-        return not is_discrete(self.inner, output)
+        own = vars(self)
+        if "_has_no_counts" not in own:  # to find out takes as long as a log probability does
+            own["_has_no_counts"] = not is_discrete(self.inner, output)
+        return own["_has_no_counts"]
 
     def distribution(self, output: Tensor) -> Distribution:
         return _WithZeros(self.inner.distribution(output), self._probability(output).to(output))
@@ -138,7 +141,8 @@ class ZeroInflated(Likelihood):
             return DiagonalSqrt(inner.where(y != 0, 0).sqrt())
         # The Fisher information: the inner one's, less what is lost by not knowing where a zero came from.
         zeros = torch.zeros_like(output)
-        lost = self._log_parts(output, zeros)[1].exp() * (1 - self._responsibility(output, zeros))
+        of_zero, of_inner = self._log_parts(output, zeros)
+        lost = of_inner.exp() * (of_zero - of_inner).sigmoid()
         information = (1 - self._probability(output)) * inner - lost * self.inner.score(output, zeros).square()
         return DiagonalSqrt(information.clamp(min=0).sqrt().to(output))
 
