@@ -23,6 +23,7 @@ from laplacebnn.likelihoods.bernoulli import Bernoulli
 from laplacebnn.likelihoods.beta import Beta
 from laplacebnn.likelihoods.binomial import Binomial
 from laplacebnn.likelihoods.categorical import Categorical
+from laplacebnn.likelihoods.correlations import AR, Matern
 from laplacebnn.likelihoods.gamma import Gamma
 from laplacebnn.likelihoods.gaussian import Gaussian
 from laplacebnn.likelihoods.general.calibration import Calibration
@@ -55,6 +56,7 @@ from laplacebnn.variational.method import VI
 from laplacebnn.variational.svgd import SVGD
 
 __all__ = [
+    "AR",
     "CG",
     "HMC",
     "LBFGS",
@@ -78,6 +80,7 @@ __all__ = [
     "Likelihood",
     "LogNormal",
     "LowRank",
+    "Matern",
     "Model",
     "MostUncertain",
     "NegativeBinomial",

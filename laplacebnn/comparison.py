@@ -15,14 +15,15 @@ from laplacebnn.core.posterior import Posterior
 from laplacebnn.core.runtime import differentiable, progress_bar
 from laplacebnn.core.table import Table
 from laplacebnn.data.base import BaseData
+from laplacebnn.data.batch import Batch
 from laplacebnn.data.dataset import Data
 from laplacebnn.data.distributed import synchronized
 from laplacebnn.data.inputs import class_indices, is_array, row_size
-from laplacebnn.data.targets import Targets, as_targets, check_same_order
+from laplacebnn.data.targets import Targets, as_targets, check_same_order, links_for
 from laplacebnn.fitting import fit
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.likelihoods.general.reading import describe_targets
-from laplacebnn.model.distributed import read_problem
+from laplacebnn.model.distributed import read_in_user_units
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import check_columns, check_token_labels
 from laplacebnn.prediction.predictive import Predictive
@@ -36,10 +37,11 @@ def _is_estimator(fitted: Any) -> bool:
     return hasattr(fitted, "posteriors_")
 
 
-def _predict(fitted: Any, x: Any, progress: bool) -> Predictive:
+def _predict(fitted: Any, batch: Batch, progress: bool) -> Predictive:
     """Return the predictive of one batch, whose column names have been checked and dropped."""
+    x, y = batch
     if not _is_estimator(fitted):
-        return fitted.predictive(x, progress=progress)
+        return fitted.predictive(x, progress=progress, **links_for(fitted, y))
     with ignore_warning("X does not have valid feature names"):
         return fitted.predictive(x)
 
@@ -60,15 +62,15 @@ def _with_class_indices(data: Any, estimators: list[Any]) -> Any:
     return x, class_indices(y, classes.pop())
 
 
-def _describe_task(name: str, posterior: Any, x: Any) -> str:
-    """Return a phrase for what this posterior predicts at `x`, such as "3 classes"."""
+def _describe_task(name: str, posterior: Any, batch: Batch) -> str:
+    """Return a phrase for what this posterior predicts of a batch, such as "3 classes"."""
     if not (_is_estimator(posterior) or (isinstance(posterior, Posterior) and posterior.model.has_predictive)):
         raise ValueError(
             f"{name!r} is not the posterior of a Model, so it has no task to predict. Pass lb.fit's results, or "
             "fitted estimators."
         )
     try:
-        predictive = _predict(posterior, x, progress=False)
+        predictive = _predict(posterior, batch, progress=False)
     except ValueError as error:
         raise ValueError(f"{name!r} cannot predict these inputs, so it may be of a different task: {error}") from error
     return describe_targets(predictive.likelihood, predictive.example_output)
@@ -80,8 +82,8 @@ def _rows_interact(posteriors: Mapping[str, Any]) -> bool:
 
 
 def _tasks(posteriors: Mapping[str, Any], rows: BaseData) -> dict[str, str]:
-    x = rows.first.x if _rows_interact(posteriors) else rows.first.take(slice(2)).x
-    return {name: _describe_task(name, posterior, x) for name, posterior in posteriors.items()}
+    batch = rows.first if _rows_interact(posteriors) else rows.first.take(slice(2))
+    return {name: _describe_task(name, posterior, batch) for name, posterior in posteriors.items()}
 
 
 def _check_one_task(tasks: Mapping[str, str]) -> None:
@@ -108,9 +110,9 @@ def _batch_predictions(predictive: Predictive, y: Targets) -> Predictions:
 def _predict_all(posteriors: Mapping[str, Any], rows: Data, progress: bool) -> dict[str, Predictions]:
     """Return each posterior's predictions, from one pass over the rows."""
     batches: dict[str, list[Predictions]] = {name: [] for name in posteriors}
-    for x, y in rows.batches(batch_rows(row_size(rows.first.x), CPU)):
+    for batch in rows.batches(batch_rows(row_size(rows.first.x), CPU)):
         for name, posterior in posteriors.items():
-            batches[name].append(_batch_predictions(_predict(posterior, x, progress), y))
+            batches[name].append(_batch_predictions(_predict(posterior, batch, progress), batch.y))
     return {name: {key: torch.cat([batch[key] for batch in own]) for key in own[0]} for name, own in batches.items()}
 
 
@@ -157,7 +159,8 @@ def compare(posteriors: Mapping[str, Any], data: Any, *, reference: str | None =
     posteriors : dict of names to the results of `fit`, or to fitted estimators
     data : (x, y), or batches of them
         With a classifier among them, y holds its own labels. The weights of `Targets` enter every mean, their sigma
-        enters `log_likelihood` and `coverage`, and `rmse` leaves out their limits.
+        enters `log_likelihood` and `coverage`, and `rmse` leaves out their limits. A posterior that was fitted with a
+        group or a position is given those of the test rows.
     reference : str, optional
         The name of the posterior to measure the others against, usually HMC's.
     progress : bool
@@ -289,7 +292,7 @@ def rank_models(
             raise ValueError(f"The model {name!r} cannot be ranked. {model.why_no_evidence}")
     first = next(iter(models.values()))
     with differentiable(), synchronized(data, 0, first.device, list(models)):
-        rows = read_problem(first, data).data
+        rows = read_in_user_units(first, data).data
         rows.require_second_pass("ranking several models")
     candidates = progress_bar("Models", progress, models.items(), unit=" models")
     posteriors = {}

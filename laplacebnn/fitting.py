@@ -121,7 +121,7 @@ def _for_sampling(model: Model, data: Any, method: Method, progress: bool) -> Mo
     fixed = ("beta",) * (not chooses_beta) + ("alpha",) * (not is_curve and not has_default_alpha)
     laplace = Laplace(structure="full" if is_curve else "auto", tune=Evidence(fixed=fixed))
     with collect_warnings():  # they are about Laplace's approximation, which is not the one asked for
-        fitted: Any = laplace.run(model, data, progress)
+        fitted = laplace.fit_rows(model, data, progress)
     result = _with_uncertain_likelihood(fitted, samples_beta=chooses_beta and not method.chooses_beta)
     # The evidence can all but switch a network off, which a sampler need not. A wide one's alpha has y's units.
     return result if is_curve or model.defaults.start else result.replace(alpha=model.alpha)

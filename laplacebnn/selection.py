@@ -8,6 +8,7 @@ from torch import Tensor
 
 from laplacebnn.core.errors import check_count
 from laplacebnn.core.memory import batch_rows, cache_rows, check_memory
+from laplacebnn.core.posterior import Posterior
 from laplacebnn.core.random import permutation, seeded
 from laplacebnn.core.runtime import differentiable, progress_bar
 from laplacebnn.prediction.measurements import Measurements
@@ -144,6 +145,8 @@ def designs_of(fitted: Any, candidates: Any, count: int, targets: Any) -> list[t
     source = getattr(fitted, "linearised", fitted)
     if not hasattr(source, "measurements"):
         raise TypeError(f"select needs a Laplace posterior or a fitted estimator, not a {type(fitted).__name__}.")
+    if isinstance(fitted, Posterior):
+        fitted.require_independent_rows("select")
     weighted = source.measurements(candidates)
     available = len(weighted[0][1])
     if count > available:

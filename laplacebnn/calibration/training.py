@@ -17,9 +17,10 @@ from laplacebnn.calibration.sample import sample_rows
 from laplacebnn.calibration.widening import can_widen, extend_widening, fit_widening
 from laplacebnn.core.errors import TooLargeError
 from laplacebnn.curvature.quadratic import LocalQuadratic
-from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration, Widening
 from laplacebnn.likelihoods.noise import has_gaussian_noise
 from laplacebnn.model.distributed import read_problem
+from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 from laplacebnn.prediction.linearised import ForeignRowsError, Linearised
 from laplacebnn.prediction.route import Route
@@ -33,9 +34,14 @@ def calibrate_fit(quadratic: LocalQuadratic, problem: Problem, fixed: tuple[str,
         # Such a posterior has no linearised predictive, or rounding has spoiled its leverages.
         with suppress(TooLargeError, ForeignRowsError):
             calibration = LeaveOneOut(quadratic, problem, searched).calibration()
+    return replace(calibration, widening=widening_of_fit(model, problem, fixed))
+
+
+def widening_of_fit(model: Model, problem: Problem, fixed: tuple[str, ...]) -> Widening | None:
+    """Return the widening beyond the inputs' range, for a fit that was left to choose alpha."""
     if model.is_adapted and "alpha" not in fixed and can_widen(model) and has_few_outputs(problem):
-        calibration = replace(calibration, widening=fit_widening(model, problem.before_features or problem))
-    return calibration
+        return fit_widening(model, problem.before_features or problem)
+    return None
 
 
 def _leaves_rows_out(quadratic: LocalQuadratic, problem: Problem, fixed: tuple[str, ...], searched: bool) -> bool:

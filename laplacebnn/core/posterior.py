@@ -83,6 +83,9 @@ class Posterior(Immutable, Stateful):
     history: Sequence[Any]
     #: Whether there is a `covariance()`.
     gaussian = False
+    #: Whether the fit's rows had links, and those of them that `predictive` takes: "group" and "position".
+    has_dependent_rows = False
+    links: tuple[str, ...] = ()
 
     @cached_property
     def provenance(self) -> Provenance:
@@ -147,6 +150,8 @@ class Posterior(Immutable, Stateful):
         *,
         trials: Any = None,
         exposure: Any = None,
+        group: Any = None,
+        position: Any = None,
         samples: int | None = None,
         seed: int = 0,
         progress: bool = True,
@@ -159,6 +164,9 @@ class Posterior(Immutable, Stateful):
             The inputs, in any form that `fit` takes.
         trials, exposure : optional
             Those of each row, as in `Targets`. By default they are 1, for which the mean is a probability or a rate.
+        group, position : optional
+            After a Laplace fit that was given these, the prediction is conditioned on the training rows of each
+            row's group, and on those near its position. With no label, or an unseen one, the row is of a new group.
         samples : int, optional
             The number of draws of w that stand in for the integral. By default the method chooses.
         seed : int
@@ -171,6 +179,22 @@ class Posterior(Immutable, Stateful):
         Predictive
             Its `mean` and `variance` are [N, outputs].
         """
+
+    def require_independent_rows(self, what: str) -> None:
+        """Refuse `what` if the fit's rows depend on each other."""
+        if self.has_dependent_rows:
+            raise ValueError(
+                f"{what} takes the rows as independent, and this fit's have a group, a position or a covariance. "
+                "Use lb.fit on all the rows, its predictive, and lb.compare."
+            )
+
+    def _check_links(self, **links: Any) -> None:
+        for name, value in links.items():
+            if value is not None and name not in self.links:
+                raise ValueError(
+                    f"The fit was given no {name}, so it cannot predict by one. Fit with lb.Targets(y, {name}=...) "
+                    f"and lb.Laplace(), or leave {name} out."
+                )
 
     def gaussian_moments(self) -> tuple[Tensor, Tensor]:
         """Return the mean [P] and the covariance [P, P] of a posterior that is `gaussian` over its model's points."""

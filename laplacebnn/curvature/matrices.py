@@ -105,6 +105,10 @@ class PosteriorPrecision(ABC):
         """
         return None
 
+    def covariance_root(self) -> Tensor:
+        """Return R [P, size] with R R' = A^-1. Only the full structure's matrices have one."""
+        raise NotImplementedError
+
     def widened(self, directions: Tensor) -> "PosteriorPrecision":
         """Return the precision whose covariance is A^-1 + U'U, for `directions` U [k, P]. Its evidence is still A's."""
         return _Widened(self, directions)

@@ -1,4 +1,4 @@
-"""Targets with what is known about each: a weight, an error bar, a limit, its trials or its exposure."""
+"""Targets with what is known about each: a weight, an error bar, a limit, its trials, its exposure or its links."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -12,6 +12,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from laplacebnn.core.arrays import has_mask
 from laplacebnn.core.posterior import Immutable
 from laplacebnn.data.inputs import as_tensor, column_names
+from laplacebnn.data.links import Links, LinkTable, join_links
 from laplacebnn.data.target_options import common_index, read_arguments, row_labels
 
 #: What may be known of a target, each with the value that says nothing. An entry here is sliced, joined and saved
@@ -30,7 +31,7 @@ CONDITIONS = ("trials", "exposure")
 
 
 class Targets(Immutable):
-    """Targets with weights, known errors, limits, trials or exposures. They stand wherever `y` does.
+    """Targets with weights, known errors, limits, trials, exposures, groups or positions. They stand wherever `y` does.
 
     Each option is one value for all, one for each row, or one for each entry of `values`. Indexing selects rows.
 
@@ -51,11 +52,21 @@ class Targets(Immutable):
         Under `Binomial`, the number of trials of which the values count the successes.
     exposure : optional
         For counts, the time, area or number at risk. The mean is the exposure times the rate that the model gives.
+    group : optional
+        A label for each row, such as its subject, batch or site. The rows of a group share the parameters that vary
+        `by_group`, or else an offset.
+    position : [n] or [n, D], optional
+        Each row's time or coordinates. The Gaussian noise of near rows is then correlated, within each group.
+        Dates count in days.
+    covariance : [n, n], optional
+        A known covariance of the errors, in the place of `sigma`, which is then the root of its diagonal.
 
     Attributes
     ----------
     values, weight, sigma, left_censored, right_censored, upper, trials, exposure : Tensor or None
         The arguments as tensors. Each option has as many axes as `values`, and broadcasts against it.
+    group, position, covariance
+        The labels as a list, and the other two as tensors. Each is None if it was not given.
 
     Examples
     --------
@@ -72,6 +83,7 @@ class Targets(Immutable):
     width: Tensor | None = None
     trials: Tensor | None = None
     exposure: Tensor | None = None
+    links: Links | None = None
     #: False if every weight is known to be positive.
     _may_have_gaps = False
     #: A data frame's or series' labels of the rows, and its names of the columns.
@@ -89,22 +101,38 @@ class Targets(Immutable):
         upper: Any = None,
         trials: Any = None,
         exposure: Any = None,
+        group: Any = None,
+        position: Any = None,
+        covariance: Any = None,
     ) -> None:
         given = {"weight": weight, "sigma": sigma, "left_censored": left_censored, "right_censored": right_censored}
         given |= {"upper": upper, "trials": trials, "exposure": exposure}
-        self._index = common_index({"values": values, **given})
+        self._index = common_index({"values": values, **given, "group": group, "position": position})
         self._names = variable_names(values)
         tensor, options = read_arguments(values, given)
         self._may_have_gaps = "weight" in options and not (options["weight"] > 0).all()
         vars(self).update(options, values=tensor)
+        if group is None and position is None and covariance is None:
+            return
+        table = LinkTable.read(tensor.shape[:1].numel(), group, position, covariance)
+        shape = tensor.shape[:1] + (1,) * (tensor.ndim - 1)
+        vars(self)["links"] = Links((table,), torch.arange(table.size, device=tensor.device).view(shape))
+        if table.covariance is not None:
+            if sigma is not None or tensor.numel() != table.size:
+                raise ValueError("covariance is that of one target in each row, and takes the place of sigma.")
+            vars(self)["sigma"] = table.covariance.diagonal().sqrt().view(shape).to(tensor.device)
 
     @classmethod
-    def unchecked(cls, values: Tensor, options: dict[str, Tensor] | None = None, gaps: bool = True) -> "Targets":
+    def unchecked(
+        cls, values: Tensor, options: dict[str, Tensor] | None = None, gaps: bool = True, links: Links | None = None
+    ) -> "Targets":
         """Wrap tensors that already have the right axes and values. `gaps` says that a weight may be 0."""
         targets = object.__new__(cls)
         vars(targets)["values"] = values
         if options:
             vars(targets).update(options, _may_have_gaps=gaps and "weight" in options)
+        if links is not None:
+            vars(targets)["links"] = links
         return targets
 
     @property
@@ -140,13 +168,32 @@ class Targets(Immutable):
         return self.map(lambda tensor: tensor[rows])
 
     def __repr__(self) -> str:
-        known = "".join(f", {name}" for name in self.options).replace("width", "upper")
+        known = "".join(f", {name}" for name in [*self.options, *self.link_names]).replace("width", "upper")
         return f"Targets(values of shape {tuple(self.shape)}{known})"
 
     @property
     def options(self) -> dict[str, Tensor]:
         """What is known beside the values, by name. It is empty for plain targets."""
         return {name: option for name, option in vars(self).items() if name in DEFAULTS and option is not None}
+
+    @property
+    def link_names(self) -> tuple[str, ...]:
+        """Which of "group", "position" and "covariance" were given."""
+        return () if self.links is None else self.links.names
+
+    @property
+    def group(self) -> list[Any] | None:
+        table = self.links and self.links.table(["group"])
+        return None if not table or table.group is None else [table.labels[code] for code in table.group.tolist()]
+
+    @property
+    def position(self) -> Tensor | None:
+        position = self.links and self.links.table(["position"]).position
+        return position.squeeze(1) if isinstance(position, Tensor) else None
+
+    @property
+    def covariance(self) -> Tensor | None:
+        return None if self.links is None else self.links.table(["covariance"]).covariance
 
     @property
     def may_have_gaps(self) -> bool:
@@ -195,18 +242,24 @@ class Targets(Immutable):
     def map(self, function: Callable[[Tensor], Tensor]) -> "Targets":
         """Apply a function of the rows to the values and to each option."""
         options = {name: function(option) for name, option in self.options.items()}
-        return Targets.unchecked(function(self.values), options, self._may_have_gaps)
+        links = self.links and self.links.map(function)
+        return Targets.unchecked(function(self.values), options, self._may_have_gaps, links)
+
+    def with_links(self, links: Links | None) -> "Targets":
+        """Return the targets with these links, whose index takes the values' axes."""
+        links = links and links.map(lambda rows: rows.reshape(len(rows), *[1] * (self.values.ndim - 1)))
+        return Targets.unchecked(self.values, self.options, self._may_have_gaps, links)
 
     def with_values(self, values: Tensor, **options: Tensor) -> "Targets":
         """Return targets with other values, and perhaps other options. No weight may become 0."""
-        return Targets.unchecked(values, self.options | options, self._may_have_gaps)
+        return Targets.unchecked(values, self.options | options, self._may_have_gaps, self.links)
 
     def with_weight(self, weight: Tensor) -> "Targets":
         """Return the targets with this weight in the place of their own. One that is 1 throughout is left out."""
         options = self.options | {"weight": weight}
         if (weight == 1).all():
             del options["weight"]
-        return Targets.unchecked(self.values, options, bool((weight == 0).any()))
+        return Targets.unchecked(self.values, options, bool((weight == 0).any()), self.links)
 
     def unweighted(self) -> "Targets":
         """Return the targets with the weight 1 wherever it is not 0, as a prediction scores them."""
@@ -284,7 +337,8 @@ def join(parts: Sequence[Targets]) -> Targets:
         filler = present[0].new_full((), default)
         pieces = [own.get(name, filler).expand(part.shape[:1] + row_shape) for own, part in zip(given, parts)]
         fields[name] = torch.cat(pieces)
-    return Targets.unchecked(values, fields, any(part.may_have_gaps for part in parts))
+    links = join_links([part.links for part in parts])
+    return Targets.unchecked(values, fields, any(part.may_have_gaps for part in parts), links)
 
 
 def _collate(rows: list[Targets], *, collate_fn_map: Any = None) -> Targets:
@@ -293,3 +347,8 @@ def _collate(rows: list[Targets], *, collate_fn_map: Any = None) -> Targets:
 
 # This table is torch's documented way to let a `DataLoader` stack a new type.
 default_collate_fn_map[Targets] = _collate
+
+
+def links_for(fitted: Any, y: Any) -> dict[str, Any]:
+    """Return the links of the targets that a posterior's `predictive` takes, as its keywords."""
+    return {name: getattr(y, name) for name in getattr(fitted, "links", ()) if isinstance(y, Targets)}

@@ -37,7 +37,7 @@ def _filled(y: Targets) -> Targets:
 
 
 def _check_options(y: Any) -> None:
-    if isinstance(y, Targets) and (names := [*y.conditions, *["upper"] * (y.width is not None)]):
+    if isinstance(y, Targets) and (names := [*y.conditions, *y.link_names, *["upper"] * (y.width is not None)]):
         raise ValueError(
             f"The estimators do not use {names[0]}, from row 0 on. Leave it out, or use lb.fit on a Model."
         )

@@ -26,7 +26,13 @@ class EvidenceFit:
     """Fits the weights and the hyperparameters together, and keeps the `history` of its rounds."""
 
     def __init__(
-        self, objective: Objective, optimizer: Optimizer, options: Evidence, moments: DataMoments, callback: Callback
+        self,
+        objective: Objective,
+        optimizer: Optimizer,
+        options: Evidence,
+        moments: DataMoments,
+        callback: Callback,
+        update: MacKayUpdate | None = None,
     ) -> None:
         self._objective = objective
         self._problem = objective.problem
@@ -38,7 +44,7 @@ class EvidenceFit:
         # A linear model does not overfit past a peak of the evidence: its fixed point is the peak.
         self._keep_best = options.keep == "best" and self._problem.has_hidden_units
         ceiling = safeguards.beta_ceiling(self._problem.model, moments)
-        self._update = MacKayUpdate(options.fixed, ceiling, self._problem, not self._problem.has_hidden_units)
+        self._update = update or MacKayUpdate(options.fixed, ceiling, self._problem, not self._problem.has_hidden_units)
 
     def run(self) -> EvidenceResult:
         """Fit from the problem's model, and once more from a weaker prior if that takes signal for noise."""

@@ -68,6 +68,8 @@ def to_arviz(posterior: Any, data: Any = None) -> Any:
     model = posterior.model
     if data is not None and not model.has_predictive:
         raise ValueError("A Density has no rows, and so no pointwise log-likelihood. Leave data out.")
+    if data is not None:
+        posterior.require_independent_rows("A pointwise log-likelihood")
     chains = (len(posterior.draws) if isinstance(posterior, HMCPosterior) else 4, -1)
     chains = (1, -1) if isinstance(posterior, SVGDPosterior) else chains
     if model.has_predictive:
@@ -82,7 +84,7 @@ def to_arviz(posterior: Any, data: Any = None) -> Any:
         groups["sample_stats"] = posterior.statistics
     if data is not None:
         with seeded(0, model.device):
-            log_likelihood, observed = _pointwise(posterior, draws, Problem(model, data))
+            log_likelihood, observed = _pointwise(posterior, draws, Problem(model, data).require_independent_rows())
         groups["log_likelihood"] = {"y": log_likelihood.unflatten(0, chains)}
         groups["observed_data"] = {"y": observed}
     arrays: Any = {

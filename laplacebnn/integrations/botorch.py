@@ -103,6 +103,7 @@ class Surrogate(BoTorchModel):
         """
         if not isinstance(posterior, LaplacePosterior):
             raise TypeError(f"from_posterior needs the result of a Laplace fit, not a {type(posterior).__name__}.")
+        posterior.require_independent_rows("A surrogate")
         surrogate = cls.__new__(cls)
         BoTorchModel.__init__(surrogate)
         surrogate.parts = [_Part.of(posterior)]

@@ -4,11 +4,14 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from torch import Tensor
+
 from laplacebnn.calibration.fitting import can_calibrate
 from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.batch import Batch
 from laplacebnn.data.targets import Targets
+from laplacebnn.evidence.dof import find_variance_slopes
 from laplacebnn.evidence.loop import Round
 from laplacebnn.evidence.uncertainty import Uncertainty, find_uncertainty
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
@@ -46,6 +49,8 @@ class FitInfo:
         Whether the evidence chose beta.
     uncertainty : Uncertainty or None
         That of the likelihood's estimated parameters, unless they are only the betas of plain Gaussian noise.
+    variance_slopes : Tensor [d, K, K] or None
+        The change of the named entries' covariance over a standard deviation of the spreads that the evidence chose.
     """
 
     history: tuple[Round, ...]
@@ -62,6 +67,7 @@ class FitInfo:
     profiles: tuple[Profile, ...] = ()
     chose_beta: bool = False
     uncertainty: Uncertainty | None = None
+    variance_slopes: Tensor | None = None
 
     def after_search(self, optimizer: Optimizer, result: OptimizeResult) -> "FitInfo":
         """Return this record with the outcome of a search for w_MAP."""
@@ -85,7 +91,7 @@ class FitInfo:
         """
         model = quadratic.model
         uncertainty = find_uncertainty(quadratic, problem, fixed) or self.uncertainty
-        info = replace(self, uncertainty=uncertainty)
+        info = replace(self, uncertainty=uncertainty, variance_slopes=find_variance_slopes(quadratic, fixed))
         if not model.likelihood.has_beta or "beta" in fixed:
             return info
         info = replace(info, chose_beta=True)
@@ -104,6 +110,8 @@ class FitInfo:
             given["profiles"] = [list(profile) for profile in self.profiles]
         if self.uncertainty is not None:
             given["uncertainty"] = self.uncertainty.to_state()
+        if self.variance_slopes is not None:
+            given["variance_slopes"] = self.variance_slopes
         return given | {
             "report": {key: getattr(self, name) for name, key in _REPORT_KEYS.items()},
             "history": [list(entry) for entry in self.history],
@@ -118,6 +126,7 @@ class FitInfo:
             history=tuple(Round(*entry) for entry in state["history"]),
             profiles=tuple(Profile(*entry) for entry in state.get("profiles", ())),
             uncertainty=Uncertainty.from_state(state["uncertainty"]) if "uncertainty" in state else None,
+            variance_slopes=state.get("variance_slopes"),
             replay_rows=None if state["recalled"] is None else _rows_from_state(*state["recalled"]),
             **{name: state.get(name, default) for name, default in _OPTIONAL.items()},
             **{name: state["report"][key] for name, key in _REPORT_KEYS.items()},

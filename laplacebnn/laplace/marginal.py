@@ -1,10 +1,10 @@
 """The error bars of named parameters under the Laplace approximation."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy import ndarray
 from scipy import special
 from torch import Tensor
 
@@ -12,7 +12,9 @@ from laplacebnn.core.random import seeded
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures.named import NamedPrecision, student_noise
 from laplacebnn.curvature.truncation import TruncatedGaussian
+from laplacebnn.evidence.dof import satterthwaite
 from laplacebnn.evidence.uncertainty import Uncertainty
+from laplacebnn.laplace.fit_info import FitInfo
 from laplacebnn.likelihoods.general.coordinates import LikelihoodCoordinates, likelihood_values
 from laplacebnn.optimize.profiles import Profile
 from laplacebnn.prediction.parameters import DerivedFunction, NamedValues, defined_draws, flattened, summarise_draws
@@ -25,14 +27,17 @@ CHECKING_DRAWS = 2000
 
 
 class NamedMarginal:
-    """The named parameters' posterior: a Student-t of `dof` degrees of freedom in their coordinates, within bounds.
+    """The named parameters' posterior: a Student-t in their coordinates, within bounds.
 
-    The intervals of the coordinates that have `profiles` follow those. `uncertainty` is that of the likelihood.
+    The intervals of the coordinates that have profiles follow those. `uncertainty` is that of the likelihood.
+
+    Attributes
+    ----------
+    dofs : ndarray [size]
+        The degrees of freedom of each coordinate.
     """
 
-    def __init__(
-        self, quadratic: LocalQuadratic, dof: float, profiles: Sequence[Profile], uncertainty: Uncertainty | None
-    ) -> None:
+    def __init__(self, quadratic: LocalQuadratic, info: FitInfo, uncertainty: Uncertainty | None) -> None:
         given = quadratic.precision
         assert isinstance(given, NamedPrecision) and quadratic.prior_expansion is not None
         directions = None if uncertainty is None else uncertainty.directions
@@ -41,12 +46,24 @@ class NamedMarginal:
         self._named = as_product(quadratic.model.weight_prior)
         self._gaussian = precision.named_gaussian
         self._is_unknown = precision.is_unknown
-        self._dof = dof
         # A profile is traced at the fitted likelihood. It keeps its shape, in units of the standard deviation.
         factors = (self._gaussian.std / given.named_gaussian.std).tolist()
-        self._profiles = [profile.stretched(factors[profile.coordinate]) for profile in profiles]
+        self._profiles = [profile.stretched(factors[profile.coordinate]) for profile in info.profiles]
         #: A square root [K, size] of the covariance of the values, to first order.
         self._root = quadratic.prior_expansion.tangent @ self._gaussian.root
+        self._info = info
+        self.dofs = self._dofs_of(torch.ones_like(self._root[:, 0]).diag()[self._named.laplace.positions])
+        #: Those of the draws.
+        self._dof = float(self.dofs.min())
+
+    def _dofs_of(self, gradients: Tensor) -> ndarray:
+        """Return the degrees of freedom [n] of quantities with these gradients [n, K] by the values (Satterthwaite)."""
+        dofs = np.full(len(gradients), self._info.dof)
+        if self._info.variance_slopes is None:
+            return dofs
+        slopes = torch.einsum("na,dab,nb->dn", gradients, self._info.variance_slopes, gradients)
+        variances = (gradients @ self._root).square().sum(1)
+        return np.minimum(dofs, satterthwaite(variances.cpu().numpy(), slopes.cpu().numpy()))
 
     def _by_name(self, entries: Tensor) -> NamedValues:
         return self._model.function.with_constants(self._named.split(entries), self._model.weights)
@@ -54,17 +71,17 @@ class NamedMarginal:
     def _named_values(self, points: Tensor) -> NamedValues:
         return self._by_name(self._named.laplace.constrain(points)[0])
 
-    def draws(self, count: int) -> NamedValues:
+    def draws(self, count: int, dof: float | None = None) -> NamedValues:
         """Return draws [about count, ...] of each named parameter, which are the same on every call."""
         with seeded(0, self._model.device):
-            noise, _ = student_noise(self._gaussian, self._dof, count, strata=count)
+            noise, _ = student_noise(self._gaussian, dof or self._dof, count, strata=count)
         return self._named_values(self._gaussian.points(noise))
 
     def _along(self, profile: Profile, level: float, count: int) -> Tensor:
         """Return `count` values of the profile's coordinate, from the end of its interval towards the estimate."""
         gaussian = self._gaussian
         index = profile.coordinate
-        reach = float(gaussian.std[index]) * special.stdtrit(self._dof, (1 + level) / 2)
+        reach = float(gaussian.std[index]) * special.stdtrit(self.dofs[index], (1 + level) / 2)
         distances = gaussian.center.new_tensor(profile.distance(np.linspace(reach, 0, count)))
         return (gaussian.center[index] + profile.sign * distances).clamp(gaussian.low[index], gaussian.high[index])
 
@@ -72,8 +89,8 @@ class NamedMarginal:
         """Return the ends [2, size] of each coordinate's interval. Beside a bound, it reaches to the estimate."""
         gaussian = self._gaussian
         bounds = (torch.stack([gaussian.low, gaussian.high]) - gaussian.center) / gaussian.std
-        first, last = special.stdtr(self._dof, bounds.cpu().numpy())  # at an infinite dof, that of a Gaussian
-        z = special.stdtrit(self._dof, first + (last - first) * np.array([[1 - level], [1 + level]]) / 2)
+        first, last = special.stdtr(self.dofs, bounds.cpu().numpy())  # at an infinite dof, that of a Gaussian
+        z = special.stdtrit(self.dofs, first + (last - first) * np.array([[1 - level], [1 + level]]) / 2)
         z = np.stack([z[0].clip(max=0), z[1].clip(min=0)])
         ends = (gaussian.center + gaussian.std * gaussian.std.new_tensor(z)).clamp(gaussian.low, gaussian.high)
         for profile in self._profiles:
@@ -123,10 +140,11 @@ class NamedMarginal:
         # On a bound only one of the two steps moves its parameter, and the draws then take over.
         gradient = (at(steps) - at(-steps)) / (2 * STEP)
         std = gradient.norm(dim=0)
-        reach = float(special.stdtrit(self._dof, (1 + level) / 2)) * (gradient / std).nan_to_num(0).T
+        dof = self._dof_of_derived(function)
+        reach = float(special.stdtrit(dof, (1 + level) / 2)) * (gradient / std).nan_to_num(0).T
         lower = at(-reach).diagonal()
         upper = at(reach).diagonal()
-        drawn = summarise_draws(defined_draws(function(self.draws(CHECKING_DRAWS))), level)
+        drawn = summarise_draws(defined_draws(function(self.draws(CHECKING_DRAWS, dof))), level)
         tolerance = 0.12 * (drawn[3] - drawn[2])  # by which an end may differ from that of the draws
         holds = ((lower - drawn[2]).abs() <= tolerance) & ((upper - drawn[3]).abs() <= tolerance)
         from_draws = torch.stack([estimate, drawn[1], drawn[2].minimum(estimate), drawn[3].maximum(estimate)])
@@ -137,6 +155,16 @@ class NamedMarginal:
             if (is_alone := cosines.abs() > 1 - 1e-8).any():
                 columns[2:] = self._image(function, index, level).where(is_alone, columns[2:])
         return columns
+
+    def _dof_of_derived(self, function: DerivedFunction) -> float:
+        """Return the least degrees of freedom among a function's values."""
+        if self._info.variance_slopes is None or function.needs_hyperparameters:
+            return self._dof
+        values = self._model.weights[self._named.indices].double()
+        steps = STEP * self._root.norm(dim=1)
+        ahead, behind = (function(self._by_name(values + sign * steps.diag())).to(steps) for sign in (1, -1))
+        gradients = ((ahead - behind).T / (2 * steps)).nan_to_num(0, 0, 0)
+        return float(self._dofs_of(gradients).min())
 
     def _image(self, function: DerivedFunction, index: int, level: float) -> Tensor:
         """Return the least and the greatest value [2, n] of a function over one coordinate's profile interval."""
@@ -150,10 +178,8 @@ class NamedMarginal:
 class JointMarginal(NamedMarginal):
     """The named parameters together with the likelihood's own, for a quantity that is derived from both."""
 
-    def __init__(
-        self, quadratic: LocalQuadratic, dof: float, profiles: Sequence[Profile], uncertainty: Uncertainty | None
-    ) -> None:
-        super().__init__(quadratic, dof, profiles, uncertainty)
+    def __init__(self, quadratic: LocalQuadratic, info: FitInfo, uncertainty: Uncertainty | None) -> None:
+        super().__init__(quadratic, info, uncertainty)
         likelihood = quadratic.model.likelihood
         names = uncertainty.names if uncertainty else ()
         self._estimated = LikelihoodCoordinates(likelihood, names, quadratic.model.device)

@@ -24,6 +24,7 @@ from laplacebnn.evidence.loop import Evidence, Round, Step
 from laplacebnn.evidence.stages import tune_at_fixed_weights
 from laplacebnn.evidence.updates import chosen
 from laplacebnn.laplace.density import fit_density
+from laplacebnn.laplace.dependent import check_takes_links, fit_dependent
 from laplacebnn.laplace.fit_info import FitInfo
 from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.laplace.replay import sample_replay_rows
@@ -34,7 +35,7 @@ from laplacebnn.model.adapting import read_adapted, takes_defaults, without_copi
 from laplacebnn.model.data_checks import DataMoments, check_likelihood_fits, typical_sigma
 from laplacebnn.model.density import Density
 from laplacebnn.model.density_log_joint import DensityLogJoint
-from laplacebnn.model.distributed import read_problem
+from laplacebnn.model.distributed import read_in_user_units, read_problem
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize import as_optimizer, check_optimizer
@@ -112,16 +113,24 @@ class Laplace(Method):
             if not as_structure(self.structure).is_full:
                 raise ValueError('A Density has no layers or rows to give a structure. Use structure="full".')
             return fit_density(DensityLogJoint(model, data), search=self.optimizer is not None)
-        return self.fit_rows(model, data, progress)
+        return self.fit_rows(model, data, progress, takes_links=True)
 
-    def fit_rows(self, model: Model, data: Any, progress: bool, earlier: Batch | None = None) -> LaplacePosterior:
-        """Fit a model to `data`, together with any `earlier` rows that an update has kept."""
+    def fit_rows(
+        self, model: Model, data: Any, progress: bool, earlier: Batch | None = None, takes_links: bool = False
+    ) -> LaplacePosterior:
+        """Fit a model to `data`, together with any `earlier` rows that an update has kept.
+
+        Rows that depend on each other are refused, unless the caller `takes_links`.
+        """
         model = self._with_held_values_stated(model)
         names = [] if self.tune is None or self.optimizer is None else learned_names(model, self.tune.learn)
         learned = LearnedParameters(model, names) if names else None
-        problem = self._read(learned.model if learned else model, data, earlier)
+        problem = self._read(learned.model if learned else model, data, earlier, takes_links)
         if has_default_beta(model.likelihood):
             problem = self._with_beta_for_each_output(problem)
+        if problem.links:
+            self._check_noise(problem)
+            return fit_dependent(self, problem, progress)
         method, reason = self._chosen(problem)
         posterior = method.fit_problem(problem, learned, progress)
         if method is self:
@@ -138,13 +147,17 @@ class Laplace(Method):
             model = model.replace(alpha=model.prior.alpha)
         return model.replace(beta=model.betas) if "beta" in held and has_default_beta(model.likelihood) else model
 
-    def _read(self, model: Model, data: Any, earlier: Batch | None) -> Problem:
+    def _read(self, model: Model, data: Any, earlier: Batch | None, takes_links: bool) -> Problem:
         """Return the problem to fit. Unless the user has stated or holds alpha, it is adapted to the data."""
         adapts = takes_defaults(model) and self.tune is not None and "alpha" not in self.tune.fixed
         if self.optimizer is None:
             return read_problem(model.changed(is_adapted=True) if adapts else model, data)
 
         def prepare(problem: Problem) -> Problem:
+            if problem.links and takes_links:
+                check_takes_links(self, problem.model)
+            else:
+                problem.require_independent_rows()
             problem.data.require_second_pass("the search for w_MAP")
             as_structure(self.structure).check_model(problem.model)
             self._chosen(problem)[0].operator(problem)  # refuses what is too large, before the rows are read
@@ -154,7 +167,7 @@ class Laplace(Method):
             problem = problem.with_data(rows)
             return without_copies(problem) if adapts and self.calibrate else problem
 
-        return read_adapted(model, data, prepare) if adapts else prepare(read_problem(model, data))
+        return read_adapted(model, data, prepare) if adapts else prepare(read_in_user_units(model, data).standardised())
 
     def _chosen(self, problem: Problem) -> tuple["Laplace", str | None]:
         """Return these options with the structure and the curvature that "auto" takes, and its reason."""

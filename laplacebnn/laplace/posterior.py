@@ -15,6 +15,7 @@ from laplacebnn.core.memory import check_memory
 from laplacebnn.core.random import redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.saving.serialize import State, UserCode, keeps_rows, restore
+from laplacebnn.core.table import Table
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures import as_structure
@@ -128,6 +129,7 @@ class LaplacePosterior(PosteriorWithParameters):
         float
         """
         self.quadratic.curvature.require("log_evidence")
+        self.require_independent_rows("log_evidence_at")
         if beta is not None and not self.quadratic.statistics.hold_at_any_beta:
             expand = self.method.expansion_from_rows(self.provenance.problem, ["beta"])
             with differentiable(), seeded(0, self.model.device):
@@ -161,7 +163,11 @@ class LaplacePosterior(PosteriorWithParameters):
     def marginal(self) -> LocalQuadratic:
         """The expansion whose covariance allows for the uncertainty of the likelihood's parameters."""
         directions = None if self.info.uncertainty is None else self.info.uncertainty.directions
-        return self.quadratic if directions is None else self.quadratic.widened(directions)
+        return self._at_fitted_likelihood if directions is None else self._at_fitted_likelihood.widened(directions)
+
+    @property
+    def _at_fitted_likelihood(self) -> LocalQuadratic:
+        return self.quadratic
 
     @property
     def _units(self) -> SameUnits:
@@ -205,7 +211,7 @@ class LaplacePosterior(PosteriorWithParameters):
             return Draws(weights, weights[:, :0].double(), self.model.sampled_coordinates)
         with seeded(seed, self.model.device):
             points, shifts = uncertainty.draws(self.model.likelihood, n)
-            given = self._sample(self.quadratic, n)
+            given = self._sample(self._at_fitted_likelihood, n)
         weights = given + self._units.times(shifts).to(given)
         weights = weights.where(self.model.unconstrain(weights)[1][:, None], given)  # a shift may cross a bound
         return Draws(weights, points, uncertainty.coordinates(self.model.likelihood))
@@ -253,6 +259,7 @@ class LaplacePosterior(PosteriorWithParameters):
         float
         """
         self.quadratic.curvature.require("log_prob")
+        self.require_independent_rows("elbo")
         return training_log_joint(self.model, self.provenance.problem, data).elbo(self.points_and_log_q, samples, seed)
 
     def points_and_log_q(self, count: int) -> tuple[Tensor, Any]:
@@ -307,7 +314,7 @@ class LaplacePosterior(PosteriorWithParameters):
     @cached_property
     def _named(self) -> NamedMarginal:
         self.model.named_values(self._central_values())  # refuses a model that has none
-        return NamedMarginal(self.quadratic, self.info.dof, self.info.profiles, self.info.uncertainty)
+        return NamedMarginal(self._at_fitted_likelihood, self.info, self.info.uncertainty)
 
     @property
     def _uncertainty(self) -> Uncertainty | None:
@@ -329,6 +336,10 @@ class LaplacePosterior(PosteriorWithParameters):
             columns[:, [names.index(name) for name in estimated]] = found.cpu()
         return names, columns
 
+    def by_group(self, name: str, level: float = 0.95) -> Table:
+        """Refuse, since the fit had no groups. That of `DependentPosterior` gives each group's value."""
+        raise ValueError("The fit was given no group. Fit with lb.Targets(y, group=labels).")
+
     def _central_values(self) -> Tensor:
         return self.model.weights[None]
 
@@ -341,7 +352,7 @@ class LaplacePosterior(PosteriorWithParameters):
     def _summarise_derived(self, function: DerivedFunction, level: float) -> Tensor:
         if not function.needs_hyperparameters:
             return self._named.summarise_derived(function, level)
-        joint = JointMarginal(self.quadratic, self.info.dof, self.info.profiles, self._uncertainty)
+        joint = JointMarginal(self._at_fitted_likelihood, self.info, self._uncertainty)
         return joint.summarise_derived(function, level)
 
     def _correlations(self) -> tuple[list[str], Tensor]:
@@ -360,6 +371,8 @@ class LaplacePosterior(PosteriorWithParameters):
         *,
         trials: Any = None,
         exposure: Any = None,
+        group: Any = None,
+        position: Any = None,
         samples: int | None = None,
         seed: int = 0,
         progress: bool = True,
@@ -375,6 +388,9 @@ class LaplacePosterior(PosteriorWithParameters):
             N rows of inputs.
         trials, exposure : optional
             Those of each row, as in `Targets`. By default they are 1, for which the mean is a probability or a rate.
+        group, position : optional
+            After a Laplace fit that was given these, the prediction is conditioned on the training rows of each
+            row's group, and on those near its position. With no label, or an unseen one, the row is of a new group.
         samples : int, optional
             Run this many sampled weights through the network instead. A Gauss-Newton posterior is wide in directions
             which only the linearised network ignores, so the result can be far worse. A warning then says so.
@@ -395,14 +411,16 @@ class LaplacePosterior(PosteriorWithParameters):
         >>> round(float(post.predictive([[0.5]]).mean), 1)
         1.0
         """
+        self._check_links(group=group, position=position)
         if samples is None:
             with seeded(seed, self.model.device):
-                predictive = self._linearised_predictive(x, progress)
+                predictive = self._linearised_predictive(x, progress, **in_order_of(x, group=group, position=position))
         else:
+            self.require_independent_rows("samples=")
             predictive = sampled_predictive(self.model, self.joint_draws, x, samples, seed, progress, check_linearity)
         return predictive.given(in_order_of(x, trials=trials, exposure=exposure))
 
-    def _linearised_predictive(self, x: Any, progress: bool) -> Predictive:
+    def _linearised_predictive(self, x: Any, progress: bool, group: Any, position: Any) -> Predictive:
         uncertainty = self.info.uncertainty
         if uncertainty is None or uncertainty.names == ("beta",):  # Student-t tails allow for that, where it matters
             return self.linearised.predictive(x, progress)
@@ -475,6 +493,7 @@ class LaplacePosterior(PosteriorWithParameters):
         -------
         LaplacePosterior
         """
+        self.require_independent_rows("update")
         check_optimizer(optimizer)
         if optimizer == "auto":
             optimizer = self.method.optimizer or "auto"
@@ -488,10 +507,11 @@ class LaplacePosterior(PosteriorWithParameters):
         return LaplacePosterior(quadratic, self.method, info)
 
     def _summary(self) -> tuple[str, dict[str, str]]:
+        dofs = self._named.dofs if self.model.has_named_parameters else None
         lines = search_lines(self.quadratic, self.info, as_structure(self.method.structure).name, lambda: self.clipped)
         lines |= hyperparameter_lines(self.quadratic, self.info, self._tuned_parameter_lines())
         return "Laplace", lines | evidence_lines(self.quadratic, self.has_evidence) | departure_lines(
-            self.model, self.info
+            self.model, self.info, dofs
         )
 
     def to_state(self) -> State:

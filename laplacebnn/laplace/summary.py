@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from numpy import ndarray
 from torch import Tensor
 
 from laplacebnn.core.posterior import listed, outcome
@@ -53,12 +54,14 @@ def evidence_lines(quadratic: LocalQuadratic, has_evidence: bool) -> dict[str, s
     return {"gamma": gamma, "log evidence": evidence}
 
 
-def departure_lines(model: Model, info: FitInfo) -> dict[str, str]:
-    """Return the lines on how the intervals and the predictive depart from the textbook's."""
+def departure_lines(model: Model, info: FitInfo, dofs: ndarray | None) -> dict[str, str]:
+    """Return the lines on how the predictive and the intervals, which have these `dofs`, depart from the textbook's."""
     lines = {}
-    if info.dof < math.inf and model.has_named_parameters:
+    if dofs is not None and dofs.min() < 1e6:
         estimated = ", ".join(info.uncertainty.names) if info.uncertainty else "beta"
-        lines["intervals"] = f"Student-t with {info.dof:,.1f} degrees of freedom, since {estimated} is estimated"
+        reason = "" if info.variance_slopes is not None else f", since {estimated} is estimated"
+        ends = dict.fromkeys(f"{dof:,.1f}" if dof < 1e6 else "over a million" for dof in (dofs.min(), dofs.max()))
+        lines["intervals"] = f"Student-t with {' to '.join(ends)} degrees of freedom{reason}"
     if info.calibration not in (UNCALIBRATED, Calibration(dof=info.noise_dof)):
         lines["calibration"] = str(info.calibration)
     elif model.likelihood.is_classification and "confidence" in model.defaults.checks:

@@ -61,6 +61,7 @@ def tune(
     """
     if not isinstance(posterior, LaplacePosterior):
         raise TypeError(f"tune needs the result of a Laplace fit, not a {type(posterior).__name__}.")
+    posterior.require_independent_rows("tune")
     if validation is not None and leave_one_out is not None:
         raise ValueError("Pass validation or leave_one_out, not both: each sets the whole calibration.")
     if evidence is not None and not isinstance(evidence, Evidence):

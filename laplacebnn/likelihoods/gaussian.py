@@ -2,8 +2,8 @@
 
 import copy
 import math
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 from scipy import special
@@ -11,12 +11,13 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution
 
 from laplacebnn.core.random import normal_like, redirected
-from laplacebnn.core.saving.serialize import loadable_option
+from laplacebnn.core.saving.serialize import SAVED_IF_SET, loadable_option
 from laplacebnn.data.targets import Targets
+from laplacebnn.likelihoods.correlations import Correlation
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt, IdentitySqrt
 from laplacebnn.likelihoods.general.mixture import DRAWS, OutputMixture
-from laplacebnn.likelihoods.general.quadrature import invert_cdf, student_log_prob
+from laplacebnn.likelihoods.general.quadrature import has_tails, invert_cdf, student_log_prob
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.general.tails import by_scipy, log1m_exp
 from laplacebnn.likelihoods.noise import NoiseLikelihood, needs_sigma
@@ -35,6 +36,9 @@ class Gaussian(NoiseLikelihood):
         One precision for all outputs, or one per output. The evidence starts from it. If it is left out, a Laplace
         fit of a network chooses one per output.
         For `Targets` with a `sigma` it is the precision of any further scatter, and `math.inf` says there is none.
+    correlation : AR or Matern, optional
+        How the noise is correlated between `Targets` that have a `position`. By default it is `Matern(0.5)` for those.
+        1/beta is then the variance of a single row's noise.
 
     Examples
     --------
@@ -43,8 +47,18 @@ class Gaussian(NoiseLikelihood):
     0.5
     """
 
+    correlation: Correlation | None = field(default=None, kw_only=True, metadata=SAVED_IF_SET)
     elementwise = True
     is_gaussian = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.correlation, Correlation | None):
+            raise TypeError(f"correlation must be lb.AR(order) or lb.Matern(nu), but it is {self.correlation!r}.")
+
+    def __repr__(self) -> str:
+        correlation = "" if self.correlation is None else f", correlation={self.correlation!r}"
+        return f"{type(self).__qualname__}(beta={self.beta!r}{correlation})"
 
     def distribution(self, output: Tensor) -> Distribution:
         return distributions.Normal(output, self.beta_like(output).rsqrt(), validate_args=False)
@@ -111,6 +125,11 @@ class GaussianMixture(OutputMixture):
         result.betas = betas / std_scale.square()
         return result
 
+    def _dof(self, axes: int = 0) -> Any:
+        """Return the degrees of freedom: one number, or those of the rows with so many axes after theirs."""
+        dof = self.calibration.dof
+        return dof.view(-1, *[1] * axes) if isinstance(dof, Tensor) else dof
+
     @property
     def dim(self) -> int:
         """The number of targets in a row."""
@@ -133,7 +152,8 @@ class GaussianMixture(OutputMixture):
         return self.output_mean()
 
     def variance_components(self) -> Tensor:
-        widening = self.calibration.variance_factor
+        dof = self._dof(self.means.ndim - 2)
+        widening = 1 / (1 - 2 / dof).clamp(min=0) if isinstance(dof, Tensor) else self.calibration.variance_factor
         epistemic = self.output_variance() + (widening - 1) * self.component_variances().mean(0)
         aleatoric = widening * self.noise_variances().mean(0)
         return torch.stack([epistemic.double(), aleatoric], -1)
@@ -184,7 +204,7 @@ class GaussianMixture(OutputMixture):
             # The conditional of a partitioned Gaussian (PRML 2.81 and 2.82), or of a Student-t.
             regression = _solve(lower, with_measured)
             variance = matrices.diagonal(dim1=-2, dim2=-1) - regression.square().sum(-2)
-            if dof < math.inf:
+            if has_tails(dof):
                 variance = variance * ((dof + distance) / (dof + dim))[..., None, None]
             std = variance.where(limits, 1).sqrt()
             z = (residual - (regression * whitened).sum(-2)) / std
@@ -192,7 +212,7 @@ class GaussianMixture(OutputMixture):
                 z = z.where(~y.right_censored.expand(y.shape).reshape(blocks), -z)
 
             def log_cdf(z: Tensor) -> Tensor:
-                return torch.special.log_ndtr(z) if dof == math.inf else _cdf(z, dof + dim[:, None, None]).log()
+                return _cdf(z, (dof + dim)[:, None, None]).log() if has_tails(dof) else torch.special.log_ndtr(z)
 
             tails = log_cdf(z)
             if y.width is not None:
@@ -208,13 +228,16 @@ class GaussianMixture(OutputMixture):
         return (variances if sigma is None else variances + sigma.square()).sqrt()
 
     def cdf(self, y: Targets) -> Tensor:
-        return _cdf((y.values - self.means) / self.scales(y.sigma), self.calibration.dof).mean(0)
+        return _cdf((y.values - self.means) / self.scales(y.sigma), self._dof(self.means.ndim - 2)).mean(0)
 
     def quantile(self, level: float) -> Tensor:
-        dof = self.calibration.dof
+        dof = self._dof(self.means.ndim - 2)
         scales = self.scales()
-        standard = special.ndtri(level) if dof == math.inf else special.stdtrit(dof, level)
-        quantiles = self.means + scales * float(standard)
+        if isinstance(dof, Tensor):
+            standard: Any = by_scipy(special.stdtrit, dof, torch.full_like(dof, level))
+        else:
+            standard = float(special.stdtrit(dof, level) if has_tails(dof) else special.ndtri(level))
+        quantiles = self.means + scales * standard
         if len(quantiles) == 1:
             return quantiles[0]
 
@@ -232,10 +255,10 @@ class GaussianMixture(OutputMixture):
         else:
             noise = self._draw_noise(self._scale_matrices(), components)
         dof = self.calibration.dof
-        if dof < math.inf:
-            one_per_row = (*components.shape, *[1] * (noise.ndim - 2))
+        if has_tails(dof):
+            dof = torch.as_tensor(self._dof(noise.ndim - 2), dtype=noise.dtype, device=noise.device)
             with redirected():
-                chi_squared = distributions.Chi2(noise.new_tensor(dof)).sample(one_per_row)
+                chi_squared = distributions.Chi2(dof.expand(*components.shape, *[1] * (noise.ndim - 2))).sample()
             noise = noise * (dof / chi_squared).sqrt()
         return (self._of_components(self.means, components) + noise).transpose(0, 1)
 
@@ -259,10 +282,10 @@ class GaussianMixture(OutputMixture):
         """Return the entropy of a Gaussian, or of the calibration's Student-t, with this ln det of its scale."""
         dof = self.calibration.dof
         peak = student_log_prob(torch.zeros_like(log_det), log_det, self.dim, dof)
-        if dof == math.inf:
+        if not has_tails(dof):
             return self.dim / 2 - peak
-        shape = (dof + self.dim) / 2
-        return shape * float(special.digamma(shape) - special.digamma(dof / 2)) - peak
+        half = torch.as_tensor(dof, dtype=torch.float64, device=peak.device) / 2
+        return (half + self.dim / 2) * ((half + self.dim / 2).digamma() - half.digamma()) - peak
 
     def _component(self, index: int) -> Self:
         component = copy.copy(self)
@@ -281,7 +304,7 @@ def noise_scale(shift: Tensor, scale: Tensor) -> Tensor:
 
 def _cdf(z: Tensor, dof: Tensor | float) -> Tensor:
     """Return the cdf of a standard Student-t, or of a standard normal if `dof` is the number infinity."""
-    if isinstance(dof, float) and dof == math.inf:
+    if not has_tails(dof):
         return torch.special.ndtr(z)
     return by_scipy(special.stdtr, dof, z)
 

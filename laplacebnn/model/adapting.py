@@ -16,7 +16,7 @@ from laplacebnn.likelihoods.heteroscedastic import HeteroscedasticGaussian
 from laplacebnn.likelihoods.noise import DEFAULT_BETA, NoiseLikelihood, has_default_beta
 from laplacebnn.likelihoods.zero_inflated import ZeroInflated
 from laplacebnn.model.data_checks import RESIDUAL_ROWS, ColumnMoments, DataMoments, explains_little
-from laplacebnn.model.distributed import read_in_user_units, read_problem
+from laplacebnn.model.distributed import read_in_user_units
 from laplacebnn.model.model import Model, standardised, with_units
 from laplacebnn.model.problem import Problem
 from laplacebnn.networks.perceptron import end_layers
@@ -40,7 +40,7 @@ def read_adapted(model: Model, source: Any, prepare: Callable[[Problem], Problem
     """
     model = model.changed(is_adapted=True)
     if not _can_standardise(model):
-        return prepare(read_problem(model, source))
+        return prepare(read_in_user_units(model, source).standardised())
     # In the user's units, starting weights could overflow the likelihood.
     problem = prepare(read_in_user_units(model.replace(weights=0 * model.weights), source))
     model = problem.model.replace(weights=model.weights)
@@ -140,7 +140,7 @@ def without_copies(problem: Problem) -> Problem:
     table = problem.data.full_batch
     likelihood = problem.model.likelihood
     problem = problem.with_model(problem.model.changed(copies=0))
-    if table is None or problem.network.rows_interact or set(table.y.options) - {"sigma"}:
+    if table is None or problem.network.rows_interact or problem.links or set(table.y.options) - {"sigma"}:
         return problem
     if isinstance(problem.model.likelihood, ZeroInflated):  # its zeros are equal without being copies
         return problem

@@ -16,6 +16,7 @@ from laplacebnn.core.runtime import differentiable
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.model.model import Model
 from laplacebnn.networks.formula import Formula, check_argument_names
+from laplacebnn.priors.by_group import ByGroup
 from laplacebnn.priors.named import Bounded, NamedPrior, check_prior_type, own_copy
 from laplacebnn.priors.prior import Prior
 
@@ -36,6 +37,10 @@ class Parameter:
         Either may be None. They cut the prior off. Two bounds make a flat prior a proper, uniform one.
     fixed : bool
         Hold the parameter at its start.
+    by_group : "pooled" or "separate", optional
+        Give each `group` of the `Targets` its own value. Pooled values are random effects: they are Gaussian about a
+        mean, which has the prior and the bounds, with a spread that the evidence chooses. Separate values each have
+        the prior and the bounds themselves, and `parameters` lists their average.
 
     Examples
     --------
@@ -49,11 +54,15 @@ class Parameter:
     prior: Any = None
     bounds: tuple[Any, Any] | None = None
     fixed: bool = False
+    by_group: str | None = None
 
     def __post_init__(self) -> None:
         check_prior_type("a Parameter", self.prior)
         object.__setattr__(self, "prior", own_copy(self.prior))
         check_choice("fixed", self.fixed, (True, False, np.True_, np.False_))
+        check_choice("by_group", self.by_group, ("pooled", "separate", None))
+        if self.fixed and self.by_group:
+            raise ValueError("A fixed parameter cannot vary by_group. Pass its value for each row as a column of x.")
 
 
 @differentiable()
@@ -62,6 +71,8 @@ def curve(
     parameters: Mapping[str, Any],
     likelihood: Likelihood | None = None,
     numpy: bool = False,
+    *,
+    correlated: bool = True,
 ) -> Model:
     """Return the model in which `function(x, **parameters)` gives the targets' means, or their likelihood's outputs.
 
@@ -79,6 +90,8 @@ def curve(
         Under `Poisson`, `NegativeBinomial` and `LogNormal` the function returns a logarithm.
     numpy : bool
         Whether the function takes and returns numpy arrays, and not tensors. It is then differentiated numerically.
+    correlated : bool
+        Whether the parameters that are pooled by group are correlated with each other.
 
     Returns
     -------
@@ -98,8 +111,11 @@ def curve(
     if not isinstance(parameters, Mapping):
         raise TypeError(f'parameters must be a dict of starts by name, such as {{"rate": 0.1}}, not {parameters!r}.')
     check_argument_names(function, list(parameters))
+    check_choice("correlated", correlated, (True, False))
     tensors = {}
     priors = {}
+    pooled = []
+    separate = {}
     for name, given in parameters.items():
         parameter = given if isinstance(given, Parameter) else Parameter(given)
         start = _as_numbers(parameter.start, f"The start of {name!r}")
@@ -108,10 +124,26 @@ def curve(
         if not parameter.fixed:
             priors[name] = _with_bounds(name, parameter, start.shape)
             start = NamedPrior(name, priors[name], start.shape, start.device).off_the_ends(start)
+        if parameter.by_group == "pooled":
+            pooled.append(name)
+        elif parameter.by_group:
+            _check_separate(NamedPrior(name, priors[name], start.shape, start.device), start)
+            separate[name] = priors[name]
+            priors[name] = None
         tensors[name] = nn.Parameter(start, requires_grad=not parameter.fixed)
     if not priors:
         raise ValueError("The curve has no parameter that is not fixed, so there is nothing to infer.")
-    return Model(Formula(function, tensors, numpy), likelihood, Prior(parameters=priors))
+    model = Model(Formula(function, tensors, numpy), likelihood, Prior(parameters=priors))
+    if not (pooled or separate):
+        return model
+    return model.changed(by_group=ByGroup(tuple(pooled), separate, correlated)).replace(prior=model.prior)
+
+
+def _check_separate(prior: NamedPrior, start: Tensor) -> None:
+    if prior.on_simplex:
+        raise ValueError(f"{prior.name!r} lies on a simplex, so it cannot be separate by group. Use its logits.")
+    prior.check_rounding()
+    prior.check_start(start)
 
 
 def _as_numbers(value: Any, description: str) -> Tensor:

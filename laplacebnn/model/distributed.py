@@ -26,11 +26,11 @@ SHARED_ROWS = 4
 
 def read_problem(model: Model, source: Any) -> Problem:
     """Return the problem of the `standardised` model on `source`. If that is a `Shard`, every rank must call this."""
-    return read_in_user_units(model, source).standardised()
+    return read_in_user_units(model, source).standardised().require_independent_rows()
 
 
 def read_in_user_units(model: Model, source: Any) -> Problem:
-    """Return the problem of the model as it is."""
+    """Return the problem of the model as it is. Its rows may have links."""
     if not isinstance(source, Shard):
         return Problem(model, source)
     local_source = as_loader(source.data, is_shard=True)

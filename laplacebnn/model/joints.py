@@ -34,6 +34,6 @@ def make_log_joint(model: Model | Density, data: Any, batch_size: int | None = N
 
 def cached_for_sampling(problem: Problem) -> Problem:
     """Return the problem ready for the many passes of VI, SVGD or HMC."""
-    problem.data.require_second_pass("this method")
+    problem.require_independent_rows().data.require_second_pass("this method")
     problem = problem.with_data(problem.data.cached())
     return (without_copies(problem) if problem.model.is_adapted else problem).cached()

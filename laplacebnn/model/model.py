@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from laplacebnn.core.devices import CPU
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.core.saving.serialize import PickleOnly, State, UserCode
 from laplacebnn.data.inputs import Inputs, as_tensor, check_finite
@@ -28,10 +29,11 @@ from laplacebnn.networks.perceptron import end_layers
 from laplacebnn.networks.state import network_state, restore_network
 from laplacebnn.networks.subsets import FreeEntries, MostUncertain, free_entries
 from laplacebnn.networks.units import StandardisedNetwork, UnitMap, Units
+from laplacebnn.priors.by_group import ByGroup
 from laplacebnn.priors.gaussian import WeightPrior
 from laplacebnn.priors.hyperparameter import Hyperparameter
 from laplacebnn.priors.likelihood_prior import LikelihoodPrior
-from laplacebnn.priors.named import entry_names, priors_from_state, priors_to_state
+from laplacebnn.priors.named import NamedPrior, entry_names, priors_from_state, priors_to_state
 from laplacebnn.priors.prior import DEFAULT_ALPHA, Prior
 from laplacebnn.priors.product import lay_out, prior_of_subset
 
@@ -78,6 +80,10 @@ class Model(BaseModel):
     held_dofs: tuple[float, ...] = ()
     #: The prior of those parameters of the likelihood that they sample. A point then ends in their coordinates.
     likelihood_prior: LikelihoodPrior | None = None
+    #: The parameters of a curve that vary by group.
+    by_group: ByGroup | None = None
+    #: During a fit to dependent rows, the point of their correlation and of the spreads between their groups.
+    dependence: Tensor | None = None
     #: A subset of the weights that only the data can choose.
     pending_subset: MostUncertain | None = None
     guess: LastLayerGuess | None = None
@@ -107,7 +113,7 @@ class Model(BaseModel):
         self.replicated = isinstance(network, DistributedDataParallel) and network.broadcast_buffers
         function = as_network(copy_module(network)).with_classes_last(self.likelihood.class_dim or -1)
         start = function.starting_weights() if self.prior.parameters else None
-        vars(self).update(_laid_out(function, self.prior, start))
+        vars(self).update(_laid_out(function, self.prior, None, start))
 
     @cached_property
     def _weights(self) -> Tensor:
@@ -207,7 +213,7 @@ class Model(BaseModel):
                 changes["guess"] = self.guess._replace(can_correct=False)
         if prior is not None:
             _check_type("prior", prior, Prior, "lb.Prior(alpha=1.0)")
-            changes |= _laid_out(self.function, prior if alpha is None else prior.with_alpha(alpha))
+            changes |= _laid_out(self.function, prior if alpha is None else prior.with_alpha(alpha), self.by_group)
             changes |= {"is_adapted": False, "unit_map": None}
         elif alpha is not None and len(self.weight_prior.alpha):
             prior = self.prior.with_alpha(alpha)
@@ -287,7 +293,9 @@ class Model(BaseModel):
         else:
             network = as_network(self.to_module(), free).with_classes_last(self.function.class_dim)
         prior = prior_of_subset(self.prior, self.weight_prior, self.function, network)
-        model = self.changed(**_laid_out(network, prior), _weights=network.starting_weights(), guess=None)
+        model = self.changed(
+            **_laid_out(network, prior, self.by_group), _weights=network.starting_weights(), guess=None
+        )
         return model if self.unit_map is None else with_units(model, self.unit_map.units).changed(standard_weights=None)
 
     # What the inference methods use
@@ -380,6 +388,8 @@ class Model(BaseModel):
             "copies": self.copies,
             "units": self.unit_map and [*self.unit_map.units, self.standard_weights],
         }
+        if self.by_group is not None:
+            state["by_group"] = self.by_group.to_state()
         if self.held_dofs:
             state["held_dofs"] = self.held_dofs
         if self.likelihood_prior is not None:
@@ -409,8 +419,9 @@ class Model(BaseModel):
         if "guess" in state:
             unrestricted, can_correct = state["guess"]
             vars(model)["guess"] = LastLayerGuess(Model.from_state(unrestricted, user_code), can_correct)
+        by_group = ByGroup.from_state(state["by_group"], user_code) if "by_group" in state else None
         vars(model).update(
-            _laid_out(network, prior),
+            _laid_out(network, prior, by_group),
             likelihood=likelihood,
             pending_subset=state.get("pending_subset"),
             replicated=state.get("replicated", False),
@@ -447,14 +458,22 @@ def standardised(model: Model) -> Model:
     return model.changed(function=StandardisedNetwork(model.function, unit_map), unit_map=None, _weights=weights)
 
 
-def _laid_out(network: Network, prior: Prior, start: Tensor | None = None) -> dict[str, Any]:
+def _laid_out(network: Network, prior: Prior, by_group: ByGroup | None, start: Tensor | None = None) -> dict[str, Any]:
     """Return the attributes of a `Model` that follow from its network and its prior."""
     weight_prior = lay_out(prior, network, start)
+    if by_group is not None:  # the weight of a separate parameter is only a mean, and the groups have its prior
+        shapes = {own.name: own.value.shape for own in network.slices}
+        separate = (
+            NamedPrior(name, own, shapes[name], CPU) for name, own in by_group.separate.items() if name in shapes
+        )
+        proper = [own.name for own in separate if not own.is_improper]
+        weight_prior.improper = [name for name in weight_prior.improper if name not in proper]
     flat = ", ".join(map(repr, weight_prior.improper))
     undefined = f"The evidence is undefined under the flat prior of {flat}. Give a distribution, or two bounds."
     return {
         "function": network,
         "prior": prior,
+        "by_group": by_group,
         "weight_prior": weight_prior,
         "defaults": network.defaults(all_named=not len(weight_prior.alpha), any_flat=bool(flat)),
         "uses_numpy": network.uses_numpy,

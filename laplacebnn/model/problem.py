@@ -41,6 +41,16 @@ def check_columns(fitted_on: Sequence[str] | None, columns: tuple[str, ...] | No
         )
 
 
+def check_links(model: Model, links: Sequence[str]) -> None:
+    """Refuse rows that lack the links which the model needs."""
+    if model.by_group is not None and "group" not in links:
+        raise ValueError(
+            f"{model.by_group.names[0]!r} has by_group, but the rows have no group. Pass lb.Targets(y, group=labels)."
+        )
+    if getattr(model.likelihood, "correlation", None) is not None and "position" not in links:
+        raise ValueError(f"{model.likelihood!r} needs each row's position. Pass lb.Targets(y, position=times).")
+
+
 def check_token_labels(model: Model, batch: Batch) -> None:
     """Refuse a batch, as it was read, whose labels a fit of this language model would refuse."""
     network = model.function
@@ -66,6 +76,7 @@ class _PrepareBatch:
         x = check_inputs(self.cast(batch.x), first_row, self.columns)
         y = read_targets(self.likelihood, batch.y, self.example_output, first_row)
         check_has_noise(self.likelihood, y, first_row)
+        y = y if batch.y.links is None else y.with_links(batch.y.links.map(lambda rows: rows.to(y.device)))
         return Batch(x, y.map(lambda tensor: tensor.clone() if tensor.is_inference() else tensor))
 
 
@@ -93,6 +104,7 @@ class Problem:
         data = Data(source)
         data.columns = data.columns or columns
         check_columns(model.columns, data.columns)
+        check_links(model, data.first.y.link_names)
 
         model = for_inputs(model, data.first.x, data.columns)
         whole = data.keeps_batches = model.function.rows_interact
@@ -125,6 +137,20 @@ class Problem:
             if is_option(model.likelihood):
                 raise ValueError(message)
             warn(message)  # a user's own likelihood may mean to take probabilities
+
+    @property
+    def links(self) -> tuple[str, ...]:
+        """Which of "group", "position" and "covariance" the rows have."""
+        return self.example_batch.y.link_names
+
+    def require_independent_rows(self) -> "Problem":
+        """Return this problem, unless its rows have links, which only a fit by `Laplace` takes."""
+        if self.links:
+            raise ValueError(
+                f"These rows have a {self.links[0]}, which only lb.fit with lb.Laplace() and its optimizer takes. "
+                f"Use that on all the rows, or leave {self.links[0]} out to take them as independent."
+            )
+        return self
 
     def cached(self, ordered: bool = True) -> "Problem":
         """Return the same problem, ready for many passes: with its rows, or its last layer's inputs, in memory."""

@@ -52,6 +52,17 @@ class Formula(nn.Module):
         # torch takes a name with a dot for that of a submodule which is missing.
         return super().load_state_dict(state_dict, strict and state_dict.keys() != own_parameters(self).keys(), assign)
 
+    def shifted(self, shifts: Mapping[str, Any]) -> "Formula":
+        """Return a formula with the same parameters, to some of which these `shifts` are added for the function."""
+        function = self._function
+
+        def with_shifts(x: Any, /, **parameters: Any) -> Any:
+            return function(x, **(parameters | {name: parameters[name] + own for name, own in shifts.items()}))
+
+        formula = copy.copy(self)
+        vars(formula)["_function"] = partial(with_shifts)
+        return formula
+
     def forward(self, x: Inputs, frame: Frame | None = None) -> Tensor:
         parameters = own_parameters(self)
         if self._numpy:
@@ -149,6 +160,12 @@ class FormulaNetwork(Network):
         with self.use_weights(weights):
             everything = dict(own_parameters(self.module))
         return {name: values.get(name, own.expand(count, *own.shape)) for name, own in everything.items()}
+
+    def shifted(self, shifts: Mapping[str, Any]) -> "FormulaNetwork":
+        """Return the network of `Formula.shifted`."""
+        network = copy.copy(self)
+        network.module = self.module.shifted(shifts)
+        return network
 
     @property
     def _frame(self) -> Frame | None:

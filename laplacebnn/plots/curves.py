@@ -16,7 +16,7 @@ from torch.distributions.transforms import identity_transform
 
 from laplacebnn.core.checks import fixed_noise
 from laplacebnn.data.inputs import as_inputs, column_names, row_size, tensors_of
-from laplacebnn.data.targets import Targets, variable_names
+from laplacebnn.data.targets import Targets, links_for, variable_names
 from laplacebnn.likelihoods.noise import has_gaussian_noise, target_transform
 from laplacebnn.plots.arguments import to_numpy, unpack_xy
 from laplacebnn.plots.canvas import BLUE, GREY, LITERAL_TEXT, labelled_axes
@@ -65,7 +65,9 @@ def residuals(
     if view.is_classifier:
         raise ValueError("Residuals are for numbers, and this model predicts classes. Use calibration.")
     x, y = unpack_xy(data)
-    predictive = fitted.predictive(x).given(y.conditions if isinstance(y, Targets) else {})
+    # At its own position a training row's noise would be known, and leave no residual.
+    own_group = {name: value for name, value in links_for(fitted, y).items() if name == "group"}
+    predictive = fitted.predictive(x, **own_group).given(y.conditions if isinstance(y, Targets) else {})
     column, (mean, lower, upper) = band_of_output(predictive, output, level)
     targets, y_name = output_targets(y, len(mean), column, predictive.mean[0].numel())
     along = mean

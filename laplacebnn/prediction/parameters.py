@@ -33,8 +33,8 @@ NamedValues: TypeAlias = Mapping[str, Tensor]
 class ParameterTable(Table):
     """A table that shows each row to the digits that its standard deviation warrants."""
 
-    def __init__(self, names: Sequence[str], columns: Tensor) -> None:
-        super().__init__("parameter", {name: dict(zip(COLUMNS, row)) for name, row in zip(names, columns.T.tolist())})
+    def __init__(self, names: Sequence[Any], columns: Tensor, label: str = "parameter") -> None:
+        super().__init__(label, {name: dict(zip(COLUMNS, row)) for name, row in zip(names, columns.T.tolist())})
 
     def _format_row(self, row: dict[str, Any]) -> list[str]:
         estimate, std, lower, upper = row.values()
@@ -174,7 +174,8 @@ class PosteriorWithParameters(Posterior):
         """Return a table, like that of `parameters`, of the noise and of the likelihood's other parameters.
 
         "noise" is the standard deviation beta^-1/2, beyond any sigma. One that was held has a `std` of 0. Where a
-        parameter runs to its limit, as a dispersion may, its interval reaches that limit too.
+        parameter runs to its limit, as a dispersion may, its interval reaches that limit too. Rows that depend on each
+        other add "sd(a)" and "corr(a, b)" for what is pooled, and "ar[1]" or "length" and "white" for their noise.
 
         Parameters
         ----------

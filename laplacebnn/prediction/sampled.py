@@ -100,6 +100,8 @@ class SampledPosterior(PosteriorWithParameters):
         *,
         trials: Any = None,
         exposure: Any = None,
+        group: Any = None,
+        position: Any = None,
         samples: int | None = None,
         seed: int = 0,
         progress: bool = True,
@@ -114,6 +116,9 @@ class SampledPosterior(PosteriorWithParameters):
             The inputs, in any form that `fit` takes.
         trials, exposure : optional
             Those of each row, as in `Targets`. By default they are 1, for which the mean is a probability or a rate.
+        group, position : optional
+            After a Laplace fit that was given these, the prediction is conditioned on the training rows of each
+            row's group, and on those near its position. With no label, or an unseen one, the row is of a new group.
         samples : int, optional
             The number of draws S. By default it is 1,000, or every particle or draw of a chain up to 2,000. A very
             large network takes fewer.
@@ -127,6 +132,7 @@ class SampledPosterior(PosteriorWithParameters):
         Predictive
             Its `mean` and `variance` are [N, outputs].
         """
+        self._check_links(group=group, position=position)
         if samples is None:
             samples = self._default_samples()
         predictive = sampled_predictive(self.model, self.joint_draws, x, samples, seed, progress)

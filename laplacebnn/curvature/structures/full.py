@@ -206,6 +206,9 @@ class FullPrecision(PosteriorPrecision):
     def sample(self, count: int) -> Tensor:
         return self._unwhiten(normal(self._prior_std, count, len(self._prior_std)).T)
 
+    def covariance_root(self) -> Tensor:
+        return self._unwhiten(torch.ones_like(self._prior_std).diag()).T
+
     def variances(self) -> Tensor:
         return (torch.cholesky_inverse(self._lower).diagonal() * self._prior_std.square())[self._inverse_order]
 

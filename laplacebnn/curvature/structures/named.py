@@ -256,6 +256,9 @@ class NamedPrecision(PosteriorPrecision):
     def variances(self) -> Tensor:
         return self._to_weights(self.root.T).square().sum(0)
 
+    def covariance_root(self) -> Tensor:
+        return self._to_weights(self.root.T).T
+
     def output_covariance(self, jacobian: Jacobian, block_size: int) -> Tensor:
         rows = self.to_points(jacobian.matrix()[..., jacobian.order.argsort()].flatten(0, 1))
         whitened = torch.linalg.solve_triangular(self.upper, rows, upper=True, left=False)

@@ -126,7 +126,7 @@ class Calibration:
         For classes, the factor on the logits.
     spread, dof : float
         For Gaussian noise, the predictive becomes a Student-t with `dof` degrees of freedom, whose squared scale is
-        `spread` times the Gaussian's variance.
+        `spread` times the Gaussian's variance. In a prediction of dependent rows, `dof` has one entry for each.
     noise : Noise or None
         What takes the place of 1/beta. Where it is above its level, J A^-1 J' grows by the same factor.
     epistemic : float
@@ -137,7 +137,7 @@ class Calibration:
 
     temperature: float = 1.0
     spread: float = 1.0
-    dof: float = math.inf
+    dof: Any = math.inf
     noise: Noise | None = field(default=None, metadata=SAVED_IF_SET)
     epistemic: float = field(default=1.0, metadata=SAVED_IF_SET)
     widening: Widening | None = field(default=None, metadata=SAVED_IF_SET)

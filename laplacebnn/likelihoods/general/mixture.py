@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Self
 
@@ -100,6 +101,8 @@ class OutputMixture:
             part.covariances = self.covariances[:, rows]
         if self.betas is not None and self.betas.ndim > 2:
             part.betas = self.betas[:, rows]
+        if isinstance(self.calibration.dof, Tensor):
+            part.calibration = replace(self.calibration, dof=self.calibration.dof[rows])
         return part
 
     def _given(self, count: int) -> Likelihood:

@@ -45,16 +45,25 @@ def standard_normal_log_prob(z: Tensor) -> Tensor:
     return -(z.square() + math.log(2 * math.pi)).sum(-1) / 2
 
 
-def student_log_prob(distance: Tensor, log_det: Tensor, dim: Tensor | int, dof: float) -> Tensor:
+def has_tails(dof: Tensor | float) -> bool:
+    """Return whether degrees of freedom are finite, as those of single rows always are."""
+    return isinstance(dof, Tensor) or dof < math.inf
+
+
+def _log_gamma(value: Tensor | float) -> Any:
+    return value.lgamma() if isinstance(value, Tensor) else math.lgamma(value)
+
+
+def student_log_prob(distance: Tensor, log_det: Tensor, dim: Tensor | int, dof: Tensor | float) -> Tensor:
     """Return the log density of a multivariate Student-t, or of a Gaussian if `dof` is infinite.
 
     `distance` is the squared Mahalanobis distance, and `log_det` belongs to the scale matrix.
     """
-    if dof == math.inf:
+    if not has_tails(dof):
         return -(distance + log_det + dim * math.log(2 * math.pi)) / 2
     shape = (dof + dim) / 2
-    log_gamma = shape.lgamma() if isinstance(shape, Tensor) else math.lgamma(shape)
-    constant = log_gamma - math.lgamma(dof / 2) - dim / 2 * math.log(dof * math.pi)
+    log_area = (dof * math.pi).log() if isinstance(dof, Tensor) else math.log(dof * math.pi)
+    constant = _log_gamma(shape) - _log_gamma(dof / 2) - dim / 2 * log_area
     return constant - log_det / 2 - shape * (distance / dof).log1p()
 
 

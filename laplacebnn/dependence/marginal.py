@@ -1,0 +1,181 @@
+"""Minus the log evidence as a function of the hyperparameters h, for the model linearised at its mode."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.dependence.blocks import EffectPrior, Eliminated, Sums, log_det_slope, times, transposed
+from laplacebnn.dependence.objective import DependentObjective
+from laplacebnn.dependence.terms import RowTerms
+
+#: The mode at another h is sought until a step would gain less than this. The ln det feels its error to first order.
+TOLERANCE = 1e-13
+MOST_STEPS = 25
+#: The most weights for which Newton's steps take in the curvature of the blocks' ln det.
+MOST_BENT = 50
+
+
+class Node(NamedTuple):
+    """The Gaussian posterior at one point h, of the whitened weights [size] and of the effects [G, k].
+
+    Attributes
+    ----------
+    betas, correlation, spread : ndarray
+        The likelihood's betas, the point of the correlation, and the pooled effects' covariance L L'.
+    shift, covariance : ndarray [size] and [size, size]
+        The weights' mean and covariance.
+    effects : ndarray [G, k]
+    follow : ndarray [G, k, size]
+        How the effects' mean falls as the weights rise above theirs.
+    effect_covariances : ndarray [G, k, k]
+        Those that are left once the weights are given.
+    """
+
+    betas: ndarray
+    correlation: ndarray
+    spread: ndarray
+    shift: ndarray
+    covariance: ndarray
+    effects: ndarray
+    follow: ndarray
+    effect_covariances: ndarray
+
+
+class _Solution(NamedTuple):
+    value: float
+    shift: ndarray
+    precision: ndarray
+    prior: EffectPrior
+    eliminated: Eliminated
+
+
+class MarginalError:
+    """E + ln det A / 2 at the mode of the weights and of the effects, for any h. With flat priors that is REML's.
+
+    The weights are whitened by their posterior at the present h. Their prior is then what makes that the standard
+    normal, so its form does not matter here.
+
+    Attributes
+    ----------
+    point : ndarray [d]
+        The present h.
+    root : ndarray [P, size]
+        The map from whitened weights to steps in the weights.
+    columns : ndarray [n, C, k + size]
+    bend : ndarray [size, size]
+        What the blocks' ln det adds to the weights' precision.
+    """
+
+    def __init__(self, objective: DependentObjective, quadratic: LocalQuadratic) -> None:
+        self._objective = objective
+        self._space = objective.space
+        self._total = objective.rows.total
+        self._groups = objective.rows.groups
+        self.point = self._space.point_of(quadratic.model)
+        self.mode = objective.mode(quadratic.model, quadratic.model.weights)
+        self.root = quadratic.precision.covariance_root().cpu().numpy()
+        self._k = k = self.mode.points.shape[1]
+        columns = self.mode.columns
+        whitened = (columns[..., k:].reshape(-1, len(self.root)) @ self.root).reshape(*columns.shape[:2], -1)
+        self.columns = np.concatenate([columns[..., :k], whitened], 2)
+        self._noise = self.point[: self._space.n_noise]
+        self._at_noise = (self.mode.terms, *self._sums(self.mode.terms, self.mode.output))
+        _, sums, gram = self._at_noise
+        eliminated = Eliminated.of(sums, self.mode.prior)
+        gradient, schur = self._total(eliminated.gradient, gram - eliminated.explained)
+        self._prior_gradient = -gradient - objective.tilt @ self.root
+        self._prior_precision = np.eye(len(gradient)) - schur
+        self.bend = self._log_det_curvature(eliminated)
+
+    def _output(self, prior: EffectPrior, shift: ndarray) -> ndarray:
+        effects = (prior.effects - self.mode.prior.effects)[self._groups]
+        return self.mode.output + times(self.columns[..., : self._k], effects) + self.columns[..., self._k :] @ shift
+
+    def _log_det_curvature(self, eliminated: Eliminated) -> ndarray:
+        """Return the Hessian [size, size] of half the blocks' ln det. With few rows in a group it is a large share."""
+        terms = self.mode.terms
+        size = self.root.shape[1]
+        if terms.is_quadratic or not self._k or size > MOST_BENT:
+            return np.zeros((size, size))
+        slopes = []
+        for shift in 1e-3 * np.eye(size + 1, size, -1):
+            prior = self.mode.prior.moved(-eliminated.follow @ shift)
+            output = self._output(prior, shift)
+            moved = Eliminated.of(self._sums(terms, output)[0], prior)
+            slopes.append(log_det_slope(terms, output, self.columns, self._groups, prior, moved))
+        (hessian,) = self._total((np.array(slopes[1:]) - slopes[0]) / 1e-3)
+        values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
+        return vectors * values.clip(min=-0.75) @ vectors.T
+
+    def _sums(self, terms: RowTerms, output: ndarray) -> tuple[Sums, ndarray]:
+        expansion = terms.expand(output, self.columns)
+        rows = np.ascontiguousarray(expansion.rows[:, self._k :])
+        return Sums.of(expansion, self._k), rows.T @ rows
+
+    @np.errstate(all="ignore")
+    def __call__(self, point: ndarray) -> float:
+        try:
+            value = self._solve(point).value
+        except np.linalg.LinAlgError:
+            return math.inf
+        return value if math.isfinite(value) else math.inf
+
+    def _rows_at(self, point: ndarray) -> tuple[RowTerms, Sums, ndarray]:
+        """Return the terms, and their sums at the present outputs. A change of L alone takes no pass over the rows."""
+        noise = point[: self._space.n_noise]
+        if not np.array_equal(noise, self._noise):
+            try:
+                terms = self._objective.terms(self._space.at(point))
+            except (np.linalg.LinAlgError, ValueError):
+                terms = None
+            if any(self._objective.rows.data.all_gather([terms is None])) or terms is None:
+                raise np.linalg.LinAlgError
+            self._noise = noise.copy()
+            self._at_noise = (terms, *self._sums(terms, self.mode.output))
+        return self._at_noise
+
+    def _solve(self, point: ndarray) -> _Solution:
+        """Take Newton steps in the weights and the effects together."""
+        terms, sums, gram = self._rows_at(point)
+        prior = self._objective.effects.with_root(self.mode.prior, self._space.root(point))
+        sums = sums.shifted(prior.effects - self.mode.prior.effects)
+        output = self.mode.output
+        shift = np.zeros(len(gram))
+        for step_number in range(MOST_STEPS):
+            own = Eliminated.of(sums, prior)
+            gradient = own.gradient + log_det_slope(terms, output, self.columns, self._groups, prior, own)
+            value, gain, gradient, schur = self._total(
+                own.error + own.log_det / 2, own.gain, gradient, gram - own.explained
+            )
+            change = self._prior_precision @ shift
+            value += (self._prior_gradient + change / 2) @ shift
+            gradient += self._prior_gradient + change
+            precision = schur + self._prior_precision
+            lower = np.linalg.cholesky(precision)
+            step = -np.linalg.solve(precision + lower @ self.bend @ lower.T, gradient)
+            gain -= gradient @ step / 2
+            shift = shift + step
+            prior = prior.moved(own.steps - own.follow @ step)
+            if terms.is_quadratic or (step_number and not gain > TOLERANCE):
+                break
+            output = self._output(prior, shift)
+            sums, gram = self._sums(terms, output)
+        value += gradient @ step / 2 + np.log(lower.diagonal()).sum()
+        return _Solution(value if terms.is_quadratic or gain < 1e-6 else math.inf, shift, precision, prior, own)
+
+    def weights_at(self, point: ndarray) -> ndarray:
+        """Return the step [P] to the weights' mode at h."""
+        return self.root @ self._solve(point).shift
+
+    @np.errstate(all="ignore")
+    def node(self, point: ndarray) -> Node:
+        """Return the posterior at h, with the groups of all processes."""
+        _, shift, precision, prior, eliminated = self._solve(point)
+        likelihood, correlation, root = self._space.at(point)
+        covariances = prior.tangent @ eliminated.inverse @ transposed(prior.tangent)
+        by_group = self._objective.rows.joined(prior.effects, prior.tangent @ eliminated.follow, covariances)
+        betas = likelihood.betas(self._space.coordinates.start.device).numpy()
+        return Node(betas, correlation, root @ root.T, shift, np.linalg.inv(precision), *by_group)
