@@ -24,7 +24,7 @@ from laplacebnn.evidence.dof import satterthwaite
 from laplacebnn.likelihoods.correlations import Correlation
 
 #: The step from the first node to each other one, in standard deviations of h.
-NODE_STEP = 0.01
+NODE_STEP = 0.002
 
 
 class Moments(NamedTuple):

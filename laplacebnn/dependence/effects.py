@@ -105,8 +105,8 @@ class Effects:
     def expand(self, points: ndarray, root: ndarray) -> EffectPrior:
         """Return the prior around these points. Its errors leave out the factors that the Laplace integral cancels."""
         count = self.layout.n_pooled
-        u = points[:, :count]
-        pooled = EffectPrior(u @ root.T, root[None], (u * u).sum(1) / 2, u, np.eye(count)[None])
+        u = np.asfortranarray(points[:, :count])
+        pooled = EffectPrior((root @ u.T).T, root[None], (u * u).sum(1) / 2, u, np.eye(count)[None])
         if not self._priors:
             return pooled
         separate = self._expand_separate(torch.from_numpy(points[:, count:].copy()))
@@ -121,8 +121,8 @@ class Effects:
     def with_root(self, prior: EffectPrior, root: ndarray) -> EffectPrior:
         """Return the expansion around the same points, for another L."""
         count = self.layout.n_pooled
-        effects = prior.effects.copy()
-        effects[:, :count] = prior.gradient[:, :count] @ root.T
+        effects = prior.effects.copy(order="F")
+        effects[:, :count] = (root @ prior.gradient[:, :count].T).T
         tangent = prior.tangent.copy()
         tangent[:, :count, :count] = root
         return prior._replace(effects=effects, tangent=tangent)

@@ -17,13 +17,21 @@ from laplacebnn.curvature.products import Matvec
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures.full import FullCurvature
 from laplacebnn.curvature.structures.square_root import SquareRootCurvature, positive_root, triangular
-from laplacebnn.dependence.blocks import EffectPrior, Eliminated, Sums, inverse_and_log_det, log_det_slope, transposed
+from laplacebnn.dependence.blocks import (
+    EffectPrior,
+    Eliminated,
+    Sums,
+    inverse_and_log_det,
+    log_det_slope,
+    product,
+    sandwich,
+)
 from laplacebnn.dependence.components import Components, ComponentSpace
 from laplacebnn.dependence.effects import Effects
 from laplacebnn.dependence.outputs import GroupedOutputs, broadcasting_axes
-from laplacebnn.dependence.rows import Rows, group_of_rows
+from laplacebnn.dependence.rows import Rows, by_row, group_of_rows
 from laplacebnn.dependence.settling import SETTLED, Systems, is_held, settle
-from laplacebnn.dependence.terms import CorrelatedTerms, Expansion, IndependentTerms, RowTerms
+from laplacebnn.dependence.terms import Expansion, GaussianTerms, IndependentTerms, RowTerms
 from laplacebnn.dependence.whitening import Whitener
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.general.terms import MeasuredTerms
@@ -47,12 +55,12 @@ class Mode(NamedTuple):
     @property
     def follow(self) -> ndarray:
         """How the effects fall as the weights rise, [G, k, P]."""
-        return self.prior.tangent @ self.eliminated.follow
+        return product(self.prior.tangent, self.eliminated.follow)
 
     @property
     def covariances(self) -> ndarray:
         """The covariance [G, k, k] of each group's effects, given the weights."""
-        return self.prior.tangent @ self.eliminated.inverse @ transposed(self.prior.tangent)
+        return sandwich(self.prior.tangent, self.eliminated.inverse)
 
 
 class DependentObjective(Objective):
@@ -82,7 +90,7 @@ class DependentObjective(Objective):
     def terms(self, components: Components) -> RowTerms:
         if self.whitener is None:
             return IndependentTerms(components.likelihood, self.rows)
-        return CorrelatedTerms(components.likelihood, self.rows, self.whitener, components.correlation)
+        return GaussianTerms(components.likelihood, self.rows, self.whitener, components.correlation)
 
     @np.errstate(all="ignore")
     def mode(self, model: Model, weights: Tensor) -> Mode:
@@ -120,10 +128,8 @@ class DependentObjective(Objective):
         output, columns = self.outputs(weights, prior.effects)
         expansion = terms.expand(output, columns)
         sums = Sums.of(expansion, k)
-        if effects.layout.separate:  # a bound supplies whatever gradient is left against it
-            gradient, _ = prior.with_rows(sums)
-            held = is_held(points, gradient, effects.low, effects.high)
-            prior = prior._replace(gradient=prior.gradient - gradient * held)
+        if effects.layout.separate:
+            prior = prior._replace(held=is_held(points, prior.with_rows(sums)[0], effects.low, effects.high))
         return Mode(points, prior, output, columns, terms, expansion, sums, Eliminated.of(sums, prior))
 
     def retilt(self, model: Model) -> ndarray:
@@ -170,11 +176,11 @@ class DependentObjective(Objective):
         if not k:
             return torch.from_numpy(rows)
         groups = group_of_rows(mode.expansion.starts)
-        left = rows[:, k:].copy()
+        left = rows[:, k:].copy(order="F")
         for index, follow in enumerate(mode.follow.swapaxes(0, 1)):
-            left -= rows[:, index, None] * follow[groups]
-        of_prior = positive_root(torch.from_numpy(mode.prior.precision)).numpy() @ mode.eliminated.follow
-        return torch.from_numpy(np.concatenate([left, of_prior.reshape(-1, left.shape[1])]))
+            left -= rows[:, index, None] * by_row(follow, groups)
+        of_prior = product(positive_root(torch.from_numpy(mode.prior.precision)).numpy(), mode.eliminated.follow)
+        return torch.from_numpy(np.concatenate([left, of_prior.reshape(-1, left.shape[1], order="F")]))
 
     def _root(self, mode: Mode) -> Tensor:
         (roots,) = self.rows.joined(triangular(self._schur_rows(mode)).numpy())

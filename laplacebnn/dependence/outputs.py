@@ -10,6 +10,7 @@ from torch import Tensor
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.data.inputs import Inputs, take_rows
 from laplacebnn.dependence.effects import Layout
+from laplacebnn.dependence.rows import by_row, side_by_side
 from laplacebnn.likelihoods.general.hessian_sqrt import IdentitySqrt
 from laplacebnn.networks.formula import FormulaNetwork
 
@@ -52,7 +53,7 @@ class GroupedOutputs:
         if last is None or not (torch.equal(last[0], weights) and np.array_equal(last[1], shifts)):
             last = self._last = (weights.clone(), shifts.copy(), *self._evaluate(weights, shifts))
         _, _, output, columns = last
-        return output + effects[self._groups] if effects.size > shifts.size else output, columns
+        return output + by_row(effects, self._groups) if effects.size > shifts.size else output, columns
 
     def _evaluate(self, weights: Tensor, effects: ndarray) -> tuple[ndarray, ndarray]:
         layout = self._layout
@@ -65,7 +66,7 @@ class GroupedOutputs:
         shifts[:, layout.separate] -= weights[layout.separate].cpu().numpy()
         output, jacobian = (self._by_group if self._axes is None else self._by_row)(weights, shifts)
         # A weight moves every group's value alike, so its column is that of its effects.
-        columns = np.concatenate([jacobian[..., layout.weights], jacobian], 2)
+        columns = side_by_side(*(jacobian[..., index, None] for index in layout.weights), jacobian)
         columns[..., len(layout.weights) + np.array(layout.separate, dtype=int)] = 0
         return output, columns
 
@@ -76,7 +77,7 @@ class GroupedOutputs:
             output, jacobian = _as_arrays(self._jacobians.dense(weights, self._x))
         count = len(self._layout.names)
         units = np.broadcast_to(np.eye(output.shape[1])[:, :count], (*output.shape, count))
-        return output, np.concatenate([units, jacobian], 2)
+        return output, side_by_side(units, jacobian)
 
     def _by_group(self, weights: Tensor, shifts: ndarray) -> tuple[ndarray, ndarray]:
         order = self._groups.argsort(kind="stable")

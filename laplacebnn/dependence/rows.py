@@ -1,7 +1,9 @@
 """The training rows of one process as one table, sorted by group, and the checks of their links."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +22,8 @@ from laplacebnn.model.problem import Problem
 WORKING_COPIES = 6
 
 
-class Rows(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Rows:
     """This process's n rows, in G groups. Without a `group` they are one group, with no label.
 
     Attributes
@@ -45,7 +48,7 @@ class Rows(NamedTuple):
     covariance: ndarray | None
     data: BaseData
 
-    @property
+    @cached_property
     def groups(self) -> ndarray:
         """The group of each row, [n]."""
         return group_of_rows(self.starts)
@@ -65,7 +68,7 @@ def group_of_rows(starts: ndarray) -> ndarray:
 
 def group_sums(values: ndarray, starts: ndarray) -> ndarray:
     """Sum values [n, ...] over each group, none of which is empty."""
-    return np.add.reduceat(values, starts[:-1], axis=0)
+    return np.add.reduceat(values.T, starts[:-1], axis=-1).T
 
 
 def gather_rows(problem: Problem) -> Rows:
@@ -135,3 +138,15 @@ def _first_repeat(labels: list[str], key: Any = str) -> tuple[str, str]:
     seen: dict[str, int] = {}
     index = next(index for index, label in enumerate(labels) if seen.setdefault(key(label), index) != index)
     return labels[seen[key(labels[index])]], labels[index]
+
+
+def by_row(values: ndarray, groups: ndarray) -> ndarray:
+    """Return the values [n, ...] of each row's group, given values [G, ...], in Fortran order."""
+    return values.T.take(groups, axis=-1).T
+
+
+def side_by_side(*columns: ndarray) -> ndarray:
+    """Join arrays [n, C, ...] along their last axis, in Fortran order."""
+    return np.concatenate(
+        [own.T for own in columns], out=np.empty((sum(own.shape[2] for own in columns), *columns[0].T.shape[1:]))
+    ).T

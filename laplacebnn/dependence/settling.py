@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from laplacebnn.dependence.blocks import dots, inverse_and_log_det, times
+from laplacebnn.dependence.blocks import dots, inverse_and_log_det, stiffened, times
 
 #: A group has settled once a step would gain less than this many nats. What is left is allowed for, to second order.
 SETTLED = 1e-11
@@ -28,13 +28,13 @@ def is_held(points: ndarray, gradient: ndarray, low: ndarray, high: ndarray) -> 
 
 def settle(expand: Callable[[ndarray], Systems], points: ndarray, low: ndarray, high: ndarray) -> ndarray:
     """Return the minimum [G, k] of each group's error, from these `points` and between the bounds [k]."""
-    points = points.copy()
+    points = points.copy(order="F")
     errors, gradient, curvature = expand(points)
     damping = np.zeros(len(points))
     for _ in range(MOST_STEPS):
         held = is_held(points, gradient, low, high)
-        scale = 1 + (damping[:, None] + 1e30 * held)[:, None] * np.eye(len(low))
-        steps = -times(inverse_and_log_det(curvature * scale)[0], gradient) * ~held
+        damped = stiffened(curvature, damping[:, None] + 1e30 * held)
+        steps = -times(inverse_and_log_det(damped)[0], gradient) * ~held
         predicted = -dots(gradient + times(curvature, steps) / 2, steps)
         moves = predicted > SETTLED + 1e-15 * abs(errors)
         if not moves.any():

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from laplacebnn.dependence.rows import Rows, group_sums
+from laplacebnn.dependence.rows import Rows, group_sums, side_by_side
 from laplacebnn.dependence.whitening import Whitener
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.terms import terms_of
@@ -85,8 +85,8 @@ class IndependentTerms(RowTerms):
         return np.stack([trace(output + steps * own) - trace(output - steps * own) for own in units], 1) / (2 * steps)
 
 
-class CorrelatedTerms(RowTerms):
-    """Gaussian noise that is correlated within each group. Each output has its own, with the same correlation."""
+class GaussianTerms(RowTerms):
+    """Gaussian noise, which may be correlated within each group. Each output has its own."""
 
     def __init__(self, likelihood: Likelihood, rows: Rows, whitener: Whitener, point: ndarray) -> None:
         transform = target_transform(likelihood)
@@ -95,15 +95,18 @@ class CorrelatedTerms(RowTerms):
         self._betas = np.broadcast_to(likelihood.betas(targets.device).numpy(), targets.shape[1])
         self._factor = whitener.factor(point, float(self._betas[0]))
         self._starts = whitener.starts * len(self._betas)
-        self._constant = float(transform.log_abs_det_jacobian(targets, rows.y.values).sum())
+        self._constant = (
+            0.0 if targets is rows.y.values else float(transform.log_abs_det_jacobian(targets, rows.y.values).sum())
+        )
         self._constant += (self._factor.log_det - len(targets) * np.log(self._betas / math.tau)).sum() / 2
 
     def expand(self, output: ndarray, columns: ndarray) -> Expansion:
-        both = np.concatenate([(output - self._targets)[..., None], columns], 2)
+        both = side_by_side((output - self._targets)[..., None], columns)
         is_finite = np.isfinite(both.sum())
         both = both if is_finite else np.nan_to_num(both, nan=1e100, posinf=1e100, neginf=-1e100)
-        whitened = self._factor.whiten(both.reshape(len(both), -1)).reshape(-1, *both.shape[1:])
-        whitened = _flat(whitened * np.sqrt(self._betas)[:, None])
+        both *= np.sqrt(self._betas)[:, None]
+        whitened = np.asfortranarray(self._factor.whiten(both.reshape(len(both), -1, order="F")))
+        whitened = _flat(whitened.reshape(-1, *both.shape[1:], order="F"))
         sums = group_sums(whitened[:, :1] * whitened, self._starts)
         return Expansion(sums[:, 0] / 2, self._constant, sums[:, 1:], whitened[:, 1:], self._starts)
 

@@ -16,7 +16,9 @@ from scipy.sparse.linalg import splu
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.memory import check_memory
 from laplacebnn.dependence.rows import Rows, group_of_rows
+from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.correlations import AR, JITTER, Correlation, Matern
+from laplacebnn.likelihoods.noise import has_gaussian_noise
 
 
 class Factor(NamedTuple):
@@ -59,15 +61,27 @@ def is_markov(correlation: Correlation | None, rows: Rows) -> bool:
     return rows.covariance is None and (is_exponential or (isinstance(correlation, AR) and rows.y.sigma is None))
 
 
-def choose_whitener(correlation: Correlation | None, rows: Rows, scatters: bool) -> Whitener:
-    """Return the fastest. `scatters` says that there is noise beyond the known."""
+def choose_whitener(correlation: Correlation | None, rows: Rows, likelihood: Likelihood) -> Whitener | None:
+    """Return the fastest, or None for independent rows that need the likelihood's own terms."""
+    if correlation is None and rows.covariance is None:
+        return NoWhitener(rows.starts) if has_gaussian_noise(likelihood) and not rows.y.options else None
     if not is_markov(correlation, rows):
-        return DenseWhitener(correlation, rows, scatters)
+        return DenseWhitener(correlation, rows, scatters=likelihood.has_beta)
     return ARWhitener(correlation, rows) if isinstance(correlation, AR) else ExponentialWhitener(rows)
 
 
+class NoWhitener(Whitener):
+    """For independent noise."""
+
+    def __init__(self, starts: ndarray) -> None:
+        self.starts = starts
+
+    def factor(self, point: ndarray, beta: float) -> Factor:
+        return Factor(lambda columns: columns, 0.0)
+
+
 class DenseWhitener(Whitener):
-    """A Cholesky factor for each group. The groups of one size are factorised together."""
+    """A Cholesky factor for each group, in batches of one size. `scatters` says that there is noise beyond K."""
 
     def __init__(self, correlation: Correlation | None, rows: Rows, scatters: bool) -> None:
         self.starts = rows.starts
@@ -178,7 +192,7 @@ class ARWhitener(Whitener):
         matrix = sparse.csr_array((table.ravel()[self._entries], pattern.indices, pattern.indptr), pattern.shape)
         log_det = float(self._counts @ np.log(shares))
         if not len(self._missing):
-            return Factor(lambda columns: matrix @ columns[self._order], log_det)
+            return Factor(lambda columns: np.array([matrix @ own for own in columns[self._order].T]).T, log_det)
         of_missing = matrix[:, self._missing]
         precision = splu((of_missing.T @ of_missing).tocsc(), permc_spec="NATURAL")
 

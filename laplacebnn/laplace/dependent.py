@@ -56,8 +56,7 @@ def fit_dependent(method: Any, problem: Problem, progress: bool) -> DependentPos
     options = method.tune
     rows = gather_rows(problem)
     correlation = correlation_of(model, rows)
-    is_correlated = rows.covariance is not None or correlation is not None
-    whitener = choose_whitener(correlation, rows, model.likelihood.has_beta) if is_correlated else None
+    whitener = choose_whitener(correlation, rows, model.likelihood)
     layout = Layout.of(model, problem.example_output.shape[1], bool(rows.labels))
     _check_enough_rows(problem, layout, rows.total(len(rows.labels))[0])
     moments = DataMoments.of(problem)

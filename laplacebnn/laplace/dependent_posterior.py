@@ -121,7 +121,7 @@ class DependentPosterior(LaplacePosterior):
         )
         std = np.sqrt(moments.covariances[:, 0, 0] + (moments.slopes[..., 0] ** 2).sum(0))
         reach = std * special.stdtrit(moments.dof(with_noise=False), (1 + level) / 2)
-        ends = np.clip([estimates - reach, estimates + reach], *conditioned.ranges[:, index])
+        estimates, *ends = np.clip([estimates, estimates - reach, estimates + reach], *conditioned.ranges[:, index])
         return GroupTable(conditioned.labels, torch.from_numpy(np.stack([estimates, std, *ends])))
 
     def _linearised_predictive(self, x: Any, progress: bool, group: Any, position: Any) -> Predictive:

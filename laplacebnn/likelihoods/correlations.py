@@ -156,9 +156,10 @@ class Matern(Correlation):
         return lambda distances: (1 - white) * (1 - JITTER) * self._of_scaled(distances / length)
 
     def _of_scaled(self, distances: ndarray) -> ndarray:
+        # The floor is far below rounding. It keeps a factorisation from denormal numbers, which are very slow.
         if self.nu == math.inf:
-            return np.exp(-(distances**2) / 2)
-        s = np.minimum(math.sqrt(2 * self.nu) * distances, 700)
+            return np.exp(np.maximum(-(distances**2) / 2, -60))
+        s = np.minimum(math.sqrt(2 * self.nu) * distances, 60 + self.nu)
         if self.nu in (0.5, 1.5, 2.5):
             return np.exp(-s) * (1 if self.nu == 0.5 else 1 + s if self.nu == 1.5 else 1 + s + s * s / 3)
         with np.errstate(all="ignore"):

@@ -67,6 +67,25 @@ def counts():
     return ROWS[0], (ROWS[1] + randn(60, 1, seed=4) + 1).exp().round()
 
 
+def grouped(rows_in_group=6):
+    """Rows whose groups are whole in each of two ranks' shards, if there are 6 in each."""
+    x, y = plane(60, 2, 1)
+    group = torch.arange(60) // rows_in_group
+    return x, lb.Targets(y + randn(60, 1, seed=5)[group], group=group, position=torch.arange(60))
+
+
+def grouped_counts():
+    def log_rate(x, a, b):
+        return a + b * x[:, 0]
+
+    prior = torch.distributions.Normal(0.0, 3.0)
+    model = lb.curve(
+        log_rate, {"a": lb.Parameter(0.0, prior, by_group="pooled"), "b": lb.Parameter(0.0, prior)}, lb.Poisson()
+    )
+    x, y = grouped()
+    return lb.fit(model, own((x, lb.Targets(y.values.tanh().add(1).exp().round(), group=y.group))))
+
+
 def side(sign):
     """Rows on one side of the origin."""
     x = (sign * torch.linspace(0.1, 3, 60, dtype=torch.float64))[:, None] * torch.tensor([1.0, 0.0])
@@ -95,6 +114,10 @@ EQUAL = {
     "last layer": lambda: lb.fit(small_model().restrict("last_layer"), own_loader(ROWS)),
     "measurements": lambda: lb.fit(small_model(hidden=()), own(measurements())),
     "negative binomial": lambda: lb.fit(small_model(hidden=(), likelihood=lb.NegativeBinomial()), own(counts())),
+    "groups and AR": lambda: lb.fit(
+        small_model(hidden=(), likelihood=lb.Gaussian(correlation=lb.AR(1))), own(grouped())
+    ),
+    "groups of counts": grouped_counts,
     "columns of a table": lambda: lb.fit(small_model(), own(torch.cat(ROWS, 1).split(2, 1)), given()),
     "loader": lambda: lb.fit(small_model(), own_loader(ROWS), given()),
     "DistributedDataParallel": lambda: lb.fit(normalised_model(), own(ROWS), given()),
@@ -227,6 +250,13 @@ FAULTS = {
     ),
     r"one-shot iterator": lambda: fit_rows(on_last(iter([mine()]), mine()), method=lb.Laplace()),
     r"Rank 0 has the columns \('a', 'b'\), but rank \d has \('b', 'a'\)": lambda: fit_rows(frame(on_last("ba", "ab"))),
+    r"has rows on several processes|needs some rows": lambda: lb.fit(small_model(hidden=()), own(grouped(10))),
+    r"On rank \d: AR needs distinct": lambda: lb.fit(
+        small_model(hidden=(), likelihood=lb.Gaussian(correlation=lb.AR(1))),
+        lb.Shard(
+            (mine()[0], lb.Targets(mine()[1], group=distributed.get_rank(), position=torch.arange(20) // on_last(2, 1)))
+        ),
+    ),
     r"Every shard is empty": lambda: fit_rows(None),
     r"different models: .* in the weights": lambda: fit_rows(mine(), lb.Model(lb.mlp(2, 6, 1, seed=on_last(1, 0)))),
     r"different models: .* layers": lambda: fit_rows(mine(), small_model(hidden=on_last(5, 6))),
