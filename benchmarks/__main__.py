@@ -15,6 +15,7 @@ BENCHMARKS = (
     "targets",
     "nist",
     "likelihoods",
+    "dependence",
     "shards",
     "curvature",
     "digits",

@@ -1,7 +1,4 @@
-# The peers of likelihoods.py. For each data set's name on a line of input, fit it and print the slope, its standard
-# error, and the CPU seconds of one fit.
-
-sets <- lapply(jsonlite::fromJSON(commandArgs(TRUE)), function(set) as.data.frame(set$data))
+# The peers of likelihoods.py, for serve.R. Each gives the slope and its standard error.
 
 from_glm <- function(fit) coef(summary(fit))["x", 1:2]
 from_tmb <- function(fit) coef(summary(fit))$cond["x", 1:2]
@@ -14,18 +11,3 @@ fits <- list(
   swiss = function(rows) from_tmb(glmmTMB::glmmTMB(y ~ x, rows, glmmTMB::beta_family())),
   salamanders = function(rows) from_tmb(glmmTMB::glmmTMB(y ~ x, rows, poisson, ziformula = ~1))
 )
-
-input <- file("stdin", "r")
-while (length(name <- readLines(input, 1))) {
-  # R's clock counts milliseconds, so a short fit is repeated.
-  count <- 0
-  seconds <- 0
-  while (seconds < 0.05) {
-    start <- proc.time()
-    slope <- fits[[name]](sets[[name]])
-    seconds <- seconds + sum((proc.time() - start)[1:2])
-    count <- count + 1
-  }
-  cat(slope, seconds / count, "\n")
-  flush(stdout())
-}

@@ -5,17 +5,15 @@
 
 import json
 import shutil
-import subprocess
-import time
 import warnings
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 import laplacebnn as lb
 from benchmarks.datasets import data_folder
 from benchmarks.measuring import print_chosen_tables, print_header, print_row, time_in_turn
+from benchmarks.r_session import r_session
 
 #: Each data set's likelihood, and the function that fits it in R.
 SETS = {
@@ -43,24 +41,6 @@ def fit(likelihood, columns):
     return slope["estimate"], slope["std"]
 
 
-class RSession:
-    """A process that runs likelihoods.R, and times its own fits."""
-
-    def __init__(self, process):
-        self._process = process
-        self._seconds = 0.0
-
-    def fit(self, name):
-        print(name, file=self._process.stdin, flush=True)
-        *slope, seconds = map(float, self._process.stdout.readline().split())
-        self._seconds += seconds
-        return slope
-
-    def clock(self):
-        """The CPU time of this process and of R's fits together."""
-        return time.process_time() + self._seconds
-
-
 def beside_r():
     if not shutil.which("Rscript"):
         print("The comparison with R is left out, since Rscript is not installed.")
@@ -71,9 +51,7 @@ def beside_r():
     def ours(name):
         return fit(SETS[name][0], {key: np.array(column, float) for key, column in sets[name]["data"].items()})
 
-    command = ["Rscript", Path(__file__).with_suffix(".R"), path]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        session = RSession(process)
+    with r_session(__file__, path) as session:
         print_header("set", "likelihood", "our ms", "R's ms", "ratio", "slope less R's", "standard error over R's")
         for name, (likelihood, function) in SETS.items():
             timings = time_in_turn({"ours": ours, "R": session.fit}, [name], repeats=5, clock=session.clock)
