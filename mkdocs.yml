@@ -32,6 +32,7 @@ nav:
   - Likelihoods: likelihoods.md
   - Measurements: measurements.md
   - Curves and physical models: curves.md
+  - Groups, time and space: dependence.md
   - The next measurement: selection.md
   - Trained networks: trained-networks.md
   - Calibration: calibration.md

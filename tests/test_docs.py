@@ -54,6 +54,14 @@ SHOWN = {
     "experiment_design": lambda run: run.planned_std < 0.8 * run.even_std,
     "side_by_side": lambda run: all(row["distance"] < 0.02 for row in run.scores.values()),
     "peaks": lambda run: run.ranking.best == "2 peaks" and run.probabilities["2 peaks"] > 0.8,
+    "pharmacokinetics": lambda run: (
+        run.clearance["lower"] < run.CLEARANCE < run.clearance["upper"]
+        and run.known[1] - run.known[0] < (run.new[1] - run.new[0]) / 2
+    ),
+    "forecast": lambda run: (
+        run.scores["AR(1)"]["log_likelihood"] > run.scores["AR(0)"]["log_likelihood"] + 0.2
+        and run.scores["AR(1)"]["coverage"] > 0.88
+    ),
     "physics_informed": lambda run: run.damping["lower"] < run.DAMPING < run.damping["upper"] < 1.3 * run.DAMPING,
     "graph_network": lambda run: run.accuracy > 0.7 and run.scores["whole graphs"]["coverage"] > 0.88,
     "unet": lambda run: 0.92 < run.coverage < 0.98,

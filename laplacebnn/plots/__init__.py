@@ -7,10 +7,12 @@ except ImportError as error:
 
 from laplacebnn.plots.curves import corner, residuals
 from laplacebnn.plots.evidence import evidence_history, relevance, spectrum
+from laplacebnn.plots.groups import by_group
 from laplacebnn.plots.predictions import class_contours, predictive_band
 from laplacebnn.plots.scores import calibration, comparison
 
 __all__ = [
+    "by_group",
     "calibration",
     "class_contours",
     "comparison",

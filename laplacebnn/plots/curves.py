@@ -35,7 +35,8 @@ def residuals(
     """Plot each target less its predicted mean, along x if that is one column, and otherwise along the mean.
 
     A pattern in the residuals shows what the model misses. Unless the noise is Gaussian and no row is censored, they
-    are randomised quantile residuals (Dunn and Smyth 1996), which are standard normal if the model is right.
+    are randomised quantile residuals (Dunn and Smyth 1996), which are standard normal if the model is right. After a
+    fit to dependent rows the mean is that of each row's group, and correlated noise stays in the residuals.
 
     Parameters
     ----------

@@ -93,7 +93,7 @@ def _laplace_posteriors(fitted: Any, needed: str) -> list[Any]:
     posteriors = FittedView(fitted).posteriors
     if not posteriors:
         raise ValueError("This estimator's evidence networks earned no weight, so it kept none. Fit with n_members=1.")
-    if not hasattr(posteriors[0], "log_evidence"):
+    if not hasattr(type(posteriors[0]), "log_evidence"):
         raise ValueError(f"This is a {type(fitted).__name__}, and only a Laplace posterior has {needed}.")
     return posteriors
 
@@ -102,7 +102,7 @@ def spectrum(fitted: Any, *, ax: Axes | None = None) -> Axes:
     """Plot the eigenvalues of beta H, largest first, with alpha as a horizontal line.
 
     The data determine the directions whose eigenvalues are above alpha, and gamma counts them (PRML 5.179). With
-    several prior groups, the range of their alphas is shaded instead.
+    several prior groups, the range of their alphas is shaded instead. A curve has no alpha.
 
     Parameters
     ----------
@@ -138,7 +138,8 @@ def spectrum(fitted: Any, *, ax: Axes | None = None) -> Axes:
     ax.plot(rank[positive], eigenvalues[positive], color=BLUE, marker=marker, markersize=3, label="eigenvalues")
     if negative.any():
         ax.plot(rank[negative], -eigenvalues[negative], "v", color=GREEN, markersize=4, label="negative, by size")
-    _mark_alpha(ax, to_numpy(posterior.alpha), eigenvalues.max())
+    if posterior.groups:
+        _mark_alpha(ax, to_numpy(posterior.alpha), eigenvalues.max())
     ax.axvline(gamma, color=GREY, linestyle=":", label=f"gamma = {gamma:,.1f}")
     ax.xaxis.set_major_locator(_integer_ticks())
     legend(ax)

@@ -40,11 +40,14 @@ class FittedView:
         columns = getattr(fitted, "feature_names_in_", ()) if self.is_estimator else fitted.model.columns
         self.columns = () if columns is None else tuple(map(str, columns))
 
-    def predictive(self, x: Any, names: Sequence[str] | None = None) -> Predictive:
+    def predictive(self, x: Any, names: Sequence[str] | None = None, **links: Any) -> Predictive:
         """Return the predictive at `x`, after matching its columns to the fit's by name if both have names.
 
-        `names` are the names of the columns of `x`, if it is not a data frame.
+        `names` are the names of the columns of `x`, if it is not a data frame. `links` are the rows' group and position.
         """
+        links = {name: value for name, value in links.items() if value is not None}
+        if self.is_estimator and links:
+            raise ValueError(f"An estimator does not predict by {next(iter(links))}. Leave it out, or use lb.fit.")
         if self.is_estimator and names is None and column_names(x) and self.columns:
             return self.fitted.predictive(x)
         names = names or column_names(x)
@@ -57,4 +60,4 @@ class FittedView:
             x = as_matrix(x, "x")
         # The names were matched above.
         with ignore_warning("X does not have valid feature names"):
-            return self.fitted.predictive(x)
+            return self.fitted.predictive(x, **links)

@@ -8,18 +8,18 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from numpy import ndarray
-from scipy import stats
 from torch import Tensor
 
 from laplacebnn.core.arrays import has_mask
 from laplacebnn.core.errors import check_count
 from laplacebnn.data.inputs import class_indices, column_names
-from laplacebnn.data.targets import Targets, as_targets, variable_names
+from laplacebnn.data.targets import Targets, as_targets, in_order_of, variable_names
 from laplacebnn.likelihoods.classification import has_separate_labels
 from laplacebnn.plots.arguments import as_matrix, to_numpy, unpack_xy
-from laplacebnn.plots.canvas import BLUE, labelled_axes, legend, series_style, set_literal_label
+from laplacebnn.plots.bands import Band
+from laplacebnn.plots.canvas import labelled_axes, legend, series_style, set_literal_label
 from laplacebnn.plots.fitted import FittedView
-from laplacebnn.plots.points import band_of_output, draw_points, output_targets, per_unit
+from laplacebnn.plots.points import draw_points, output_targets, per_unit
 
 #: The class probabilities at which the shading deepens.
 CONTOUR_LEVELS = (0.5, 0.7, 0.9)
@@ -32,15 +32,16 @@ def _one_column(x: Any, name: str) -> Tensor:
     return values
 
 
-def _interval_half_width(fitted: Any, level: float) -> float:
-    """Return the half-width of the central interval in standard deviations, for a Gaussian or calibrated Student-t."""
-    calibration = getattr(fitted, "calibration_", getattr(fitted, "calibration", None))
-    dof = getattr(calibration, "dof", math.inf)
-    return float(stats.t.ppf((1 + level) / 2, dof) * math.sqrt(1 - 2 / dof))
-
-
 def predictive_band(
-    fitted: Any, x: Any, *, data: Any = None, level: float = 0.95, output: int | None = None, ax: Axes | None = None
+    fitted: Any,
+    x: Any,
+    *,
+    data: Any = None,
+    group: Any = None,
+    position: Any = None,
+    level: float = 0.95,
+    output: int | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """Plot the predictive mean along one input, with an interval for that mean and an interval for a new target.
 
@@ -51,6 +52,9 @@ def predictive_band(
         Where to predict.
     data : (x, y), optional
         Points to draw as well. `Targets` show their sigma as bars, and their limits as arrowheads.
+    group, position : optional
+        Those of the rows of x, as `predictive` takes them after a fit to dependent rows. With positions beyond the
+        data the band is a forecast's.
     level : float
         The probability of both intervals. The outer is `Predictive.interval`. The inner is from the epistemic
         variance, and is clipped to stay inside the outer.
@@ -74,32 +78,23 @@ def predictive_band(
     view = FittedView(fitted)
     if view.is_classifier:
         raise ValueError("A band is for numbers, and this model predicts classes. Use class_contours or calibration.")
-    inputs = _one_column(x, "x").sort(0).values
-    predictive = view.predictive(inputs, column_names(x))
+    inputs = _one_column(x, "x")
+    predictive = view.predictive(inputs, column_names(x), **in_order_of(x, group=group, position=position))
     n_outputs = predictive.mean[0].numel()
-    column, band = band_of_output(predictive, output, level)
-    mean, lower, upper = map(to_numpy, band)
-    epistemic_variance = to_numpy(predictive.epistemic_variance).reshape(len(inputs), -1)[:, column]
-    half_width = _interval_half_width(fitted, level) * np.sqrt(epistemic_variance)
-    inner_lower = np.maximum(mean - half_width, np.minimum(lower, mean))
-    inner_upper = np.minimum(mean + half_width, np.maximum(upper, mean))
+    band = Band.of(fitted, predictive, output, level)
     xlabel = (view.columns or variable_names(x) or ("x",))[0]
-    ylabel = "y" if n_outputs == 1 else f"output {column}"
+    ylabel = "y" if n_outputs == 1 else f"output {band.output}"
     unit = ""
     if data is not None:
         data_x, data_y = unpack_xy(data)
         data_x = _one_column(data_x, "data's x")[:, 0]
-        data_y, y_name = output_targets(data_y, len(data_x), column, n_outputs)
+        data_y, y_name = output_targets(data_y, len(data_x), band.output, n_outputs)
         data_y, unit = per_unit(data_y)
         ylabel = (y_name or ylabel) + unit
 
     ax = labelled_axes(ax, xlabel, ylabel)
-    grid = to_numpy(inputs[:, 0])
-    percent = f"{100 * level:g}%"
-    ax.plot(grid, mean, color=BLUE, label="mean")
-    ax.fill_between(grid, inner_lower, inner_upper, color=BLUE, alpha=0.3, linewidth=0, label=f"{percent}, epistemic")
-    if not unit:  # the noise of a share or a rate differs from row to row
-        ax.fill_between(grid, lower, upper, color=BLUE, alpha=0.15, linewidth=0, label=f"{percent}, with noise")
+    # The noise of a share or a rate differs from row to row.
+    band.draw(ax, to_numpy(inputs[:, 0]), with_noise=not unit)
     if data is not None:
         draw_points(ax, data_x, data_y, view.likelihood)
     legend(ax)

@@ -10,6 +10,7 @@ from numpy import ndarray
 
 from laplacebnn.core.errors import check_choice, check_count
 from laplacebnn.data.inputs import class_indices
+from laplacebnn.data.targets import links_for
 from laplacebnn.plots.arguments import to_numpy, unpack_xy
 from laplacebnn.plots.canvas import (
     BLUE,
@@ -55,7 +56,7 @@ def _wilson_bars(n: ndarray, p: ndarray) -> ndarray:
 
 def _reliability_curve(view: FittedView, x: Any, y: Any, bins: int) -> Sequence[ndarray]:
     """Return the number of targets, their predicted probability and the observed frequency, by bin or by level."""
-    predictive = view.predictive(x)
+    predictive = view.predictive(x, **links_for(view.fitted, y))
     if not view.is_classifier:
         covered = [coverage(predictive, y, level) for level in INTERVAL_LEVELS]
         counts = np.array([float(weights.sum()) for _, weights in covered])
@@ -75,7 +76,7 @@ def calibration(fitted: Any, data: Any, *, bins: int = BINS, ax: Axes | None = N
     ----------
     fitted : a posterior of any method or a fitted estimator, or a dict of names to several
     data : (x, y)
-        Rows that were held out of the fit.
+        Rows that were held out of the fit. A posterior that was fitted with a group or a position is given theirs.
     bins : int
         For classes, how many equal bins divide the probabilities from 0 to 1.
     ax : matplotlib Axes, optional
