@@ -19,6 +19,7 @@ from laplacebnn.data.dataset import Data
 from laplacebnn.data.distributed import synchronized
 from laplacebnn.data.inputs import class_indices, is_array, row_size
 from laplacebnn.data.targets import Targets, as_targets, check_same_order
+from laplacebnn.diagnostics.serial import DependenceWarning
 from laplacebnn.fitting import fit
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.likelihoods.general.reading import describe_targets
@@ -293,11 +294,16 @@ def rank_models(
         rows.require_second_pass("ranking several models")
     candidates = progress_bar("Models", progress, models.items(), unit=" models")
     posteriors = {}
+    dependence = {}
     for name, model in candidates:
         with collect_warnings() as collected:
             posteriors[name] = fit(model, data, method, seed=seed, progress=progress)
         for message, category in collected:
-            warn(f"{message} (This is the model {name!r}.)", category)
+            named = f"{message} (This is the model {name!r}.)"
+            if category is DependenceWarning:
+                dependence[name] = named
+            else:
+                warn(named, category)
     _check_one_task(_tasks(posteriors, rows))
     if len({posterior.model.copies for posterior in posteriors.values()}) > 1:
         raise ValueError(
@@ -305,7 +311,10 @@ def rank_models(
             "different rows. Drop the copies, or count them all with Laplace(calibrate=False)."
         )
     posteriors = dict(sorted(posteriors.items(), key=lambda item: -item[1].log_evidence))
-    best = next(iter(posteriors.values())).log_evidence
+    winner = next(iter(posteriors))
+    if winner in dependence:  # the losers are expected to miss a pattern
+        warn(dependence[winner], DependenceWarning)
+    best = posteriors[winner].log_evidence
     total = sum(math.exp(posterior.log_evidence - best) for posterior in posteriors.values())
     table = {
         name: {

@@ -10,6 +10,7 @@ from laplacebnn.core.posterior import Method, Posterior
 from laplacebnn.core.random import redirected_if_foreign, seeded
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.data.distributed import check_agreement, synchronized
+from laplacebnn.diagnostics.serial import DependenceWarning
 from laplacebnn.evidence.loop import Evidence
 from laplacebnn.evidence.uncertainty import Uncertainty
 from laplacebnn.laplace.method import Laplace
@@ -120,8 +121,11 @@ def _for_sampling(model: Model, data: Any, method: Method, progress: bool) -> Mo
             return read_adapted(model, data, cached_for_sampling).model.in_user_units()
     fixed = ("beta",) * (not chooses_beta) + ("alpha",) * (not is_curve and not has_default_alpha)
     laplace = Laplace(structure="full" if is_curve else "auto", tune=Evidence(fixed=fixed))
-    with collect_warnings():  # they are about Laplace's approximation, which is not the one asked for
+    with collect_warnings() as collected:
         fitted: Any = laplace.run(model, data, progress)
+    for message, category in collected:
+        if category is DependenceWarning:  # the rest are about Laplace's approximation, which was not asked for
+            warn(message, category)
     result = _with_uncertain_likelihood(fitted, samples_beta=chooses_beta and not method.chooses_beta)
     # The evidence can all but switch a network off, which a sampler need not. A wide one's alpha has y's units.
     return result if is_curve or model.defaults.start else result.replace(alpha=model.alpha)

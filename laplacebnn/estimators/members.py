@@ -15,6 +15,7 @@ from laplacebnn.core.runtime import progress_bar
 from laplacebnn.core.saving.serialize import keeping_rows
 from laplacebnn.core.settings import torch_threads
 from laplacebnn.curvature.structures import as_structure
+from laplacebnn.diagnostics.serial import DependenceWarning
 from laplacebnn.evidence.loop import Evidence
 from laplacebnn.fitting import fit
 from laplacebnn.laplace.method import Laplace
@@ -119,4 +120,5 @@ def _fit_member(model: Model, data: Any, method: Laplace, progress: bool) -> Mem
     posterior.provenance.seconds = fitted.provenance.seconds
     if method == SHORT_SEARCH:
         caught = [(CUT_SHORT if category is ConvergenceWarning else message, category) for message, category in caught]
-    return Member(posterior, list(caught))
+    # An estimator takes no positions, and the order of these rows is its own.
+    return Member(posterior, [(message, category) for message, category in caught if category is not DependenceWarning])

@@ -17,6 +17,7 @@ from laplacebnn.diagnostics.fit import check_hyperparameters, check_mode, check_
 from laplacebnn.diagnostics.levels import check_levels, check_separation
 from laplacebnn.diagnostics.named import check_enough_points, check_named_parameters, check_profiles
 from laplacebnn.diagnostics.residuals import check_chi_square, check_residuals, gamma_share
+from laplacebnn.diagnostics.serial import check_serial_correlation
 from laplacebnn.evidence.hyperparameters import LearnedParameters, learned_names
 from laplacebnn.evidence.learning import LearningFit
 from laplacebnn.evidence.likelihood_step import names_without_formula
@@ -119,11 +120,13 @@ class Laplace(Method):
         model = self._with_held_values_stated(model)
         names = [] if self.tune is None or self.optimizer is None else learned_names(model, self.tune.learn)
         learned = LearnedParameters(model, names) if names else None
-        problem = self._read(learned.model if learned else model, data, earlier)
+        problem, as_given = self._read(learned.model if learned else model, data, earlier)
         if has_default_beta(model.likelihood):
             problem = self._with_beta_for_each_output(problem)
         method, reason = self._chosen(problem)
         posterior = method.fit_problem(problem, learned, progress)
+        if earlier is None and (self.tune is not None or self.optimizer is not None):
+            check_serial_correlation(as_given, posterior.quadratic.model)
         if method is self:
             return posterior
         info = replace(posterior.info, reason=reason)
@@ -138,13 +141,19 @@ class Laplace(Method):
             model = model.replace(alpha=model.prior.alpha)
         return model.replace(beta=model.betas) if "beta" in held and has_default_beta(model.likelihood) else model
 
-    def _read(self, model: Model, data: Any, earlier: Batch | None) -> Problem:
-        """Return the problem to fit. Unless the user has stated or holds alpha, it is adapted to the data."""
+    def _read(self, model: Model, data: Any, earlier: Batch | None) -> tuple[Problem, Problem]:
+        """Return the problem to fit, and that of the rows in the user's order.
+
+        Unless the user has stated or holds alpha, the first is adapted to the data.
+        """
         adapts = takes_defaults(model) and self.tune is not None and "alpha" not in self.tune.fixed
         if self.optimizer is None:
-            return read_problem(model.changed(is_adapted=True) if adapts else model, data)
+            problem = read_problem(model.changed(is_adapted=True) if adapts else model, data)
+            return problem, problem
+        as_given: list[Problem] = []
 
         def prepare(problem: Problem) -> Problem:
+            as_given.append(problem)
             problem.data.require_second_pass("the search for w_MAP")
             as_structure(self.structure).check_model(problem.model)
             self._chosen(problem)[0].operator(problem)  # refuses what is too large, before the rows are read
@@ -154,7 +163,8 @@ class Laplace(Method):
             problem = problem.with_data(rows)
             return without_copies(problem) if adapts and self.calibrate else problem
 
-        return read_adapted(model, data, prepare) if adapts else prepare(read_problem(model, data))
+        problem = read_adapted(model, data, prepare) if adapts else prepare(read_problem(model, data))
+        return problem, as_given[0]
 
     def _chosen(self, problem: Problem) -> tuple["Laplace", str | None]:
         """Return these options with the structure and the curvature that "auto" takes, and its reason."""

@@ -207,6 +207,11 @@ def padded_loader():
     return DataLoader(rows, batch_size=8, sampler=DistributedSampler(rows))
 
 
+def fit_a_line_to_a_wave():
+    t = torch.linspace(0, 1, 60, dtype=torch.float64)
+    return lb.fit(lb.curve(lambda t, a, b: a + b * t, {"a": 0.0, "b": 0.0}), own((t, (15 * t).sin())))
+
+
 def leaky(slope):
     network = lb.mlp(2, 6, 1, seed=0)
     network[1] = nn.LeakyReLU(slope)
@@ -241,6 +246,7 @@ FAULTS = {
     r"differ in the likelihood": lambda: fit_rows(mine(), small_model(likelihood=Wide(on_last(3.0, 0.1)))),
     r"the same call.*curvature": lambda: lb.fit(small_model(), mine(), AS_GIVEN).update(own(ROWS)),
     r"ranking several models": lambda: lb.rank_models({"a": small_model()}, lb.Shard(on_last(iter([mine()]), mine()))),
+    r"residuals are correlated in row order": lambda: strictly(fit_a_line_to_a_wave),
     r"DistributedSampler repeats": lambda: strictly(lambda: fit_rows(padded_loader())),
     r"Pass lb.Shard\(loader\)": lambda: strictly(lambda: lb.fit(small_model(), padded_loader(), AS_GIVEN)),
 }
@@ -261,7 +267,7 @@ def progress_text():
 
 
 #: Three processes take turns on two cores, so they run only the cases in which an empty rank has its own part to play.
-ON_THREE = r"given|fit, [fkd]|fit, low|Student|loader|last layer|leave|VI(, m.*)?$|ValueError|same call|weights"
+ON_THREE = r"given|fit, [fkd]|fit, low|Student|loader|last layer|leave|VI(, m.*)?$|ValueError|same call|weights|correlated"
 
 
 def runs_on(size, case):
