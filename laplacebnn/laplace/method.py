@@ -125,12 +125,18 @@ class Laplace(Method):
             problem = self._with_beta_for_each_output(problem)
         method, reason = self._chosen(problem)
         posterior = method.fit_problem(problem, learned, progress)
-        if earlier is None and (self.tune is not None or self.optimizer is not None):
+        if earlier is None and self._looks_at_row_order(posterior.provenance.problem):
             check_serial_correlation(as_given, posterior.quadratic.model)
         if method is self:
             return posterior
         info = replace(posterior.info, reason=reason)
         return LaplacePosterior(posterior.quadratic, method, info, posterior.provenance.problem)
+
+    def _looks_at_row_order(self, fitted: Problem | None) -> bool:
+        """Return whether to run the network again on the first rows. Frozen layers run only once, but to calibrate."""
+        if fitted is not None and fitted.before_features is not None:
+            return self.tune is not None and self.calibrate
+        return self.tune is not None or self.optimizer is not None
 
     def _with_held_values_stated(self, model: Model) -> Model:
         """Return a network whose held alpha and beta count as the user's, here and in any later fit of the result."""

@@ -111,6 +111,7 @@ def test_what_cannot_be_judged_says_why_and_does_not_pass(tmp_path):
     assert lb.check(loaded, data).log_evidence == pytest.approx(posterior.log_evidence, abs=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:The residuals are correlated")  # a line is fitted to a decay
 def test_a_curve_is_checked_by_name():
     t, y = decay_data()
     assert lb.check(lb.fit(lb.curve(decay, {"height": 3.0, "rate": 0.3}), (t, y))).ok

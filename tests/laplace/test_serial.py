@@ -106,6 +106,18 @@ def test_a_loader_gives_the_warning_of_its_tensors():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.parametrize("optimizer", ["auto", None])
+def test_a_last_layer_warns(optimizer):
+    t, y = series()
+    model = lb.Model(lb.mlp(1, 4, 1, seed=0)).restrict("last_layer")
+    assert message_of(model, (t[:, None], y), lb.Laplace(optimizer=optimizer))
+
+
+def test_a_network_warns_of_what_it_cannot_follow():
+    t, y = series(500, 0.7)
+    assert message_of(lb.Model(lb.mlp(1, 3, 1, seed=0)), (1900 + 100 * t[:, None], 50 * y))
+
+
 def test_a_sampler_warns_once_too():
     assert message_of(line(), series(), lb.VI(steps=5))
 
