@@ -17,6 +17,8 @@ def test_a_regression_table(name, hidden):
     x, y, x_test, y_test, _ = standardised(*small_table(name, 0))
     # Naval has no noise, so a network's evidence is still rising in the last round, and the fit rightly says so.
     expected = pytest.warns(lb.ConvergenceWarning) if name == "naval" and hidden else nullcontext()
+    if name == "motorcycle" and not hidden:  # a line misses the whole impact
+        expected = pytest.warns(lb.FitWarning, match="correlated along the input")
     step = 1 + len(x) // 3000
     with expected:
         post = lb.fit(lb.Model(lb.mlp(x.shape[1], hidden, 1, seed=0)), (x[::step], y[::step]))

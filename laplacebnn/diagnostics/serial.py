@@ -174,7 +174,7 @@ def find_correlation(rows: Rows, outputs: int = 1) -> Finding | None:
     if rows.x.shape[1] > 1:
         return in_rows if in_rows and min(in_rows.factor, _windowed_factor(rows.residuals)) >= PLAIN else None
     ordered = rows.take(np.lexsort((rows.y, rows.x[:, 0])))
-    return _judge(ordered, "along the input", _starts(ordered.x[:, 0]), least_square) or in_rows
+    return _judge(ordered, "along the input", _starts(np.diff(ordered.x[:, 0]) > 0), least_square) or in_rows
 
 
 def _is_sorted_by_target(rows: Rows) -> bool:
@@ -183,10 +183,8 @@ def _is_sorted_by_target(rows: Rows) -> bool:
     Sorting by the target sorts the noise too, however healthy the fit.
     """
     steps = np.sign(np.diff(rows.y))
-    moves = steps != 0
-    direction = np.sign(steps.sum())
-    follows = np.sign(np.diff(rows.fitted))[moves] == direction
-    return abs(steps.sum()) >= 0.7 * moves.sum() and follows.sum() < 0.8 * moves.sum()
+    follows = np.sign(np.diff(rows.fitted)) == np.sign(steps.sum())
+    return abs(steps.sum()) >= 0.7 * np.count_nonzero(steps) and follows.mean() < 0.8
 
 
 def _judge(rows: Rows, where: str, ties: np.ndarray, least_square: float) -> Finding | None:
@@ -195,25 +193,26 @@ def _judge(rows: Rows, where: str, ties: np.ndarray, least_square: float) -> Fin
     `ties` has the first index of each run of rows that are in no order among themselves.
     """
     count = len(rows.y)
+    is_new = (rows.y[1:] != rows.y[:-1]) | (rows.x[1:] != rows.x[:-1]).any(1)
     centred = rows.residuals - rows.residuals.mean()
     # Ranks are deaf to outliers, but hear the tilt that those give a fit. So the residuals themselves must agree,
     # without their largest product, which two outliers can make.
-    products, pairs = _neighbour_products(centred, rows.y, ties)
+    products, pairs = _neighbour_products(centred, is_new, ties)
     largest = (products / pairs).max()
     total = centred @ centred - largest
     if not total > 0 or _factor((products.sum() - largest) / total, count) < MISLEADING:
         return None
     scores = _normal_scores(centred)
-    correlation = float(_neighbour_products(scores, rows.y, ties)[0].sum() / (scores @ scores))
+    correlation = float(_neighbour_products(scores, is_new, ties)[0].sum() / (scores @ scores))
     # Residuals that are smaller than the noise which the model allows for leave room for their correlation.
     factor = _factor(correlation, count) * min(1.0, math.sqrt(np.square(rows.residuals).mean()))
-    is_significant = correlation**2 * len(_starts(rows.y)) > least_square
+    is_significant = correlation**2 * (1 + is_new.sum()) > least_square
     return Finding(factor, correlation, where) if is_significant and factor >= MISLEADING else None
 
 
-def _starts(values: np.ndarray) -> np.ndarray:
-    """Return the first index of each run of equal values."""
-    return np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
+def _starts(is_new: np.ndarray) -> np.ndarray:
+    """Return the first index of each run, given which rows after the first begin one."""
+    return np.flatnonzero(np.concatenate([[True], is_new]))
 
 
 def _normal_scores(values: np.ndarray) -> np.ndarray:
@@ -222,18 +221,20 @@ def _normal_scores(values: np.ndarray) -> np.ndarray:
     return special.ndtri((counts.cumsum() - counts / 2) / len(values))[codes]
 
 
-def _neighbour_products(values: np.ndarray, y: np.ndarray, ties: np.ndarray) -> tuple[np.ndarray, np.ndarray | int]:
+def _neighbour_products(
+    values: np.ndarray, is_new: np.ndarray, ties: np.ndarray
+) -> tuple[np.ndarray, np.ndarray | int]:
     """Return sums of the products of neighbours, on average over all orders of the ties, and the pairs in each sum.
 
-    Two neighbours with the same target add nothing, since they may be copies. Tied rows must be sorted by target.
+    `is_new` [n - 1] says which rows differ from the one before. A pair of copies adds nothing.
     """
     if len(ties) == len(values):
-        return values[1:] * values[:-1] * (y[1:] != y[:-1]), 1
+        return values[1:] * values[:-1] * is_new, 1
     sizes = np.diff(ties, append=len(values))
     means = np.add.reduceat(values, ties) / sizes
-    between = means[1:] * means[:-1] * (y[ties[1:]] != y[ties[1:] - 1])
+    between = means[1:] * means[:-1]
     # A run of m rows has m - 1 pairs of neighbours, each of which is any of its m (m - 1) ordered pairs.
-    equal = np.union1d(ties, _starts(y))
+    equal = _starts(is_new)
     of_copies = np.add.reduceat(np.add.reduceat(values, equal) ** 2, np.searchsorted(equal, ties))
     within = sizes * means**2 - of_copies / sizes
     return np.concatenate([between, within]), np.concatenate([np.ones_like(between), np.maximum(sizes - 1, 1)])

@@ -267,7 +267,9 @@ def progress_text():
 
 
 #: Three processes take turns on two cores, so they run only the cases in which an empty rank has its own part to play.
-ON_THREE = r"given|fit, [fkd]|fit, low|Student|loader|last layer|leave|VI(, m.*)?$|ValueError|same call|weights|correlated"
+ON_THREE = (
+    r"given|fit, [fkd]|fit, low|Student|loader|last layer|leave|VI(, m.*)?$|ValueError|same call|weights|correlated"
+)
 
 
 def runs_on(size, case):

@@ -85,6 +85,11 @@ def test_counts_are_told_only_of_groups():
     assert "position" not in message
 
 
+def test_equal_targets_at_other_inputs_are_no_copies():
+    t, y = series(correlation=0.97)
+    assert message_of(line(), (t, y.round()))
+
+
 def test_one_output_of_several_is_enough():
     t, y = series()
     both = np.column_stack([np.random.default_rng(1).normal(size=len(t)), y])
@@ -165,10 +170,13 @@ def healthy(kind, n, rng):
         noise[-2:] += 10 ** rng.uniform(0.5, 4)
     if kind == "ties":
         x = (5 * x).round()
-    if kind in ("sorted", "sorted in blocks"):
+    if kind in ("sorted", "sorted in blocks", "sorted levels"):
         x = rng.normal(size=n)
     y = rng.choice([0, 1, 10]) * x + noise
+    if kind == "sorted levels":
+        y = (x + noise).round().clip(0, 1)
     order = {
+        "sorted levels": y.argsort(),
         "sorted": y.argsort(),
         "sorted in blocks": np.lexsort((y, np.arange(n) // 10)),
         "ties": np.lexsort((y, x)),
@@ -178,7 +186,7 @@ def healthy(kind, n, rng):
 
 
 @pytest.mark.parametrize(
-    "kind", ["plain", "heavy tails", "two outliers", "ties", "sorted", "sorted in blocks", "copies"]
+    "kind", ["plain", "heavy tails", "two outliers", "ties", "sorted", "sorted in blocks", "sorted levels", "copies"]
 )
 def test_false_alarms_are_rare(kind):
     rng = np.random.default_rng(0)
@@ -204,5 +212,5 @@ def test_ties_count_as_the_average_over_their_orders():
     runs = map(itertools.permutations, np.split(values, [3, 4, 6]))
     shuffled = np.array([np.concatenate(order) for order in itertools.product(*runs)])
     expected = (shuffled[:, 1:] * shuffled[:, :-1]).sum(1).mean()
-    products, _ = serial._neighbour_products(values, np.arange(10), np.array([0, 3, 4, 6]))
+    products, _ = serial._neighbour_products(values, np.ones(9, bool), np.array([0, 3, 4, 6]))
     assert products.sum() == pytest.approx(expected)
