@@ -182,7 +182,10 @@ class Laplace(Method):
             problem = problem.with_data(rows)
             return without_copies(problem) if adapts and self.calibrate else problem
 
-        problem = read_adapted(model, data, prepare) if adapts else prepare(read_in_user_units(model, data).standardised())
+        if adapts:
+            problem = read_adapted(model, data, prepare)
+        else:
+            problem = prepare(read_in_user_units(model, data).standardised())
         return problem, as_given[0]
 
     def _chosen(self, problem: Problem) -> tuple["Laplace", str | None]:

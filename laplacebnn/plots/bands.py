@@ -73,7 +73,7 @@ def _interval_half_width(fitted: Any, level: float) -> float:
 
 
 def _interval_without_noise(predictive: Predictive, column: int, level: float, mean: ndarray) -> ndarray:
-    """Return the interval [2, N] of the mean where each row has its own tails, which may leave it no finite variance."""
+    """Return the interval [2, N] of the mean where each row has its own tails, and perhaps no finite variance."""
 
     def without_noise(mixture: OutputMixture, rows: slice) -> OutputMixture:
         assert mixture.betas is not None

@@ -43,7 +43,7 @@ class FittedView:
     def predictive(self, x: Any, names: Sequence[str] | None = None, **links: Any) -> Predictive:
         """Return the predictive at `x`, after matching its columns to the fit's by name if both have names.
 
-        `names` are the names of the columns of `x`, if it is not a data frame. `links` are the rows' group and position.
+        `names` are the names of the columns of `x`, if it is not a data frame. `links` are a group and a position.
         """
         links = {name: value for name, value in links.items() if value is not None}
         if self.is_estimator and links:

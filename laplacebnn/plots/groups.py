@@ -206,7 +206,8 @@ def _curves(
     index = int(ends.searchsorted(column, side="right"))
     cast, _ = find_input_cast(model.function, model.weights, inputs)
     takes_fractions = tensors_of(cast(inputs))[index].is_floating_point()
-    takes_fractions |= getattr(model.function, "casts_integers", False) and tensors_of(inputs)[index].dtype != torch.bool
+    if getattr(model.function, "casts_integers", False):
+        takes_fractions |= tensors_of(inputs)[index].dtype != torch.bool
     every_value = table[np.concatenate(groups), column]
     curves = []
     for rows in groups:
