@@ -76,6 +76,7 @@ def _from_draws(estimate: ndarray, draws: ndarray, level: float) -> ndarray:
 
 def summarise_correlation(correlation: Correlation, point: ndarray, root: ndarray, level: float) -> ndarray:
     """Return the four columns [4, c] of a correlation's parameters, whose point has the covariance `root` `root`'."""
-    noise = np.random.default_rng(0).normal(size=(DRAWS // 2, root.shape[1]))
+    random = np.random.default_rng(0)
+    noise = random.normal(size=(DRAWS // 2, root.shape[1]))
     draws = correlation.values(point + np.concatenate([noise, -noise]) @ root.T)
     return _from_draws(correlation.values(point), draws, level)

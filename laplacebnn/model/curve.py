@@ -56,6 +56,10 @@ class Parameter:
     fixed: bool = False
     by_group: str | None = None
 
+    def __repr__(self) -> str:
+        shown = {name: value for name, value in vars(self).items() if name != "by_group" or value}
+        return f"Parameter({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+
     def __post_init__(self) -> None:
         check_prior_type("a Parameter", self.prior)
         object.__setattr__(self, "prior", own_copy(self.prior))

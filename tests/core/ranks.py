@@ -155,7 +155,7 @@ def answers(post):
     found |= {name: getattr(post, name) for name in names if hasattr(post, name)}
     if hasattr(post, "final_elbo"):
         found["elbo"] = post.elbo(samples=20)
-    return {name: value for name, value in found.items() if value is not None}
+    return {name: value for name, value in found.items() if value is not None and torch.as_tensor(value).numel()}
 
 
 def on_last(spoiled, sound):

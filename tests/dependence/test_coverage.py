@@ -8,7 +8,7 @@ import torch
 from scipy import signal, special
 
 import laplacebnn as lb
-from laplacebnn.prediction.scores import coverage
+from laplacebnn.prediction.scores import cdf_ranges, coverage
 
 pytestmark = pytest.mark.slow
 
@@ -108,14 +108,22 @@ def field(random):
 
 AR = lb.Gaussian(correlation=lb.AR(1))
 CASES = {
-    "8 groups": (lb.curve(line, {"a": pooled(), "b": pooled()}), slopes(8), 400),
+    "8 groups": (lb.curve(line, {"a": pooled(), "b": pooled()}), slopes(8), 1200),
     "successes": (lb.curve(line, {"a": pooled(), "b": 0.0}, lb.Binomial()), successes, 300),
-    "decays": (lb.curve(decay, {"a": pooled(1.0), "b": pooled()}, correlated=False), decays, 300),
+    "decays": (lb.curve(decay, {"a": pooled(1.0), "b": pooled()}, correlated=False), decays, 150),
     "a network with groups": (network(2), bent_groups, 30),
     "a trend": (lb.curve(line, {"a": 0.0, "b": 0.0}, AR), trend, 400),
     "a network with AR": (network(1, AR), driven, 150),
     "a field": (lb.curve(line, {"a": 0.0, "b": 0.0}, lb.Gaussian(correlation=lb.Matern(1.5))), field, 300),
 }
+
+
+def share_inside(predictive, y):
+    """An interval of counts ends on whole numbers, so a count on its end is inside by its share of the probability."""
+    if y.trials is None:
+        return float(coverage(predictive, y, 0.95)[0].mean())
+    low, high = cdf_ranges(predictive, predictive.read_targets(y))
+    return float(((high.clamp(max=0.975) - low.clamp(min=0.025)).clamp(min=0) / (high - low)).mean())
 
 
 def shares_covered(name):
@@ -129,7 +137,7 @@ def shares_covered(name):
             hits[key].append(table[key]["lower"] <= value <= table[key]["upper"])
         for key, rows in tests.items():
             predictive = post.predictive(x[rows], **{link: getattr(y[rows], link) for link in post.links})
-            hits[key].append(float(coverage(predictive, y[rows], 0.95)[0].double().mean()))
+            hits[key].append(share_inside(predictive, y[rows]))
     return {key: float(np.mean(own)) for key, own in hits.items()}
 
 

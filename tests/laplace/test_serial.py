@@ -40,7 +40,7 @@ def least_squares(x, y):
     x = x.reshape(len(y), -1)
     design = np.column_stack([x, np.ones(len(y))])
     fitted = design @ np.linalg.lstsq(design, y, rcond=None)[0]
-    return serial.Rows(x, y, fitted, (y - fitted) / (y - fitted).std())
+    return serial.Rows(x, y, fitted, (y - fitted) / ((y - fitted).std() or 1))
 
 
 def test_the_message_has_the_correlation_the_factor_and_the_calls():
