@@ -1,6 +1,7 @@
 """Active learning beside random choice, the time of `select`, and what the wide network adds to the regressor."""
 
 import copy
+import dataclasses
 import os
 import warnings
 
@@ -91,7 +92,7 @@ def committee():
                 kept = np.random.default_rng(seed).permutation(len(x))[:rows]
                 model = lb.BayesianMLPRegressor(random_state=seed, verbose=False).fit(x[kept], y[kept].flatten())
                 without = copy.copy(model)
-                without._wide, without._wide_weight = None, 0.0
+                without._stack = dataclasses.replace(model._stack, other=None, other_weight=0.0)
                 ours, theirs = (float(m.predictive(x_test).log_prob(y_test).mean()) for m in (model, without))
                 gains.append(ours - theirs)
             every_gain += gains

@@ -92,10 +92,9 @@ def _fit_tails(batches: Sequence[HeldOut]) -> tuple[Calibration, float]:
     for mixture, y in batches:
         assert isinstance(mixture, GaussianMixture)
         if not y.options:
-            terms.append((*mixture.distances(y.values), mixture.dim))
-            squares.append(terms[-1][0].mean(0) / mixture.dim)
-        else:
-            squares.append(((y.values - mixture.means) / mixture.scales(y.sigma)).square().mean(0)[y.entry_weights > 0])
+            terms.append((*mixture.distances(y.values), mixture))
+        by_component = ((y.values - mixture.means) / mixture.scales(y.sigma)).square()
+        squares.append(mixture.average(by_component)[y.entry_weights > 0])
     n_targets = sum(float(y.entry_weights.sum()) for _, y in batches)
     is_plain = len(terms) == len(batches)
 
@@ -104,14 +103,16 @@ def _fit_tails(batches: Sequence[HeldOut]) -> tuple[Calibration, float]:
         if not is_plain:
             return held_out_loss(batches, Calibration(spread=math.exp(log_spread), dof=1 / inverse_dof)) / n_targets
         total = 0.0
-        for distance, log_det, dim in terms:
+        for distance, log_det, mixture in terms:
+            dim = mixture.dim
             scaled = distance / math.exp(log_spread)
             log_probs = student_log_prob(scaled, log_det + dim * log_spread, dim, 1 / inverse_dof)
-            total += float((log_probs.logsumexp(0) - math.log(len(log_probs))).sum())
+            total += float(mixture.log_average(log_probs).sum())
         return -total / n_targets
 
     typical = torch.cat(squares).median()
-    start = math.log(max(2 * float(typical), 1e-12))
+    # A target is far from all of its modes but one, so that a typical distance says little of them.
+    start = math.log(max(2 * float(typical), 1e-12)) if batches[0].mixture.log_weights is None else 0.0
     bounds = [(start - 25, start + 25), (1 / MOST_DOF, 1 / 3)]
     log_spread, inverse_dof = optimize.minimize(mean_loss, [start, 0.1], bounds=bounds).x
     dof = math.inf if inverse_dof < 1.01 / MOST_DOF else 1 / float(inverse_dof)

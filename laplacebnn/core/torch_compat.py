@@ -61,6 +61,11 @@ def calls_hooks(module: nn.Module) -> bool:
     return any(getattr(submodule, name) for submodule in module.modules() for name in names)
 
 
+def silu_backward(gradient: Tensor, before: Tensor) -> Tensor:
+    """Return the gradient in a SiLU's inputs `before`, given that in its outputs, in one kernel."""
+    return torch.ops.aten.silu_backward(gradient, before)
+
+
 class FusedAdam:
     """Adam's moments for some tensors, and its step in one kernel.
 

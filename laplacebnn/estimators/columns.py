@@ -18,6 +18,8 @@ from laplacebnn.estimators.levels import WHOLE_NUMBER, as_levels, as_retyped
 FEW_LEVELS = 12
 RARE = 3
 MOST_LEVELS = 200
+#: Where each level gets an effect, a category with more than `MOST_LEVELS` has features only for those seen so often.
+COMMON = 30
 NUMBER_AS_TEXT = re.compile(r"\s*[-+−<>(]?\s*[$€£¥]?\s*[-+−]?[.,]?\d[\d.,' \u00a0]*([eE][-+]?\d+)?\s*[-%$€£¥)]?\s*")  # noqa: RUF001
 ISO_DAY = re.compile(r"\d{4}-\d\d-\d\d([ T].+)?$")
 NAME_OF_IDENTIFIER = re.compile(r"(.*[_ .])?(?i:id)|.*[a-z]I[Dd]|index|level_0|")
@@ -36,10 +38,11 @@ class Tally(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """A column's `features` [n, width], and which rows have a value that is `unknown` to the fit."""
+    """A column's `features` [n, width], which rows are `unknown` to the fit, and their `levels`: NaN for a number."""
 
     features: ndarray
     unknown: ndarray
+    levels: ndarray
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,8 @@ class Column:
         return values
 
     def encode(self, values: Values) -> Encoded:
-        return Encoded(np.empty((len(values.array), 0)), np.zeros(len(values.array), dtype=bool))
+        rows = len(values.array)
+        return Encoded(np.empty((rows, 0)), np.zeros(rows, dtype=bool), np.zeros(rows))
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,7 @@ class NumberColumn(Column):
         features = np.where(holes[:, None], self.medians, self._numbers(values))
         if self.holes:
             features = np.column_stack([features, holes])
-        return Encoded(features, holes & (self.holes < RARE))
+        return Encoded(features, holes & (self.holes < RARE), np.full(len(holes), np.nan))
 
     def __str__(self) -> str:
         return self.description + (f"; {self.holes:,} missing, filled with the median and flagged" * (self.holes > 0))
@@ -183,9 +187,9 @@ class CategoryColumn(Column):
     shares: tuple[float, ...]
 
     @classmethod
-    def of(cls, values: Values, tally: Tally) -> Self:
+    def of(cls, values: Values, tally: Tally, has_effects: bool = False) -> Self:
         counts = _totals(values, tally.times_seen)
-        least = RARE if len(counts) > FEW_LEVELS else 1
+        least = COMMON if len(counts) > MOST_LEVELS and has_effects else RARE if len(counts) > FEW_LEVELS else 1
         common = {level for level, count in counts.most_common(MOST_LEVELS) if count >= least}
         levels = tuple(level for level in counts if level in common)
         pooled = tuple(level for level in counts if level not in common)
@@ -210,10 +214,11 @@ class CategoryColumn(Column):
         return Values(values.name, np.array(text, dtype=object))
 
     def encode(self, values: Values) -> Encoded:
-        code_of = dict.fromkeys(self.pooled, len(self.levels)) | {level: i for i, level in enumerate(self.levels)}
-        codes = np.array([code_of.get(level, -1) for level in values.array])
-        features = np.where(codes[:, None] < 0, self.shares, codes[:, None] == np.arange(len(self.shares)))
-        return Encoded(features[:, : len(self.indicators)], codes < 0)
+        code_of = {level: index for index, level in enumerate(self.levels + self.pooled)}
+        codes = np.array([code_of.get(level, -1) for level in values.text])
+        one_hot = codes.clip(max=len(self.levels))[:, None] == np.arange(len(self.shares))
+        features = np.where(codes[:, None] < 0, self.shares, one_hot)
+        return Encoded(features[:, : len(self.indicators)], codes < 0, codes.astype(float))
 
     def __str__(self) -> str:
         known = [level for level in self.levels + self.pooled if level]
@@ -226,7 +231,7 @@ class CategoryColumn(Column):
 def _totals(values: Values, weight: ndarray) -> Counter[str]:
     """Return the weight of each level, in the order of their first rows."""
     totals: Counter[str] = Counter()
-    for level, own in zip(values.array.tolist(), weight.tolist()):
+    for level, own in zip(values.text.tolist(), weight.tolist()):
         totals[level] += own
     return totals
 
@@ -234,8 +239,11 @@ def _totals(values: Values, weight: ndarray) -> Counter[str]:
 COLUMNS = {kind.__name__: kind for kind in (LeftOutColumn, NumberColumn, DateColumn, CategoryColumn)}
 
 
-def choose_column(values: Values, tally: Tally | None = None) -> Column:
-    """Return the treatment that suits a column of training rows. Without a `tally`, each counts once."""
+def choose_column(values: Values, tally: Tally | None = None, has_effects: bool = False) -> Column:
+    """Return the treatment that suits a column of training rows. Without a `tally`, each counts once.
+
+    `has_effects` says that the fit will give each pooled level an effect of its own.
+    """
     tally = tally or Tally(*np.ones((2, len(values.array))))
     if values.is_stored_index:
         return _stored_index(values.name)
@@ -247,8 +255,11 @@ def choose_column(values: Values, tally: Tally | None = None) -> Column:
     separate = round(tally.separate[~values.holes].sum())
     if present.dtype.kind == "f":
         is_named_so = NAME_OF_IDENTIFIER.fullmatch(values.name) and (present % 1 == 0).all()
-        if is_named_so and len(np.unique(present)) == separate > FEW_LEVELS:
-            return _identifier(values.name, int(present[0]))
+        if is_named_so and (count := len(np.unique(present))) > FEW_LEVELS:
+            if count == separate:
+                return _identifier(values.name, int(present[0]))
+            if count <= 0.5 * separate and values.name not in ("index", "level_0", ""):
+                return CategoryColumn.of(values, tally, has_effects)
         return NumberColumn.of(values, tally)
 
     levels = list(dict.fromkeys(present.tolist()))
@@ -262,7 +273,7 @@ def choose_column(values: Values, tally: Tally | None = None) -> Column:
         _check_not_misread(values.name, levels)
     if len(levels) > max(FEW_LEVELS, 0.5 * separate):
         return _identifier(values.name, levels[0])
-    return CategoryColumn.of(values, tally)
+    return CategoryColumn.of(values, tally, has_effects)
 
 
 def _share(test: Callable[[str], object], levels: Sequence[str]) -> float:

@@ -15,31 +15,36 @@ from torch import Tensor
 from laplacebnn.calibration.sample import GRID_STEPS
 from laplacebnn.core.buffers import concatenate
 from laplacebnn.core.devices import CPU, on_cpu
+from laplacebnn.core.errors import collect_warnings
 from laplacebnn.core.memory import batch_rows
 from laplacebnn.core.runtime import differentiable, progress_bar
 from laplacebnn.core.saving.estimator_state import StatefulEstimator
-from laplacebnn.core.saving.serialize import State, UserCode, restore
+from laplacebnn.core.saving.serialize import State, UserCode
 from laplacebnn.data.inputs import column_names
 from laplacebnn.data.targets import Targets
 from laplacebnn.data.weights import ALL_ZERO
 from laplacebnn.estimators.columns import NumberColumn
-from laplacebnn.estimators.deep import DeepMembers
+from laplacebnn.estimators.deep_training import STEPS
 from laplacebnn.estimators.encoder import Encoder, Features
-from laplacebnn.estimators.evidence import EvidenceMembers
+from laplacebnn.estimators.fingerprints import Fingerprints
 from laplacebnn.estimators.frames import Values, read_columns
+from laplacebnn.estimators.groups import Grouping, find_grouping, given_grouping, read_groups
+from laplacebnn.estimators.new_groups import NewGroups, anonymous
 from laplacebnn.estimators.preprocessing import Standardizer
-from laplacebnn.estimators.relevance import SHUFFLED_ROWS, Effects, novelty
-from laplacebnn.estimators.rows import distinct_rows
-from laplacebnn.estimators.scales import SCALES, Classes, Labels, Real, Scale
-from laplacebnn.estimators.stacking import Stacker
+from laplacebnn.estimators.relevance import SHUFFLED_ROWS, novelty
+from laplacebnn.estimators.rows import Rows, distinct_rows, in_order_of_rows
+from laplacebnn.estimators.scales import Classes, Labels, Real, Scale
+from laplacebnn.estimators.stack import Stack
+from laplacebnn.estimators.stacking import Stacker, is_automatic
 from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
-from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.prediction.measurements import Measurements
-from laplacebnn.prediction.mixture import Mixture
 from laplacebnn.prediction.predictive import Predictive
-from laplacebnn.prediction.stacked import StackedPredictive
+from laplacebnn.prediction.routed import RoutedPredictive, in_given_order
+
+#: Gives the scales that may be tried for some rows.
+Scales = Callable[[Rows], Sequence[Scale]]
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -53,9 +58,8 @@ class Committee(StatefulEstimator, BaseEstimator):
         "classes": "classes_",
         "label_type": "_label_type",
         "ranges": "_ranges",
-        "deep_weight": "_deep_weight",
     }
-    separately_saved = ("posteriors_", "_deep", "_wide", "_wide_weight", "_encoder", "_scale", "_effects")
+    separately_saved = ("posteriors_", "_encoder", "_stack", "_groups")
 
     hidden: Any = "auto"
     _: dataclasses.KW_ONLY
@@ -75,6 +79,11 @@ class Committee(StatefulEstimator, BaseEstimator):
 
     # Fitting
 
+    @property
+    def _has_discrete_targets(self) -> bool:
+        """Whether equal targets arise by chance."""
+        return True
+
     def _read_training_table(self, X: Any, y: Any) -> list[Values]:
         """Return X's columns, and record their names."""
         if y is None:
@@ -86,48 +95,54 @@ class Committee(StatefulEstimator, BaseEstimator):
 
     @differentiable()
     @on_cpu()
-    def _fit_committee(self, table: list[Values], y: Targets, scales: Callable[[Targets], Sequence[Scale]]) -> None:
-        """Fit to the rows that have any weight. `scales` gives the scales that may be tried for their targets."""
+    def _fit_committee(self, table: list[Values], y: Targets, groups: Any, scales: Scales) -> None:
+        """Fit to the rows that have any weight."""
         if len(y) != len(table[0].array):
             raise ValueError(f"X and y have inconsistent numbers of samples: {len(table[0].array)} and {len(y)} rows.")
         kept = y.row_weights.nonzero()[:, 0]
         if not len(kept):
             raise ValueError(f"{ALL_ZERO} All sample weights are zero.")
+        codes = None if groups is None else in_order_of_rows(read_groups(groups, len(y))[kept])
         y = y[kept]
-        self._encoder, x = Encoder.fit([values.rows(kept.numpy()) for values in table], y.row_weights, y)
-        rows = distinct_rows(x, y, is_discrete=not scales(y)[0].has_noise)
-        stacker = Stacker(rows, self, check_random_state(self.random_state))
-        self._scale = stacker.choose_scale(scales(rows.y))
+        table = [values.rows(kept.numpy()) for values in table]
+        self._encoder, features = Encoder.fit(table, y.row_weights, y, is_automatic(self))
+        rows = distinct_rows(features, y, codes, self._has_discrete_targets)
+        grouping = find_grouping(rows, self._encoder) if codes is None else given_grouping(rows, self._encoder.columns)
+        random = check_random_state(self.random_state)
 
-        evidence, other, weight = stacker.fit(self._scale)
-        # A kind of member that earned no weight is not kept.
-        self.posteriors_: list[LaplacePosterior] = list(evidence.posteriors) if weight < 1 else []
-        self.calibration_: Calibration = evidence.calibration if weight < 1 else UNCALIBRATED
-        self._deep = other if weight > 0 and isinstance(other, DeepMembers) else None
-        self._deep_weight = weight if self._deep else 0.0
-        self._wide = other if weight > 0 and isinstance(other, EvidenceMembers) else None
-        self._wide_weight = weight if self._wide else 0.0
+        has_known_groups = grouping is None or bool(grouping.key)
+        self._stack, has_deep = self._fit_stack(
+            rows._replace(groups=None) if has_known_groups else rows, scales, random
+        )
+        self._groups = grouping and self._fit_new_groups(rows, grouping, scales, random)
+        self._show_evidence_members()
         # Rounded outwards, since the least and the greatest value each belong to a training row.
-        ranges = ((GRID_STEPS * x.amin(0)).floor() / GRID_STEPS, (GRID_STEPS * x.amax(0)).ceil() / GRID_STEPS)
-        self._ranges = ranges if stacker.has_deep else None
-        self._effects = self._measure_effects(rows.x[stacker.order[:SHUFFLED_ROWS]])
+        ranges = ((GRID_STEPS * rows.x.amin(0)).floor() / GRID_STEPS, (GRID_STEPS * rows.x.amax(0)).ceil() / GRID_STEPS)
+        self._ranges = ranges if has_deep else None
 
-    @property
-    def _mixture(self) -> Mixture:
-        """The kinds of member that have any weight."""
-        evidence = EvidenceMembers(self.posteriors_, self.calibration_) if self.posteriors_ else None
-        kinds = (evidence, self._deep, self._wide)
-        weights = (1 - self._deep_weight - self._wide_weight, self._deep_weight, self._wide_weight)
-        used = [index for index, weight in enumerate(weights) if weight > 0]
-        return Mixture([kinds[index] for index in used], [weights[index] for index in used])
+    def _fit_stack(self, rows: Rows, scales: Scales, random: Any, steps: int | None = None) -> tuple[Stack, bool]:
+        """Return the members for these rows, and whether deep ones were tried."""
+        long_columns = [own for own in self._encoder.long_columns if rows.cells[:, own.column].any()]
+        stacker = Stacker(rows, self, random, long_columns)
+        shuffled = rows.take(stacker.order[:SHUFFLED_ROWS])
+        stack = stacker.fit(scales(rows), steps).with_effects(shuffled.x, shuffled.cells, self._encoder.owners)
+        return stack, stacker.has_deep
 
-    @torch.no_grad()
-    def _measure_effects(self, x: Any) -> Effects:
-        """Return the kinds' effects, averaged with their weights."""
-        arguments = (x, self._encoder.owners, len(self._encoder.columns), self._scale)
-        kinds = zip(self._mixture.members, self._mixture.weights)
-        weighted = [[weight * part for part in kind.effects(*arguments)] for kind, weight in kinds]
-        return Effects(*(torch.stack(parts).sum(0) for parts in zip(*weighted)))
+    def _fit_new_groups(self, rows: Rows, grouping: Grouping, scales: Scales, random: Any) -> NewGroups:
+        groups = NewGroups(int(grouping.codes.max()) + 1, grouping.was_given)
+        if not grouping.key:
+            return groups
+        x, _, cells = anonymous(Features(rows.x, rows.cells.isnan(), rows.cells), self._encoder, grouping.key)
+        with collect_warnings():  # the first stack has given those that the table calls for
+            stack = self._fit_stack(
+                rows._replace(x=x, cells=cells, groups=grouping.codes), scales, random, STEPS[0] // 2
+            )[0]
+        return dataclasses.replace(groups, known=Fingerprints.of(grouping.key, rows.cells), stack=stack)
+
+    def _show_evidence_members(self) -> None:
+        evidence = self._stack.evidence
+        self.posteriors_: list[LaplacePosterior] = list(evidence.posteriors) if evidence else []
+        self.calibration_: Calibration = evidence.calibration if evidence else UNCALIBRATED
 
     # Results
 
@@ -135,7 +150,7 @@ class Committee(StatefulEstimator, BaseEstimator):
     def relevance_(self) -> dict[str, float]:
         """By column: how far the predictions move when it is shuffled, from 0 to 1 for the column that moves most."""
         check_is_fitted(self, "posteriors_")
-        effects = self._effects.on_mean.sqrt()
+        effects = self._stack.effects.on_mean.sqrt()
         shares = effects / effects.max().clamp(min=1e-300)
         return {column.name: share for column, share in zip(self._encoder.columns, shares.tolist())}
 
@@ -153,15 +168,32 @@ class Committee(StatefulEstimator, BaseEstimator):
         table = self._read_table(X)
         return self._encoder(table)
 
-    def _in_batches(self, X: Any, answer: Callable[[Predictive], Tensor], in_user_units: bool = True) -> Tensor:
-        """Return the answer [rows, ...] of X's predictive, which is never held for more than a batch of rows."""
+    def _routes(self, features: Features) -> tuple[list[tuple[Stack, Features, Tensor]], Tensor]:
+        """Return each stack that has any rows, with those and their newness, and which rows [n] are of new groups."""
+        groups = self._groups
+        is_new = groups.is_new(features) if groups else torch.zeros(len(features.x), dtype=torch.bool, device=CPU)
+        parts = [(self._stack, features)]
+        if groups and groups.known and groups.stack and is_new.any():
+            new = anonymous(features.take(is_new), self._encoder, groups.known.columns)
+            parts = [(self._stack, features.take(~is_new)), (groups.stack, new)][bool(is_new.all()) :]
+        return [(stack, own, novelty(own, self._encoder.owners, self._ranges)) for stack, own in parts], is_new
+
+    @on_cpu()
+    def _by_row(self, features: Features, answer: Callable[[Stack, Features, Tensor], Tensor]) -> Tensor:
+        """Return the answer [n, ...] that its own stack gives for each row."""
+        routes, is_new = self._routes(features)
+        return in_given_order([answer(*route) for route in routes], is_new)
+
+    def _in_batches(self, X: Any, answer: Callable[[Stack, Features, Tensor, bool], Tensor]) -> Tensor:
+        """Return `_by_row` for X, a batch of rows at a time. `answer` is also told whether to show its progress."""
         table = self._read_table(X)
         rows = len(table[0].array)
-        step = batch_rows(4 * len(self._encoder.owners) + 64 * self._scale.outputs, CPU)
+        step = batch_rows(4 * len(self._encoder.owners) + 256 * self._stack.scale.outputs, CPU)
         is_long = rows > step
         batches = self._encoder.batches(table, step)
         bar = progress_bar("Predicting", self.verbose and is_long, batches, total=math.ceil(rows / step))
-        return concatenate((answer(self._predictive(own, not is_long, in_user_units)) for own in bar), rows)
+        progress = bool(self.verbose) and not is_long
+        return concatenate((self._by_row(own, lambda *route: answer(*route, progress)) for own in bar), rows)
 
     def standardise(self, X: Any) -> Tensor:
         """Return a table as the networks of `posteriors_` take it.
@@ -190,31 +222,20 @@ class Committee(StatefulEstimator, BaseEstimator):
         Predictive
             In the units of y. Classes are indices into `classes_`.
         """
-        return self._predictive(self._features(X), progress=True)
+        with on_cpu():
+            routes, is_new = self._routes(self._features(X))
+            parts = [stack.predictive(*rows, bool(self.verbose)) for stack, *rows in routes]
+        return RoutedPredictive(parts, is_new) if len(parts) > 1 else parts[0]
 
     @on_cpu()
     def measurements(self, X: Any) -> list[tuple[float, Measurements]]:
         """Return what `select` needs: the possible measurements at X, of each member with its weight."""
-        return self._mixture.measurements(self.standardise(X))
-
-    @on_cpu()
-    def _predictive(self, features: Features, progress: bool, in_user_units: bool = True) -> Predictive:
-        scale = self._scale
-        variances = novelty(features, self._encoder.owners, self._ranges).square() @ self._effects.on_outputs
-
-        def finished(mixture: OutputMixture, rows: slice) -> OutputMixture:
-            mixture = mixture.widened(variances[rows])
-            return scale.in_user_units(mixture) if in_user_units else mixture
-
-        predictive = self._mixture.predictive(features.x, progress and bool(self.verbose))
-        predictive = predictive.mapped(finished, scale.user_likelihood if in_user_units else None)
-        stops_at_zero = in_user_units and scale.never_negative
-        return StackedPredictive([predictive], [1.0], stops_at_zero) if stops_at_zero else predictive
+        return self._stack.mixture.measurements(self._features(X))
 
     @property
     def member_likelihood(self) -> Likelihood:
         """The kind of likelihood that the members were fitted with, on the scale of their own targets."""
-        return self._scale.likelihood
+        return self._stack.scale.likelihood
 
     @property
     def has_class_labels(self) -> bool:
@@ -224,69 +245,58 @@ class Committee(StatefulEstimator, BaseEstimator):
     def __str__(self) -> str:
         if not hasattr(self, "posteriors_"):
             return repr(self)
-        kinds = []
-        if self.posteriors_:
-            kinds.append((f"{len(self.posteriors_)} tuned by the evidence", 1 - self._deep_weight - self._wide_weight))
-        if self._deep is not None:
-            kinds.append((f"{len(self._deep.roots)} deep", self._deep_weight))
-        if self._wide is not None:
-            kinds.append(("1 wide", self._wide_weight))
-        members = ", ".join(kind + f" (weight {weight:.2f})" * (len(kinds) > 1) for kind, weight in kinds)
-        lines = [repr(self), f"  target    {self._scale}", f"  networks  {members}", "  columns, with their relevance"]
+        lines = [repr(self), f"  target    {self._stack.scale}", f"  networks  {self._stack}"]
+        if self._groups is not None:
+            lines.append(f"  groups    {self._groups.describe(self._encoder)}")
+        lines.append("  columns, with their relevance")
+        with_effects = [levels.column for levels in getattr(self._stack.other, "levels", ())]
         names = [repr(column.name) for column in self._encoder.columns]
         width = max(map(len, names))
-        for name, relevance, column in zip(names, self.relevance_.values(), self._encoder.columns):
-            lines.append(f"    {name:<{width}}  {relevance:.2f}  {column}")
+        for index, (relevance, column) in enumerate(zip(self.relevance_.values(), self._encoder.columns)):
+            effects = "; each level has an effect of its own" * (index in with_effects)
+            lines.append(f"    {names[index]:<{width}}  {relevance:.2f}  {column}{effects}")
         return "\n".join(lines)
 
     # Saving
 
     def to_state(self) -> State:
         check_is_fitted(self, "posteriors_")
-        scale = {name: tuple(value) if isinstance(value, tuple) else value for name, value in vars(self._scale).items()}
-        return super().to_state() | {
-            "members": [posterior.to_state() for posterior in self.posteriors_],
-            "deep": self._deep and self._deep.to_state(),
-            "wide": self._wide and (self._wide.posteriors[0].to_state(), self._wide.calibration, self._wide_weight),
-            "encoder": self._encoder.to_state(),
-            "scale": (self._scale.name, scale),
-            "effects": tuple(self._effects),
-        }
+        parts = {"encoder": self._encoder.to_state(), "groups": self._groups and self._groups.to_state()}
+        return super().to_state() | self._stack.to_state() | parts
 
     @classmethod
     @on_cpu()
     def from_state(cls, state: State, user_code: UserCode) -> Self:
-        fitted = {name: value for name, value in state["fitted"].items() if name not in ("inputs", "targets")}
+        fitted = {
+            name: own for name, own in state["fitted"].items() if name not in ("inputs", "targets", "deep_weight")
+        }
         estimator = super().from_state(state | {"fitted": fitted}, user_code)
         estimator.restore_members(state, user_code)
         return estimator
 
     def restore_members(self, state: State, user_code: UserCode) -> None:
         """Read the entries that `to_state` adds to the parameters and the plain fitted attributes."""
-        self.posteriors_ = [restore(member, user_code) for member in state["members"]]
-        self._deep = state.get("deep") and DeepMembers.from_state(state["deep"])
-        posterior, calibration, self._wide_weight = state.get("wide") or (None, UNCALIBRATED, 0.0)
-        self._wide = posterior and EvidenceMembers([restore(posterior, {})], calibration)
+        # Formats 1 and 2 have these among the fitted attributes alone.
+        state = {"calibration": self.calibration_, "deep_weight": state["fitted"].get("deep_weight")} | state
+        self._groups = state.get("groups") and NewGroups.from_state(state["groups"], user_code)
         if "inputs" in state["fitted"]:
-            self._complete_format_1(Standardizer(*state["fitted"]["inputs"]), state["fitted"].get("targets"))
-            return
-        name, scale = state["scale"]
-        if "standardizer" in scale:
-            scale = scale | {"standardizer": Standardizer(*scale["standardizer"])}
-        self._encoder = Encoder.from_state(state["encoder"])
-        self._scale = SCALES[name](**scale)
-        self._effects = Effects(*state["effects"])
+            self._restore_format_1(state, user_code)
+        else:
+            self._encoder = Encoder.from_state(state["encoder"])
+            self._stack = Stack.from_state(state, user_code)
+        self._show_evidence_members()
 
-    def _complete_format_1(self, inputs: Standardizer, targets: Any) -> None:
+    def _restore_format_1(self, state: State, user_code: UserCode) -> None:
         """Fill in what an estimator of format 1 lacks. Its columns are numbers, and its members of one kind."""
+        inputs = Standardizer(*state["fitted"]["inputs"])
         names = self._columns or [f"x{index}" for index in range(len(inputs.mean))]
         columns = [NumberColumn(name, (mean,)) for name, mean in zip(names, inputs.mean.tolist())]
         self._encoder = Encoder(columns, inputs)
-        if targets is not None:
-            self._scale = Real(len(targets[0]), Standardizer(*targets))
-        else:
-            self._scale = (Classes if self.has_class_labels else Labels)(len(self.classes_))
-        self._deep_weight = 0.0
         self._ranges = None
-        effects = self._measure_effects(None)
-        self._effects = effects._replace(on_mean=effects.on_mean * (inputs.scale != 0))
+        if (targets := state["fitted"].get("targets")) is not None:
+            scale: Scale = Real(len(targets[0]), Standardizer(*targets))
+        else:
+            scale = (Classes if self.has_class_labels else Labels)(len(self.classes_))
+        stack = Stack.from_state(state | {"scale": (scale.name, scale.to_state()), "effects": None}, user_code)
+        self._stack = stack.with_effects(None, inputs.mean[None], self._encoder.owners)
+        self._stack.effects.on_mean.mul_(inputs.scale != 0)

@@ -1,40 +1,29 @@
 """The deep members: networks stopped early, each with a Laplace posterior over its last layer."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import starmap
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from laplacebnn.calibration.fitting import HeldOut, calibrate, held_out_loss, minimize_on_log_scale
 from laplacebnn.core.buffers import concatenate
 from laplacebnn.core.memory import batch_rows, check_memory
 from laplacebnn.core.random import integers, normal
 from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import DenseBlock, Jacobian, LayerBlock
-from laplacebnn.estimators.deep_network import BATCH, MEMBERS, DeepNetworks
-from laplacebnn.estimators.deep_training import Folds, train
-from laplacebnn.estimators.relevance import Effects, shuffle_effects
-from laplacebnn.estimators.rows import Rows
-from laplacebnn.estimators.scales import Scale, noise_std
-from laplacebnn.likelihoods.base import Likelihood
-from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
-from laplacebnn.likelihoods.general.mixture import OutputMixture, mixture_of
-from laplacebnn.likelihoods.negative_binomial import NegativeBinomial
+from laplacebnn.estimators.deep_network import BATCH, DeepNetworks
+from laplacebnn.estimators.encoder import Features
+from laplacebnn.estimators.forms import FORMS, Form, OneMode
+from laplacebnn.estimators.level_effects import LevelEffects
+from laplacebnn.estimators.relevance import Effects, changes_in, shuffle_effects
+from laplacebnn.estimators.scales import Scale
+from laplacebnn.likelihoods.general.calibration import Calibration
+from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.prediction.measurements import Measurements, expected_directions
 from laplacebnn.prediction.predictive import KEPT_BYTES, Chunk, Predictive
-
-#: The log of the noise is shrunk towards its mean by the best of these factors. At 0 it is the same on every row.
-NOISE_EXPONENTS = (0.0, 0.4, 0.7, 1.0, 1.25)
-TEMPERATURES = (0.3, 3.0)
-#: Well-separated classes leave hardly any curvature, so the best of these factors narrows the last layer's posterior.
-COVARIANCE_FACTORS = (1.0, 0.1, 0.01, 0.001)
-#: The squared scale is multiplied by 1 - `_chance_share` to this power, and that share is at most `MOST_CHANCE`.
-NARROWING = 1.5
-MOST_CHANCE = 0.5
 
 
 @dataclass(frozen=True)
@@ -44,113 +33,82 @@ class DeepMembers:
     Attributes
     ----------
     roots : Tensor [K, C, WIDTH + 1, WIDTH + 1]
-        For each member and output, R with RR' the covariance of the last layer's weights and bias.
+        For each member and target, R with RR' the covariance of the last layer's weights and bias for its location.
     """
 
     networks: DeepNetworks
     roots: Tensor
-    likelihood: Likelihood
+    form: Form
     calibration: Calibration
+    levels: Sequence[LevelEffects] = ()
 
-    @classmethod
-    def fit(
-        cls, rows: Rows, scale: Scale, steps: int, scored: Tensor, calibrated: bool, progress: bool
-    ) -> tuple[Self, Tensor]:
-        """Return the members, and the log density of each of the `scored` rows under the one that left it out."""
-        folds = Folds.of(rows)
-        networks = train(rows, scale, folds, steps, progress).to(torch.float64)
-        members = cls(networks, _last_layer_roots(networks, rows, scale, folds), scale.likelihood, UNCALIBRATED)
-        y = rows.y[scored]
-        own = (folds.of_row[scored][None], torch.arange(len(scored)))
-        outputs, variances = members.outputs(rows.x[scored])
-        output = outputs[own]
-        variance = variances[own]
-        likelihood = scale.likelihood
-        roots = members.roots
+    def in_batches(self, x: Tensor, cells: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield the last layer's inputs, the outputs with the levels' effects, and the variances of those."""
+        for own, (hidden, output) in zip(cells.split(BATCH), self.networks.in_batches(x)):
+            variances = output.new_zeros(*output.shape[:2], self.roots.shape[1])
+            for means, of_column in (levels.at(own) for levels in self.levels):
+                output = self.form.shifted(output, means)
+                variances += of_column
+            yield hidden, output, variances
 
-        def held_out(likelihood: Likelihood, output: Tensor, variance: Tensor) -> list[HeldOut]:
-            return [HeldOut(_mixture(likelihood, output, variance), y)]
-
-        def least_loss(output: Tensor, variance: Tensor) -> float:
-            return calibrate(held_out(likelihood, output, variance), TEMPERATURES)[1]
-
-        if scale.has_noise:
-            centre = output[0, :, scale.outputs :].mean(0)
-            # A varying noise must pay for the one parameter that it adds, as in Akaike's criterion.
-            exponent = min(NOISE_EXPONENTS, key=lambda e: least_loss(_shrunk(output, e, centre), variance) + (e > 0))
-            output = _shrunk(output, exponent, centre)
-            networks.parameters["weight 3"] = _shrunk(networks.parameters["weight 3"], exponent, 0 * centre)
-            networks.parameters["bias 3"] = _shrunk(networks.parameters["bias 3"], exponent, centre)
-        if likelihood.is_classification:
-            factor = min(COVARIANCE_FACTORS, key=lambda factor: least_loss(output, factor * variance))
-            roots = math.sqrt(factor) * roots
-            variance = factor * variance
-        if isinstance(likelihood, NegativeBinomial):
-
-            def loss_at(dispersion: float) -> float:
-                return held_out_loss(held_out(NegativeBinomial(dispersion), output, variance), UNCALIBRATED)
-
-            likelihood = NegativeBinomial(minimize_on_log_scale(loss_at, 0.01, 1e4)[0])
-        calibration = calibrate(held_out(likelihood, output, variance), TEMPERATURES)[0] if calibrated else UNCALIBRATED
-        log_densities = _mixture(likelihood, output, variance, calibration).log_prob_of(y)
-        if calibrated and scale.has_noise:
-            # One member's error includes its chance departure from the others. Their average is free of that, and
-            # their mixture adds it to the variance once more.
-            factor = 1 - _chance_share(outputs, rows.take(scored), folds.training_weight[:, scored] > 0)
-            calibration = replace(calibration, spread=calibration.spread * factor**NARROWING)
-            log_densities -= y.is_measured.sum(1) * math.log(factor) / 2
-        return cls(networks, roots, likelihood, calibration), log_densities
-
-    def outputs(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the members' outputs [K, n, ...], and the variances [K, n, C] of the first C."""
+    def outputs(self, x: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the members' outputs [K, n, O], and the variances [K, n, C] of their locations."""
         outputs = x.new_empty(len(self.roots), len(x), self.networks.parameters["bias 3"].shape[-1])
         variances = x.new_empty(len(self.roots), len(x), self.roots.shape[1])
-        for start, (hidden, output) in zip(range(0, len(x), BATCH), self.networks.in_batches(x)):
+        for start, (hidden, output, of_levels) in zip(range(0, len(x), BATCH), self.in_batches(x, cells)):
             outputs[:, start : start + BATCH] = output
-            variances[:, start : start + BATCH] = self._variances(hidden)
+            variances[:, start : start + BATCH] = self._variances(hidden) + of_levels
         return outputs, variances
 
     def _variances(self, hidden: Tensor) -> Tensor:
-        """Return the variances [K, n, C] of the outputs, given the last layer's inputs."""
+        """Return the variances [K, n, C] that the last layer gives the locations, given its inputs."""
         return torch.stack([(hidden @ root).square().sum(2) for root in self.roots.unbind(1)], 2)
 
-    def predictive(self, x: Tensor, progress: bool) -> Predictive:
+    def predictive(self, features: Features, progress: bool) -> Predictive:
         """Return the distribution of the targets. Rows beyond `KEPT_BYTES` are computed whenever they are needed."""
 
-        def mixture(rows: Tensor) -> OutputMixture:
-            return _mixture(self.likelihood, *self.outputs(rows), self.calibration)
+        def mixture(x: Tensor, cells: Tensor) -> OutputMixture:
+            return self.form.mixture(*self.outputs(x, cells), self.calibration)
 
-        row_numel = 4 * self.roots.shape[:2].numel()
-        step = batch_rows(4 * row_numel, x.device)
+        row_numel = 4 * self.form.modes * self.roots.shape[:2].numel()
+        step = batch_rows(4 * row_numel, features.x.device)
         kept = max(1, KEPT_BYTES // (8 * row_numel * step))
-        batches = x.split(step)
-        chunks = [Chunk.of(mixture(rows)) for rows in batches[:kept]]
-        chunks += [Chunk(len(rows), partial(mixture, rows)) for rows in batches[kept:]]
-        return Predictive(self.likelihood, chunks, chunks[0].mixture().means[0, :1], progress)
+        batches = list(zip(features.x.split(step), features.cells.split(step)))
+        chunks = [Chunk.of(mixture(*batch)) for batch in batches[:kept]]
+        chunks += [Chunk(len(batch[0]), partial(mixture, *batch)) for batch in batches[kept:]]
+        return Predictive(self.form.likelihood, chunks, chunks[0].mixture().means[0, :1], progress)
 
-    def sample_functions(self, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Draw whole functions [count, n, C], and return them with the variance of the noise on each value."""
-        outputs = self.roots.shape[1]
-        members = integers(len(self.roots), count, device=x.device)
-        shifts = normal(self.roots, count, outputs, self.roots.shape[-1]) * math.sqrt(self.calibration.variance_factor)
+    def sample_functions(self, features: Features, offsets: Tensor) -> OutputMixture:
+        """Draw S whole functions, move them by `offsets` [S, n, C], and return the distribution of S n targets."""
+        count, rows, outputs = offsets.shape
+        spread = math.sqrt(self.calibration.variance_factor)
+        members = integers(len(self.roots), count, device=offsets.device)
+        shifts = spread * normal(self.roots, count, outputs, self.roots.shape[-1])
         draws_of = [(members == member).nonzero()[:, 0] for member in range(len(self.roots))]
         own_shifts = [torch.einsum("cij,scj->sci", roots, shifts[own]) for roots, own in zip(self.roots, draws_of)]
+        for levels in self.levels:
+            seen, index = features.cells[:, levels.column].unique(return_inverse=True)
+            stds = spread * levels.variances[:, seen.long()][members].sqrt()
+            offsets = offsets + (stds * normal(offsets, *stds.shape))[:, index]
 
         def values(hidden: Tensor, of_all: Tensor) -> Tensor:
-            output = of_all[members]
+            moves = of_all.new_empty(count, hidden.shape[1], outputs)
             for inputs, own, shift in zip(hidden, draws_of, own_shifts):
-                output[own, :, :outputs] += (shift @ inputs.T).mT
-            return output.transpose(0, 1)
+                moves[own] = (shift @ inputs.T).mT
+            return self.form.shifted(of_all[members], moves).transpose(0, 1)
 
-        output = concatenate(starmap(values, self.networks.in_batches(x)), len(x)).transpose(0, 1)
-        return output[..., :outputs], self.calibration.variance_factor * noise_std(output[..., -outputs:]).square()
+        batches = self.in_batches(features.x, features.cells)
+        output = concatenate((values(*batch[:2]) for batch in batches), rows).transpose(0, 1)
+        output = self.form.shifted(output, offsets).flatten(0, 1)[None]
+        return self.form.mixture(output, output.new_zeros(1, count * rows, outputs), self.calibration)
 
-    def measurements(self, x: Tensor) -> list[tuple[float, Measurements]]:
+    def measurements(self, features: Features) -> list[tuple[float, Measurements]]:
         """Return the measurements of one linear model that has the covariance of the members' mixture.
 
         Its weights are every member's last layer, and then a standard normal factor on each member's departure from
         their mean. The Jacobian by the last layers stays an outer product, which is C times smaller than its entries.
         """
+        x = features.x
         members, outputs, size = self.roots.shape[:3]
         row_numel = 2 * members * size + outputs * (members + 8 * outputs)
         check_memory(8 * len(x) * row_numel, x.device, f"The Jacobian of {len(x):,} rows", "Pass fewer.")
@@ -158,12 +116,13 @@ class DeepMembers:
         of_members = of_layers.numel() + torch.arange(members)[None]
         jacobians = []
         covariances = []
-        for hidden, output in self.networks.in_batches(x):
-            mean = output[..., :outputs]
-            if output.shape[-1] > outputs:
-                directions = noise_std(output[..., outputs:]).mean(0).reciprocal().diag_embed()
+        for hidden, output, _ in self.in_batches(x, features.cells):
+            summary = self.form.summary(output)
+            mean = summary[..., :outputs]
+            if self.form.has_noise:
+                directions = summary[..., outputs:].mean(0).reciprocal().diag_embed()
             else:
-                directions = expected_directions(self.likelihood, mean.mean(0), None)
+                directions = expected_directions(self.form.likelihood, mean.mean(0), None)
             between = directions @ (mean - mean.mean(0)).permute(1, 2, 0) / math.sqrt(members)
             layers = LayerBlock(of_layers, hidden.transpose(0, 1).flatten(1)[:, None], directions[:, :, None])
             jacobians.append(Jacobian([layers, DenseBlock(of_members, between[:, :, None])], *directions.shape[:2]))
@@ -178,77 +137,48 @@ class DeepMembers:
 
         return [(1.0, Measurements(jacobians, torch.cat(covariances), solve))]
 
-    def effects(self, x: Tensor, owners: Tensor, columns: int, scale: Scale) -> Effects:
+    def effects(self, x: Tensor, cells: Tensor, owners: Tensor, scale: Scale) -> Effects:
         networks = self.networks.to(torch.float32)
         inputs = networks.first_inputs(networks.scaled(x))
+        first_layer = networks.first_layer(inputs)
+
+        def outputs(first_layer: Tensor) -> Tensor:
+            return networks.last_layer(networks.last_inputs(first_layer))
 
         def rest(first_layer: Tensor) -> Tensor:
-            output = networks.last_layer(networks.last_inputs(first_layer))
-            if scale.has_noise:
-                output[..., scale.outputs :] = noise_std(output[..., scale.outputs :])
-            return output.mean(0)
+            return self.form.summary(outputs(first_layer)).mean(0)
 
-        layer = (networks.first_layer(inputs), networks.parameters["weight 1"])
-        return shuffle_effects(inputs, *layer, rest, owners[networks.features_of_inputs], columns, scale)
+        layer = (first_layer, networks.parameters["weight 1"])
+        effects = shuffle_effects(
+            inputs, *layer, rest, owners[networks.used[networks.features_of_inputs]], cells.shape[1], scale
+        )
+        for levels in self.levels:  # an unknown level has its prior variance already, so only the relevance grows
+            means = levels.at(cells)[0]
+            own, moved = (
+                self.form.summary(self.form.shifted(outputs(first_layer), offsets)).mean(0)
+                for offsets in (means, means.roll(1, 1))
+            )
+            effects.on_mean[levels.column] += changes_in(moved, own, scale)[0]
+        # They are added to a variance that the calibration multiplies, and are no part of what that found too small.
+        return effects._replace(on_outputs=effects.on_outputs / max(1.0, self.calibration.spread))
 
     # Saving
 
     def to_state(self) -> State:
-        return vars(self) | {"networks": dict(vars(self.networks))}
+        form = (type(self.form).__name__, dict(vars(self.form)))
+        return vars(self) | {
+            "networks": dict(vars(self.networks)),
+            "form": form,
+            "levels": list(map(tuple, self.levels)),
+        }
 
     @classmethod
     def from_state(cls, state: State) -> Self:
-        return cls(DeepNetworks(**state["networks"]), state["roots"], state["likelihood"], state["calibration"])
-
-
-def _chance_share(output: Tensor, rows: Rows, trained: Tensor) -> float:
-    """Return the share of a member's squared error that is variance between members, on rows that they `trained` on."""
-    mean, log_std = output.chunk(2, -1)
-    counts = trained[..., None] * rows.y.is_measured / trained.sum(0)[:, None]
-    residuals = (rows.y.values - mean) / noise_std(log_std).mean(0)
-    squares = (counts * residuals.square()).sum(0)
-    between = (squares - (counts * residuals).sum(0).square()) * (MEMBERS - 1) / (MEMBERS - 2)
-    # An outlier is the same for all members, and would swamp the sums.
-    weight = rows.y.row_weights[:, None] / (squares + 4 * squares[squares > 0].median())
-    return float(((weight * between).sum() / (weight * squares).sum()).nan_to_num(0).clamp(max=MOST_CHANCE))
-
-
-def _mixture(
-    likelihood: Likelihood, output: Tensor, variance: Tensor, calibration: Calibration = UNCALIBRATED
-) -> OutputMixture:
-    """Return the distribution of the targets, given the result of `DeepMembers.outputs`."""
-    count = variance.shape[-1]
-    mixture = mixture_of(likelihood, output[..., :count], variance[..., None, None], calibration)
-    if output.shape[-1] > count:
-        mixture.betas = noise_std(output[..., count:]) ** -2
-    return mixture
-
-
-def _shrunk(output: Tensor, exponent: float, centre: Tensor) -> Tensor:
-    """Return outputs [..., 2 C] whose last C, the logs of the noise, are `exponent` times as far from `centre`."""
-    mean, log_std = output.chunk(2, -1)
-    return torch.cat([mean, centre + exponent * (log_std - centre)], -1)
-
-
-def _last_layer_roots(networks: DeepNetworks, rows: Rows, scale: Scale, folds: Folds) -> Tensor:
-    """Return `DeepMembers.roots`, from each member's own rows. Each output's alpha is chosen by the evidence.
-
-    These are the posteriors that `Laplace(optimizer=None)` gives for K C linear models, found here as one batch.
-    """
-    size = networks.parameters["weight 3"].shape[1] + 1
-    hessian = rows.x.new_zeros(MEMBERS, scale.outputs, size, size)
-    share = folds.training_weight / rows.y.row_weights
-    for index, (hidden, output) in zip(torch.arange(len(rows.x)).split(BATCH), networks.in_batches(rows.x)):
-        curvature = scale.curvature(output.flatten(0, 1), rows.y[index.repeat(MEMBERS)]).unflatten(0, (MEMBERS, -1))
-        for column, by_row in enumerate(curvature.unbind(2)):
-            hessian[:, column] += hidden.mT @ (hidden * (share[:, index] * by_row)[..., None])
-
-    eigenvalues, vectors = torch.linalg.eigh(hessian)
-    eigenvalues = eigenvalues.clamp(min=0)
-    weights = torch.cat([networks.parameters["weight 3"], networks.parameters["bias 3"]], 1)
-    squared_weights = weights[..., : scale.outputs].square().sum(1)[..., None]
-    alpha = torch.ones_like(squared_weights)
-    for _ in range(20):  # PRML 3.91 and 3.92
-        gamma = (eigenvalues / (eigenvalues + alpha)).sum(2, keepdim=True)
-        alpha = (gamma / squared_weights).clamp(1e-6, 1e6)
-    return vectors * (eigenvalues + alpha).rsqrt()[:, :, None]
+        networks = DeepNetworks.from_state(state["networks"])
+        if "form" in state:
+            form = FORMS[state["form"][0]](**state["form"][1])
+        else:
+            has_noise = networks.parameters["bias 3"].shape[-1] > state["roots"].shape[1]
+            form = (OneMode if has_noise else Form)(state["likelihood"])
+        levels = [LevelEffects(*own) for own in state.get("levels", ())]
+        return cls(networks, state["roots"], form, state["calibration"], levels)

@@ -1,32 +1,31 @@
 """Several small deep networks for a table, run as one batch. After RealMLP (Holzmüller et al. 2024)."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
-from laplacebnn.core.random import normal, uniform
+from laplacebnn.core.saving.serialize import State
 
 MEMBERS = 8
 WIDTH = 64
 #: The rows that are predicted at a time.
 BATCH = 512
-#: Each number gives this many waves, which are mixed down to `EMBEDDING` inputs (Gorishniy et al. 2022).
-WAVES = 16
+#: Each number gives this many further inputs, which are piecewise linear in its rank (Gorishniy et al. 2022).
 EMBEDDING = 4
-#: The scale of the waves' frequencies in the first member and in the last, since tables differ in how rough they are.
-FREQUENCIES = (0.1, 2.5)
+#: The fewest and the most knots of those, and the rows for each.
+KNOTS = (48, 128)
+ROWS_PER_KNOT = 64
 #: Beyond this many numbers, none is embedded.
 MOST_EMBEDDED = 128
 
 
 @dataclass(frozen=True)
 class DeepNetworks:
-    """K networks, each with a gate on every input, periodic embeddings, and two hidden layers.
+    """K networks, each with a gate on every input, embeddings of the numbers, and two hidden layers.
 
     Attributes
     ----------
@@ -35,53 +34,71 @@ class DeepNetworks:
     embedded : Tensor [E]
         The indices of the features that take more than two values.
     parameters : dict of Tensor
-        Each has the members on its first axis.
+        Each has the members on its first axis. "table" [K, E, EMBEDDING, G] has the embeddings at the knots.
+    knots : Tensor [E, G]
+        Evenly spaced quantiles of those features, once scaled.
+    used : Tensor [D]
+        The index of each of the D features among the table's.
     """
 
     centre: Tensor
     spread: Tensor
     embedded: Tensor
     parameters: dict[str, Tensor]
+    knots: Tensor
+    used: Tensor
 
     @classmethod
-    def new(cls, x: Tensor, first_outputs: Tensor, signs: Tensor) -> Self:
-        """Return networks in float32 for the features `x`, whose outputs start near `first_outputs`, with `signs`."""
-        x = x.float()
+    def for_features(cls, table: Tensor, used: Tensor) -> Self:
+        """Return networks in float32 that suit the `used` features of a table, and have no parameters yet."""
+        x = table[:, used].float()
         ordered = x.sort(0).values
         lower, median, upper = (ordered[(len(x) - 1) * quarter // 4] for quarter in (1, 2, 3))
         is_number = ((x > ordered[0]) & (x < ordered[-1])).any(0)
         spread = (upper - lower).where(upper - lower > 0.1, 2.0).where(is_number, 2.0)
         embedded = is_number.nonzero()[:, 0][: None if is_number.sum() <= MOST_EMBEDDED else 0]
-        count = len(embedded)
-        inputs = x.shape[1] + EMBEDDING * count
-
-        def weights(*shape: int) -> Tensor:
-            return (2 * uniform(x, MEMBERS, *shape) - 1) / shape[-2] ** 0.5
-
-        roughness = torch.linspace(math.log(FREQUENCIES[0]), math.log(FREQUENCIES[1]), MEMBERS).exp().to(x)
-        parameters = {
-            "frequency": 2 * math.pi * roughness.view(-1, 1, 1, 1) * normal(x, MEMBERS, count, WAVES, 1),
-            "phase": 2 * math.pi * uniform(x, MEMBERS, count, WAVES, 1),
-            "mixing": weights(count, WAVES, EMBEDDING).mT.contiguous(),
-            "gate": x.new_ones(MEMBERS, x.shape[1], 1),
-            "weight 1": weights(inputs, WIDTH),
-            "bias 1": x.new_zeros(MEMBERS, 1, WIDTH),
-            "weight 2": weights(WIDTH, WIDTH),
-            "bias 2": x.new_zeros(MEMBERS, 1, WIDTH),
-            "weight 3": 0.1 * signs.to(x) * weights(WIDTH, len(first_outputs)),
-            "bias 3": first_outputs.to(x).repeat(MEMBERS, 1, 1),
-        }
-        return cls(median.where(is_number, x.mean(0)), spread, embedded, parameters)
+        networks = cls(median.where(is_number, x.mean(0)), spread, embedded, {}, x[:0], used)
+        count = min(max(len(x) // ROWS_PER_KNOT, KNOTS[0]), KNOTS[1])
+        quantiles = networks._clipped(ordered[torch.linspace(0, len(x) - 1, count).round().long()])
+        # Rounded, since each is a value of a training row.
+        return replace(networks, knots=(1024 * quantiles[:, embedded].T.contiguous()).round() / 1024)
 
     def to(self, dtype: torch.dtype) -> Self:
         """Return a detached copy."""
         parameters = {name: tensor.detach().to(dtype, copy=True) for name, tensor in self.parameters.items()}
-        return type(self)(self.centre.to(dtype), self.spread.to(dtype), self.embedded, parameters)
+        others = {name: getattr(self, name).to(dtype) for name in ("centre", "spread", "knots")}
+        return replace(self, parameters=parameters, **others)
+
+    def with_last_layer(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Return networks whose outputs are an affine `function` of these ones', along the last axis."""
+        weight, bias = self.parameters["weight 3"], self.parameters["bias 3"]
+        last = {"weight 3": function(weight) - function(0 * bias), "bias 3": function(bias).contiguous()}
+        return replace(self, parameters=self.parameters | last)
 
     def scaled(self, x: Tensor) -> Tensor:
-        """Return the features as `first_inputs` takes them: centred, and clipped smoothly to 3 interquartile ranges."""
-        z = (x.to(self.centre) - self.centre) / self.spread
+        """Return a table's features as `first_inputs` takes them."""
+        return self._clipped(x[:, self.used].to(self.centre))
+
+    def _clipped(self, x: Tensor) -> Tensor:
+        """Return the used features centred, and clipped smoothly to 3 interquartile ranges."""
+        z = (x - self.centre) / self.spread
         return z / (z / 3.0).hypot(z.new_ones(()))
+
+    def ranks(self, z: Tensor) -> Tensor:
+        """Return where scaled features [n, D] lie among their knots, [E, n], from 0 to just below G - 1."""
+        knots = self.knots
+        last = knots.shape[1] - 1
+        numbers = z[:, self.embedded].T.contiguous()
+        # Equal knots share their mean rank.
+        of_knots = (torch.searchsorted(knots, knots) + torch.searchsorted(knots, knots, right=True) - 1).to(z) / 2
+        above = torch.searchsorted(knots, numbers).clamp(1, last)
+        low, high = knots.gather(1, above - 1), knots.gather(1, above)
+        shares = ((numbers - low) / (high - low).clamp(min=1e-9)).clamp(0, 1)
+        return of_knots.gather(1, above - 1).lerp(of_knots.gather(1, above), shares).clamp(max=last - 1e-3)
+
+    def embeddings(self, z: Tensor) -> Tensor:
+        """Return the embeddings [K, E, EMBEDDING, n] of scaled features [n, D]."""
+        return interpolate(self.parameters["table"], self.ranks(z)[None, :, None])
 
     @property
     def features_of_inputs(self) -> Tensor:
@@ -89,12 +106,10 @@ class DeepNetworks:
         return torch.cat([torch.arange(len(self.centre)), self.embedded.repeat_interleave(EMBEDDING)])
 
     def first_inputs(self, z: Tensor) -> Tensor:
-        """Return the inputs [K, n, I] of the first layer, from scaled features [n, D] or [K, n, D]."""
-        p = self.parameters
-        z = z.expand(len(p["gate"]), -1, -1).mT
-        waves = torch.addcmul(p["phase"], p["frequency"], z[:, self.embedded, None]).cos()
-        embeddings = (p["mixing"] @ waves) * p["gate"][:, self.embedded, None]
-        return torch.cat([z * p["gate"], embeddings.flatten(1, 2)], 1).mT
+        """Return the inputs [K, n, I] of the first layer, from scaled features [n, D]."""
+        gate = self.parameters["gate"]
+        embeddings = self.embeddings(z) * gate[:, self.embedded, None]
+        return torch.cat([z.T * gate, embeddings.flatten(1, 2)], 1).mT
 
     def first_layer(self, inputs: Tensor) -> Tensor:
         return torch.baddbmm(self.parameters["bias 1"], inputs, self.parameters["weight 1"])
@@ -112,6 +127,23 @@ class DeepNetworks:
             hidden = self.last_inputs(self.first_layer(self.first_inputs(self.scaled(batch))))
             yield pad(hidden, (0, 1), value=1.0), self.last_layer(hidden)
 
-    def __call__(self, z: Tensor) -> Tensor:
-        """Return the outputs [K, n, outputs] for scaled features."""
-        return self.last_layer(self.last_inputs(self.first_layer(self.first_inputs(z))))
+    @staticmethod
+    def from_state(state: State) -> "DeepNetworks":
+        if "table" in state["parameters"]:
+            return DeepNetworks(**state)
+        centre = state["centre"]
+        return PeriodicNetworks(**(state | {"knots": centre[:0], "used": torch.arange(len(centre))}))
+
+
+class PeriodicNetworks(DeepNetworks):
+    """The networks of format 2, whose embeddings are sums of waves."""
+
+    def embeddings(self, z: Tensor) -> Tensor:
+        p = self.parameters
+        return p["mixing"] @ torch.addcmul(p["phase"], p["frequency"], z.T[self.embedded, None]).cos()
+
+
+def interpolate(table: Tensor, ranks: Tensor) -> Tensor:
+    """Return a table [K, E, EMBEDDING, G] at these `ranks` [K or 1, E, 1, n] along its last axis."""
+    below = ranks.long().expand(*table.shape[:3], -1)
+    return table.gather(3, below).lerp(table[..., 1:].gather(3, below), ranks.frac())

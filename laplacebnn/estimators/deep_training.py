@@ -1,87 +1,188 @@
-"""Training the deep members together. Member k leaves out fold k, which says when to stop."""
+"""Training the deep members together. Member k leaves out fold k, which says how hard to decay and when to stop."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from laplacebnn.core.random import permutation, uniform
 from laplacebnn.core.runtime import progress_bar
 from laplacebnn.core.torch_compat import FusedAdam
 from laplacebnn.data.targets import Targets
-from laplacebnn.estimators.deep_network import MEMBERS, DeepNetworks
+from laplacebnn.estimators.deep_network import BATCH, MEMBERS, DeepNetworks
+from laplacebnn.estimators.deep_passes import Weights
+from laplacebnn.estimators.encoder import LongColumn
+from laplacebnn.estimators.forms import Form, Head
+from laplacebnn.estimators.level_effects import EffectsFit, LevelEffects
 from laplacebnn.estimators.rows import Rows
-from laplacebnn.estimators.scales import Scale
 
-RATE = 0.01
-DECAY = 0.1
-#: The fewest and the most steps.
-STEPS = (600, 4000)
-#: The training stops after this many scores of the folds with no gain.
-PATIENCE = 10
+RATE = 0.02
+#: The weight decay is the share of the target that held-out rows leave unexplained, and less beyond this many rows.
+DECAY_ROWS = 4000
+#: The budget of steps is one for each row, within these limits.
+STEPS = (2500, 10_000)
+#: The training has stalled once half as many steps again, and at least `PATIENCE`, gain under `GAIN` nats a row.
+PATIENCE = 150
+GAIN = 0.004
+#: The rate then falls to 0 over this share of the steps so far, unless the folds are `OVERFITTED` by so many nats.
+COOLING = 0.3
+OVERFITTED = 0.03
 #: The score is the best over these factors on the uncertainty, since the calibration will choose one.
-WIDENINGS = (1.0, 1.3, 1.7, 2.2)
+WIDENINGS = (1.0, 1.3, 1.7, 2.3, 3.2)
+#: The most rows of each fold that are scored.
+CHECKED_ROWS = 1000
 
 
 class Folds(NamedTuple):
-    """The fold [n] that each row is scored in, and the weight [K, n] with which each member trains on it."""
+    """The member [n] that each row is scored by, and the weight [K, n] with which each member trains on it."""
 
     of_row: Tensor
     training_weight: Tensor
 
     @classmethod
     def of(cls, rows: Rows) -> "Folds":
-        """Deal out the rows. Their copies stay together, unless they are replicates, which go to the next folds."""
+        """Deal out the groups, or else the rows. Copies stay together, but replicates go to the next folds."""
         weight = rows.y.row_weights
+        members = torch.arange(MEMBERS)[:, None]
+        if rows.groups is not None:
+            count = min(rows.group_count, MEMBERS)
+            index = permutation(rows.group_count, weight.device)[rows.groups] % count
+            return cls(index, weight * (members % count != index))
         index = permutation(len(weight), weight.device) % MEMBERS
         folds = weight.ceil().clamp(max=MEMBERS) if rows.has_replicates else torch.ones_like(weight)
-        is_held_out = (torch.arange(MEMBERS)[:, None] - index) % MEMBERS < folds
-        return cls(index, weight * (1 - is_held_out / folds))
+        return cls(index, weight * (1 - ((members - index) % MEMBERS < folds) / folds))
+
+
+class Trained(NamedTuple):
+    """The networks at which one form scored best, with only its outputs, and their mean held-out `loss`."""
+
+    form: Form
+    networks: DeepNetworks
+    effects: Sequence[LevelEffects]
+    loss: float
 
 
 def full_steps(rows: int) -> int:
-    return int(min(max(0.8 * rows, STEPS[0]), STEPS[1]))
+    return min(max(rows, STEPS[0]), STEPS[1])
 
 
-def train(rows: Rows, scale: Scale, folds: Folds, steps: int, progress: bool) -> DeepNetworks:
-    """Return the running average of the weights at which the folds scored best. It is trained by AdamW."""
-    networks = DeepNetworks.new(rows.x, scale.first_outputs(rows.y), scale.output_signs(rows.y))
-    average = networks.to(torch.float32)
-    best = average.to(torch.float32)
-    z = networks.scaled(rows.x)
-    y = _once_each(rows.y.cast(torch.float32))
-    checked, checked_weight = _checked_rows(folds, rows.y.row_weights)
+class Trainer:
+    """Trains one set of networks for all the `heads` at once, by AdamW, and scores a running average of the weights.
 
-    parameters = [tensor.requires_grad_() for tensor in networks.parameters.values()]
-    decayed = [tensor.detach() for name, tensor in networks.parameters.items() if name.startswith(("weight", "mixing"))]
-    optimizer = FusedAdam(parameters, beta2=0.95)
-    batches = _batches(folds.training_weight, min(len(z), 256 if len(z) > 5000 else 128))
-    interval = max(steps // 40, 15)  # the steps between two scores of the folds
-    least_loss = math.inf
-    best_step = 0
-    for step in progress_bar("Deep networks", progress, range(1, steps + 1), total=steps, unit=" steps"):
-        batch = next(batches)
-        loss = scale.loss(networks(z[batch]).flatten(0, 1), y[batch.flatten()]).mean()
-        gradients = [gradient.contiguous() for gradient in torch.autograd.grad(loss, parameters)]
-        rate = RATE * min(1, step / 20) * (1 + math.cos(math.pi * step / steps)) / 2
-        optimizer.step(gradients, rate)
-        with torch.no_grad():
-            for tensor in decayed:
-                tensor.mul_(1 - rate * DECAY)
-            for averaged, tensor in zip(average.parameters.values(), parameters):
-                averaged.lerp_(tensor, max(5 / (step + 4), 1 / interval))
-        if step % interval == 0:
-            output = average(z[checked]).flatten(0, 1)
-            losses = [scale.loss(scale.less_sure(output, factor), y[checked.flatten()]) for factor in WIDENINGS]
-            if (held_out_loss := float((torch.stack(losses).double() @ checked_weight).min())) < least_loss:
-                least_loss = held_out_loss
-                best_step = step
-                best = average.to(torch.float32)
-            elif step - best_step >= PATIENCE * interval:
-                break
-    return best
+    They take the features that are `used` [D], and each of the `long_columns` gets `LevelEffects`. There are at most
+    `budget` steps.
+    """
+
+    def __init__(
+        self, rows: Rows, heads: Sequence[Head], used: Tensor, long_columns: Sequence[LongColumn], budget: int
+    ) -> None:
+        self.rows = rows
+        self.folds = Folds.of(rows)
+        self.checked, self.checked_weight = _checked_rows(self.folds, rows.y.row_weights)
+        self.best: dict[int, Trained] = {}
+        self._heads = heads
+        self._sizes = [len(head.start) for head in heads]
+        self._budget = budget
+        start, signs = torch.cat([head.start for head in heads]), torch.cat([head.signs for head in heads])
+        self._weights = Weights.new(DeepNetworks.for_features(rows.x, used.nonzero()[:, 0]), start, signs)
+        self._average = self._weights.copy()
+        self._gradient = self._weights.copy()
+        self._optimizer = FusedAdam([self._weights.flat], beta2=0.95)
+        self._inputs = self._weights.inputs(rows.x)
+        self._y = _once_each(rows.y.cast(torch.float32))
+        outputs = self._y.shape[1] if heads[0].form.has_noise else self._sizes[0]
+        weight = self.folds.training_weight
+        self._effects = [EffectsFit(own.column, own.levels, rows.cells, weight, outputs) for own in long_columns]
+        self._batches = _batches(weight, min(len(rows.x), 256 if len(rows.x) > 5000 else 128))
+        self._decay = min(1.0, DECAY_ROWS / len(rows.x))
+        self._unexplained = 1.0
+        self._steps = self._train()
+
+    @torch.no_grad()
+    def run(self, progress: bool, steps: int | None = None) -> "Trainer":
+        """Take so many further steps, or all that remain."""
+        for _ in progress_bar("Deep networks", progress, islice(self._steps, steps), unit=" steps"):
+            pass
+        return self
+
+    @property
+    def loss(self) -> float:
+        """The least held-out loss so far, of any head."""
+        return min((trained.loss for trained in self.best.values()), default=math.inf)
+
+    def _train(self) -> Iterator[None]:
+        step = last_gain = 0
+        reached = current = math.inf
+        while step - last_gain <= max(PATIENCE, last_gain / 2) and (1 + COOLING) * step < self._budget:
+            for _ in range(max(15, step // 12)):
+                step += 1
+                yield self._step(RATE * min(1, step / 20), 10 / (step + 9))
+            if (current := self._check()) < reached - GAIN:
+                reached = current
+                last_gain = step
+        if current > self.loss + OVERFITTED:
+            return
+        length = math.ceil(COOLING * step)
+        for left in reversed(range(length)):
+            yield self._step(RATE * left / length, min(1, 10 / length))
+            if left % math.ceil(length / 4) == 0:
+                self._check()
+
+    def _by_head(self, output: Tensor, rows: Tensor) -> list[Tensor]:
+        """Return each head's outputs [K m, ...], with the levels' effects, given all [K, O, m] at the `rows` [K, m]."""
+        parts = output.transpose(0, 1).flatten(1).T.split(self._sizes, 1)
+        if not self._effects:
+            return list(parts)
+        members = torch.arange(MEMBERS)[:, None]
+        offsets = torch.stack([fit.offsets[members, rows] for fit in self._effects]).sum(0).flatten(0, 1)
+        return [head.form.shifted(part, offsets) for head, part in zip(self._heads, parts)]
+
+    def _step(self, rate: float, averaging: float) -> None:
+        batch = next(self._batches)
+        y = self._y[batch.flatten()]
+        output, backward = self._weights.forward(self._inputs[batch])
+        parts = zip(self._heads, self._by_head(output, batch))
+        gradient = torch.cat([head.form.gradient(part, y).T * (head.weight / len(y)) for head, part in parts])
+        backward(gradient.view(-1, *batch.shape).transpose(0, 1).contiguous(), self._gradient)
+        self._optimizer.step([self._gradient.flat], rate)
+        self._weights.decayed.mul_(1 - rate * self._decay * self._unexplained)
+        self._average.flat.lerp_(self._weights.flat, averaging)
+
+    def _check(self) -> float:
+        """Score the folds, keep the networks for each head that has gained, and return the least loss."""
+        if self._effects:
+            self._refit_effects()
+        y = self._y[self.checked.flatten()]
+        weight = self.checked_weight
+        parts = self._by_head(self._average.forward(self._inputs[self.checked])[0], self.checked)
+        losses = []
+        for index, (head, part) in enumerate(zip(self._heads, parts)):
+            by_widening = torch.stack([head.form.loss(part, y, factor) for factor in WIDENINGS]).double() @ weight
+            losses.append(float(by_widening.nan_to_num(math.inf).min()))
+            if index not in self.best or losses[-1] < self.best[index].loss:
+                self.best[index] = self._trained(index, losses[-1])
+        first = self._heads[0]
+        constant = first.start.float().expand(parts[0].shape)
+        errors = [first.form.error(output, y).double() @ weight for output in (parts[0], constant)]
+        self._unexplained = float((errors[0] / errors[1]).nan_to_num(1).clamp(0, 1))
+        return min(losses)
+
+    def _trained(self, index: int, loss: float) -> Trained:
+        networks = self._average.as_networks().with_last_layer(lambda last: last.split(self._sizes, -1)[index])
+        return Trained(self._heads[index].form, networks, [fit.effects for fit in self._effects], loss)
+
+    def _refit_effects(self) -> None:
+        form = self._heads[0].form
+        every = torch.arange(len(self._inputs)).expand(MEMBERS, -1)
+        outputs = torch.cat([self._average.forward(self._inputs[rows])[0] for rows in every.split(BATCH, 1)], 2)
+        y = self._y[every.flatten()]
+        for fit in self._effects:
+            terms = form.newton_terms(self._by_head(outputs, every)[0], y)
+            fit.refit(*(term.float().unflatten(0, (MEMBERS, -1)) for term in terms))
 
 
 def _once_each(y: Targets) -> Targets:
@@ -92,18 +193,19 @@ def _once_each(y: Targets) -> Targets:
 
 
 def _checked_rows(folds: Folds, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Return equally many rows [K, m] of each fold, at most 1,000, and their weights [K m]."""
-    count = min(len(weight) // MEMBERS, 1000)
+    """Return rows [K, m] that each member leaves out, and their weights [K m], which add up to 1. Filler has 0."""
     shuffled = permutation(len(weight), weight.device)
-    rows = torch.stack([shuffled[folds.of_row[shuffled] == fold][:count] for fold in range(MEMBERS)])
-    return rows, (weight[rows] / weight.mean()).flatten()
+    count = int(folds.of_row.max()) + 1
+    own = [shuffled[folds.of_row[shuffled] == member % count][:CHECKED_ROWS] for member in range(MEMBERS)]
+    weights = pad_sequence([weight[rows] for rows in own], batch_first=True).flatten().double()
+    return pad_sequence(own, batch_first=True), weights / weights.sum()
 
 
 def _batches(weights: Tensor, size: int) -> Iterator[Tensor]:
-    """Yield batches [K, size] for ever. An epoch has each row in proportion to its weight, by systematic sampling."""
+    """Yield batches [K, size] for ever. A round has each row in proportion to its weight, by systematic sampling."""
     cumulative = weights.cumsum(1) / weights.sum(1, keepdim=True)
-    length = size * math.ceil(weights.shape[1] / size)
+    length = size * max(8, math.ceil(weights.shape[1] / size))
     while True:
         positions = torch.stack([permutation(length, weights.device) for _ in weights])
-        epoch = torch.searchsorted(cumulative, (positions + uniform(cumulative, MEMBERS, 1)) / length, right=True)
-        yield from epoch.clamp(max=weights.shape[1] - 1).split(size, 1)
+        drawn = torch.searchsorted(cumulative, (positions + uniform(cumulative, MEMBERS, 1)) / length, right=True)
+        yield from drawn.clamp(max=weights.shape[1] - 1).split(size, 1)

@@ -13,16 +13,42 @@ from laplacebnn.core.memory import check_memory
 from laplacebnn.core.saving.serialize import State
 from laplacebnn.data.copies import merge
 from laplacebnn.data.targets import Targets
-from laplacebnn.estimators.columns import COLUMNS, Column, Tally, choose_column
+from laplacebnn.estimators.columns import COLUMNS, CategoryColumn, Column, Tally, choose_column
 from laplacebnn.estimators.frames import Values
 from laplacebnn.estimators.preprocessing import Standardizer
 
+#: A category with more levels than this gives each an effect.
+LONG_LEVELS = 24
+
+
+class LongColumn(NamedTuple):
+    """A long category: its `column`, its number of `levels`, and which `features` [D] are its own."""
+
+    column: int
+    levels: int
+    features: Tensor
+
 
 class Features(NamedTuple):
-    """A table's features `x` [n, D], and which of its cells [n, columns] are `unknown` to the fit."""
+    """A table as numbers.
+
+    Attributes
+    ----------
+    x : Tensor [n, D]
+        The standardised features.
+    unknown : Tensor [n, columns]
+        Which cells are unlike any of the training rows'.
+    cells : Tensor [n, columns]
+        One number for each cell, which tells its column's values apart: the index of its level, or -1 for an unknown
+        one, or else its first feature.
+    """
 
     x: Tensor
     unknown: Tensor
+    cells: Tensor
+
+    def take(self, rows: Tensor) -> "Features":
+        return Features(*(tensor[rows] for tensor in self))
 
 
 @dataclass(frozen=True)
@@ -33,21 +59,38 @@ class Encoder:
     standardizer: Standardizer
 
     @classmethod
-    def fit(cls, table: list[Values], weight: Tensor, y: Targets | None = None) -> tuple["Encoder", Tensor]:
+    def fit(
+        cls, table: list[Values], weight: Tensor, y: Targets | None = None, has_effects: bool = False
+    ) -> tuple["Encoder", Features]:
         """Return the encoder of these training rows, and their features on the standardizer's grid.
 
-        The targets `y` only serve to tell the copies of a row.
+        The targets `y` only serve to tell the copies of a row. `has_effects` is as in `choose_column`.
         """
         tally = _tally(table, weight, y)
-        columns = [choose_column(values, tally) for values in table]
+        columns = [choose_column(values, tally, has_effects) for values in table]
         indicators = torch.tensor([flag for column in columns for flag in column.indicators], device=CPU)
         if not len(indicators):
             raise ValueError("X has no column to learn from: each is empty, constant, an identifier or free text.")
-        features = _encode(columns, table).x
-        mean, scale = Standardizer.of(features, signed=True, weight=weight[:, None])
+        features = _encode(columns, table)
+        mean, scale = Standardizer.of(features.x, signed=True, weight=weight[:, None])
         # Dividing a feature that is 0 or 1 by its standard deviation would blow up a rare level.
         standardizer = Standardizer(mean, scale.where(~indicators, 0.5 * scale.sign()))
-        return cls(columns, standardizer), standardizer.for_fitting(features)
+        encoder = cls(columns, standardizer)
+        return encoder, encoder._with_x(features, standardizer.for_fitting(features.x))
+
+    def _with_x(self, features: Features, x: Tensor) -> Features:
+        """Return the features once they are standardised to `x`."""
+        firsts = torch.searchsorted(self.owners, torch.arange(len(self.columns), device=CPU)).clamp(max=x.shape[1] - 1)
+        return Features(x, features.unknown, x[:, firsts].where(features.cells.isnan(), features.cells))
+
+    @property
+    def long_columns(self) -> list[LongColumn]:
+        """The categories with more than `LONG_LEVELS`."""
+        categories = [(index, own) for index, own in enumerate(self.columns) if isinstance(own, CategoryColumn)]
+        counts = {index: len(own.levels + own.pooled) for index, own in categories}
+        return [
+            LongColumn(index, count, self.owners == index) for index, count in counts.items() if count > LONG_LEVELS
+        ]
 
     @property
     def owners(self) -> Tensor:
@@ -62,8 +105,8 @@ class Encoder:
         table = [column.read(values) for column, values in zip(self.columns, table)]
 
         def batch(start: int) -> Features:
-            features, unknown = _encode(self.columns, [values.rows(slice(start, start + step)) for values in table])
-            return Features(self.standardizer(features), unknown)
+            features = _encode(self.columns, [values.rows(slice(start, start + step)) for values in table])
+            return self._with_x(features, self.standardizer(features.x))
 
         return map(batch, range(0, len(table[0].array), step))
 
@@ -124,5 +167,5 @@ def _encode(columns: Sequence[Column], table: list[Values]) -> Features:
     rows = len(table[0].array)
     width = sum(len(column.indicators) for column in columns)
     check_memory(32 * rows * width, CPU, f"A table of {rows:,} rows and {width:,} features", "Pass fewer rows.")
-    features, unknown = zip(*(column.encode(values) for column, values in zip(columns, table)))
-    return Features(torch.from_numpy(np.hstack(features)), torch.from_numpy(np.column_stack(unknown)))
+    parts = zip(*(column.encode(values) for column, values in zip(columns, table)))
+    return Features(*(torch.from_numpy(np.column_stack(part)) for part in parts))

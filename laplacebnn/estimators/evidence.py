@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from laplacebnn.calibration.fitting import calibrate, calibrated
+from laplacebnn.calibration.fitting import HeldOut, calibrate, calibrated
 from laplacebnn.calibration.held_out import TRAINING_TEMPERATURES, predict_rows
 from laplacebnn.core.buffers import concatenate
 from laplacebnn.core.checks import fixed_noise
@@ -19,6 +19,7 @@ from laplacebnn.core.random import integers
 from laplacebnn.curvature.structures import as_structure
 from laplacebnn.data.batch import Batch
 from laplacebnn.diagnostics.residuals import NoSignalWarning
+from laplacebnn.estimators.encoder import Features
 from laplacebnn.estimators.members import Member, check_size, choose_method, count_weights, fit_members
 from laplacebnn.estimators.relevance import SHUFFLED_ROWS, Effects, shuffle_effects
 from laplacebnn.estimators.rows import Rows
@@ -27,46 +28,64 @@ from laplacebnn.evidence.loop import Evidence
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
+from laplacebnn.likelihoods.general.mixture import OutputMixture, mixture_of
 from laplacebnn.model.model import Model
 from laplacebnn.networks.mlp import mlp
 from laplacebnn.networks.wide import wide
 from laplacebnn.optimize.gauss_newton import CG
 from laplacebnn.prediction.linearised import Linearised
+from laplacebnn.prediction.measurements import Measurements
 from laplacebnn.prediction.mixture import Mixture
+from laplacebnn.prediction.predictive import Predictive
 from laplacebnn.priors.prior import Prior
 
 #: The members take these prior groups in turn.
 GROUPS = ("ard", "all", "tensor")
 #: A member whose log evidence trails the ARD member's by this many nats for each target is fitted again with ARD.
 TRAILING = 0.25
+#: The folds of whole groups. A classifier that has learned its groups by heart needs a temperature near 0.
+GROUP_FOLDS = 4
+GROUP_TEMPERATURES = (0.01, 3.0)
 
 
-class EvidenceMembers(Mixture):
-    """The equal mixture of fitted evidence members, which predict standardised targets."""
+class EvidenceMembers:
+    """The equal `mixture` of fitted evidence members, which predict standardised targets."""
 
     def __init__(self, posteriors: Sequence[LaplacePosterior], calibration: Calibration = UNCALIBRATED) -> None:
-        super().__init__([replace(post.linearised, calibration=calibration) for post in posteriors])
+        self.mixture = Mixture([replace(post.linearised, calibration=calibration) for post in posteriors])
         self.posteriors = posteriors
         self.calibration = calibration
 
-    def sample_functions(self, x: Tensor, count: int) -> tuple[Tensor, ...]:
-        """Draw whole calibrated functions [count, n, C], and return them with the noise's variance on each value."""
-        factor = self.calibration.variance_factor
+    def predictive(self, features: Features, progress: bool) -> Predictive:
+        return self.mixture.predictive(features.x, progress)
+
+    def measurements(self, features: Features) -> list[tuple[float, Measurements]]:
+        return self.mixture.measurements(features.x)
+
+    def sample_functions(self, features: Features, offsets: Tensor) -> OutputMixture:
+        """Draw S whole functions, move them by `offsets` [S, n, C], and return the distribution of S n targets."""
+        x = features.x
 
         def draw(member: Linearised, count: int) -> Tensor:
             model = member.quadratic.model
             outputs = member.sample_outputs(x, count, int(integers(2**31, 1)))
             mean = concatenate(map(model.to_module(), x.split(batch_rows(model.dim, x.device))), len(x))
-            outputs = mean + math.sqrt(factor) * (outputs - mean)
-            return torch.stack([outputs, (factor / model.betas).expand_as(outputs)], 1)
+            outputs = mean + math.sqrt(self.calibration.variance_factor) * (outputs - mean)
+            return torch.stack([outputs, model.betas.expand_as(outputs)], 1)
 
-        return self.draws(count, draw).unbind(1)
+        outputs, betas = self.mixture.draws(len(offsets), draw).unbind(1)
+        outputs = (outputs + offsets).flatten(0, 1)[None]
+        likelihood = self.posteriors[0].model.likelihood
+        mixture = mixture_of(likelihood, outputs, torch.zeros_like(outputs)[..., None, None], self.calibration)
+        mixture.betas = betas.flatten(0, 1)[None]
+        return mixture
 
-    def effects(self, x: Tensor | None, owners: Tensor, columns: int, scale: Scale) -> Effects:
+    def effects(self, x: Tensor | None, cells: Tensor, owners: Tensor, scale: Scale) -> Effects:
         """Return the effects on the best network with ARD. One without has fitted a little chance in every column.
 
         Without `x` they are measured on the training rows that it has kept, or on standard normal rows.
         """
+        columns = cells.shape[1]
         best = max(self.posteriors, key=lambda post: (post.model.weight_prior.grouping.n_inputs, post.log_evidence))
         network: Any = best.model.to_module()
         if not isinstance(network, nn.Sequential):  # its first layer is the fixed frequencies
@@ -114,7 +133,7 @@ class MemberTrainer:
         def new_network() -> Any:
             seed = random.randint(2**31 - 1)
             network: Any = mlp(rows.x.shape[1], hidden, scale.outputs, activation=options.activation, seed=seed)
-            signs = scale.output_signs(rows.y)[: scale.outputs]
+            signs = scale.output_signs(rows.y)
             with torch.no_grad():
                 network[-1].weight *= signs[:, None]
                 network[-1].bias *= signs
@@ -175,17 +194,38 @@ class MemberTrainer:
     def scored(self, rows: Rows, were_fitted: bool = True) -> tuple[EvidenceMembers, Tensor]:
         """Return the members, calibrated on these rows, and the log density of each row had it not been seen."""
         posteriors = [member.posterior for member in self.members]
-        members = EvidenceMembers(posteriors)
-        route = members.route(rows.x)
-        held_out = list(predict_rows(members, [Batch(rows.x, rows.y)], route, were_fitted, not rows.has_replicates))
-        calibration = calibrate(held_out, TRAINING_TEMPERATURES)[0] if self.options.calibrate else UNCALIBRATED
-        log_densities = torch.cat([mixture.log_prob_of(y) for mixture, y in calibrated(held_out, calibration)])
+        calibration, log_densities = self._calibrated(self._predicted(rows, were_fitted), TRAINING_TEMPERATURES)
         if were_fitted and self.scale.has_noise:
             widening = self._widening()
             log_densities -= rows.y.is_measured.sum(1) * math.log(widening) / 2
             if self.options.calibrate:
                 calibration = replace(calibration, spread=calibration.spread * widening)
         return EvidenceMembers(posteriors, calibration), log_densities
+
+    def scored_by_groups(self) -> EvidenceMembers:
+        """Return the members, calibrated for new groups. The first is fitted again without each fold of the groups.
+
+        A leverage cannot stand for that, since a group's own rows have shaped the hidden units that know it.
+        """
+        groups = self.rows.groups
+        assert groups is not None
+        held_out = []
+        for fold in range(min(self.rows.group_count, GROUP_FOLDS)):
+            is_left_out = groups % GROUP_FOLDS == fold
+            without = replace(self, rows=self.rows.take(~is_left_out), members=[])
+            without.cut_short()
+            held_out += without.fit(1)._predicted(self.rows.take(is_left_out), False)  # noqa: SLF001
+        calibration = self._calibrated(held_out, GROUP_TEMPERATURES)[0]
+        return EvidenceMembers([member.posterior for member in self.members], calibration)
+
+    def _predicted(self, rows: Rows, were_fitted: bool) -> list[HeldOut]:
+        mixture = EvidenceMembers([member.posterior for member in self.members]).mixture
+        batches = [Batch(rows.x, rows.y)]
+        return list(predict_rows(mixture, batches, mixture.route(rows.x), were_fitted, not rows.has_replicates))
+
+    def _calibrated(self, held_out: list[HeldOut], temperatures: tuple[float, float]) -> tuple[Calibration, Tensor]:
+        calibration = calibrate(held_out, temperatures)[0] if self.options.calibrate else UNCALIBRATED
+        return calibration, torch.cat([mixture.log_prob_of(y) for mixture, y in calibrated(held_out, calibration)])
 
     def _widening(self) -> float:
         """Return the factor by which leave-one-out understates the variance.

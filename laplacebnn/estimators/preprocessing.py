@@ -36,8 +36,13 @@ class Standardizer(NamedTuple):
         return ((table - self.mean) / self.scale).where(self.scale != 0, 0)
 
     def for_fitting(self, table: Tensor) -> Tensor:
-        """Return the standardised table, rounded to the grid. Adding 0.0 turns -0.0 into 0.0."""
-        return self(table).div_(GRID).round_().mul_(GRID).add_(0.0)
+        """Return the standardised table, rounded to the grid."""
+        return on_grid(self(table))
+
+
+def on_grid(table: Tensor) -> Tensor:
+    """Round a table in place. Adding 0.0 turns -0.0 into 0.0."""
+    return table.div_(GRID).round_().mul_(GRID).add_(0.0)
 
 
 def canonical_sign(z: Tensor, share: Tensor) -> Tensor:

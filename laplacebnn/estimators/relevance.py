@@ -53,15 +53,17 @@ def shuffle_effects(
     changes = torch.cat([inputs.roll(shift, -2) - inputs for shift in shifts], -2)
     first_layer = torch.cat([first_layer] * len(shifts), -2)
     unchanged = rest(first_layer)
-    mean = scale.mean(unchanged[:, : scale.outputs])
-    on_mean = []
-    on_outputs = []
+    by_column = []
     for column in range(columns):
         own = (owners == column).nonzero()[:, 0]
-        output = rest(first_layer + changes[..., own] @ weights[..., own, :])
-        on_mean.append((scale.mean(output[:, : scale.outputs]) - mean).square().mean())
-        on_outputs.append((output - unchanged).square().mean(0).view(-1, scale.outputs).sum(0))
-    return Effects(torch.stack(on_mean).double(), torch.stack(on_outputs).double())
+        by_column.append(changes_in(rest(first_layer + changes[..., own] @ weights[..., own, :]), unchanged, scale))
+    return Effects(*(torch.stack(part).double() for part in zip(*by_column)))
+
+
+def changes_in(output: Tensor, unchanged: Tensor, scale: Scale) -> tuple[Tensor, Tensor]:
+    """Return one column's entries of `Effects`, given the outputs with that column shuffled and as it is."""
+    means = [scale.mean(own[:, : scale.outputs]) for own in (output, unchanged)]
+    return (means[0] - means[1]).square().mean(), (output - unchanged).square().mean(0).view(-1, scale.outputs).sum(0)
 
 
 def novelty(features: Features, owners: Tensor, ranges: tuple[Tensor, Tensor] | None) -> Tensor:

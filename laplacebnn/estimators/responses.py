@@ -95,10 +95,11 @@ def _read_plain_labels(y: Any) -> tuple[Tensor, ndarray, str | None]:
     return torch.from_numpy(indices), classes, None
 
 
-def check_order(X: Any, y: Any, sample_weight: Any) -> None:
-    """Refuse targets or weights that have the labels of X's rows in another order."""
+def check_order(X: Any, y: Any, sample_weight: Any, groups: Any = None) -> None:
+    """Refuse targets, weights or groups that have the labels of X's rows in another order."""
     check_same_order(X, y)
     check_same_order(X, sample_weight, "sample_weight")
+    check_same_order(X, groups, "groups")
 
 
 def weighted(targets: Targets, sample_weight: Any, given: Any) -> Targets:

@@ -1,36 +1,34 @@
 """The scales on which a target is modelled: real numbers, logarithms, counts, classes or several labels.
 
-Each says what the networks are fitted to, how the deep members are trained, and what a prediction means in the
-user's units.
+Each says what the networks are fitted to, in which forms the deep members are trained, and what a prediction means in
+the user's units.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from laplacebnn.calibration.sample import GRID_STEPS
+from laplacebnn.core.saving.serialize import State
 from laplacebnn.data.targets import Targets
-from laplacebnn.estimators.preprocessing import Standardizer, canonical_sign
+from laplacebnn.estimators.fingerprints import Fingerprints
+from laplacebnn.estimators.forms import MODES, Form, Head, OneMode, SeveralModes
+from laplacebnn.estimators.preprocessing import Standardizer, canonical_sign, on_grid
+from laplacebnn.estimators.ranges import Range
+from laplacebnn.estimators.rows import Rows
+from laplacebnn.estimators.series import Series
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.bernoulli import Bernoulli
 from laplacebnn.likelihoods.categorical import Categorical
 from laplacebnn.likelihoods.gaussian import Gaussian, GaussianMixture, noise_scale
-from laplacebnn.likelihoods.general.mixture import OutputMixture, mixture_of
-from laplacebnn.likelihoods.general.terms import terms_of
-from laplacebnn.likelihoods.log_normal import LogScale, logarithms
+from laplacebnn.likelihoods.general.mixture import OutputMixture
+from laplacebnn.likelihoods.log_normal import LogScale
 from laplacebnn.likelihoods.negative_binomial import NegativeBinomial
-
-#: A logistic distribution's scale, for a standard deviation of 1.
-LOGISTIC_SCALE = math.sqrt(3) / math.pi
-
-
-def noise_std(output: Tensor) -> Tensor:
-    """Return the standard deviation of the noise, given a deep member's output for it."""
-    return output.exp() + 1e-3  # without a floor, a repeated value would drive it to 0
+from laplacebnn.likelihoods.shaped import Shaped, shifted_logarithms
 
 
 @dataclass(frozen=True)
@@ -40,46 +38,49 @@ class Scale:
     outputs: int
     #: The name that the regressor's `target` and its summary use.
     name: ClassVar[str]
-    #: Whether a deep member has a second output for each target, which is the log of its noise's standard deviation.
+    #: Whether the targets are real numbers with a noise level.
     has_noise: ClassVar[bool] = False
-    #: The likelihood of `for_fitting`'s targets, and the one of the user's own targets if `for_fitting` changes them.
+    #: The likelihood of `for_fitting`'s targets.
     likelihood: ClassVar[Any]
-    user_likelihood: ClassVar[Likelihood | None] = None
-    #: Whether intervals stop at 0.
+    #: Whether intervals stop at 0 and the mean does not, as in format 2.
     never_negative = False
 
     def __str__(self) -> str:
         return f"{self.outputs} {self.name}"
 
-    def output_signs(self, y: Targets) -> Tensor:
-        """Return the signs of a network's first outputs. They flip with y, so that the fit to -y mirrors that to y."""
-        return torch.ones(self.outputs * (1 + self.has_noise))
+    def for_fitting(self, rows: Rows) -> Rows:
+        return rows
 
-    def for_fitting(self, y: Targets) -> Targets:
-        return y
-
-    def in_user_units(self, mixture: OutputMixture) -> OutputMixture:
+    def in_user_units(self, mixture: OutputMixture, cells: Tensor) -> OutputMixture:
+        """Return the distribution of the user's targets at rows with these `cells`, given that of the fitted ones."""
         return mixture
+
+    def at_unit_size(self) -> tuple["Scale", Standardizer]:
+        """Return a scale whose results cannot overflow, and the shift and the factor that turn them into this one's."""
+        return self, Standardizer(*torch.tensor([0.0, 1.0], dtype=torch.float64, device="cpu"))
+
+    def output_signs(self, y: Targets) -> Tensor:
+        """Return the signs [C] of a network's first outputs, as `Head` has them."""
+        return torch.ones(self.outputs)
 
     def first_outputs(self, y: Targets) -> Tensor:
         """Return the constant outputs that a deep member starts from."""
-        return torch.zeros(self.outputs * (1 + self.has_noise))
+        return torch.zeros(self.outputs)
 
-    def loss(self, output: Tensor, y: Targets) -> Tensor:
-        """Return the negative log-likelihood [n] of a deep member's outputs [n, ...]."""
-        return -terms_of(self.likelihood, y).log_prob(output)
-
-    def less_sure(self, output: Tensor, factor: float) -> Tensor:
-        """Return a deep member's outputs with `factor` times the uncertainty."""
-        return output / factor
-
-    def curvature(self, output: Tensor, y: Targets) -> Tensor:
-        """Return the diagonal [n, C] of each row's expected Hessian in a deep member's first C outputs."""
-        return terms_of(self.likelihood, y).hessian_sqrt(output).diagonal()
+    def heads(self, y: Targets) -> list[Head]:
+        """Return the forms that the deep members are trained in, for `for_fitting`'s targets."""
+        return [Head(Form(self.likelihood), self.first_outputs(y), self.output_signs(y))]
 
     def mean(self, output: Tensor) -> Tensor:
         """Return the mean of the fitted targets, given outputs [..., C]."""
         return output
+
+    def to_state(self) -> State:
+        return dict(vars(self))
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        return cls(**state)
 
 
 @dataclass(frozen=True)
@@ -115,43 +116,37 @@ class Counts(Scale):
     def __str__(self) -> str:
         return "count, with a negative binomial likelihood"
 
-    def for_fitting(self, y: Targets) -> Targets:
-        values = y.values
-        _refuse((values < 0) | (values % 1 != 0), y, 'target="count" needs whole numbers from 0')
-        return y
+    def for_fitting(self, rows: Rows) -> Rows:
+        values = rows.y.values
+        _refuse((values < 0) | (values % 1 != 0), rows.y, 'target="count" needs whole numbers from 0')
+        return rows
 
     def first_outputs(self, y: Targets) -> Tensor:
         weight = y.entry_weights
         return (((weight * y.values).sum(0) + 1) / weight.sum(0)).log().float()
 
-    def less_sure(self, output: Tensor, factor: float) -> Tensor:
-        return output
-
     def mean(self, output: Tensor) -> Tensor:
-        return output.exp()
-
-    def function_values(self, output: Tensor, noise_variance: Tensor) -> Tensor:
-        """Return the mean of the user's target, given the outputs and the variance of the noise on them."""
         return output.exp()
 
 
 @dataclass(frozen=True)
 class Real(Scale):
-    """Real numbers, standardised. If they are `never_negative`, their intervals stop at 0."""
+    """Real numbers, standardised, and then perhaps again within each `series`. Only format 2 lacks a `range`."""
 
     standardizer: Standardizer
     never_negative: bool = False
+    range: Range | None = None
+    series: Series | None = None
     name = "real"
     has_noise = True
-    user_likelihood: ClassVar[Likelihood] = Gaussian()
 
     @classmethod
-    def of(cls, y: Targets, never_negative: bool = False) -> "Real":
-        standardizer = Standardizer.of(cls._transformed(y).values, signed=False, weight=y.entry_weights)
-        return cls(y.shape[1], standardizer, never_negative)
+    def of(cls, y: Targets, target_range: Range, **fields: Any) -> Self:
+        unscaled = cls(y.shape[1], Standardizer(y.values[0], y.values[0]), range=target_range, **fields)
+        values = unscaled._transformed(y).values
+        return replace(unscaled, standardizer=Standardizer.of(values, signed=False, weight=y.entry_weights))
 
-    @staticmethod
-    def _transformed(y: Targets) -> Targets:
+    def _transformed(self, y: Targets) -> Targets:
         return y
 
     @property
@@ -159,83 +154,127 @@ class Real(Scale):
         return Gaussian([10.0] * self.outputs)
 
     def __str__(self) -> str:
-        return "real, on the plain scale" + "; never negative, so intervals stop at 0" * self.never_negative
+        series = "" if self.series is None else f", which each of {len(self.series.means) - 1:,} series has for itself"
+        stop = "; never negative, so intervals stop at 0" * self.never_negative
+        return f"real, on the plain scale{series}{stop}{self.range or ''}"
+
+    # Fitting
+
+    def for_fitting(self, rows: Rows) -> Rows:
+        assert self.range is not None
+        y = self._transformed(self.range.with_limits(rows.y))
+        shifts, factors = (0, 1) if self.series is None else self.series.at(rows.cells)[:2]
+        fields = y.options
+        if y.sigma is not None:
+            fields["sigma"] = on_grid(self.standardizer._replace(mean=0)(y.sigma) / factors)
+        values = on_grid((self.standardizer(y.values) - shifts) / factors)
+        return rows._replace(y=Targets.unchecked(values, fields, y.may_have_gaps))
+
+    def log_jacobian(self, rows: Rows) -> Tensor:
+        """Return ln |d fitted / d y| of each target."""
+        factors = 1 if self.series is None else self.series.at(rows.cells)[1]
+        return -(noise_scale(*self.standardizer) * factors).log().expand(rows.y.shape)
 
     def output_signs(self, y: Targets) -> Tensor:
         values = y.values
-        signs = canonical_sign(values, y.entry_weights / y.entry_weights.sum(0)).where(values.any(0), 1).float()
-        return torch.cat([signs, torch.ones_like(signs)])
+        return canonical_sign(values, y.entry_weights / y.entry_weights.sum(0)).where(values.any(0), 1).float()
 
-    def for_fitting(self, y: Targets) -> Targets:
-        y = self._transformed(y)
-        values = self.standardizer.for_fitting(y.values)
-        fields = y.options
-        if y.sigma is not None:
-            fields["sigma"] = Standardizer(0 * self.standardizer.mean, self.standardizer.scale).for_fitting(y.sigma)
-        return Targets.unchecked(values, fields, y.may_have_gaps)
+    def heads(self, y: Targets) -> list[Head]:
+        signs = self.output_signs(y)
+        ends = on_grid(self._standard_ends()).tolist()
+        low, high = ((-math.inf,), (math.inf,)) if self.series else map(tuple, ends)
+        heads = [
+            Head(OneMode(self.likelihood, low, high), torch.zeros(2 * self.outputs), torch.cat([signs, signs.abs()]))
+        ]
+        if self.outputs == 1:
+            heads.append(SeveralModes.head(self.likelihood, y, signs, low[0], high[0]))
+        return heads
 
-    def log_jacobian(self, y: Targets) -> Tensor:
-        """Return ln |d fitted / d y| of each target."""
-        return -noise_scale(*self.standardizer).log().expand(y.shape)
+    def _standard_ends(self) -> Tensor:
+        """Return the ends [2, C] of the range, transformed and standardised."""
+        assert self.range is not None
+        ends = self.range.ends
+        standard = self.standardizer(self._transformed(Targets.unchecked(ends)).values)
+        return standard.where(self.standardizer.scale != 0, ends.new_tensor([[-math.inf], [math.inf]]))
 
-    def in_user_units(self, mixture: OutputMixture) -> OutputMixture:
+    # Predicting
+
+    def in_user_units(self, mixture: OutputMixture, cells: Tensor) -> OutputMixture:
         assert isinstance(mixture, GaussianMixture)
-        rescaled = mixture.rescaled(*self.standardizer)
-        result = mixture_of(self.user_likelihood, rescaled.means, rescaled.covariances, rescaled.calibration)
-        result.betas = rescaled.betas
-        return result
+        if self.series is not None:
+            shifts, factors, is_unknown = self.series.at(cells)
+            mixture = mixture.widened(is_unknown.double()).rescaled(shifts, factors)
+        if self.range is not None:
+            # A mean beyond a bound that no row reached is wrong by that much at least. The clip alone would hide it.
+            mean = mixture.output_mean()
+            ends = self._standard_ends().where(~self.range.is_on, mean.new_tensor([[-math.inf], [math.inf]]))
+            mixture = mixture.widened((mean - mean.clamp(*ends)).square())
+        modes = 1 if mixture.log_weights is None else MODES
+        return mixture.rescaled(*self.standardizer).under(self._user_likelihood(modes))
 
-    def function_values(self, output: Tensor, noise_variance: Tensor) -> Tensor:
-        return self.standardizer.mean + self.standardizer.scale * output
+    def _user_likelihood(self, modes: int) -> Likelihood:
+        if self.range is None or (modes == 1 and self.range.ends.isinf().all()):
+            return Gaussian()
+        return self._shaped(modes)
 
-    def loss(self, output: Tensor, y: Targets) -> Tensor:
-        """Return the loss under logistic noise, which resists outliers and has a simple cdf."""
-        mean, log_std = output.chunk(2, -1)
-        std = noise_std(log_std)
-        # Otherwise the mean would follow only the rows that it already fits (Seitzer et al. 2022).
-        pull = (std / std.mean()).detach()
-        mean = torch.lerp(mean.detach(), mean, pull)
-        if y.sigma is not None:
-            std = std.hypot(y.sigma)
-        z = (y.values - mean) / (LOGISTIC_SCALE * std)
-        losses = functional.softplus(z) + functional.softplus(-z) + std.log()
-        for limits, sign in ((y.left_censored, -1), (y.right_censored, 1)):
-            if limits is not None:
-                losses = functional.softplus(sign * z).where(limits, losses)
-        return (losses if y.weight is None else losses * y.weight).sum(-1)
+    def _shaped(self, modes: int, **of_logs: Any) -> Likelihood:
+        assert self.range is not None
+        low, high = map(tuple, self.range.ends.tolist())
+        return Shaped(low=low, high=high, is_stated=self.range.is_stated, modes=modes, **of_logs)
 
-    def less_sure(self, output: Tensor, factor: float) -> Tensor:
-        mean, log_std = output.chunk(2, -1)
-        return torch.cat([mean, log_std + math.log(factor)], -1)
+    def at_unit_size(self) -> tuple[Scale, Standardizer]:
+        unit = Standardizer(0 * self.standardizer.mean, torch.ones_like(self.standardizer.scale))
+        standard_range = self.range and self.range._replace(ends=self._standard_ends())
+        return replace(self, standardizer=unit, range=standard_range), self.standardizer
 
-    def curvature(self, output: Tensor, y: Targets) -> Tensor:
-        variance = noise_std(output[:, self.outputs :]).square()
-        if y.sigma is not None:
-            variance = variance + y.sigma.square()
-        return y.entry_weights / variance
+    def to_state(self) -> State:
+        series = self.series and (self.series.levels.to_state(), *self.series[1:])
+        parts = {"standardizer": tuple(self.standardizer), "range": self.range and tuple(self.range), "series": series}
+        return vars(self) | parts
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        parts: State = {"standardizer": Standardizer(*state["standardizer"])}
+        if state.get("range"):
+            parts["range"] = Range(*state["range"])
+        if state.get("series"):
+            levels, means, stds = state["series"]
+            parts["series"] = Series(Fingerprints(*levels), means, stds)
+        return cls(**(state | parts))
 
 
 @dataclass(frozen=True)
 class Positive(Real):
-    """Positive numbers, as standardised logarithms."""
+    """Positive numbers as standardised ln y, or those with zeros as ln(y + `shift`)."""
 
+    shift: tuple[float, ...] = (0.0,)
+    #: The largest logarithms.
+    top: tuple[float, ...] = (math.inf,)
     name = "positive"
-    user_likelihood = LogScale()
+
+    @classmethod
+    def of(cls, y: Targets, target_range: Range, **fields: Any) -> Self:
+        scale = super().of(y, target_range, shift=tuple(map(_shift, y.values.T)))
+        mean, std = scale.standardizer
+        # Rounded, since it belongs to a training row.
+        steps = (GRID_STEPS * scale.standardizer.for_fitting(scale._transformed(y).values).amax(0)).ceil()
+        return replace(scale, top=tuple((mean + std * steps / GRID_STEPS).tolist()))
 
     def __str__(self) -> str:
-        return "positive, on the log scale"
+        shift = f" of y + {', '.join(f'{own:.3g}' for own in self.shift[:6])}" * any(self.shift)
+        return f"positive, on the log scale{shift}{self.range or ''}"
 
-    @staticmethod
-    def _transformed(y: Targets) -> Targets:
-        _refuse(y.values <= 0, y, 'target="positive" needs values above 0')
-        return logarithms(y)
+    def _transformed(self, y: Targets) -> Targets:
+        return shifted_logarithms(y, y.values.new_tensor(self.shift))
 
-    def log_jacobian(self, y: Targets) -> Tensor:
-        return super().log_jacobian(y) - y.values.log()
+    def log_jacobian(self, rows: Rows) -> Tensor:
+        return super().log_jacobian(rows) - self._transformed(rows.y).values
 
-    def function_values(self, output: Tensor, noise_variance: Tensor) -> Tensor:
-        logs = super().function_values(output, noise_variance)
-        return (logs + noise_variance * self.standardizer.scale.square() / 2).exp()
+    def _user_likelihood(self, modes: int) -> Likelihood:
+        return LogScale() if self.range is None else self._shaped(modes, shift=self.shift, top=self.top)
+
+    def at_unit_size(self) -> tuple[Scale, Standardizer]:
+        return Scale.at_unit_size(self)
 
 
 def _refuse(faults: Tensor, y: Targets, need: str) -> None:
@@ -247,17 +286,29 @@ TARGETS = ("auto", "real", "positive", "count")
 SCALES: dict[str, type[Scale]] = {scale.name: scale for scale in (Classes, Labels, Counts, Real, Positive)}
 
 
-def candidate_scales(target: str, y: Targets) -> Sequence[Scale]:
-    """Return the scales that the regressor's `target` allows for these targets [n, C]."""
+def candidate_scales(target: str, bounds: Any, rows: Rows) -> Sequence[Scale]:
+    """Return the scales that the regressor's `target` and `bounds` allow for these rows."""
+    y = rows.y
     if target == "count":
         return [Counts(y.shape[1])]
-    if target != "auto":
-        return [Positive.of(y) if target == "positive" else Real.of(y)]
+    target_range = Range.of(y, bounds, infers=target == "auto")
+    if target == "positive":
+        _refuse(y.values <= 0, y, 'target="positive" needs values above 0')
+        return [Positive.of(y, target_range)]
+    real = Real.of(y, target_range)
+    if target == "real":
+        return [real]
+    scales: list[Scale] = [real]
     values = y.values
-    # A known error is added to the true value, and a value below a limit may be negative.
-    is_plain = y.sigma is None
-    real = Real.of(y, never_negative=is_plain and bool((values >= 0).all()))
     # Over less than a factor of 2, the logarithm is too nearly linear to be worth a trial.
-    if is_plain and (values > 0).all() and (values.amax(0) > 2 * values.amin(0)).all():
-        return [real, Positive.of(y)]
-    return [real]
+    if y.sigma is None and (values >= 0).all() and (values.amax(0) > 2 * values.amin(0)).all():
+        scales.append(Positive.of(y, target_range))
+    if y.shape[1] == 1 and (series := Series.find(rows.cells, real.standardizer(values)[:, 0])):
+        scales.append(replace(real, series=series))
+    return scales
+
+
+def _shift(values: Tensor) -> float:
+    """Return 0 for positive values, or else one of the least of them, so that the zeros lie just below the rest."""
+    positive = values[values > 0].sort().values
+    return float(positive[len(positive) // 10]) if len(positive) < len(values) else 0.0

@@ -1,6 +1,7 @@
 """Which scale and which kinds of member a table gets, and their weights by stacking (Yao et al. 2018)."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,15 @@ from laplacebnn.core.devices import CPU
 from laplacebnn.core.random import permutation, seeded
 from laplacebnn.core.settings import torch_threads
 from laplacebnn.estimators.deep import DeepMembers
-from laplacebnn.estimators.deep_training import full_steps
+from laplacebnn.estimators.deep_fitting import fit_members
+from laplacebnn.estimators.deep_training import Trainer, full_steps
+from laplacebnn.estimators.encoder import LongColumn
 from laplacebnn.estimators.evidence import EvidenceMembers, MemberTrainer
 from laplacebnn.estimators.rows import Rows
 from laplacebnn.estimators.scales import Scale
+from laplacebnn.estimators.stack import Stack
+from laplacebnn.likelihoods.general.calibration import Calibration
+from laplacebnn.likelihoods.general.quantiles import student_quantile
 
 HIDDEN = 50
 #: Deep members need this many rows, and at most this many features.
@@ -23,7 +29,7 @@ DEEP_ROWS = 64
 DEEP_FEATURES = 2000
 #: Up to this many rows, one real target gets a wide network too. By 60 rows it gains nothing.
 WIDE_ROWS = 40
-#: Up to this many rows, every evidence member is fitted, at the full width.
+#: Up to this many rows, an evidence member has the full width, and needs no short trial.
 SMALL_ROWS = 600
 #: Beyond that, an evidence member's first layer has about this many weights at most, or without a noise level a
 #: third of them, since such fits take many more rounds.
@@ -34,7 +40,9 @@ TRIAL_ROWS = 500
 #: The most rows whose held-out densities set a calibration and the weights.
 SCORED_ROWS = 6000
 #: The stacking weight with which a trial earns all the rows, and then one evidence member earns the others.
-WORTH_MORE = 0.3
+WORTH_MORE = 0.25
+#: The deep members take this many steps on each scale before one is chosen.
+TRIAL_STEPS = 250
 
 
 def stacking_weight(first: Tensor, second: Tensor, weight: Tensor) -> float:
@@ -49,27 +57,35 @@ def stacking_weight(first: Tensor, second: Tensor, weight: Tensor) -> float:
     return share if 0.01 < share < 0.99 else float(round(share))  # a kind with less weight is not worth its time
 
 
+def _has_automatic_width(options: Any) -> bool:
+    return isinstance(options.hidden, str) and options.hidden == "auto"
+
+
+def is_automatic(options: Any) -> bool:
+    """Return whether the fit may choose its kinds of member."""
+    return _has_automatic_width(options) and options.n_members is None
+
+
 class Stacker:
     """One fit of a committee, which chooses the scale and the members.
 
-    `options` is the estimator, of which only the parameters are read.
+    `options` is the estimator, of which only the parameters are read. If the rows have groups, the result is for rows
+    of new ones. `long_columns` is as in `Trainer`.
     """
 
-    def __init__(self, rows: Rows, options: Any, random: np.random.RandomState) -> None:
+    def __init__(
+        self, rows: Rows, options: Any, random: np.random.RandomState, long_columns: Sequence[LongColumn]
+    ) -> None:
         self.rows = rows
+        self.long_columns = long_columns
         self.options = options
         self.random = random
-        is_automatic = isinstance(options.hidden, str) and options.hidden == "auto"
-        self.hidden = HIDDEN if is_automatic else options.hidden
+        self.hidden = HIDDEN if _has_automatic_width(options) else options.hidden
         count, features = rows.x.shape
-        is_automatic = is_automatic and options.n_members is None
-        self.has_deep = is_automatic and count >= DEEP_ROWS and features <= DEEP_FEATURES
-        self.has_wide = is_automatic and features < count <= WIDE_ROWS
+        self.has_deep = is_automatic(options) and count >= DEEP_ROWS and features <= DEEP_FEATURES
+        self.has_wide = is_automatic(options) and features < count <= WIDE_ROWS
         with seeded(0, CPU):
             self.order = permutation(count, CPU)
-
-    def _on(self, scale: Scale) -> Rows:
-        return self.rows._replace(y=scale.for_fitting(self.rows.y))
 
     def _evidence(self, rows: Rows, scale: Scale) -> MemberTrainer:
         hidden = self.hidden
@@ -79,53 +95,102 @@ class Stacker:
             hidden = int(np.clip(weights // (rows.x.shape[1] + 1), 3, HIDDEN))
         return MemberTrainer.of_networks(rows, scale, hidden, self.options, self.random)
 
-    def _deep(self, scale: Scale, steps: int, scored: Tensor, seed: int) -> tuple[DeepMembers, Tensor]:
+    def fit(self, candidates: Sequence[Scale], steps: int | None = None) -> Stack:
+        """Return the members, on the best of the `candidates`. Deep ones take at most so many `steps`."""
+        if not self.has_deep:
+            return self._without_deep(self._scale_by_evidence(candidates))
+        is_long = len(self.order) > LONG_ROWS and self.rows.groups is None
+        scored = self.order[TRIAL_ROWS * is_long :][:SCORED_ROWS]
         # One thread is as fast at this size, and its rounding does not depend on the machine's cores.
-        with seeded(seed, CPU), torch_threads(1):
-            options = self.options
-            return DeepMembers.fit(self._on(scale), scale, steps, scored, options.calibrate, bool(options.verbose))
+        with torch_threads(1):
+            scale, trainer = self._trained(candidates, steps or full_steps(len(self.order)))
+            deep, log_densities = fit_members(trainer, scored, self.options.calibrate)
+        if self.rows.groups is None:
+            return self._with_evidence(scale, trainer.rows, deep, scored, log_densities)
+        return Stack.of(scale, None, replace(deep, calibration=self._for_few_groups(deep.calibration, scale)), 1.0)
 
-    def choose_scale(self, candidates: Sequence[Any]) -> Scale:
-        """Return the scale on which a short fit has the highest held-out density of the user's own targets."""
+    def _trained(self, candidates: Sequence[Scale], steps: int) -> tuple[Scale, Trainer]:
+        """Train on each scale for a while, and go on with the one that gives the user's targets the highest density.
+
+        A long category has only its effects in those trials. One more gives it its features too, for its interactions.
+        """
+        seed = self.random.randint(2**31 - 1)
+        progress = bool(self.options.verbose)
+        varies = (self.rows.x != self.rows.x[0]).any(0)
+        of_levels = torch.stack([torch.zeros_like(varies), *(own.features for own in self.long_columns)]).any(0)
+
+        def started(scale: Scale, used: Tensor = varies & ~of_levels) -> tuple[Scale, Trainer]:
+            rows = scale.for_fitting(self.rows)
+            with seeded(seed, CPU):  # so that all have the same folds
+                trainer = Trainer(rows, scale.heads(rows.y), used if used.any() else ~used, self.long_columns, steps)
+                return scale, trainer.run(progress, TRIAL_STEPS)
+
+        def score(trial: tuple[Scale, Trainer]) -> float:
+            scale, trainer = trial
+            log_jacobians = self._log_jacobians(scale, trainer.rows)[trainer.checked.flatten()]
+            return float(log_jacobians @ trainer.checked_weight) - trainer.loss
+
+        scale, trainer = max(map(started, candidates), key=score) if candidates[1:] else started(candidates[0])
+        if (varies & of_levels).any():
+            trainer = min(trainer, started(scale, varies)[1], key=lambda own: own.loss)
+        with seeded(seed + 1, CPU):
+            return scale, trainer.run(progress)
+
+    def _log_jacobians(self, scale: Any, fitted: Rows) -> Tensor:
+        return scale.log_jacobian(self.rows).where(fitted.y.is_measured, 0).sum(1)
+
+    def _scale_by_evidence(self, candidates: Sequence[Scale]) -> Scale:
+        """Return the scale on which one evidence member gives the user's targets the highest held-out density."""
         if len(candidates) == 1:
             return candidates[0]
         seed = self.random.randint(2**31 - 1)
-        scored = self.order[: SCORED_ROWS if self.has_deep else TRIAL_ROWS]
-        y = self.rows.y[scored]
+        scored = self.order[:TRIAL_ROWS]
 
-        def score(scale: Any) -> float:
-            if self.has_deep:
-                log_densities = self._deep(scale, min(full_steps(len(self.order)) // 4, 400), scored, seed)[1]
-            else:
-                rows = self._on(scale).take(scored)
-                fit = MemberTrainer.of_networks(rows, scale, self.hidden, self.options, np.random.RandomState(seed))
-                log_densities = fit.fit(1).scored(rows)[1]
-            return float(y.row_weights @ (log_densities + scale.log_jacobian(y).where(y.is_measured, 0).sum(1)))
+        def score(scale: Scale) -> float:
+            fitted = scale.for_fitting(self.rows)
+            rows = fitted.take(scored)
+            fit = MemberTrainer.of_networks(rows, scale, self.hidden, self.options, np.random.RandomState(seed))
+            return float(rows.y.row_weights @ (fit.fit(1).scored(rows)[1] + self._log_jacobians(scale, fitted)[scored]))
 
         return max(candidates, key=score)
 
-    def fit(self, scale: Scale) -> tuple[EvidenceMembers, DeepMembers | EvidenceMembers | None, float]:
-        """Return the evidence members, then any deep members or wide network, and the weight of this second kind.
+    def _for_few_groups(self, calibration: Calibration, scale: Scale) -> Calibration:
+        """Return the calibration with heavier tails, since G groups give their spread only G - 1 degrees of freedom."""
+        if not (scale.has_noise and self.options.calibrate):
+            return calibration
+        dof = 1 / (1 / calibration.dof + 1 / (self.rows.group_count - 1))
+        # Below 3 the variance would not be finite, so a wider scale gives the 95% interval instead.
+        factor = student_quantile(0.975, max(dof, 2.0)) / student_quantile(0.975, max(dof, 3.0))
+        return replace(calibration, spread=calibration.spread * factor**2, dof=max(dof, 3.0))
 
-        Evidence members are costly on a long table. So one is tried first, on a part of the rows, and the rest of the
-        rows and of the members follow only if it earns `WORTH_MORE` beside the deep members.
+    def _without_deep(self, scale: Scale) -> Stack:
+        rows = scale.for_fitting(self.rows)
+        fit = self._evidence(rows, scale).fit()
+        if rows.groups is not None:
+            evidence = fit.scored_by_groups()
+            fit.warn()
+            return Stack.of(
+                scale, EvidenceMembers(evidence.posteriors, self._for_few_groups(evidence.calibration, scale))
+            )
+        evidence, densities = fit.scored(rows)
+        if not (self.has_wide and scale.has_noise and scale.outputs == 1):
+            fit.warn()
+            return Stack.of(scale, evidence)
+        wide, wide_densities = MemberTrainer.of_wide(rows, scale, self.options).fit().scored(rows)
+        weight = stacking_weight(wide_densities, densities, rows.y.row_weights)
+        fit.warn(has_other_signal=weight > 1 - WORTH_MORE)
+        return Stack.of(scale, evidence, wide, weight)
+
+    def _with_evidence(
+        self, scale: Scale, rows: Rows, deep: DeepMembers, scored: Tensor, deep_densities: Tensor
+    ) -> Stack:
+        """Return the deep members beside as many evidence members as earn their time.
+
+        Those are costly on a long table. So one is tried first, on a part of the rows, and the rest of the rows and of
+        the members follow only if it earns `WORTH_MORE`.
         """
-        rows = self._on(scale)
         count = len(rows.x)
-        if not self.has_deep:
-            fit = self._evidence(rows, scale).fit()
-            evidence, densities = fit.scored(rows)
-            if not (self.has_wide and scale.has_noise and scale.outputs == 1):
-                fit.warn()
-                return evidence, None, 0.0
-            wide, wide_densities = MemberTrainer.of_wide(rows, scale, self.options).fit().scored(rows)
-            weight = stacking_weight(wide_densities, densities, rows.y.row_weights)
-            fit.warn(has_other_signal=weight > 1 - WORTH_MORE)
-            return evidence, wide, weight
-
         is_long = count > LONG_ROWS
-        scored = self.order[TRIAL_ROWS * is_long :][:SCORED_ROWS]
-        deep, deep_densities = self._deep(scale, full_steps(count), scored, self.random.randint(2**31 - 1))
         held_out = rows.take(scored)
 
         def weighed(fit: MemberTrainer) -> tuple[EvidenceMembers, float]:
@@ -133,14 +198,14 @@ class Stacker:
             return members, stacking_weight(densities, deep_densities, held_out.y.row_weights)
 
         fit = self._evidence(rows.take(self.order[:TRIAL_ROWS]) if is_long else rows, scale)
-        if is_long:
+        if count > SMALL_ROWS:
             fit.cut_short()
-        evidence, weight = weighed(fit.fit(None if count <= SMALL_ROWS else 1))
-        if is_long and weight >= WORTH_MORE:
+        evidence, weight = weighed(fit.fit(1))
+        if count > SMALL_ROWS and weight >= WORTH_MORE:
             fit = self._evidence(rows, scale)
             evidence, weight = weighed(fit.fit(1))
         if weight >= WORTH_MORE and len(fit.members) < len(fit.models):
             evidence, weight = weighed(fit.fit())
         if weight >= WORTH_MORE:
             fit.warn()
-        return evidence, deep, 1 - weight
+        return Stack.of(scale, evidence, deep, 1 - weight)

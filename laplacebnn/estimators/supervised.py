@@ -1,5 +1,6 @@
 """The regressor and the classifier."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -13,20 +14,17 @@ from sklearn.utils import check_random_state
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.validation import check_is_fitted
 
-from laplacebnn.core.buffers import concatenate
 from laplacebnn.core.devices import CPU, on_cpu
 from laplacebnn.core.errors import check_choice, check_count
-from laplacebnn.core.memory import batch_rows, check_memory
-from laplacebnn.core.random import normal, seeded
+from laplacebnn.core.memory import check_memory
+from laplacebnn.core.random import seeded
 from laplacebnn.core.runtime import unchanged_on_failure
 from laplacebnn.data.targets import Targets
 from laplacebnn.estimators.committee import Committee
-from laplacebnn.estimators.deep_network import WIDTH
-from laplacebnn.estimators.relevance import novelty
+from laplacebnn.estimators.ranges import check_inside, read_bounds
 from laplacebnn.estimators.responses import check_order, on_host, read_labels, read_numbers, weighted
-from laplacebnn.estimators.scales import TARGETS, Classes, Labels, Real, candidate_scales
-from laplacebnn.likelihoods.gaussian import noise_scale
-from laplacebnn.prediction.predictive import Predictive
+from laplacebnn.estimators.scales import TARGETS, Classes, Labels, candidate_scales
+from laplacebnn.estimators.stack import Stack
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -39,7 +37,9 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         The width of each hidden layer of the evidence networks. If this or `n_members` is given, the committee has
         only evidence networks, and no deep or wide ones.
     target : "auto", "real", "positive" or "count"
-        "auto" takes the plain or the log scale, whichever predicts held-out rows better.
+        "auto" takes the plain or the log scale, whichever predicts held-out rows better, and infers the target's range.
+    bounds : (low, high), optional
+        The target's range, which no prediction leaves. Either end may be None, for no bound on that side.
     activation : str
         As in `mlp`.
     n_members : int, default up to 3
@@ -78,6 +78,7 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
 
     kind = "BayesianMLPRegressor"
     target: str = "auto"
+    bounds: Any = None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -85,7 +86,7 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         return tags
 
     @unchanged_on_failure
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit the committee, and return it.
 
         Parameters
@@ -95,28 +96,36 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         y : array, series or Targets, [rows] or [rows, outputs]
         sample_weight : array [rows], optional
             A weight of 2 gives the same fit as the row twice.
+        groups : array [rows], optional
+            A label for each row, such as its patient or site. Each group is held out whole, so that a row of a new one
+            gets an honest error bar. By default the fit looks for groups in X.
         """
         check_choice("target", self.target, TARGETS)
+        if self.target == "count" and self.bounds is not None and read_bounds(self.bounds)[1] < math.inf:
+            raise ValueError('target="count" has no upper end. Leave out bounds, or leave the target on "auto".')
         table = self._read_training_table(X, y)
-        check_order(X, y, sample_weight)
+        check_order(X, y, sample_weight, groups)
         targets, self._flat = read_numbers(y)
-        self._fit_committee(table, weighted(targets, sample_weight, y), partial(candidate_scales, self.target))
+        targets = weighted(targets, sample_weight, y)
+        check_inside(targets, self.bounds)
+        self._fit_committee(table, targets, groups, partial(candidate_scales, self.target, self.bounds))
         return self
+
+    @property
+    def _has_discrete_targets(self) -> bool:
+        return self.target == "count"
 
     @property
     def target_(self) -> str:
         """The scale on which the target is modelled: "real", "positive" or "count"."""
         check_is_fitted(self, "posteriors_")
-        return self._scale.name
+        return self._stack.scale.name
 
     def _like_y(self, values: torch.Tensor) -> ndarray:
         return (values[:, 0] if self._flat else values).numpy(force=True)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """Return the mean of a new target for each row.
-
-        On the log scale the mean and the standard deviation are a log-normal's, and the mean leaves out the
-        uncertainty of the weights.
+        """Return the mean of a new target for each row, which is that of `predictive`.
 
         Parameters
         ----------
@@ -129,18 +138,9 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         array, or two arrays
             [rows] or [rows, outputs], as y was.
         """
-        check_is_fitted(self, "posteriors_")
-        scale = self._scale
-        # Plain units are put back last, since a variance in the user's units may overflow where these two do not.
-        units = scale.standardizer if type(scale) is Real else None
-        shift, factor = (torch.zeros((), device=CPU), torch.ones((), device=CPU)) if units is None else units
-
-        def moments(predictive: Predictive) -> torch.Tensor:
-            return torch.stack([predictive.mean, predictive.std] if return_std else [predictive.mean], 1)
-
-        found = self._in_batches(X, moments, in_user_units=units is None)
-        mean = self._like_y(shift + factor * found[:, 0])
-        return (mean, self._like_y(noise_scale(shift, factor) * found[:, 1])) if return_std else mean
+        found = self._in_batches(X, partial(Stack.moments, with_std=return_std))
+        mean, *std = (self._like_y(part.contiguous()) for part in found.unbind(1))
+        return (mean, *std) if return_std else mean
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return R^2, averaged over the outputs. Of `Targets` it takes the weights, and leaves out the limits."""
@@ -166,7 +166,7 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         lower, upper : array
             [rows] or [rows, outputs], as y was.
         """
-        ends = self._in_batches(X, lambda predictive: torch.stack(predictive.interval(level), 1))
+        ends = self._in_batches(X, lambda *route: torch.stack(Stack.predictive(*route).interval(level), 1))
         return self._like_y(ends[:, 0].contiguous()), self._like_y(ends[:, 1].contiguous())
 
     @torch.no_grad()
@@ -187,27 +187,11 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         """
         check_count("n_samples", n_samples)
         features = self._features(X)
-        x = features.x
-        scale: Any = self._scale
-        needed = n_samples * (96 * len(x) * scale.outputs + 32)
-        check_memory(needed, CPU, f"{n_samples:,} samples of {len(x):,} rows", "Draw fewer.")
-        newness = novelty(features, self._encoder.owners, self._ranges)
-        effects = self._effects.on_outputs
-
-        # Beside its values, a draw has a last layer for each output, and a slope for each column.
-        step = batch_rows(scale.outputs * (4 * WIDTH + len(effects)), CPU)
-
-        def draw_batch(kind: Any, count: int) -> torch.Tensor:
-            outputs, noise = kind.sample_functions(x, count)
-            slopes = effects.sqrt() * normal(x, count, *effects.shape)
-            return scale.function_values(outputs + newness @ slopes, noise)
-
-        def draw(kind: Any, count: int) -> torch.Tensor:
-            return concatenate((draw_batch(kind, min(step, count - done)) for done in range(0, count, step)), count)
-
-        random = check_random_state(random_state)
-        with seeded(random.randint(2**31 - 1), CPU):
-            return self._like_y(self._mixture.draws(n_samples, draw).permute(1, 2, 0))
+        rows = len(features.x)
+        needed = n_samples * (96 * rows * self._stack.scale.outputs + 32)
+        check_memory(needed, CPU, f"{n_samples:,} samples of {rows:,} rows", "Draw fewer.")
+        with seeded(check_random_state(random_state).randint(2**31 - 1), CPU):
+            return self._like_y(self._by_row(features, partial(Stack.sample_means, count=n_samples)).mT)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -243,7 +227,7 @@ class BayesianMLPClassifier(ClassifierMixin, Committee):
         return tags
 
     @unchanged_on_failure
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit the committee, and return it.
 
         Parameters
@@ -254,15 +238,18 @@ class BayesianMLPClassifier(ClassifierMixin, Committee):
             Labels [rows] of any type, or several columns [rows, labels] of 0 and 1. `Targets` hold only numbers.
         sample_weight : array [rows], optional
             A weight of 2 gives the same fit as the row twice.
+        groups : array [rows], optional
+            A label for each row, such as its patient or site. Each group is held out whole, so that a row of a new one
+            gets an honest probability. By default the fit looks for groups in X.
         """
         table = self._read_training_table(X, y)
-        check_order(X, y, sample_weight)
+        check_order(X, y, sample_weight, groups)
         targets, self.classes_, self._label_type = read_labels(y)
         targets = weighted(targets, sample_weight, y)
         if self.class_weight is not None:
             targets = weighted(targets, self._class_weights(targets), None)
         scale = (Classes if self.has_class_labels else Labels)(len(self.classes_))
-        self._fit_committee(table, targets, lambda _: [scale])
+        self._fit_committee(table, targets, groups, lambda _: [scale])
         return self
 
     def _class_weights(self, targets: Any) -> ndarray:
@@ -295,7 +282,7 @@ class BayesianMLPClassifier(ClassifierMixin, Committee):
         array [rows, classes]
             In the order of `classes_`. If y had several columns, it is the probability of a 1 in each.
         """
-        return self._in_batches(X, lambda predictive: predictive.probs).numpy(force=True)
+        return self._in_batches(X, lambda *route: Stack.predictive(*route).probs).numpy(force=True)
 
     def predict_log_proba(self, X: Any) -> ndarray:
         """Return the natural logarithm of `predict_proba(X)`, [rows, classes]."""

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
-from scipy import special
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
@@ -17,9 +16,10 @@ from laplacebnn.likelihoods.correlations import Correlation
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt, IdentitySqrt
 from laplacebnn.likelihoods.general.mixture import DRAWS, OutputMixture
-from laplacebnn.likelihoods.general.quadrature import has_tails, invert_cdf, student_log_prob
+from laplacebnn.likelihoods.general.quadrature import has_tails, student_log_prob
+from laplacebnn.likelihoods.general.quantiles import quantile_between, student_cdf, student_quantile
 from laplacebnn.likelihoods.general.statistics import LossStatistics
-from laplacebnn.likelihoods.general.tails import by_scipy, log1m_exp
+from laplacebnn.likelihoods.general.tails import log1m_exp
 from laplacebnn.likelihoods.noise import NoiseLikelihood, needs_sigma
 
 
@@ -111,18 +111,18 @@ class GaussianMixture(OutputMixture):
 
     by_quadrature = ()
 
-    def rescaled(self, shift: Tensor, scale: Tensor) -> OutputMixture:
-        """Return the distribution of shift + scale y, for a linearised mixture. Both are [C]."""
+    def rescaled(self, shift: Tensor, scale: Tensor) -> Self:
+        """Return the distribution of shift + scale y, for a linearised mixture. Both are [C], or by row [n, C]."""
         assert self.covariances is not None
         std_scale = noise_scale(shift, scale)
         if not (std_scale.square().isfinite() & std_scale.square().reciprocal().isfinite()).all():
             raise ValueError("y is so far from unit scale that its variance overflows. Rescale y, or use predict.")
-        by_block = std_scale.view(self.covariances.shape[2:4])
+        by_block = std_scale.view(-1, *self.covariances.shape[2:4])
         result = copy.copy(self)
         result.means = shift + scale * self.means
-        result.covariances = self.covariances * by_block[:, None] * by_block[..., None]
+        result.covariances = self.covariances * by_block[..., None, :] * by_block[..., None]
         betas = self.likelihood.betas(shift.device)[None] if self.betas is None else self.betas
-        result.betas = betas / std_scale.square()
+        result.betas = (betas[:, None] if betas.ndim == scale.ndim == 2 else betas) / std_scale.square()
         return result
 
     def _dof(self, axes: int = 0) -> Any:
@@ -154,8 +154,8 @@ class GaussianMixture(OutputMixture):
     def variance_components(self) -> Tensor:
         dof = self._dof(self.means.ndim - 2)
         widening = 1 / (1 - 2 / dof).clamp(min=0) if isinstance(dof, Tensor) else self.calibration.variance_factor
-        epistemic = self.output_variance() + (widening - 1) * self.component_variances().mean(0)
-        aleatoric = widening * self.noise_variances().mean(0)
+        epistemic = self.output_variance() + (widening - 1) * self.average(self.component_variances())
+        aleatoric = widening * self.average(self.noise_variances())
         return torch.stack([epistemic.double(), aleatoric], -1)
 
     def _scale_matrices(self) -> Tensor:
@@ -175,7 +175,7 @@ class GaussianMixture(OutputMixture):
 
     def log_prob(self, y: Tensor) -> Tensor:
         log_probs = student_log_prob(*self.distances(y), self.dim, self.calibration.dof)
-        return log_probs.logsumexp(0) - math.log(len(self.means))
+        return self.log_average(log_probs)
 
     def log_prob_of_targets(self, y: Targets) -> Tensor:
         """Return the joint density of the measured targets, times the tail of each limit given those."""
@@ -212,7 +212,9 @@ class GaussianMixture(OutputMixture):
                 z = z.where(~y.right_censored.expand(y.shape).reshape(blocks), -z)
 
             def log_cdf(z: Tensor) -> Tensor:
-                return _cdf(z, (dof + dim)[:, None, None]).log() if has_tails(dof) else torch.special.log_ndtr(z)
+                if has_tails(dof):
+                    return student_cdf(z, (dof + dim)[:, None, None]).log()
+                return torch.special.log_ndtr(z)
 
             tails = log_cdf(z)
             if y.width is not None:
@@ -220,7 +222,7 @@ class GaussianMixture(OutputMixture):
                 high = (z + width).minimum(-z)  # the interval or its mirror image, whichever has the smaller tails
                 tails = (log_cdf(high) + log1m_exp(log_cdf(high - width) - log_cdf(high))).where(width > 0, tails)
             log_probs = log_probs + tails.where(limits, 0).flatten(2).sum(2)
-        return log_probs.logsumexp(0) - math.log(len(self.means))
+        return self.log_average(log_probs)
 
     def scales(self, sigma: Tensor | None = None) -> Tensor:
         """Return each component's scale of each target, in the shape of `means`."""
@@ -228,27 +230,27 @@ class GaussianMixture(OutputMixture):
         return (variances if sigma is None else variances + sigma.square()).sqrt()
 
     def cdf(self, y: Targets) -> Tensor:
-        return _cdf((y.values - self.means) / self.scales(y.sigma), self._dof(self.means.ndim - 2)).mean(0)
+        return self.average(student_cdf((y.values - self.means) / self.scales(y.sigma), self._dof(self.means.ndim - 2)))
 
     def quantile(self, level: float) -> Tensor:
         dof = self._dof(self.means.ndim - 2)
         scales = self.scales()
-        if isinstance(dof, Tensor):
-            standard: Any = by_scipy(special.stdtrit, dof, torch.full_like(dof, level))
-        else:
-            standard = float(special.stdtrit(dof, level) if has_tails(dof) else special.ndtri(level))
-        quantiles = self.means + scales * standard
+        quantiles = self.means + scales * student_quantile(level, dof)
         if len(quantiles) == 1:
             return quantiles[0]
 
         def cdf(y: Tensor) -> Tensor:
-            return _cdf(((y - self.means) / scales).nan_to_num(math.inf), dof).mean(0)
+            return self.average(student_cdf(((y - self.means) / scales).nan_to_num(math.inf), dof))
 
         with torch.no_grad():
-            return invert_cdf(cdf, level, quantiles.amin(0), quantiles.amax(0), steps=45)
+            return quantile_between(cdf, level, quantiles.amin(0), quantiles.amax(0))
 
     def sample(self, count: int) -> Tensor:
         components = self._draw_components(count)
+        return (self._of_components(self.means, components) + self.draw_errors(components)).transpose(0, 1)
+
+    def draw_errors(self, components: Tensor) -> Tensor:
+        """Draw how far targets [S, n, ...] lie from the means of these `components` [S, n]."""
         if self.covariances is None:
             scales = self._of_components((self.calibration.spread * self.noise_variances()).sqrt(), components)
             noise = scales * normal_like(scales)
@@ -260,7 +262,7 @@ class GaussianMixture(OutputMixture):
             with redirected():
                 chi_squared = distributions.Chi2(dof.expand(*components.shape, *[1] * (noise.ndim - 2))).sample()
             noise = noise * (dof / chi_squared).sqrt()
-        return (self._of_components(self.means, components) + noise).transpose(0, 1)
+        return noise
 
     def entropy(self) -> Tensor:
         within = self._component_entropy(_log_det(_cholesky(self._scale_matrices()))).mean(0)
@@ -300,13 +302,6 @@ class GaussianMixture(OutputMixture):
 def noise_scale(shift: Tensor, scale: Tensor) -> Tensor:
     """Return the factor on the noise of shift + scale y. A constant target has scale 0, and still needs a density."""
     return scale.where(scale != 0, 1e-8 * shift.abs().clamp(min=1))
-
-
-def _cdf(z: Tensor, dof: Tensor | float) -> Tensor:
-    """Return the cdf of a standard Student-t, or of a standard normal if `dof` is the number infinity."""
-    if not has_tails(dof):
-        return torch.special.ndtr(z)
-    return by_scipy(special.stdtr, dof, z)
 
 
 def _cholesky(matrices: Tensor) -> Tensor:

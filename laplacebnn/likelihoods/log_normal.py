@@ -16,6 +16,7 @@ from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.general.tails import TINY
 from laplacebnn.likelihoods.noise import NoiseLikelihood
+from laplacebnn.likelihoods.shaped import shifted_logarithms
 
 
 @loadable_option
@@ -113,7 +114,9 @@ class LogNormalMixture(OutputMixture):
         return mixture
 
     def _logarithms(self, y: Targets) -> Targets:
-        return _with_logarithms(y, y.values.double().clamp(min=0))
+        values = y.values.double().clamp(min=0)
+        widths = {} if y.width is None else {"width": (y.width / values).log1p()}
+        return y.with_values(values.log(), **widths)
 
     def row_numel(self, method: str) -> int:
         return self._of_logs.row_numel(method)
@@ -154,22 +157,10 @@ class LogNormalMixture(OutputMixture):
         return self._of_logs.mutual_information()
 
 
-def _with_logarithms(y: Targets, values: Tensor) -> Targets:
-    widths = {} if y.width is None else {"width": (y.width / values).log1p()}
-    return y.with_values(values.log(), **widths)
-
-
-# The regressor's predictions on the log scale, whose Student-t tails have no finite mean
+# The predictions of a regressor of format 2 on the log scale, whose Student-t tails have no finite mean
 
 #: The cap on a variance of ln y where it enters a moment, which keeps that finite far from the data.
 LARGEST_VARIANCE = 50.0
-
-
-def logarithms(y: Targets) -> Targets:
-    """Return the targets on the log scale. A sigma in the units of y becomes the relative error sigma / y."""
-    values = y.values.double().clamp(min=TINY)
-    logs = _with_logarithms(y, values)
-    return logs if y.sigma is None else logs.with_values(logs.values, sigma=y.sigma / values)
 
 
 @loadable_option
@@ -201,4 +192,4 @@ class LogScaleMixture(LogNormalMixture):
         return super().log_prob_of_targets(y).where(~is_impossible.any(1), -math.inf)
 
     def _logarithms(self, y: Targets) -> Targets:
-        return logarithms(y)
+        return shifted_logarithms(y, self.means.new_zeros(()))

@@ -81,7 +81,7 @@ def _interval_without_noise(predictive: Predictive, column: int, level: float, m
         result.betas = torch.full_like(mixture.betas, math.inf)
         return result
 
-    _, tables = band_of_output(predictive.mapped(without_noise, None), column, level)
+    _, tables = band_of_output(predictive.mapped(without_noise), column, level)
     centre, *ends = map(to_numpy, tables)
     if target_transform(predictive.likelihood) is identity_transform:
         return np.stack(ends)

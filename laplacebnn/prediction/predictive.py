@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -103,18 +103,16 @@ class Predictive(Immutable, Stateful):
     def __len__(self) -> int:
         return sum(chunk.rows for chunk in self._chunks)
 
-    def mapped(
-        self, function: Callable[[OutputMixture, slice], OutputMixture], likelihood: Likelihood | None
-    ) -> "Predictive":
-        """Return the prediction whose batches are `function(mixture, rows)`, under `likelihood` if one is given."""
+    def mapped(self, function: Callable[[OutputMixture, slice], OutputMixture]) -> "Predictive":
+        """Return the prediction whose batches are `function(mixture, rows)`, which may have another likelihood."""
 
         def apply(chunk: Chunk, start: int) -> OutputMixture:
             return function(chunk.mixture(), slice(start, start + chunk.rows))
 
         starts = accumulate((chunk.rows for chunk in self._chunks), initial=0)
         chunks = [Chunk(chunk.rows, partial(apply, chunk, start)) for chunk, start in zip(self._chunks, starts)]
-        chunks[0].mixture()  # so that an error comes now
-        return Predictive(likelihood or self.likelihood, chunks, self.example_output, self._progress, self.conditions)
+        likelihood = chunks[0].mixture().likelihood  # any error comes now
+        return Predictive(likelihood, chunks, self.example_output, self._progress, self.conditions)
 
     def given(self, conditions: Mapping[str, Any]) -> "Predictive":
         """Return the prediction for these "trials" or this "exposure", as `Targets` takes them. None is left out."""
@@ -343,19 +341,24 @@ class Predictive(Immutable, Stateful):
 
     def to_state(self) -> State:
         # A pickle of a view would hold its whole block.
-        mixtures = (_copied(chunk.mixture(), Tensor.clone) for chunk in self._chunks)
+        mixtures = [_copied(chunk.mixture(), Tensor.clone) for chunk in self._chunks]
         batches = [(mixture.means, mixture.covariances, mixture.calibration, mixture.betas) for mixture in mixtures]
         entries = {"batches": batches, "example": self.example_output, "progress": self._progress}
         entries |= {"conditions": self.conditions} if self.conditions else {}
+        if mixtures[0].log_weights is not None:
+            entries["log_weights"] = [mixture.log_weights for mixture in mixtures]
         return super().to_state() | likelihood_state(self.likelihood) | entries
 
     @classmethod
     def from_state(cls, state: State, user_code: UserCode) -> Self:
         likelihood = restore_likelihood(state, user_code)
         chunks = []
-        for means, covariances, calibration, betas in state["batches"]:
+        for (means, covariances, calibration, betas), log_weights in zip_longest(
+            state["batches"], state.get("log_weights", ())
+        ):
             mixture = mixture_of(likelihood, means, covariances, calibration)
             mixture.betas = betas
+            mixture.log_weights = log_weights
             chunks.append(Chunk.of(mixture))
         return cls(likelihood, chunks, state["example"], state["progress"], state.get("conditions"))
 

@@ -14,6 +14,8 @@ from laplacebnn.likelihoods.base import Likelihood, is_discrete
 from laplacebnn.likelihoods.classification import has_separate_labels
 from laplacebnn.likelihoods.general.mixture import OutputMixture, mixture_of
 from laplacebnn.likelihoods.general.quadrature import invert_cdf
+from laplacebnn.likelihoods.general.quantiles import quantile_between
+from laplacebnn.likelihoods.noise import NoiseLikelihood
 from laplacebnn.prediction.predictive import Predictive
 
 #: The draws from each part behind what their disagreement adds to the entropy.
@@ -23,8 +25,8 @@ DRAWS = 64
 class StackedPredictive(Predictive):
     """The mixture of `parts` for the same rows, with `weights` that add up to 1.
 
-    With `stops_at_zero`, the mass below 0 counts as 0 in quantiles and samples. A row whose mean is over a standard
-    deviation below 0 is left as it is, since an interval [0, 0] would hide that it is an extrapolation.
+    `stops_at_zero` is for regressors of format 2. The mass below 0 then counts as 0 in quantiles and samples, except
+    in a row whose mean is over a standard deviation below 0.
     """
 
     kind = "stacked_predictive"
@@ -38,8 +40,8 @@ class StackedPredictive(Predictive):
     def __len__(self) -> int:
         return len(self._parts[0])
 
-    def mapped(self, function: Any, likelihood: Any) -> Predictive:
-        return StackedPredictive([part.mapped(function, likelihood) for part in self._parts], self._weights)
+    def mapped(self, function: Any) -> Predictive:
+        return StackedPredictive([part.mapped(function) for part in self._parts], self._weights)
 
     def given(self, conditions: Mapping[str, Any]) -> Predictive:
         parts = [part.given(conditions) for part in self._parts]
@@ -96,6 +98,8 @@ class StackedPredictive(Predictive):
             return self._average([part.evaluate("cdf", y=targets) for part in self._parts])
 
         # The mixture's quantile lies between those of its parts.
+        if isinstance(self.likelihood, NoiseLikelihood) and not discrete:
+            return quantile_between(cdf, level, of_parts.amin(0), of_parts.amax(0)).to(of_parts)
         quantile = invert_cdf(cdf, level, of_parts.amin(0) - int(discrete), of_parts.amax(0), 36, discrete)
         return quantile.floor() if discrete else quantile
 
@@ -146,6 +150,6 @@ def by_likelihood(
             covariances = None if mixture.covariances is None else mixture.covariances[group]
             return mixture_of(likelihood, mixture.means[group], covariances, mixture.calibration)
 
-        return predictive.mapped(take, likelihood)
+        return predictive.mapped(take)
 
     return StackedPredictive(list(map(part, groups, likelihoods)), weights)

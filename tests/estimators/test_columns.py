@@ -61,7 +61,7 @@ def column(values, name="c"):
     ],
 )
 def test_every_form_of_a_table_gives_the_same_features(table):
-    expected, found = encoder(FRAME)[1], encoder(table)[1]
+    expected, found = encoder(FRAME)[1].x, encoder(table)[1].x
     assert expected.shape == (40, 15) and torch.equal(found, expected)
 
 
@@ -74,7 +74,7 @@ def test_a_date_gives_its_parts():
 def test_unknown_values_are_marked_and_take_a_central_value():
     fitted = encoder(FRAME)[0]
     new = FRAME[1:3].assign(colour=["mauve", "red"], lasted=pd.NaT, number=np.nan, empty="anything")
-    x, unknown = fitted(read_columns(new))
+    x, unknown, _ = fitted(read_columns(new))
     assert unknown.tolist() == [[0, 0, 0, 1, 0, 1, 0], [0, 0, 0, 0, 0, 1, 0]]
     close(x[0, fitted.owners == 3], np.zeros(3))
 
@@ -86,7 +86,7 @@ def test_unknown_values_are_marked_and_take_a_central_value():
 )
 def test_the_names_of_levels_do_not_matter_and_rare_ones_are_pooled(levels, renamed):
     first, second = (pd.DataFrame({"c": [f"k{names[level]}" for level in levels]}) for names in (range(31), renamed))
-    assert torch.equal(encoder(first)[1], encoder(second)[1])
+    assert torch.equal(encoder(first)[1].x, encoder(second)[1].x)
     counts = first.c.value_counts()
     assert set(encoder(first)[0].columns[0].pooled) == set(counts.index[(counts < 3) & (len(counts) > 12)])
 

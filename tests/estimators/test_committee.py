@@ -1,6 +1,7 @@
 """The default committee, with its deep members, on made-up raw tables whose truth is known."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,9 +10,10 @@ import torch
 from scipy import integrate, stats
 
 import laplacebnn as lb
-from laplacebnn.estimators.deep import _chance_share
+from laplacebnn.estimators.deep_fitting import _chance_share
 from laplacebnn.estimators.deep_training import Folds
-from laplacebnn.estimators.rows import Rows, distinct_rows
+from laplacebnn.estimators.encoder import Features
+from laplacebnn.estimators.rows import distinct_rows
 from laplacebnn.estimators.stacking import stacking_weight
 from tests.problems import close, randn
 
@@ -98,7 +100,7 @@ def test_additive_noise_keeps_the_plain_scale_and_intervals_stop_at_zero():
 @pytest.mark.parametrize("name", ["varying", "positive"])
 def test_the_density_the_quantiles_and_the_samples_agree(name, request):
     model = request.getfixturevalue(name)
-    assert 0 < model._deep_weight < 1
+    assert 0 < model._stack.other_weight < 1
     grid = np.linspace(-8, 40, 9601)
     density = model.predictive(NEW.iloc[[0] * len(grid)]).log_prob(grid).exp().numpy()
     cdf = integrate.cumulative_trapezoid(density, grid, initial=0)
@@ -175,7 +177,8 @@ def test_limits_known_errors_and_gaps():
         seen.clip(lower=-0.6).mask(FRAME.index < 9), weight=FRAME.index >= 9, sigma=sigma, left_censored=seen < -0.6
     )
     model = regressor().fit(FRAME, y)
-    for model._deep_weight in (0.0, 1.0):
+    for weight in (0.0, 1.0):
+        model._stack = replace(model._stack, other_weight=weight)
         predictive = model.predictive(NEW)
         assert np.sqrt(np.mean((model.predict(NEW) - NEW_MEAN) ** 2)) < 0.12
         assert 0.06 < predictive.aleatoric_variance.median().sqrt() < 0.14
@@ -229,8 +232,8 @@ def test_a_long_table_gets_evidence_networks_only_if_they_earn_it(is_smooth, mon
         monkeypatch.setattr(f"laplacebnn.estimators.stacking.{name}", rows)
     y = FRAME.dose + 0.01 * NOISE if is_smooth else np.sign(np.sin(4 * FRAME.dose)) + 0.05 * NOISE
     model = regressor().fit(FRAME, y)
-    expected = (3, True) if is_smooth else (int(model._deep_weight < 1), False)
-    assert (len(model.posteriors_), model._deep_weight < 0.5) == expected
+    expected = (3, True) if is_smooth else (int(model._stack.other_weight < 1), False)
+    assert (len(model.posteriors_), model._stack.other_weight < 0.5) == expected
 
 
 def test_deep_members_are_sure_of_well_separated_classes():
@@ -238,7 +241,7 @@ def test_deep_members_are_sure_of_well_separated_classes():
         return frame.site + np.where(frame.dose > 0, " high", " low")
 
     model = lb.BayesianMLPClassifier(random_state=0).fit(FRAME[:150], labels(FRAME[:150]))
-    model._deep_weight = 1.0
+    model._stack = replace(model._stack, other_weight=1.0)
     clear = NEW[NEW.dose.abs().between(0.3, 1.8)]
     assert lb.compare({"deep": model}, (clear, labels(clear)))["deep"]["log_likelihood"] > -0.05
 
@@ -251,18 +254,17 @@ def test_stacking_finds_the_share_of_a_mixture():
 
 def test_copies_share_a_fold_and_replicates_do_not():
     x = torch.arange(20.0, dtype=torch.float64).repeat(16)[:, None]
-    copies = Folds.of(distinct_rows(x, lb.Targets(x)))
+    features = Features(x, x.isnan(), x)
+    copies = Folds.of(distinct_rows(features, lb.Targets(x)))
     assert ((copies.training_weight == 0).sum(0) == 1).all() and copies.training_weight.max() == 1
-    replicates = Folds.of(distinct_rows(x, lb.Targets((torch.arange(320) < 160).long())))
+    replicates = Folds.of(distinct_rows(features, lb.Targets((torch.arange(320) < 160).long())))
     assert replicates.training_weight.shape == (8, 40) and (replicates.training_weight == 7).all()
 
 
 def test_the_share_of_a_members_error_that_is_chance():
     """Each member errs by a common part of variance 3, and a part of its own of variance 1."""
     common, own = 3**0.5 * randn(4000, 1, seed=0), randn(8, 4000, 1, seed=1)
-    output = torch.cat([own, torch.zeros_like(own)], -1)
+    output = torch.cat([own, torch.ones_like(own)], -1)
     trained = torch.arange(8)[:, None] != torch.arange(4000) % 8
-    assert (
-        0.25 <= _chance_share(output, Rows(common, lb.Targets(common)), trained) < 0.33
-    )  # large errors count a little less
-    assert _chance_share(0 * output, Rows(common, lb.Targets(common)), trained) < 1e-9
+    assert 0.25 <= _chance_share(output, lb.Targets(common), trained) < 0.33  # large errors count a little less
+    assert _chance_share(torch.ones_like(output), lb.Targets(common), trained) < 1e-9

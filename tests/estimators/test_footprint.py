@@ -105,22 +105,23 @@ def test_draws_and_picks_make_no_large_tensor(regressor, classifier):
 @pytest.mark.parametrize("name", ["regressor", "classifier"])
 def test_the_deep_members_measurements_have_their_mixtures_covariance(name, request):
     model = request.getfixturevalue(name)
-    deep = model._deep
+    deep = model._stack.other
     x = model.standardise(X[:3])
     count = deep.roots.shape[1]
     hidden, output = next(deep.networks.in_batches(x))
+    output = deep.form.summary(output)
     mean = output[..., :count]
     features = torch.einsum("kni,kcij->knjc", hidden, deep.roots)
     within = torch.einsum("knjc,kmjc->nmc", features, features).diag_embed().transpose(1, 2) / 8
     covariance = (within.reshape(3 * count, -1) + mean.flatten(1).T.cov(correction=0)).view(3, count, 3, count)
     if name == "regressor":
-        hessians = (output[..., 1:].exp().mean(0) + 1e-3).pow(-2).diag_embed()
+        hessians = output[..., 1:].mean(0).pow(-2).diag_embed()
     else:
         p = mean.mean(0).softmax(1)
         hessians = p.diag_embed() - p[:, :, None] * p[:, None]
     curvature = torch.block_diag(*hessians) @ covariance.reshape(3 * count, -1)
     expected = (torch.eye(3 * count) + curvature).logdet() / 2
-    close(sum(gain for _, gain in greedy_picks(designs_of(deep, x, 3, None), 3)), expected)
+    close(sum(gain for _, gain in greedy_picks(designs_of(deep, model._features(X[:3]), 3, None), 3)), expected)
 
 
 def test_what_memory_cannot_hold_is_refused_at_once(classifier, monkeypatch):

@@ -59,7 +59,7 @@ def linear():
 def test_a_respelled_or_retyped_level_is_the_same_level(levels, later):
     table = pd.concat([one(levels)] * 3)
     encoder = fit(table)
-    features, unknown = read(encoder, one(later))
+    features, unknown, _ = read(encoder, one(later))
     assert torch.equal(features, read(encoder, table[: len(later)]).x) and not unknown.any()
     assert len(features.unique(dim=0)) == len(later)
 

@@ -72,7 +72,7 @@ def committee(estimator, transform):
     table = raw_table(66)
     y = table["size"] + (table["colour"] == "red") + 0.3 * np.sin(table.index**3)
     with (
-        mock.patch.multiple("laplacebnn.estimators.deep_network", WIDTH=3, WAVES=2, EMBEDDING=1),
+        mock.patch("laplacebnn.estimators.deep_passes.WIDTH", 3),
         mock.patch("laplacebnn.estimators.deep_training.STEPS", (60, 60)),
         mock.patch("laplacebnn.estimators.stacking.HIDDEN", ()),
     ):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from laplacebnn.core.random import integers, normal, redirected
+from laplacebnn.core.random import integers, normal, redirected, uniform
 from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.base import Likelihood, cdf_anywhere, is_discrete
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration, RowCorrections
@@ -38,7 +38,7 @@ def check_finite_outputs(means: Tensor, covariances: Tensor | None) -> None:
 
 
 class OutputMixture:
-    """An equal mixture of M Gaussians, or of M points, over the outputs of n rows, passed through a likelihood.
+    """A mixture of M Gaussians, or of M points, over the outputs of n rows, passed through a likelihood.
 
     A linearised network gives one Gaussian, a committee one for each member, and sampled weights one point each.
     The methods are those of `Predictive`, for one batch. A likelihood with closed forms overrides them in a subclass.
@@ -64,6 +64,8 @@ class OutputMixture:
     )
     #: Each component's own beta, [M, 1 or C] or by row [M, n, C], where they differ from the likelihood's.
     betas: Tensor | None = None
+    #: The log probability [M, n] of each component, where they are not equal. Only Gaussian noise takes it.
+    log_weights: Tensor | None = None
     #: The trials or the exposure of each target, [n, ...].
     conditions: Mapping[str, Tensor] = MappingProxyType({})
 
@@ -101,9 +103,30 @@ class OutputMixture:
             part.covariances = self.covariances[:, rows]
         if self.betas is not None and self.betas.ndim > 2:
             part.betas = self.betas[:, rows]
+        if self.log_weights is not None:
+            part.log_weights = self.log_weights[:, rows]
         if isinstance(self.calibration.dof, Tensor):
             part.calibration = replace(self.calibration, dof=self.calibration.dof[rows])
         return part
+
+    def under(self, likelihood: Likelihood) -> "OutputMixture":
+        """Return the same components under another likelihood."""
+        mixture = mixture_of(likelihood, self.means, self.covariances, self.calibration)
+        mixture.betas = self.betas
+        mixture.log_weights = self.log_weights
+        return mixture
+
+    def average(self, values: Tensor) -> Tensor:
+        """Return the mean of `values` [M, n, ...] over the components."""
+        if self.log_weights is None:
+            return values.mean(0)
+        return (self.log_weights.exp().view(*values.shape[:2], *[1] * (values.ndim - 2)) * values).sum(0)
+
+    def log_average(self, log_values: Tensor) -> Tensor:
+        """Return the log of the `average` of exp(`log_values`) [M, n]."""
+        if self.log_weights is None:
+            return log_values.logsumexp(0) - math.log(len(log_values))
+        return (log_values + self.log_weights).logsumexp(0)
 
     def _given(self, count: int) -> Likelihood:
         """Return the likelihood of `count` copies of the rows, one after another."""
@@ -146,11 +169,11 @@ class OutputMixture:
 
     def output_mean(self) -> Tensor:
         """Return E[f] [n, ...] of the outputs f."""
-        return self.means.mean(0)
+        return self.average(self.means)
 
     def output_variance(self) -> Tensor:
         """Return Var[f] [n, ...]: the mean of the components' variances, plus the variance of their means."""
-        return (self.component_variances() + (self.means - self.means.mean(0)).square()).mean(0)
+        return self.average(self.component_variances() + (self.means - self.output_mean()).square())
 
     def mean(self) -> Tensor:
         """Return E[y] of each target, [n, ...]."""
@@ -273,7 +296,10 @@ class OutputMixture:
 
     def _draw_components(self, count: int) -> Tensor:
         """Draw the index of a component for each sample and row, [S, n]."""
-        return integers(len(self.means), count, self.rows, device=self.means.device)
+        if self.log_weights is None:
+            return integers(len(self.means), count, self.rows, device=self.means.device)
+        edges = self.log_weights[:-1].exp().cumsum(0).T.contiguous()
+        return torch.searchsorted(edges, uniform(edges, self.rows, count)).T
 
     def _of_components(self, values: Tensor, components: Tensor) -> Tensor:
         """Return the entries [S, n, ...] of `values` [M, n, ...] that belong to `components` [S, n]."""
