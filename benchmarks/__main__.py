@@ -27,6 +27,7 @@ BENCHMARKS = (
     "uci",
     "estimators",
     "raw_tables",
+    "everyday",
     "optimisation",
     "selection",
     "steps",

@@ -29,6 +29,7 @@ from laplacebnn.estimators.encoder import Encoder, Features
 from laplacebnn.estimators.fingerprints import Fingerprints
 from laplacebnn.estimators.frames import Values, read_columns
 from laplacebnn.estimators.groups import Grouping, find_grouping, given_grouping, read_groups
+from laplacebnn.estimators.mean_matching import GAP_ROWS, with_mean_matched
 from laplacebnn.estimators.new_groups import NewGroups, anonymous
 from laplacebnn.estimators.preprocessing import Standardizer
 from laplacebnn.estimators.relevance import SHUFFLED_ROWS, novelty
@@ -126,6 +127,8 @@ class Committee(StatefulEstimator, BaseEstimator):
         stacker = Stacker(rows, self, random, long_columns)
         shuffled = rows.take(stacker.order[:SHUFFLED_ROWS])
         stack = stacker.fit(scales(rows), steps).with_effects(shuffled.x, shuffled.cells, self._encoder.owners)
+        if self.calibrate:
+            stack = with_mean_matched(stack, rows.take(stacker.order[:GAP_ROWS]))
         return stack, stacker.has_deep
 
     def _fit_new_groups(self, rows: Rows, grouping: Grouping, scales: Scales, random: Any) -> NewGroups:

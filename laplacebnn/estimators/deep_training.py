@@ -31,6 +31,8 @@ GAIN = 0.004
 #: The rate then falls to 0 over this share of the steps so far, unless the folds are `OVERFITTED` by so many nats.
 COOLING = 0.3
 OVERFITTED = 0.03
+#: It ends if it trails a rival by this many nats after half of the least budget.
+HOPELESS = 2.0
 #: The score is the best over these factors on the uncertainty, since the calibration will choose one.
 WIDENINGS = (1.0, 1.3, 1.7, 2.3, 3.2)
 #: The most rows of each fold that are scored.
@@ -83,6 +85,8 @@ class Trainer:
         self.rows = rows
         self.folds = Folds.of(rows)
         self.checked, self.checked_weight = _checked_rows(self.folds, rows.y.row_weights)
+        #: The held-out loss of another kind of member.
+        self.rival = math.inf
         self.best: dict[int, Trained] = {}
         self._heads = heads
         self._sizes = [len(head.start) for head in heads]
@@ -124,6 +128,8 @@ class Trainer:
             if (current := self._check()) < reached - GAIN:
                 reached = current
                 last_gain = step
+            if 2 * step >= STEPS[0] and self.loss > self.rival + HOPELESS:
+                return
         if current > self.loss + OVERFITTED:
             return
         length = math.ceil(COOLING * step)

@@ -47,7 +47,7 @@ class Features(NamedTuple):
     unknown: Tensor
     cells: Tensor
 
-    def take(self, rows: Tensor) -> "Features":
+    def take(self, rows: Tensor | slice) -> "Features":
         return Features(*(tensor[rows] for tensor in self))
 
 

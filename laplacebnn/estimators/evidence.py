@@ -20,7 +20,7 @@ from laplacebnn.curvature.structures import as_structure
 from laplacebnn.data.batch import Batch
 from laplacebnn.diagnostics.residuals import NoSignalWarning
 from laplacebnn.estimators.encoder import Features
-from laplacebnn.estimators.members import Member, check_size, choose_method, count_weights, fit_members
+from laplacebnn.estimators.members import SHORT_SEARCH, Member, check_size, choose_method, count_weights, fit_members
 from laplacebnn.estimators.relevance import SHUFFLED_ROWS, Effects, shuffle_effects
 from laplacebnn.estimators.rows import Rows
 from laplacebnn.estimators.scales import Scale
@@ -163,6 +163,12 @@ class MemberTrainer:
         """Put a budget on the search, where only a rough fit is wanted."""
         if as_structure(self.method.structure).is_full and self.method.optimizer == "auto":
             self.method = replace(self.method, optimizer=CG(max_steps=5), tune=Evidence(max_rounds=60))
+
+    def keep_to_budget(self) -> None:
+        """Put a longer budget on the search, and fit two members at most, as a long table calls for."""
+        self.models = self.models[:2]
+        if as_structure(self.method.structure).is_full and self.method.optimizer == "auto":
+            self.method = SHORT_SEARCH
 
     def _fitted(self, models: list[Model]) -> list[Member]:
         return fit_members(models, self.rows[:2], self.method, self.options.n_jobs, bool(self.options.verbose))

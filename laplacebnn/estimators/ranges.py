@@ -83,7 +83,7 @@ def _shown_ends(y: Targets, column: int) -> tuple[float, float]:
     high = float(values[-1]) if _is_pile(*counts[-2:].flip(0)) else math.inf
     for top in (1.0, 100.0):
         is_crowded = counts[values > 0.95 * top].sum() >= max(CROWD[0], CROWD[1] * counts.sum())
-        if is_crowded and values[0] >= 0 and values[-1] <= top:
+        if is_crowded and 0 <= values[0] < 0.9 * top and values[-1] <= top:
             high = min(high, top)
     return -math.inf if is_open[0] and low != 0 else low, math.inf if is_open[1] else high
 

@@ -1,5 +1,6 @@
 """The kinds of member that predict one set of rows, with their weights and the scale of their target."""
 
+import copy
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -17,7 +18,7 @@ from laplacebnn.estimators.encoder import Features
 from laplacebnn.estimators.evidence import EvidenceMembers
 from laplacebnn.estimators.relevance import Effects
 from laplacebnn.estimators.scales import SCALES, Scale
-from laplacebnn.likelihoods.gaussian import noise_scale
+from laplacebnn.likelihoods.gaussian import GaussianMixture, noise_scale
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.prediction.mixture import Mixture
 from laplacebnn.prediction.predictive import Chunk, Predictive
@@ -28,7 +29,7 @@ from laplacebnn.prediction.stacked import StackedPredictive
 class Stack:
     """The evidence members, and deep members or one wide network. Either kind is None if it has no weight.
 
-    Its methods take the `newness` [n, columns] of the rows, as `novelty` gives it.
+    Real targets are moved by `shift` [C] times their noise's scale, which matches their mean. The methods take the `newness` [n, columns] of the rows, as `novelty` gives it.
     """
 
     scale: Scale
@@ -36,6 +37,7 @@ class Stack:
     other: DeepMembers | EvidenceMembers | None = None
     other_weight: float = 0.0
     effects: Any = None
+    shift: Tensor | None = None
 
     @classmethod
     def of(cls, scale: Scale, evidence: EvidenceMembers | None, other: Any = None, other_weight: float = 0.0) -> Self:
@@ -57,12 +59,20 @@ class Stack:
             effects.on_mean[series.levels.columns] += 2
         return replace(self, effects=effects)
 
+    def _in_user_units(self, mixture: OutputMixture, cells: Tensor) -> OutputMixture:
+        if self.shift is not None:
+            assert isinstance(mixture, GaussianMixture)
+            noise = mixture.average((mixture.calibration.spread * mixture.noise_variances()).sqrt())
+            mixture = copy.copy(mixture)
+            mixture.means = mixture.means + self.shift * noise
+        return self.scale.in_user_units(mixture, cells)
+
     def predictive(self, features: Features, newness: Tensor, progress: bool) -> Predictive:
         """Return the distribution of the user's targets."""
         variances = newness.square() @ self.effects.on_outputs
 
         def finished(mixture: OutputMixture, rows: slice) -> OutputMixture:
-            return self.scale.in_user_units(mixture.widened(variances[rows]), features.cells[rows])
+            return self._in_user_units(mixture.widened(variances[rows]), features.cells[rows])
 
         predictive = self.mixture.predictive(features, progress).mapped(finished)
         return StackedPredictive([predictive], [1.0], True) if self.scale.never_negative else predictive
@@ -85,9 +95,7 @@ class Stack:
 
         def draw_batch(kind: Any, count: int) -> Tensor:
             offsets = newness @ (effects.sqrt() * normal(newness, count, *effects.shape))
-            mixture = self.scale.in_user_units(
-                kind.sample_functions(features, offsets), features.cells.repeat(count, 1)
-            )
+            mixture = self._in_user_units(kind.sample_functions(features, offsets), features.cells.repeat(count, 1))
             predictive = Predictive(mixture.likelihood, [Chunk.of(mixture)], mixture.means[0, :1], False)
             return predictive.mean.view(offsets.shape)
 
@@ -116,7 +124,11 @@ class Stack:
             state |= {"deep": self.other.to_state(), "deep_weight": self.other_weight}
         elif self.other is not None:
             state["wide"] = (self.other.posteriors[0].to_state(), self.other.calibration, self.other_weight)
-        return state | {"scale": (self.scale.name, self.scale.to_state()), "effects": tuple(self.effects)}
+        return state | {
+            "scale": (self.scale.name, self.scale.to_state()),
+            "effects": tuple(self.effects),
+            "shift": self.shift,
+        }
 
     @classmethod
     def from_state(cls, state: State, user_code: UserCode) -> Self:
@@ -131,5 +143,10 @@ class Stack:
             other = EvidenceMembers([restore(posterior, {})], calibration)
         name, scale = state["scale"]
         return cls(
-            SCALES[name].from_state(scale), evidence, other, weight, state["effects"] and Effects(*state["effects"])
+            SCALES[name].from_state(scale),
+            evidence,
+            other,
+            weight,
+            state["effects"] and Effects(*state["effects"]),
+            state.get("shift"),
         )

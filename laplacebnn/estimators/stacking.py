@@ -1,5 +1,6 @@
 """Which scale and which kinds of member a table gets, and their weights by stacking (Yao et al. 2018)."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,8 +13,7 @@ from torch import Tensor
 from laplacebnn.core.devices import CPU
 from laplacebnn.core.random import permutation, seeded
 from laplacebnn.core.settings import torch_threads
-from laplacebnn.estimators.deep import DeepMembers
-from laplacebnn.estimators.deep_fitting import fit_members
+from laplacebnn.estimators.deep_fitting import Scored, fit_members
 from laplacebnn.estimators.deep_training import Trainer, full_steps
 from laplacebnn.estimators.encoder import LongColumn
 from laplacebnn.estimators.evidence import EvidenceMembers, MemberTrainer
@@ -34,6 +34,8 @@ SMALL_ROWS = 600
 #: Beyond that, an evidence member's first layer has about this many weights at most, or without a noise level a
 #: third of them, since such fits take many more rounds.
 MOST_WEIGHTS = 900
+#: It has fewer, down to that third, where its Hessian would take more products than this.
+MOST_PRODUCTS = 1_400_000_000
 #: Beyond `LONG_ROWS`, an evidence member is first tried on `TRIAL_ROWS`.
 LONG_ROWS = 1600
 TRIAL_ROWS = 500
@@ -92,6 +94,7 @@ class Stacker:
         # Many outputs need the width, and their fit takes the cheap Kronecker factors anyway.
         if self.has_deep and len(self.rows.x) > SMALL_ROWS and scale.outputs <= 2:
             weights = MOST_WEIGHTS if scale.has_noise else MOST_WEIGHTS // 3
+            weights = min(weights, max(MOST_WEIGHTS // 3, math.isqrt(MOST_PRODUCTS // len(rows.x))))
             hidden = int(np.clip(weights // (rows.x.shape[1] + 1), 3, HIDDEN))
         return MemberTrainer.of_networks(rows, scale, hidden, self.options, self.random)
 
@@ -99,29 +102,30 @@ class Stacker:
         """Return the members, on the best of the `candidates`. Deep ones take at most so many `steps`."""
         if not self.has_deep:
             return self._without_deep(self._scale_by_evidence(candidates))
-        is_long = len(self.order) > LONG_ROWS and self.rows.groups is None
-        scored = self.order[TRIAL_ROWS * is_long :][:SCORED_ROWS]
-        # One thread is as fast at this size, and its rounding does not depend on the machine's cores.
-        with torch_threads(1):
-            scale, trainer = self._trained(candidates, steps or full_steps(len(self.order)))
-            deep, log_densities = fit_members(trainer, scored, self.options.calibrate)
+        seed = self.random.randint(2**31 - 1)
+        scale, trainer = self._best_trial(candidates, steps or full_steps(len(self.order)), seed)
         if self.rows.groups is None:
-            return self._with_evidence(scale, trainer.rows, deep, scored, log_densities)
+            return self._with_evidence(scale, trainer, seed)
+        deep = self._finished(trainer, self.order[:SCORED_ROWS], seed).members
         return Stack.of(scale, None, replace(deep, calibration=self._for_few_groups(deep.calibration, scale)), 1.0)
 
-    def _trained(self, candidates: Sequence[Scale], steps: int) -> tuple[Scale, Trainer]:
-        """Train on each scale for a while, and go on with the one that gives the user's targets the highest density.
+    def _finished(self, trainer: Trainer, scored: Tensor, seed: int) -> Scored:
+        # One thread is as fast at this size, and its rounding does not depend on the machine's cores.
+        with seeded(seed + 1, CPU), torch_threads(1):
+            return fit_members(trainer.run(bool(self.options.verbose)), scored, self.options.calibrate)
+
+    def _best_trial(self, candidates: Sequence[Scale], steps: int, seed: int) -> tuple[Scale, Trainer]:
+        """Train on each scale for a while, and return the one that gives the user's targets the highest density.
 
         A long category has only its effects in those trials. One more gives it its features too, for its interactions.
         """
-        seed = self.random.randint(2**31 - 1)
         progress = bool(self.options.verbose)
         varies = (self.rows.x != self.rows.x[0]).any(0)
         of_levels = torch.stack([torch.zeros_like(varies), *(own.features for own in self.long_columns)]).any(0)
 
         def started(scale: Scale, used: Tensor = varies & ~of_levels) -> tuple[Scale, Trainer]:
             rows = scale.for_fitting(self.rows)
-            with seeded(seed, CPU):  # so that all have the same folds
+            with seeded(seed, CPU), torch_threads(1):  # so that all have the same folds
                 trainer = Trainer(rows, scale.heads(rows.y), used if used.any() else ~used, self.long_columns, steps)
                 return scale, trainer.run(progress, TRIAL_STEPS)
 
@@ -132,9 +136,10 @@ class Stacker:
 
         scale, trainer = max(map(started, candidates), key=score) if candidates[1:] else started(candidates[0])
         if (varies & of_levels).any():
-            trainer = min(trainer, started(scale, varies)[1], key=lambda own: own.loss)
-        with seeded(seed + 1, CPU):
-            return scale, trainer.run(progress)
+            with_features = started(scale, varies)[1]
+            if with_features.loss < trainer.loss - len(self.order) ** -0.5:  # about a standard error
+                return scale, with_features
+        return scale, trainer
 
     def _log_jacobians(self, scale: Any, fitted: Rows) -> Tensor:
         return scale.log_jacobian(self.rows).where(fitted.y.is_measured, 0).sum(1)
@@ -181,30 +186,37 @@ class Stacker:
         fit.warn(has_other_signal=weight > 1 - WORTH_MORE)
         return Stack.of(scale, evidence, wide, weight)
 
-    def _with_evidence(
-        self, scale: Scale, rows: Rows, deep: DeepMembers, scored: Tensor, deep_densities: Tensor
-    ) -> Stack:
+    def _with_evidence(self, scale: Scale, trainer: Trainer, seed: int) -> Stack:
         """Return the deep members beside as many evidence members as earn their time.
 
-        Those are costly on a long table. So one is tried first, on a part of the rows, and the rest of the rows and of
-        the members follow only if it earns `WORTH_MORE`.
+        Those are costly. So one is tried first, briefly unless the table is small, and on a part of the rows if it is
+        long. The rest of the search, the rows and the members follow only if it earns `WORTH_MORE`.
         """
-        count = len(rows.x)
-        is_long = count > LONG_ROWS
+        rows = trainer.rows
+        is_long = len(rows.x) > LONG_ROWS
+        is_small = len(rows.x) <= SMALL_ROWS
+        scored = self.order[TRIAL_ROWS * is_long :][:SCORED_ROWS]
         held_out = rows.take(scored)
-
-        def weighed(fit: MemberTrainer) -> tuple[EvidenceMembers, float]:
-            members, densities = fit.scored(held_out, were_fitted=fit.rows is rows)
-            return members, stacking_weight(densities, deep_densities, held_out.y.row_weights)
+        row_weights = held_out.y.row_weights
 
         fit = self._evidence(rows.take(self.order[:TRIAL_ROWS]) if is_long else rows, scale)
-        if count > SMALL_ROWS:
+        if not is_small:
             fit.cut_short()
-        evidence, weight = weighed(fit.fit(1))
-        if count > SMALL_ROWS and weight >= WORTH_MORE:
+        evidence, densities = fit.fit(1).scored(held_out, were_fitted=not is_long)
+        trainer.rival = -float(row_weights @ densities / row_weights.sum())
+        deep, deep_densities = self._finished(trainer, scored, seed)
+        weight = stacking_weight(densities, deep_densities, row_weights)
+
+        def weighed(fit: MemberTrainer) -> tuple[EvidenceMembers, float]:
+            members, densities = fit.scored(held_out)
+            return members, stacking_weight(densities, deep_densities, row_weights)
+
+        if weight >= WORTH_MORE and not is_small:
             fit = self._evidence(rows, scale)
+            if is_long:
+                fit.keep_to_budget()
             evidence, weight = weighed(fit.fit(1))
-        if weight >= WORTH_MORE and len(fit.members) < len(fit.models):
+        if weight >= WORTH_MORE and len(fit.models) > 1:
             evidence, weight = weighed(fit.fit())
         if weight >= WORTH_MORE:
             fit.warn()

@@ -15,7 +15,7 @@ from laplacebnn.model.data_checks import DataMoments, explains_little
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize.base import OptimizeResult
-from laplacebnn.prediction.linearised import Linearised
+from laplacebnn.prediction.linearised import ForeignRowsError, Linearised
 from laplacebnn.prediction.route import Route
 
 #: A retry multiplies the first layer's starting weights by this. Gentle units would find the smooth answer again.
@@ -93,7 +93,10 @@ def is_better(problem: Problem, retry: LocalQuadratic, first: LocalQuadratic) ->
         return False
     has_found_more = retry.gamma.sum() > first.gamma.sum() + 1
     batches = problem.sample(1000) if has_found_more and not problem.network.rows_interact else []
-    return _left_out_log_prob(problem, retry, batches) > _left_out_log_prob(problem, first, batches)
+    try:
+        return _left_out_log_prob(problem, retry, batches) > _left_out_log_prob(problem, first, batches)
+    except ForeignRowsError:  # a limit's curvature is that of an earlier beta, or rounding has spoiled the leverages
+        return False
 
 
 def _left_out_log_prob(problem: Problem, quadratic: LocalQuadratic, batches: list[Batch]) -> float:

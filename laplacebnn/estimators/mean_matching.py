@@ -1,0 +1,58 @@
+"""Making the mean of the predictions that of the targets.
+
+A fit by likelihood follows the bulk of the rows, and the mean of a skewed target lies in the tail. On the log scale this
+does the work of Duan's (1983) smearing.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from laplacebnn.estimators.deep import DeepMembers
+from laplacebnn.estimators.encoder import Features
+from laplacebnn.estimators.rows import Rows
+from laplacebnn.estimators.stack import Stack
+
+#: The gap between the means is measured on at most this many rows, and the shift that closes it on this many.
+GAP_ROWS = 20_000
+SHIFT_ROWS = 1000
+#: The shift may cost this many nats a row for each squared standard error of the gap, up to the second figure. So a few
+#: wild targets cannot move all the predictions.
+BUDGET = (0.01, 0.1)
+STEP = 0.05
+
+
+@torch.no_grad()
+def with_mean_matched(stack: Stack, rows: Rows) -> Stack:
+    """Return the stack with a `shift`, given up to `GAP_ROWS` in a random order, with the user's own targets."""
+    # Least squares on the plain scale has the right mean already, and limits have no mean to match.
+    is_by_likelihood = isinstance(stack.other, DeepMembers) or stack.scale.name == "positive"
+    if not (stack.scale.has_noise and is_by_likelihood and rows.y.censored is None):
+        return stack
+    scale, units = stack.scale.at_unit_size()
+    unit_stack = replace(stack, scale=scale)
+
+    def means(shift: Tensor | None, count: int) -> Tensor:
+        features = Features(rows.x, rows.cells.isnan(), rows.cells).take(slice(count))
+        return replace(unit_stack, shift=shift).predictive(features, 0 * features.cells, False).mean
+
+    y = rows.y
+    weight = y.entry_weights / y.entry_weights.sum(0)
+    first = means(None, len(y))
+    errors = units(y.values) - first
+    gap = (weight * errors).sum(0)
+    squared_scores = (gap.square() / (weight * (errors - gap)).square().sum(0)).nan_to_num(0)
+
+    own_weight = weight[:SHIFT_ROWS] / weight[:SHIFT_ROWS].sum(0)
+
+    def change(shift: Tensor) -> Tensor:
+        return (own_weight * (means(shift, SHIFT_ROWS) - first[:SHIFT_ROWS])).sum(0)
+
+    shift = STEP * gap.sign()
+    for _ in range(3):  # the secant through 0
+        shift = (shift * gap / change(shift)).nan_to_num(0).clamp(-1, 1)
+    # A shift of d scales costs d^2 / 2 nats.
+    most = (2 * (BUDGET[0] * squared_scores).clamp(max=BUDGET[1])).sqrt()
+    # Rounded, so that the targets' units do not matter.
+    return replace(stack, shift=(256 * shift.clamp(-most, most)).round() / 256)
