@@ -23,7 +23,7 @@ DRAWS = 400
 
 
 def scores(y, log_probs, means, draws, interval):
-    """Return each test row's scores. The CRPS is from draws [DRAWS, n], which are sorted to find their mean distance."""
+    """Return each test row's scores. The CRPS is from draws [DRAWS, n], sorted to find their mean distance."""
     y = y.to_numpy()
     spread = (2 * np.arange(DRAWS) + 1 - DRAWS) @ np.sort(draws, 0) / (DRAWS * (DRAWS - 1))
     columns = {"log-likelihood": log_probs, "error": means - y, "CRPS": abs(draws - y).mean(0) - spread}
@@ -96,11 +96,11 @@ def peer_scores(distribution, case):
 
 
 def cases_of(name):
-    """All five fifths of a small table, two of a larger one, and the one cut of a table in time."""
+    """All five fifths of a small or grouped table, two of another, and the one cut of a table in time."""
     if name == "stores":
         return [stores(index) for index in range(2)]
     first = split(name, 0)
-    count = 1 if TABLES[name].kind == "in time" else 5 if len(first.x) < 600 else 2
+    count = 1 if TABLES[name].kind == "in time" else 5 if len(first.x) < 600 or first.groups is not None else 2
     return [first, *(split(name, index) for index in range(1, count))]
 
 

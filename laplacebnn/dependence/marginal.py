@@ -1,6 +1,7 @@
 """Minus the log evidence as a function of the hyperparameters h, for the model linearised at its mode."""
 
 import math
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -148,11 +149,11 @@ class MarginalError:
             factor = math.exp(np.clip(noise[0], -200, self._space.highest[0]) - self._noise[0])
             return terms, sums.scaled(factor, self.mode.output.size), factor * gram
         if not np.array_equal(noise, self._noise):
-            try:
+            has_failed = True
+            with suppress(np.linalg.LinAlgError, ValueError):
                 terms = self._objective.terms(self._space.at(point))
-            except (np.linalg.LinAlgError, ValueError):
-                terms = None
-            if any(self._objective.rows.data.all_gather([terms is None])) or terms is None:
+                has_failed = False
+            if any(self._objective.rows.data.all_gather([has_failed])):
                 raise np.linalg.LinAlgError
             self._noise = noise.copy()
             self._at_noise = (terms, *self._sums(terms, self.mode.output))

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -24,7 +25,7 @@ from laplacebnn.data.inputs import column_names
 from laplacebnn.data.targets import Targets
 from laplacebnn.data.weights import ALL_ZERO
 from laplacebnn.estimators.columns import NumberColumn
-from laplacebnn.estimators.deep_training import STEPS
+from laplacebnn.estimators.deep_training import new_group_steps
 from laplacebnn.estimators.encoder import Encoder, Features
 from laplacebnn.estimators.fingerprints import Fingerprints
 from laplacebnn.estimators.frames import Values, read_columns
@@ -126,10 +127,16 @@ class Committee(StatefulEstimator, BaseEstimator):
         long_columns = [own for own in self._encoder.long_columns if rows.cells[:, own.column].any()]
         stacker = Stacker(rows, self, random, long_columns)
         shuffled = rows.take(stacker.order[:SHUFFLED_ROWS])
-        stack = stacker.fit(scales(rows), steps).with_effects(shuffled.x, shuffled.cells, self._encoder.owners)
-        if self.calibrate:
-            stack = with_mean_matched(stack, rows.take(stacker.order[:GAP_ROWS]))
-        return stack, stacker.has_deep
+        candidates = scales(rows)
+        stack = stacker.fit(candidates, steps).with_effects(shuffled.x, shuffled.cells, self._encoder.owners)
+        if not self.calibrate:
+            return stack, stacker.has_deep
+        stack, has_right_mean = with_mean_matched(stack, rows.take(stacker.order[:GAP_ROWS]))
+        plain = [scale for scale in candidates if scale.name == "real"]
+        if has_right_mean or stack.scale.name == "real" or not plain:
+            return stack, stacker.has_deep
+        # The logarithms had the better density, but their upper tail is wrong.
+        return self._fit_stack(rows, lambda _: plain, random, steps)
 
     def _fit_new_groups(self, rows: Rows, grouping: Grouping, scales: Scales, random: Any) -> NewGroups:
         groups = NewGroups(int(grouping.codes.max()) + 1, grouping.was_given)
@@ -138,7 +145,7 @@ class Committee(StatefulEstimator, BaseEstimator):
         x, _, cells = anonymous(Features(rows.x, rows.cells.isnan(), rows.cells), self._encoder, grouping.key)
         with collect_warnings():  # the first stack has given those that the table calls for
             stack = self._fit_stack(
-                rows._replace(x=x, cells=cells, groups=grouping.codes), scales, random, STEPS[0] // 2
+                rows._replace(x=x, cells=cells, groups=grouping.codes), scales, random, new_group_steps()
             )[0]
         return dataclasses.replace(groups, known=Fingerprints.of(grouping.key, rows.cells), stack=stack)
 
@@ -187,8 +194,8 @@ class Committee(StatefulEstimator, BaseEstimator):
         routes, is_new = self._routes(features)
         return in_given_order([answer(*route) for route in routes], is_new)
 
-    def _in_batches(self, X: Any, answer: Callable[[Stack, Features, Tensor, bool], Tensor]) -> Tensor:
-        """Return `_by_row` for X, a batch of rows at a time. `answer` is also told whether to show its progress."""
+    def _in_batches(self, X: Any, answer: Callable[..., Tensor]) -> Tensor:
+        """Return `_by_row` for X, a batch of rows at a time. `answer` is also given `progress`."""
         table = self._read_table(X)
         rows = len(table[0].array)
         step = batch_rows(4 * len(self._encoder.owners) + 256 * self._stack.scale.outputs, CPU)
@@ -196,7 +203,11 @@ class Committee(StatefulEstimator, BaseEstimator):
         batches = self._encoder.batches(table, step)
         bar = progress_bar("Predicting", self.verbose and is_long, batches, total=math.ceil(rows / step))
         progress = bool(self.verbose) and not is_long
-        return concatenate((self._by_row(own, lambda *route: answer(*route, progress)) for own in bar), rows)
+        return concatenate((self._by_row(own, partial(answer, progress=progress)) for own in bar), rows)
+
+    def _from_predictive(self, X: Any, answer: Callable[[Predictive], Tensor]) -> Tensor:
+        """Return the answer [rows, ...] of X's predictive, which is never held for more than a batch of rows."""
+        return self._in_batches(X, lambda stack, *rows, progress: answer(stack.predictive(*rows, progress)))
 
     def standardise(self, X: Any) -> Tensor:
         """Return a table as the networks of `posteriors_` take it.
@@ -227,7 +238,7 @@ class Committee(StatefulEstimator, BaseEstimator):
         """
         with on_cpu():
             routes, is_new = self._routes(self._features(X))
-            parts = [stack.predictive(*rows, bool(self.verbose)) for stack, *rows in routes]
+            parts = [stack.predictive(own, newness, bool(self.verbose)) for stack, own, newness in routes]
         return RoutedPredictive(parts, is_new) if len(parts) > 1 else parts[0]
 
     @on_cpu()

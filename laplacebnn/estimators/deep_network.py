@@ -132,7 +132,8 @@ class DeepNetworks:
         if "table" in state["parameters"]:
             return DeepNetworks(**state)
         centre = state["centre"]
-        return PeriodicNetworks(**(state | {"knots": centre[:0], "used": torch.arange(len(centre))}))
+        added: State = {"knots": centre[:0], "used": torch.arange(len(centre))}
+        return PeriodicNetworks(**(state | added))
 
 
 class PeriodicNetworks(DeepNetworks):

@@ -32,7 +32,7 @@ class Weights:
         self.views = {name: part.view(tensor.shape) for (name, tensor), part in zip(parameters.items(), parts)}
         self.decayed = self.flat[: sum(len(part) for part in parts[:4])]
         self._features = networks.features_of_inputs
-        roughness = torch.logspace(*map(math.log10, ROUGHNESS), MEMBERS)
+        roughness = torch.logspace(math.log10(ROUGHNESS[0]), math.log10(ROUGHNESS[1]), MEMBERS)
         self._step_sizes = roughness.view(-1, 1, 1, 1) / math.sqrt(networks.knots.shape[1])
 
     @classmethod

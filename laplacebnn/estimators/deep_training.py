@@ -72,6 +72,11 @@ def full_steps(rows: int) -> int:
     return min(max(rows, STEPS[0]), STEPS[1])
 
 
+def new_group_steps() -> int:
+    """Return the budget of a second set of networks, for new groups. They gain less from fine detail."""
+    return STEPS[0] // 2
+
+
 class Trainer:
     """Trains one set of networks for all the `heads` at once, by AdamW, and scores a running average of the weights.
 
@@ -124,7 +129,8 @@ class Trainer:
         while step - last_gain <= max(PATIENCE, last_gain / 2) and (1 + COOLING) * step < self._budget:
             for _ in range(max(15, step // 12)):
                 step += 1
-                yield self._step(RATE * min(1, step / 20), 10 / (step + 9))
+                self._step(RATE * min(1, step / 20), 10 / (step + 9))
+                yield
             if (current := self._check()) < reached - GAIN:
                 reached = current
                 last_gain = step
@@ -134,7 +140,8 @@ class Trainer:
             return
         length = math.ceil(COOLING * step)
         for left in reversed(range(length)):
-            yield self._step(RATE * left / length, min(1, 10 / length))
+            self._step(RATE * left / length, min(1, 10 / length))
+            yield
             if left % math.ceil(length / 4) == 0:
                 self._check()
 

@@ -96,7 +96,8 @@ class OneMode(Form):
         return _weighted(_Logistic(mean, log_std, y, FLOOR, widening).losses(), y).sum(1)
 
     def gradient(self, output: Tensor, y: Targets) -> Tensor:
-        noise = _Logistic(*output.chunk(2, -1), y, FLOOR)
+        mean, log_std = output.chunk(2, -1)
+        noise = _Logistic(mean, log_std, y, FLOOR)
         of_means, of_log_stds = (_weighted(slopes, y) for slopes in noise.slopes())
         # Otherwise the mean would follow only the rows that it already fits (Seitzer et al. 2022).
         return _joined(of_means * noise.std / noise.std.mean(), of_log_stds)
@@ -106,7 +107,8 @@ class OneMode(Form):
         return _weighted(residuals.square().where(y.is_measured, 0), y).sum(1)
 
     def newton_terms(self, output: Tensor, y: Targets) -> tuple[Tensor, Tensor]:
-        return -_weighted(_Logistic(*output.chunk(2, -1), y, FLOOR).slopes()[0], y), self.curvature(output, y)
+        mean, log_std = output.chunk(2, -1)
+        return -_weighted(_Logistic(mean, log_std, y, FLOOR).slopes()[0], y), self.curvature(output, y)
 
     def curvature(self, output: Tensor, y: Targets) -> Tensor:
         return _precision(_std(output.chunk(2, -1)[1]), y)

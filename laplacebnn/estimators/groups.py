@@ -106,7 +106,8 @@ def find_grouping(rows: Rows, encoder: Encoder) -> Grouping | None:
 def _are_units(codes: ndarray, column: Column, first: ndarray, others: list[ndarray]) -> bool:
     """Return whether the table itself says that these are groups: by their column's name, or by a trait of each.
 
-    `first` has the levels of that column, and `others` those of all. Groups may differ in the shape of their curves and not in their level, which the test of their means misses.
+    `first` has the levels of that column, and `others` those of all. Groups may differ in the shape of their curves
+    and not in their level, which the test of their means misses.
     """
     count = _count(codes)
     if count > len(codes) / LEAST_UNIT:
@@ -213,7 +214,7 @@ def _share_of_groups(residuals: ndarray, codes: ndarray, along: ndarray | None) 
     residuals = _centred(residuals)
     means = np.stack([np.bincount(codes, column) for column in residuals.T], 1) / sizes[:, None]
     within = np.square(residuals - means[codes]).sum() / (len(codes) - count)
-    between = sizes @ np.square(means) @ np.ones(means.shape[1]) / (count - 1)
+    between = float(sizes @ np.square(means).sum(1)) / (count - 1)
     dof = count - 1.0
     if along is not None:
         traits = along[has_company][np.unique(codes, return_index=True)[1]]

@@ -1,7 +1,7 @@
 """Making the mean of the predictions that of the targets.
 
-A fit by likelihood follows the bulk of the rows, and the mean of a skewed target lies in the tail. On the log scale this
-does the work of Duan's (1983) smearing.
+A fit by likelihood follows the bulk of the rows, and the mean of a skewed target lies in the tail. On the log scale
+this does the work of Duan's (1983) smearing.
 """
 
 from dataclasses import replace
@@ -12,6 +12,7 @@ from torch import Tensor
 from laplacebnn.estimators.deep import DeepMembers
 from laplacebnn.estimators.encoder import Features
 from laplacebnn.estimators.rows import Rows
+from laplacebnn.estimators.scales import Real
 from laplacebnn.estimators.stack import Stack
 
 #: The gap between the means is measured on at most this many rows, and the shift that closes it on this many.
@@ -24,12 +25,17 @@ STEP = 0.05
 
 
 @torch.no_grad()
-def with_mean_matched(stack: Stack, rows: Rows) -> Stack:
-    """Return the stack with a `shift`, given up to `GAP_ROWS` in a random order, with the user's own targets."""
-    # Least squares on the plain scale has the right mean already, and limits have no mean to match.
-    is_by_likelihood = isinstance(stack.other, DeepMembers) or stack.scale.name == "positive"
-    if not (stack.scale.has_noise and is_by_likelihood and rows.y.censored is None):
-        return stack
+def with_mean_matched(stack: Stack, rows: Rows) -> tuple[Stack, bool]:
+    """Return the stack with a `shift`, and whether its mean is then within two standard errors of the targets'.
+
+    The `rows` are up to `GAP_ROWS` in a random order, with the user's own targets.
+    """
+    if not isinstance(stack.scale, Real) or rows.y.censored is not None:  # limits have no mean to match
+        return stack, True
+    assert stack.scale.range is not None
+    is_least_squares = not isinstance(stack.other, DeepMembers) and stack.scale.name == "real"
+    if is_least_squares and stack.scale.range.ends.isinf().all():  # which has the right mean already
+        return stack, True
     scale, units = stack.scale.at_unit_size()
     unit_stack = replace(stack, scale=scale)
 
@@ -42,7 +48,7 @@ def with_mean_matched(stack: Stack, rows: Rows) -> Stack:
     first = means(None, len(y))
     errors = units(y.values) - first
     gap = (weight * errors).sum(0)
-    squared_scores = (gap.square() / (weight * (errors - gap)).square().sum(0)).nan_to_num(0)
+    variance = (weight * (errors - gap)).square().sum(0)
 
     own_weight = weight[:SHIFT_ROWS] / weight[:SHIFT_ROWS].sum(0)
 
@@ -53,6 +59,7 @@ def with_mean_matched(stack: Stack, rows: Rows) -> Stack:
     for _ in range(3):  # the secant through 0
         shift = (shift * gap / change(shift)).nan_to_num(0).clamp(-1, 1)
     # A shift of d scales costs d^2 / 2 nats.
-    most = (2 * (BUDGET[0] * squared_scores).clamp(max=BUDGET[1])).sqrt()
+    most = (2 * (BUDGET[0] * gap.square() / variance).nan_to_num(0).clamp(max=BUDGET[1])).sqrt()
     # Rounded, so that the targets' units do not matter.
-    return replace(stack, shift=(256 * shift.clamp(-most, most)).round() / 256)
+    shift = (256 * shift.clamp(-most, most)).round() / 256
+    return replace(stack, shift=shift), not ((gap - change(shift)).square() > 4 * variance).any()

@@ -143,10 +143,10 @@ class Real(Scale):
     @classmethod
     def of(cls, y: Targets, target_range: Range, **fields: Any) -> Self:
         unscaled = cls(y.shape[1], Standardizer(y.values[0], y.values[0]), range=target_range, **fields)
-        values = unscaled._transformed(y).values
+        values = unscaled.transformed(y).values
         return replace(unscaled, standardizer=Standardizer.of(values, signed=False, weight=y.entry_weights))
 
-    def _transformed(self, y: Targets) -> Targets:
+    def transformed(self, y: Targets) -> Targets:
         return y
 
     @property
@@ -162,11 +162,11 @@ class Real(Scale):
 
     def for_fitting(self, rows: Rows) -> Rows:
         assert self.range is not None
-        y = self._transformed(self.range.with_limits(rows.y))
+        y = self.transformed(self.range.with_limits(rows.y))
         shifts, factors = (0, 1) if self.series is None else self.series.at(rows.cells)[:2]
         fields = y.options
         if y.sigma is not None:
-            fields["sigma"] = on_grid(self.standardizer._replace(mean=0)(y.sigma) / factors)
+            fields["sigma"] = on_grid(self.standardizer._replace(mean=0 * self.standardizer.mean)(y.sigma) / factors)
         values = on_grid((self.standardizer(y.values) - shifts) / factors)
         return rows._replace(y=Targets.unchecked(values, fields, y.may_have_gaps))
 
@@ -194,7 +194,7 @@ class Real(Scale):
         """Return the ends [2, C] of the range, transformed and standardised."""
         assert self.range is not None
         ends = self.range.ends
-        standard = self.standardizer(self._transformed(Targets.unchecked(ends)).values)
+        standard = self.standardizer(self.transformed(Targets.unchecked(ends)).values)
         return standard.where(self.standardizer.scale != 0, ends.new_tensor([[-math.inf], [math.inf]]))
 
     # Predicting
@@ -257,18 +257,18 @@ class Positive(Real):
         scale = super().of(y, target_range, shift=tuple(map(_shift, y.values.T)))
         mean, std = scale.standardizer
         # Rounded, since it belongs to a training row.
-        steps = (GRID_STEPS * scale.standardizer.for_fitting(scale._transformed(y).values).amax(0)).ceil()
+        steps = (GRID_STEPS * scale.standardizer.for_fitting(scale.transformed(y).values).amax(0)).ceil()
         return replace(scale, top=tuple((mean + std * steps / GRID_STEPS).tolist()))
 
     def __str__(self) -> str:
         shift = f" of y + {', '.join(f'{own:.3g}' for own in self.shift[:6])}" * any(self.shift)
         return f"positive, on the log scale{shift}{self.range or ''}"
 
-    def _transformed(self, y: Targets) -> Targets:
+    def transformed(self, y: Targets) -> Targets:
         return shifted_logarithms(y, y.values.new_tensor(self.shift))
 
     def log_jacobian(self, rows: Rows) -> Tensor:
-        return super().log_jacobian(rows) - self._transformed(rows.y).values
+        return super().log_jacobian(rows) - self.transformed(rows.y).values
 
     def _user_likelihood(self, modes: int) -> Likelihood:
         return LogScale() if self.range is None else self._shaped(modes, shift=self.shift, top=self.top)

@@ -29,7 +29,8 @@ from laplacebnn.prediction.stacked import StackedPredictive
 class Stack:
     """The evidence members, and deep members or one wide network. Either kind is None if it has no weight.
 
-    Real targets are moved by `shift` [C] times their noise's scale, which matches their mean. The methods take the `newness` [n, columns] of the rows, as `novelty` gives it.
+    Real targets are moved by `shift` [C] times their noise's scale, which matches their mean. The methods take the
+    `newness` [n, columns] of the rows, as `novelty` gives it.
     """
 
     scale: Scale

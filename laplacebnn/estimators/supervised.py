@@ -166,7 +166,7 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         lower, upper : array
             [rows] or [rows, outputs], as y was.
         """
-        ends = self._in_batches(X, lambda *route: torch.stack(Stack.predictive(*route).interval(level), 1))
+        ends = self._from_predictive(X, lambda predictive: torch.stack(predictive.interval(level), 1))
         return self._like_y(ends[:, 0].contiguous()), self._like_y(ends[:, 1].contiguous())
 
     @torch.no_grad()
@@ -282,7 +282,7 @@ class BayesianMLPClassifier(ClassifierMixin, Committee):
         array [rows, classes]
             In the order of `classes_`. If y had several columns, it is the probability of a 1 in each.
         """
-        return self._in_batches(X, lambda *route: Stack.predictive(*route).probs).numpy(force=True)
+        return self._from_predictive(X, lambda predictive: predictive.probs).numpy(force=True)
 
     def predict_log_proba(self, X: Any) -> ndarray:
         """Return the natural logarithm of `predict_proba(X)`, [rows, classes]."""
