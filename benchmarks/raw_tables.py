@@ -26,7 +26,7 @@ TABLES = {
     "diamonds": ("diamonds.csv.gz", "price"),
 }
 SPLITS = 5
-LONG_SPLITS = {"bike": 2, "diamonds": 2}
+LONG_SPLITS = {"ames": 2, "bike": 2, "diamonds": 2}
 PEER = {"thread_count": 1, "verbose": False, "allow_writing_files": False, "early_stopping_rounds": 50}
 
 

@@ -78,14 +78,15 @@ class DeepMembers:
         chunks += [Chunk(len(batch[0]), partial(mixture, *batch)) for batch in batches[kept:]]
         return Predictive(self.form.likelihood, chunks, chunks[0].mixture().means[0, :1], progress)
 
-    def sample_functions(self, features: Features, offsets: Tensor) -> OutputMixture:
-        """Draw S whole functions, move them by `offsets` [S, n, C], and return the distribution of S n targets."""
-        count, rows, outputs = offsets.shape
+    def sample_functions(self, features: Features, count: int) -> OutputMixture:
+        """Draw whole functions, and return the distribution of the targets under each in turn, as `count` n rows."""
+        rows, outputs = len(features.x), self.roots.shape[1]
         spread = math.sqrt(self.calibration.variance_factor)
-        members = integers(len(self.roots), count, device=offsets.device)
+        members = integers(len(self.roots), count, device=features.x.device)
         shifts = spread * normal(self.roots, count, outputs, self.roots.shape[-1])
         draws_of = [(members == member).nonzero()[:, 0] for member in range(len(self.roots))]
         own_shifts = [torch.einsum("cij,scj->sci", roots, shifts[own]) for roots, own in zip(self.roots, draws_of)]
+        offsets = self.roots.new_zeros(count, rows, outputs)
         for levels in self.levels:
             seen, index = features.cells[:, levels.column].unique(return_inverse=True)
             stds = spread * levels.variances[:, seen.long()][members].sqrt()

@@ -62,8 +62,8 @@ class EvidenceMembers:
     def measurements(self, features: Features) -> list[tuple[float, Measurements]]:
         return self.mixture.measurements(features.x)
 
-    def sample_functions(self, features: Features, offsets: Tensor) -> OutputMixture:
-        """Draw S whole functions, move them by `offsets` [S, n, C], and return the distribution of S n targets."""
+    def sample_functions(self, features: Features, count: int) -> OutputMixture:
+        """Draw whole functions, and return the distribution of the targets under each in turn, as `count` n rows."""
         x = features.x
 
         def draw(member: Linearised, count: int) -> Tensor:
@@ -73,8 +73,8 @@ class EvidenceMembers:
             outputs = mean + math.sqrt(self.calibration.variance_factor) * (outputs - mean)
             return torch.stack([outputs, model.betas.expand_as(outputs)], 1)
 
-        outputs, betas = self.mixture.draws(len(offsets), draw).unbind(1)
-        outputs = (outputs + offsets).flatten(0, 1)[None]
+        outputs, betas = self.mixture.draws(count, draw).unbind(1)
+        outputs = outputs.flatten(0, 1)[None]
         likelihood = self.posteriors[0].model.likelihood
         mixture = mixture_of(likelihood, outputs, torch.zeros_like(outputs)[..., None, None], self.calibration)
         mixture.betas = betas.flatten(0, 1)[None]

@@ -29,11 +29,12 @@ class Range(NamedTuple):
             ends[:] = ends.new_tensor(read_bounds(bounds))[:, None]
         elif infers and y.sigma is None:  # a known error is added to the true value
             ends = ends.new_tensor([_shown_ends(y, column) for column in range(y.shape[1])]).T
-        is_on = ((y.values == ends[:, None]) & y.is_measured).any(1)
+        varies = (y.values != y.values[0]).any(0)  # limits alone would leave nothing to fit
+        is_on = ((y.values == ends[:, None]) & y.is_measured).any(1) & varies
         return cls(ends, is_on, bounds is not None)
 
     def with_limits(self, y: Targets) -> Targets:
-        return at_bounds_as_limits(y, *self.ends)
+        return at_bounds_as_limits(y, *self.ends.where(self.is_on, math.nan))
 
     def __str__(self) -> str:
         parts = []

@@ -95,8 +95,10 @@ class Stack:
         step = batch_rows(self.scale.outputs * (4 * WIDTH + len(effects) + 32 * len(newness)), CPU)
 
         def draw_batch(kind: Any, count: int) -> Tensor:
+            mixture = kind.sample_functions(features, count)
             offsets = newness @ (effects.sqrt() * normal(newness, count, *effects.shape))
-            mixture = self._in_user_units(kind.sample_functions(features, offsets), features.cells.repeat(count, 1))
+            mixture.means = mixture.means + offsets.flatten(0, 1)
+            mixture = self._in_user_units(mixture, features.cells.repeat(count, 1))
             predictive = Predictive(mixture.likelihood, [Chunk.of(mixture)], mixture.means[0, :1], False)
             return predictive.mean.view(offsets.shape)
 

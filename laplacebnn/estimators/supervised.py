@@ -101,8 +101,8 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
             gets an honest error bar. By default the fit looks for groups in X.
         """
         check_choice("target", self.target, TARGETS)
-        if self.target == "count" and self.bounds is not None and read_bounds(self.bounds)[1] < math.inf:
-            raise ValueError('target="count" has no upper end. Leave out bounds, or leave the target on "auto".')
+        if self.target == "count" and self.bounds is not None and read_bounds(self.bounds) != (0, math.inf):
+            raise ValueError('target="count" runs from 0 with no end. Leave out bounds, or leave the target on "auto".')
         table = self._read_training_table(X, y)
         check_order(X, y, sample_weight, groups)
         targets, self._flat = read_numbers(y)
