@@ -28,6 +28,7 @@ BENCHMARKS = (
     "estimators",
     "raw_tables",
     "everyday",
+    "everyday_ablations",
     "optimisation",
     "selection",
     "steps",

@@ -54,8 +54,8 @@ SWITCHES = {
     "first descent": ("optimize.model_whitening.DESCENT_STEPS", 0),
     "reach": ("optimize.starting.REACH_SHARE", 0),
     "deep members": ("estimators.stacking.DEEP_ROWS", math.inf),
-    "narrowing": ("estimators.deep.NARROWING", 0.0),
-    "varying noise": ("estimators.deep.NOISE_EXPONENTS", (0.0,)),
+    "narrowing": ("estimators.deep_fitting.NARROWING", 0.0),
+    "varying noise": ("estimators.deep_fitting.NOISE_EXPONENTS", (0.0,)),
     "three priors": ("estimators.evidence.GROUPS", ("all", "all", "all")),
     "refit with ARD": ("estimators.evidence.TRAILING", math.inf),
     "fewer classifiers": (

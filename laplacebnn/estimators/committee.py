@@ -63,6 +63,9 @@ class Committee(StatefulEstimator, BaseEstimator):
     }
     separately_saved = ("posteriors_", "_encoder", "_stack", "_groups")
 
+    # With metadata routing on, groups that a splitter is given reach the fit too.
+    __metadata_request__fit: ClassVar[Mapping[str, bool]] = {"groups": True}
+
     hidden: Any = "auto"
     _: dataclasses.KW_ONLY
     activation: str = "tanh"

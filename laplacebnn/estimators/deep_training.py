@@ -21,7 +21,7 @@ from laplacebnn.estimators.level_effects import EffectsFit, LevelEffects
 from laplacebnn.estimators.rows import Rows
 
 RATE = 0.02
-#: The weight decay is the share of the target that held-out rows leave unexplained, and less beyond this many rows.
+#: Beyond this many rows, the weight decay falls.
 DECAY_ROWS = 4000
 #: The budget of steps is one for each row, within these limits.
 STEPS = (2500, 10_000)
@@ -77,6 +77,11 @@ def new_group_steps() -> int:
     return STEPS[0] // 2
 
 
+def weight_decay(unexplained: float, rows: int) -> float:
+    """Return the decay, which like alpha / (N beta) grows with the share of noise and falls with the rows."""
+    return unexplained * min(1.0, DECAY_ROWS / rows)
+
+
 class Trainer:
     """Trains one set of networks for all the `heads` at once, by AdamW, and scores a running average of the weights.
 
@@ -107,7 +112,6 @@ class Trainer:
         weight = self.folds.training_weight
         self._effects = [EffectsFit(own.column, own.levels, rows.cells, weight, outputs) for own in long_columns]
         self._batches = _batches(weight, min(len(rows.x), 256 if len(rows.x) > 5000 else 128))
-        self._decay = min(1.0, DECAY_ROWS / len(rows.x))
         self._unexplained = 1.0
         self._steps = self._train()
 
@@ -162,7 +166,7 @@ class Trainer:
         gradient = torch.cat([head.form.gradient(part, y).T * (head.weight / len(y)) for head, part in parts])
         backward(gradient.view(-1, *batch.shape).transpose(0, 1).contiguous(), self._gradient)
         self._optimizer.step([self._gradient.flat], rate)
-        self._weights.decayed.mul_(1 - rate * self._decay * self._unexplained)
+        self._weights.decayed.mul_(1 - rate * weight_decay(self._unexplained, len(self._inputs)))
         self._average.flat.lerp_(self._weights.flat, averaging)
 
     def _check(self) -> float:

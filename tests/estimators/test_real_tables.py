@@ -247,7 +247,7 @@ def test_a_classifier_is_not_sure_at_chance_of_new_patients(options):
 
 def test_groups_are_routed_and_their_names_do_not_matter():
     with sklearn.config_context(enable_metadata_routing=True):
-        model = linear().set_fit_request(groups=True)
+        model = linear()
         fits = cross_validate(
             model, SITES[:48], Y[:48], cv=GroupKFold(2), params={"groups": SITE[:48]}, return_estimator=True
         )

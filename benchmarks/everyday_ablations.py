@@ -1,0 +1,51 @@
+"""Switch off each of the estimators' rules for everyday tables, on tables that did not set it."""
+
+import math
+import warnings
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+
+import laplacebnn as lb
+from benchmarks.everyday import ours
+from benchmarks.everyday_tables import split
+from benchmarks.measuring import print_header, print_row
+
+SKEWED = ("NMES1988", "Tobacco", "k401k")
+#: The name to replace in `laplacebnn.estimators`, what replaces it, and the tables.
+SWITCHES = {
+    "several modes": ("deep_fitting.MODES_COST", (math.inf, math.inf), SKEWED),
+    "matching the mean": ("committee.with_mean_matched", lambda stack, _: (stack, True), SKEWED),
+    "the search for groups": ("committee.find_grouping", lambda *_: None, ("ChickWeight", "gapminder")),
+    "tails for few groups": ("stacking.Stacker._for_few_groups", lambda _, own, __: own, ("ChickWeight",)),
+    "effects of levels": ("encoder.LONG_LEVELS", math.inf, ("Sacramento",)),
+    "decay by the noise": ("deep_training.weight_decay", lambda *_: 0.1, ("hpc_data", "email", "Chile")),
+}
+SPLITS = 2
+
+
+def scores(name):
+    return pd.concat([ours(split(name, index))() for index in range(SPLITS)])
+
+
+def main():
+    warnings.simplefilter("ignore", lb.FitWarning)
+    print_header("rule", "table", "log-likelihood without it", "bias with, without", "coverage with, without")
+    defaults = {}
+    for rule, (target, value, names) in SWITCHES.items():
+        for name in names:
+            if name not in defaults:
+                defaults[name] = scores(name)
+            with mock.patch(f"laplacebnn.estimators.{target}", value):
+                both = defaults[name], scores(name)
+            change = both[1]["log-likelihood"] - both[0]["log-likelihood"]
+            cells = ["", ""]
+            if "error" in both[0]:
+                cells[0] = ", ".join(f"{np.mean(own.error) / own.error.sem():+.1f}" for own in both)
+                cells[1] = ", ".join(f"{own.covered.mean():.0%}" for own in both)
+            print_row(rule, name, f"{change.mean():+.3f} ± {change.sem():.3f}", *cells)
+
+
+if __name__ == "__main__":
+    main()
