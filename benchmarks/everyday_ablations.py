@@ -19,6 +19,7 @@ SWITCHES = {
     "matching the mean": ("committee.with_mean_matched", lambda stack, _: (stack, True), SKEWED),
     "the search for groups": ("committee.find_grouping", lambda *_: None, ("ChickWeight", "gapminder")),
     "tails for few groups": ("stacking.Stacker._for_few_groups", lambda _, own, __: own, ("ChickWeight",)),
+    "lenience on groups": ("deep_training.LENIENCE", 0.0, ("ChickWeight", "gapminder")),
     "effects of levels": ("encoder.LONG_LEVELS", math.inf, ("Sacramento",)),
     "decay by the noise": ("deep_training.weight_decay", lambda *_: 0.1, ("hpc_data", "email", "Chile")),
 }

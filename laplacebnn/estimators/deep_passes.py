@@ -16,7 +16,7 @@ from laplacebnn.core.torch_compat import silu_backward
 from laplacebnn.estimators.deep_network import EMBEDDING, MEMBERS, WIDTH, DeepNetworks, interpolate
 
 #: The size of the embeddings' steps in the first member and in the last, since tables differ in how rough they are.
-ROUGHNESS = (0.5, 2.0)
+ROUGHNESS = (0.125, 2.0)
 
 
 class Weights:

@@ -20,8 +20,10 @@ from laplacebnn.estimators.forms import Form, Head
 from laplacebnn.estimators.level_effects import EffectsFit, LevelEffects
 from laplacebnn.estimators.rows import Rows
 
-RATE = 0.02
-#: Beyond this many rows, the weight decay falls.
+RATE = 0.016
+#: The weight decay where nothing is explained, which falls beyond `DECAY_ROWS`, and the embeddings' further decay.
+DECAY = 1.25
+SMOOTHING = 0.3
 DECAY_ROWS = 4000
 #: The budget of steps is one for each row, within these limits.
 STEPS = (2500, 10_000)
@@ -33,6 +35,9 @@ COOLING = 0.3
 OVERFITTED = 0.03
 #: It ends if it trails a rival by this many nats after half of the least budget.
 HOPELESS = 2.0
+#: On new groups one member's score turns early, while the committee's mean still gains. So for real targets a later
+#: score that is within this many nats of the best counts as a gain.
+LENIENCE = 0.1
 #: The score is the best over these factors on the uncertainty, since the calibration will choose one.
 WIDENINGS = (1.0, 1.3, 1.7, 2.3, 3.2)
 #: The most rows of each fold that are scored.
@@ -60,12 +65,11 @@ class Folds(NamedTuple):
 
 
 class Trained(NamedTuple):
-    """The networks at which one form scored best, with only its outputs, and their mean held-out `loss`."""
+    """The networks at which one form scored best, with only its outputs."""
 
     form: Form
     networks: DeepNetworks
     effects: Sequence[LevelEffects]
-    loss: float
 
 
 def full_steps(rows: int) -> int:
@@ -79,7 +83,7 @@ def new_group_steps() -> int:
 
 def weight_decay(unexplained: float, rows: int) -> float:
     """Return the decay, which like alpha / (N beta) grows with the share of noise and falls with the rows."""
-    return unexplained * min(1.0, DECAY_ROWS / rows)
+    return DECAY * unexplained * min(1.0, DECAY_ROWS / rows)
 
 
 class Trainer:
@@ -113,6 +117,8 @@ class Trainer:
         self._effects = [EffectsFit(own.column, own.levels, rows.cells, weight, outputs) for own in long_columns]
         self._batches = _batches(weight, min(len(rows.x), 256 if len(rows.x) > 5000 else 128))
         self._unexplained = 1.0
+        self._least = [math.inf] * len(heads)
+        self._lenience = LENIENCE if rows.groups is not None and heads[0].form.has_noise else 0.0
         self._steps = self._train()
 
     @torch.no_grad()
@@ -125,7 +131,7 @@ class Trainer:
     @property
     def loss(self) -> float:
         """The least held-out loss so far, of any head."""
-        return min((trained.loss for trained in self.best.values()), default=math.inf)
+        return min(self._least)
 
     def _train(self) -> Iterator[None]:
         step = last_gain = 0
@@ -135,12 +141,13 @@ class Trainer:
                 step += 1
                 self._step(RATE * min(1, step / 20), 10 / (step + 9))
                 yield
-            if (current := self._check()) < reached - GAIN:
-                reached = current
+            current = self._check()
+            if current < reached - GAIN + self._lenience:
+                reached = min(reached, current)
                 last_gain = step
             if 2 * step >= STEPS[0] and self.loss > self.rival + HOPELESS:
                 return
-        if current > self.loss + OVERFITTED:
+        if current > self.loss + OVERFITTED + self._lenience:
             return
         length = math.ceil(COOLING * step)
         for left in reversed(range(length)):
@@ -167,6 +174,7 @@ class Trainer:
         backward(gradient.view(-1, *batch.shape).transpose(0, 1).contiguous(), self._gradient)
         self._optimizer.step([self._gradient.flat], rate)
         self._weights.decayed.mul_(1 - rate * weight_decay(self._unexplained, len(self._inputs)))
+        self._weights.views["steps"].mul_(1 - rate * SMOOTHING)
         self._average.flat.lerp_(self._weights.flat, averaging)
 
     def _check(self) -> float:
@@ -180,17 +188,18 @@ class Trainer:
         for index, (head, part) in enumerate(zip(self._heads, parts)):
             by_widening = torch.stack([head.form.loss(part, y, factor) for factor in WIDENINGS]).double() @ weight
             losses.append(float(by_widening.nan_to_num(math.inf).min()))
-            if index not in self.best or losses[-1] < self.best[index].loss:
-                self.best[index] = self._trained(index, losses[-1])
+            if losses[-1] <= self._least[index] + self._lenience:
+                self.best[index] = self._trained(index)
+                self._least[index] = min(self._least[index], losses[-1])
         first = self._heads[0]
         constant = first.start.float().expand(parts[0].shape)
         errors = [first.form.error(output, y).double() @ weight for output in (parts[0], constant)]
         self._unexplained = float((errors[0] / errors[1]).nan_to_num(1).clamp(0, 1))
         return min(losses)
 
-    def _trained(self, index: int, loss: float) -> Trained:
+    def _trained(self, index: int) -> Trained:
         networks = self._average.as_networks().with_last_layer(lambda last: last.split(self._sizes, -1)[index])
-        return Trained(self._heads[index].form, networks, [fit.effects for fit in self._effects], loss)
+        return Trained(self._heads[index].form, networks, [fit.effects for fit in self._effects])
 
     def _refit_effects(self) -> None:
         form = self._heads[0].form

@@ -17,8 +17,6 @@ from laplacebnn.likelihoods.general.terms import terms_of
 
 #: A logistic distribution's scale, for a standard deviation of 1.
 LOGISTIC_SCALE = math.sqrt(3) / math.pi
-#: Without a least standard deviation, a repeated value would drive it to 0.
-FLOOR = 1e-3
 MODES = 4
 #: No mode is narrower than this many of the target's standard deviations.
 NARROWEST = 0.02
@@ -84,20 +82,39 @@ class Head(NamedTuple):
 
 
 @dataclass(frozen=True)
-class OneMode(Form):
-    """C means, and then the logs of their noise's standard deviations. The targets lie from `low` to `high`."""
+class NoisyForm(Form):
+    """A form of real targets from `low` to `high`, whose noise has a standard deviation from `floor` to `widest`.
+
+    Without a floor, a repeated value would drive it to 0. Without a ceiling, one member's could swamp the mean at an
+    extreme input.
+    """
 
     low: tuple[float, ...] = (-math.inf,)
     high: tuple[float, ...] = (math.inf,)
+    floor: float = 1e-3
+    widest: float = math.inf
     has_noise = True
+
+    def std(self, output: Tensor, widening: float = 1.0) -> Tensor:
+        """Return the noise's standard deviation, given its output."""
+        std = output.clamp(max=math.log(self.widest)).exp()
+        return (std if widening == 1 else widening * std) + self.floor
+
+    def inside(self, means: Tensor) -> Tensor:
+        return means.clamp(*means.new_tensor([self.low, self.high]))
+
+
+@dataclass(frozen=True)
+class OneMode(NoisyForm):
+    """C means, and then the logs of their noise's standard deviations."""
 
     def loss(self, output: Tensor, y: Targets, widening: float = 1.0) -> Tensor:
         mean, log_std = output.chunk(2, -1)
-        return _weighted(_Logistic(mean, log_std, y, FLOOR, widening).losses(), y).sum(1)
+        return _weighted(_Logistic(mean, log_std, y, self, widening).losses(), y).sum(1)
 
     def gradient(self, output: Tensor, y: Targets) -> Tensor:
         mean, log_std = output.chunk(2, -1)
-        noise = _Logistic(mean, log_std, y, FLOOR)
+        noise = _Logistic(mean, log_std, y, self)
         of_means, of_log_stds = (_weighted(slopes, y) for slopes in noise.slopes())
         # Otherwise the mean would follow only the rows that it already fits (Seitzer et al. 2022).
         return _joined(of_means * noise.std / noise.std.mean(), of_log_stds)
@@ -108,67 +125,57 @@ class OneMode(Form):
 
     def newton_terms(self, output: Tensor, y: Targets) -> tuple[Tensor, Tensor]:
         mean, log_std = output.chunk(2, -1)
-        return -_weighted(_Logistic(mean, log_std, y, FLOOR).slopes()[0], y), self.curvature(output, y)
+        return -_weighted(_Logistic(mean, log_std, y, self).slopes()[0], y), self.curvature(output, y)
 
     def curvature(self, output: Tensor, y: Targets) -> Tensor:
-        return _precision(_std(output.chunk(2, -1)[1]), y)
+        return _precision(self.std(output.chunk(2, -1)[1]), y)
 
     def shifted(self, output: Tensor, offsets: Tensor) -> Tensor:
         return output + functional.pad(offsets, (0, offsets.shape[-1]))
 
     def summary(self, output: Tensor) -> Tensor:
         mean, log_std = output.chunk(2, -1)
-        return torch.cat([mean.clamp(*mean.new_tensor([self.low, self.high])), _std(log_std)], -1)
+        return torch.cat([self.inside(mean), self.std(log_std)], -1)
 
     def mixture(self, output: Tensor, variance: Tensor, calibration: Calibration = UNCALIBRATED) -> OutputMixture:
         mean, log_std = output.chunk(2, -1)
         mixture = super().mixture(mean, variance, calibration)
-        mixture.betas = _std(log_std) ** -2
+        mixture.betas = self.std(log_std) ** -2
         return mixture
 
 
 @dataclass(frozen=True)
-class SeveralModes(Form):
+class SeveralModes(NoisyForm):
     """A mixture density of one target (Bishop 1994): the means of its modes, their log widths, and their logits.
 
     A mode beyond a bound is a mass on that bound.
-
-    Attributes
-    ----------
-    floor : float
-        The least width. It keeps a mode from closing in on one of several tied values.
-    low, high : float
-        The bounds.
     """
 
-    floor: float
-    low: float
-    high: float
     modes = MODES
-    has_noise = True
 
     @classmethod
-    def head(cls, likelihood: Likelihood, y: Targets, sign: Tensor, low: float, high: float) -> Head:
-        """Return a head whose modes start at the quantiles of the targets [n, 1]."""
+    def head(cls, single: OneMode, y: Targets, sign: Tensor) -> Head:
+        """Return a head whose modes start at the quantiles of the targets [n, 1], with the limits of `single`."""
         ordered = sign * (sign * y.values[y.entry_weights > 0]).sort().values
         means = ordered[len(ordered) * (2 * torch.arange(MODES) + 1) // (2 * MODES)]
-        means = means - (means < low + 1e-4).double() + (means > high - 1e-4).double()
+        means = means - (means < single.low[0] + 1e-4).double() + (means > single.high[0] - 1e-4).double()
         start = torch.cat([means, torch.full((MODES,), -0.7), torch.zeros(MODES)])
-        form = cls(likelihood, max(NARROWEST, _spacing(y.values[y.is_measured]) / 2), low, high)
+        # No mode may close in on one of several tied values.
+        form = cls(**(vars(single) | {"floor": max(NARROWEST, _spacing(y.values[y.is_measured]) / 2)}))
         return Head(form, start, torch.cat([sign.expand(MODES), torch.ones(2 * MODES)]), weight=0.5)
 
     def _parts(self, output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         means, log_stds, logits = output.chunk(3, -1)
-        return means, _std(log_stds, self.floor), logits.log_softmax(-1)
+        return means, self.std(log_stds), logits.log_softmax(-1)
 
     def loss(self, output: Tensor, y: Targets, widening: float = 1.0) -> Tensor:
         means, log_stds, logits = output.chunk(3, -1)
-        log_probs = logits.T.log_softmax(0) - _Logistic(means, log_stds, y, self.floor, widening**0.5).losses().T
+        log_probs = logits.T.log_softmax(0) - _Logistic(means, log_stds, y, self, widening**0.5).losses().T
         return _weighted(-log_probs.logsumexp(0)[:, None], y)[:, 0]
 
     def gradient(self, output: Tensor, y: Targets) -> Tensor:
         means, log_stds, logits = output.chunk(3, -1)
-        noise = _Logistic(means, log_stds, y, self.floor)
+        noise = _Logistic(means, log_stds, y, self)
         # PRML 5.154 to 5.157. In training the rows run along memory, where a softmax over the first axis is fast.
         weights = logits.T.softmax(0).T
         posterior = (logits - noise.losses()).T.softmax(0).T
@@ -186,7 +193,7 @@ class SeveralModes(Form):
 
     def summary(self, output: Tensor) -> Tensor:
         means, stds, log_weights = self._parts(output)
-        inside = means.clamp(self.low, self.high)
+        inside = self.inside(means)
         mean = (log_weights.exp() * inside).sum(-1, keepdim=True)
         variance = log_weights.exp() * ((inside - mean).square() + stds.where(inside == means, self.floor).square())
         return torch.cat([mean, variance.sum(-1, keepdim=True).sqrt()], -1)
@@ -202,12 +209,6 @@ class SeveralModes(Form):
 FORMS: dict[str, type[Form]] = {form.__name__: form for form in (Form, OneMode, SeveralModes)}
 
 
-def _std(output: Tensor, floor: float = FLOOR, widening: float = 1.0) -> Tensor:
-    """Return the noise's standard deviation, given its output."""
-    std = output.clamp(max=20).exp()
-    return (std if widening == 1 else widening * std) + floor
-
-
 def _precision(std: Tensor, y: Targets) -> Tensor:
     return y.entry_weights / (std if y.sigma is None else std.hypot(y.sigma)).square()
 
@@ -215,9 +216,9 @@ def _precision(std: Tensor, y: Targets) -> Tensor:
 class _Logistic:
     """Logistic noise about each mean [n, ...], which resists outliers and has a simple cdf."""
 
-    def __init__(self, mean: Tensor, log_std: Tensor, y: Targets, floor: float, widening: float = 1.0) -> None:
-        self.std = _std(log_std, floor, widening)
-        self._floor = floor
+    def __init__(self, mean: Tensor, log_std: Tensor, y: Targets, form: NoisyForm, widening: float = 1.0) -> None:
+        self.std = form.std(log_std, widening)
+        self._floor = form.floor
         self._total = self.std if y.sigma is None else self.std.hypot(y.sigma)
         self._scale = LOGISTIC_SCALE * self._total
         self._z = (y.values - mean) / self._scale

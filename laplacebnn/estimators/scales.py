@@ -183,11 +183,12 @@ class Real(Scale):
         signs = self.output_signs(y)
         ends = on_grid(self._standard_ends()).tolist()
         low, high = ((-math.inf,), (math.inf,)) if self.series else map(tuple, ends)
-        heads = [
-            Head(OneMode(self.likelihood, low, high), torch.zeros(2 * self.outputs), torch.cat([signs, signs.abs()]))
-        ]
+        single = OneMode(
+            self.likelihood, low, high, widest=max(1.0, math.ceil(float(y.values.max() - y.values.min()) / 2))
+        )
+        heads = [Head(single, torch.zeros(2 * self.outputs), torch.cat([signs, signs.abs()]))]
         if self.outputs == 1:
-            heads.append(SeveralModes.head(self.likelihood, y, signs, low[0], high[0]))
+            heads.append(SeveralModes.head(single, y, signs))
         return heads
 
     def _standard_ends(self) -> Tensor:

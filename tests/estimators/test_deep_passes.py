@@ -1,7 +1,5 @@
 """The deep members' written-out passes and losses, against autograd and scipy."""
 
-import math
-
 import numpy as np
 import pytest
 import torch
@@ -12,12 +10,14 @@ from laplacebnn.estimators import forms
 from laplacebnn.estimators.deep_network import DeepNetworks
 from laplacebnn.estimators.deep_passes import Weights
 from laplacebnn.estimators.level_effects import EffectsFit
+from laplacebnn.estimators.ranges import Range
+from laplacebnn.estimators.scales import Real
 from tests.problems import close, randn
 
 ROWS = 30
 LIMITS = {"left_censored": torch.arange(ROWS) % 5 == 0, "right_censored": torch.arange(ROWS) % 5 == 1}
 Y = lb.Targets(randn(ROWS, 1, seed=0), sigma=randn(ROWS, seed=1).abs(), weight=randn(ROWS, seed=2).abs(), **LIMITS)
-MODES = forms.SeveralModes(lb.Gaussian(), 0.1, -math.inf, math.inf)
+MODES = forms.SeveralModes(lb.Gaussian(), floor=0.1)
 
 
 def test_the_passes_are_those_of_the_networks_and_of_autograd():
@@ -32,7 +32,7 @@ def test_the_passes_are_those_of_the_networks_and_of_autograd():
     backward(direction, found)
     leaves = {name: view.clone().requires_grad_() for name, view in weights.views.items()}
     heights = leaves["steps"].cumsum(3)
-    sizes = torch.logspace(-1, 1, 8, base=2).view(-1, 1, 1, 1) / 48**0.5
+    sizes = torch.logspace(-3, 1, 8, base=2).view(-1, 1, 1, 1) / 48**0.5
     networks.parameters.update(leaves, table=(heights - heights.mean(3, keepdim=True)) * sizes)
     (next(networks.in_batches(x))[1].mT * direction).sum().backward()
     for name, leaf in leaves.items():
@@ -80,3 +80,11 @@ def test_the_levels_effects_are_those_of_a_mixed_model():
     precision = np.linalg.inv(covariance(variance))
     close(fit.effects.means[0, :-1, 0], variance * design.T @ precision @ y.numpy(), 1e-5)
     close(fit.offsets.flatten(), y.numpy() - precision @ y.numpy() / precision.diagonal(), 1e-5)
+
+
+def test_one_members_noise_cannot_swamp_the_mean():
+    y = lb.Targets(randn(ROWS, 1, seed=0).clamp(min=0))
+    scale = Real.of(y, Range.of(y, (0, None), infers=False))
+    output = torch.tensor([[-4.0, -1.0]] * 7 + [[-13.0, 6.0]], dtype=torch.float64)[:, None]
+    mixture = scale.heads(y)[0].form.mixture(output, 0 * output[..., :1])
+    assert scale.in_user_units(mixture, None).mean() < 0.01
