@@ -161,7 +161,8 @@ class SeveralModes(NoisyForm):
         means = means - (means < single.low[0] + 1e-4).double() + (means > single.high[0] - 1e-4).double()
         start = torch.cat([means, torch.full((MODES,), -0.7), torch.zeros(MODES)])
         # No mode may close in on one of several tied values.
-        form = cls(**(vars(single) | {"floor": max(NARROWEST, _spacing(y.values[y.is_measured]) / 2)}))
+        floor = max(NARROWEST, _spacing(y.values[y.is_measured]) / 2)
+        form = cls(single.likelihood, single.low, single.high, floor, single.widest)
         return Head(form, start, torch.cat([sign.expand(MODES), torch.ones(2 * MODES)]), weight=0.5)
 
     def _parts(self, output: Tensor) -> tuple[Tensor, Tensor, Tensor]:

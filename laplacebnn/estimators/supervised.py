@@ -190,7 +190,8 @@ class BayesianMLPRegressor(RegressorMixin, Committee):
         rows = len(features.x)
         needed = n_samples * (96 * rows * self._stack.scale.outputs + 32)
         check_memory(needed, CPU, f"{n_samples:,} samples of {rows:,} rows", "Draw fewer.")
-        with seeded(check_random_state(random_state).randint(2**31 - 1), CPU):
+        random = check_random_state(random_state)
+        with seeded(random.randint(2**31 - 1), CPU):
             return self._like_y(self._by_row(features, partial(Stack.sample_means, count=n_samples)).mT)
 
 

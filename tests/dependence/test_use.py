@@ -282,6 +282,7 @@ def test_separate_parameters_find_far_values_and_keep_their_bounds():
     ],
     ids=["classes", "labels", "Student-t", "limits"],
 )
+@pytest.mark.slow
 def test_offsets_predict_known_groups_better_under_any_likelihood(likelihood, outputs, y):
     y = lb.Targets(**y, group=GROUP)
     post = lb.fit(lb.Model(lb.mlp(1, (), outputs, seed=0), likelihood), (T, y))

@@ -196,6 +196,7 @@ def test_counts():
     close(model.sample_y(NEW[:5], 500).mean(1) / model.predict(NEW[:5]), np.ones(5), 0.05)
 
 
+@pytest.mark.slow
 def test_class_weights_change_the_odds():
     def probability(mean):
         return 1 / (1 + np.exp(2 - 2 * mean))
@@ -236,6 +237,7 @@ def test_a_long_table_gets_evidence_networks_only_if_they_earn_it(is_smooth, mon
     assert (len(model.posteriors_), model._stack.other_weight < 0.5) == expected
 
 
+@pytest.mark.slow
 def test_deep_members_are_sure_of_well_separated_classes():
     def labels(frame):
         return frame.site + np.where(frame.dose > 0, " high", " low")

@@ -112,6 +112,7 @@ def test_the_defaults_on_new_rows():
     assert 0.93 < np.mean(coverages) < 0.97
 
 
+@pytest.mark.slow
 def test_the_classifier_on_iris_and_far_from_it():
     iris = load_iris()
     losses = []

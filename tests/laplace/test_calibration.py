@@ -88,6 +88,7 @@ def test_validation_undoes_overconfident_logits():
 
 
 @given(st.floats(-12, 12), st.sampled_from(["full", "kron", "diag"]), st.sampled_from([0, 1, 2]))
+@pytest.mark.slow
 def test_validation_is_never_worse_than_before(log_alpha, structure, kind):
     likelihood = (lb.Gaussian(), lb.Poisson(), lb.Bernoulli())[kind]
     train, held = ((x, (y, y.exp().round(), y > 0)[kind]) for x, y in (wave(20), wave(15, seed=1)))

@@ -80,6 +80,7 @@ def test_picks_equal_a_dense_greedy_search(task, has_targets):
         precision = precision + rows[pick].T @ rows[pick]
 
 
+@pytest.mark.slow
 def test_an_estimator_picks_in_a_gap_and_spreads_its_batch():
     random = np.random.default_rng(0)
     area = np.r_[random.uniform(0, 30, 35), random.uniform(70, 100, 35)]

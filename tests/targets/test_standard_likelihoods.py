@@ -324,6 +324,7 @@ def test_an_estimator_refuses_an_option_that_it_would_ignore():
 
 
 @pytest.mark.parametrize("name", ["Binomial", "hurdle", "Ordinal", "Weibull"])
+@pytest.mark.slow
 def test_quantile_residuals_are_standard_normal_and_clear_of_the_legend(name):
     x, y, known = simulated(name, 400)
     limit = np.quantile(y, 0.7, method="lower")

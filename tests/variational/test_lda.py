@@ -77,6 +77,7 @@ def log_joint(docs, words, z):
     return polya(by_doc, ALPHA) + polya(by_word, BETA)
 
 
+@pytest.mark.slow
 def test_the_bounds_are_ordered():
     docs, words = np.nonzero(TINY)
     docs, words = docs.repeat(TINY[docs, words]), words.repeat(TINY[docs, words])
@@ -118,6 +119,7 @@ def test_planted_topics_are_recovered(options):
     np.testing.assert_allclose((model.components_ - 0.1).sum(), counts.sum(), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_stream_of_small_pieces_is_near_the_batch_fit():
     (counts, phi), new = planted(1500), planted(seed=1)[0]
     model = LDA(4, doc_topic_prior=0.2, topic_word_prior=0.1, random_state=0)

@@ -95,6 +95,7 @@ def test_the_state_is_rebuilt_from_sizes_and_tensors(local):
         LikelihoodFreePosterior(NORMAL.expand((2,)), state)
 
 
+@pytest.mark.slow
 def test_a_bounded_prior_with_discrete_rows_and_failures():
     failures = []
 
@@ -124,6 +125,7 @@ def test_units_do_not_matter():
 
 
 @pytest.mark.filterwarnings("ignore::laplacebnn.ConvergenceWarning")
+@pytest.mark.slow
 def test_a_seed_repeats_numpy_code_and_leaves_both_generators_alone():
     def fit(seed):
         return quick(NORMAL, np.random.normal, observe(5), seed, numpy=True, steps=20)

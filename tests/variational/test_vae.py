@@ -91,6 +91,7 @@ def test_importance_sampling_agrees_with_quadrature_under_a_bent_posterior(poste
     assert (vae.elbo(x, samples=2000) < exact - 0.1).all()
 
 
+@pytest.mark.slow
 def test_the_defaults_learn_columns_of_any_scale_and_their_noise():
     scales = torch.tensor([1e-3, 1.0, 1e3, 10.0, 0.1])
     exact = MultivariateNormal(100 * scales, (1 + 0.09 * torch.eye(5)) * scales.outer(scales))
