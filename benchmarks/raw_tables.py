@@ -56,8 +56,8 @@ def ours(case):
 
 
 def for_catboost(x):
-    dates = x.select_dtypes("datetime").astype("int64")
-    text = x.select_dtypes(exclude=["number", "datetime"]).fillna("missing")
+    dates = x.select_dtypes(["datetime", "datetimetz"]).astype("int64")
+    text = x.select_dtypes(exclude=["number", "datetime", "datetimetz"]).fillna("missing")
     return x.assign(**dates, **text), list(text)
 
 
