@@ -91,7 +91,7 @@ class ShapedMixture(OutputMixture):
 
     def row_numel(self, method: str) -> int:
         is_moment = method in ("mean", "variance_components")
-        return self._latent.row_numel(method) + self.means[:, 0].numel() * (NODES if is_moment else 4)
+        return self._latent.row_numel(method) + self.means[:, 0].numel() * (8 * NODES if is_moment else 8)
 
     # Between z and y
 
