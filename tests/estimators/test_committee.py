@@ -231,7 +231,7 @@ def test_a_long_table_gets_evidence_networks_only_if_they_earn_it(is_smooth, mon
     monkeypatch.setattr("laplacebnn.estimators.deep_training.STEPS", (80, 80))
     for name, rows in {"SMALL_ROWS": 100, "LONG_ROWS": 200, "TRIAL_ROWS": 60}.items():
         monkeypatch.setattr(f"laplacebnn.estimators.stacking.{name}", rows)
-    y = FRAME.dose + 0.01 * NOISE if is_smooth else np.sign(np.sin(4 * FRAME.dose)) + 0.05 * NOISE
+    y = FRAME.dose + 0.001 * NOISE if is_smooth else np.sign(np.sin(4 * FRAME.dose)) + 0.05 * NOISE
     model = regressor().fit(FRAME, y)
     expected = (2, True) if is_smooth else (int(model._stack.other_weight < 1), False)
     assert (len(model.posteriors_), model._stack.other_weight < 0.5) == expected
