@@ -67,3 +67,9 @@ def merged_labels(labels: list[Any]) -> tuple[tuple[Any, ...], np.ndarray]:
     places: dict[str, int] = {}
     codes = np.array([places.setdefault(str(label), len(places)) for label in labels], dtype=np.int64)
     return tuple(labels[index] for index in np.unique(codes, return_index=True)[1]), codes
+
+
+def in_order_of_rows(codes: Tensor) -> Tensor:
+    """Return the codes numbered from 0 as they first appear, so that the names behind them do not matter."""
+    _, first, inverse = np.unique(codes.numpy(), return_index=True, return_inverse=True)
+    return torch.from_numpy(first.argsort().argsort()[inverse])

@@ -15,6 +15,7 @@ from laplacebnn.data.base import BaseData
 from laplacebnn.data.batch import concatenate, row_shapes
 from laplacebnn.data.graphs import Graph
 from laplacebnn.data.inputs import Inputs
+from laplacebnn.data.labels import in_order_of_rows
 from laplacebnn.data.targets import Targets
 from laplacebnn.model.problem import Problem
 
@@ -86,17 +87,17 @@ def gather_rows(problem: Problem) -> Rows:
         batch = batch.take(batch.y.row_weights.nonzero()[:, 0])
     assert batch.y.links is not None
     table = batch.y.links.table()
-    codes = np.zeros(len(batch.y), dtype=np.int64) if table.group is None else table.group.numpy()
-    used, firsts, inverse = np.unique(codes, return_index=True, return_inverse=True)
-    groups = firsts.argsort().argsort()[inverse]
+    codes = torch.zeros(len(batch.y), dtype=torch.int64, device="cpu") if table.group is None else table.group
+    groups = in_order_of_rows(codes).numpy()
+    starts = np.append(0, np.bincount(groups).cumsum())
     along = [] if table.position is None or keeps_order else [table.position.numpy()[:, 0]]
     order = np.lexsort([*along, groups])
     x, y = batch.take(torch.from_numpy(order).to(batch.y.device))
     rows = Rows(
         x,
         y.with_links(None).map(torch.Tensor.cpu).cast(torch.float64),
-        np.append(0, np.bincount(groups).cumsum()),
-        [table.labels[code] for code in used[firsts.argsort()]] if table.labels else [],
+        starts,
+        [table.labels[code] for code in codes.numpy()[order[starts[:-1]]]] if table.labels else [],
         None if table.position is None else table.position.numpy()[order],
         None if table.covariance is None else table.covariance.numpy()[np.ix_(order, order)],
         data,

@@ -22,6 +22,7 @@ from laplacebnn.core.runtime import differentiable, progress_bar
 from laplacebnn.core.saving.estimator_state import StatefulEstimator
 from laplacebnn.core.saving.serialize import State, UserCode
 from laplacebnn.data.inputs import column_names
+from laplacebnn.data.labels import in_order_of_rows
 from laplacebnn.data.targets import Targets
 from laplacebnn.data.weights import ALL_ZERO
 from laplacebnn.estimators.columns import NumberColumn
@@ -34,7 +35,7 @@ from laplacebnn.estimators.mean_matching import GAP_ROWS, with_mean_matched
 from laplacebnn.estimators.new_groups import NewGroups, anonymous
 from laplacebnn.estimators.preprocessing import Standardizer
 from laplacebnn.estimators.relevance import SHUFFLED_ROWS, novelty
-from laplacebnn.estimators.rows import Rows, distinct_rows, in_order_of_rows
+from laplacebnn.estimators.rows import Rows, distinct_rows
 from laplacebnn.estimators.scales import Classes, Labels, Real, Scale
 from laplacebnn.estimators.stack import Stack
 from laplacebnn.estimators.stacking import Stacker, is_automatic
@@ -145,7 +146,7 @@ class Committee(StatefulEstimator, BaseEstimator):
         groups = NewGroups(int(grouping.codes.max()) + 1, grouping.was_given)
         if not grouping.key:
             return groups
-        x, _, cells = anonymous(Features(rows.x, rows.cells.isnan(), rows.cells), self._encoder, grouping.key)
+        x, _, cells = anonymous(rows.features, self._encoder, grouping.key)
         with collect_warnings():  # the first stack has given those that the table calls for
             stack = self._fit_stack(
                 rows._replace(x=x, cells=cells, groups=grouping.codes), scales, random, new_group_steps()

@@ -159,15 +159,23 @@ class MemberTrainer:
         model = Model(wide(rows.x.shape[1], scale.outputs), scale.likelihood, Prior(1.0))
         return cls(rows, scale, options, [model], Laplace(), learns_scales=True)
 
+    @property
+    def _posteriors(self) -> list[LaplacePosterior]:
+        return [member.posterior for member in self.members]
+
+    @property
+    def _takes_a_budget(self) -> bool:
+        return as_structure(self.method.structure).is_full and self.method.optimizer == "auto"
+
     def cut_short(self) -> None:
         """Put a budget on the search, where only a rough fit is wanted."""
-        if as_structure(self.method.structure).is_full and self.method.optimizer == "auto":
+        if self._takes_a_budget:
             self.method = replace(self.method, optimizer=CG(max_steps=5), tune=Evidence(max_rounds=60))
 
     def keep_to_budget(self) -> None:
         """Put a longer budget on the search, and fit two members at most, as a long table calls for."""
         self.models = self.models[:2]
-        if as_structure(self.method.structure).is_full and self.method.optimizer == "auto":
+        if self._takes_a_budget:
             self.method = SHORT_SEARCH
 
     def _fitted(self, models: list[Model]) -> list[Member]:
@@ -199,14 +207,13 @@ class MemberTrainer:
 
     def scored(self, rows: Rows, were_fitted: bool = True) -> tuple[EvidenceMembers, Tensor]:
         """Return the members, calibrated on these rows, and the log density of each row had it not been seen."""
-        posteriors = [member.posterior for member in self.members]
         calibration, log_densities = self._calibrated(self._predicted(rows, were_fitted), TRAINING_TEMPERATURES)
         if were_fitted and self.scale.has_noise:
             widening = self._widening()
             log_densities -= rows.y.is_measured.sum(1) * math.log(widening) / 2
             if self.options.calibrate:
                 calibration = replace(calibration, spread=calibration.spread * widening)
-        return EvidenceMembers(posteriors, calibration), log_densities
+        return EvidenceMembers(self._posteriors, calibration), log_densities
 
     def scored_by_groups(self) -> EvidenceMembers:
         """Return the members, calibrated for new groups. The first is fitted again without each fold of the groups.
@@ -222,10 +229,10 @@ class MemberTrainer:
             without.cut_short()
             held_out += without.fit(1)._predicted(self.rows.take(is_left_out), False)  # noqa: SLF001
         calibration = self._calibrated(held_out, GROUP_TEMPERATURES)[0]
-        return EvidenceMembers([member.posterior for member in self.members], calibration)
+        return EvidenceMembers(self._posteriors, calibration)
 
     def _predicted(self, rows: Rows, were_fitted: bool) -> list[HeldOut]:
-        mixture = EvidenceMembers([member.posterior for member in self.members]).mixture
+        mixture = EvidenceMembers(self._posteriors).mixture
         batches = [Batch(rows.x, rows.y)]
         return list(predict_rows(mixture, batches, mixture.route(rows.x), were_fitted, not rows.has_replicates))
 

@@ -10,10 +10,10 @@ from numpy import ndarray
 from scipy import stats
 from torch import Tensor
 
-from laplacebnn.data.labels import read_labels
+from laplacebnn.data.labels import in_order_of_rows, read_labels
 from laplacebnn.estimators.columns import FEW_LEVELS, NAME_OF_IDENTIFIER, CategoryColumn, Column
 from laplacebnn.estimators.encoder import Encoder
-from laplacebnn.estimators.rows import Rows, in_order_of_rows
+from laplacebnn.estimators.rows import Rows
 from laplacebnn.likelihoods.general.calibration import hat_functions
 
 NAME_OF_UNIT = re.compile(rf"{NAME_OF_IDENTIFIER.pattern}|(?i:subject|patient|participant|group)")

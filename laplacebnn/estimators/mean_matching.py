@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from laplacebnn.estimators.deep import DeepMembers
-from laplacebnn.estimators.encoder import Features
 from laplacebnn.estimators.rows import Rows
 from laplacebnn.estimators.scales import Real
 from laplacebnn.estimators.stack import Stack
@@ -40,7 +39,7 @@ def with_mean_matched(stack: Stack, rows: Rows) -> tuple[Stack, bool]:
     unit_stack = replace(stack, scale=scale)
 
     def means(shift: Tensor | None, count: int) -> Tensor:
-        features = Features(rows.x, rows.cells.isnan(), rows.cells).take(slice(count))
+        features = rows.features.take(slice(count))
         return replace(unit_stack, shift=shift).predictive(features, 0 * features.cells, False).mean
 
     y = rows.y

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from laplacebnn.data.copies import merge
+from laplacebnn.data.labels import in_order_of_rows
 from laplacebnn.data.targets import Targets
 from laplacebnn.estimators.encoder import Features
 
@@ -28,15 +28,13 @@ class Rows(NamedTuple):
     def group_count(self) -> int:
         return len(self.x) if self.groups is None else int(self.groups.max()) + 1
 
+    @property
+    def features(self) -> Features:
+        return Features(self.x, self.cells.isnan(), self.cells)
+
     def take(self, index: Tensor) -> "Rows":
         groups = None if self.groups is None else in_order_of_rows(self.groups[index])
         return Rows(self.x[index], self.y[index], self.has_replicates, self.cells[index], groups)
-
-
-def in_order_of_rows(codes: Tensor) -> Tensor:
-    """Return the codes numbered from 0 as they first appear, so that the names behind them do not matter."""
-    _, first, inverse = np.unique(codes.numpy(), return_index=True, return_inverse=True)
-    return torch.from_numpy(first.argsort().argsort()[inverse])
 
 
 def distinct_rows(features: Features, y: Targets, groups: Tensor | None = None, is_discrete: bool = False) -> Rows:

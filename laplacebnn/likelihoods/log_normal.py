@@ -109,8 +109,8 @@ class LogNormalMixture(OutputMixture):
 
     @property
     def _of_logs(self) -> GaussianMixture:
-        mixture = GaussianMixture(self.likelihood.of_logs, self.means, self.covariances, self.calibration)
-        mixture.betas = self.betas
+        mixture = self.under(self.likelihood.of_logs)
+        assert isinstance(mixture, GaussianMixture)
         return mixture
 
     def _logarithms(self, y: Targets) -> Targets:

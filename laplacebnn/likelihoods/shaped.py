@@ -135,20 +135,20 @@ class ShapedMixture(OutputMixture):
 
     # Moments
 
-    def _component_moments(self) -> tuple[Tensor, Tensor]:
-        """Return the mean and the variance of y in each component, [M, n, C]."""
+    def _quadrature(self) -> tuple[Tensor, Tensor]:
+        """Return the weights [K] and the values of y [K, M, n, C] that give each component's moments."""
         scores = torch.linspace(-REACH, REACH, NODES, dtype=torch.float64, device=self.means.device)
         weights = (-scores.square() / 2).softmax(0)
         nodes = -scores.sign() * student_quantile(torch.special.ndtr(-scores.abs()), self.calibration.dof)
-        values = self._values(nodes.view(-1, 1, 1, 1) * self._latent.scales())
-        means = torch.tensordot(weights, values, 1)
-        return means, torch.tensordot(weights, (values - means).square(), 1)
+        return weights, self._values(nodes.view(-1, 1, 1, 1) * self._latent.scales())
 
     def mean(self) -> Tensor:
-        return self.average(self._component_moments()[0]).clamp(*self._bounds)
+        return self.average(torch.tensordot(*self._quadrature(), 1)).clamp(*self._bounds)
 
     def variance_components(self) -> Tensor:
-        means, variances = self._component_moments()
+        weights, values = self._quadrature()
+        means = torch.tensordot(weights, values, 1)
+        variances = torch.tensordot(weights, (values - means).square(), 1)
         of_weights = self.component_variances()
         shares = (of_weights / (of_weights + self._latent.noise_variances())).nan_to_num(0)
         by_member = means
