@@ -110,7 +110,7 @@ AR = lb.Gaussian(correlation=lb.AR(1))
 CASES = {
     "8 groups": (lb.curve(line, {"a": pooled(), "b": pooled()}), slopes(8), 1200),
     "successes": (lb.curve(line, {"a": pooled(), "b": 0.0}, lb.Binomial()), successes, 300),
-    "decays": (lb.curve(decay, {"a": pooled(1.0), "b": pooled()}, correlated=False), decays, 150),
+    "decays": (lb.curve(decay, {"a": pooled(1.0), "b": pooled()}, correlated=False), decays, 300),
     "a network with groups": (network(2), bent_groups, 30),
     "a trend": (lb.curve(line, {"a": 0.0, "b": 0.0}, AR), trend, 400),
     "a network with AR": (network(1, AR), driven, 150),
