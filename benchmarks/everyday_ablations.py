@@ -1,6 +1,10 @@
-"""Switch off each of the estimators' rules for everyday tables, on tables that did not set it."""
+"""Switch off each of the estimators' rules for everyday tables, on tables that did not set it.
+
+`python -m benchmarks.everyday_ablations "several modes,matching the mean"` runs only those.
+"""
 
 import math
+import sys
 import warnings
 from unittest import mock
 
@@ -13,6 +17,7 @@ from benchmarks.everyday_tables import split
 from benchmarks.measuring import print_header, print_row
 
 SKEWED = ("NMES1988", "Tobacco", "k401k")
+REGIMES = ("whiteside", "ToothGrowth", "TeachingRatings", "HousePrices")
 #: The name to replace in `laplacebnn.estimators`, what replaces it, and the tables.
 SWITCHES = {
     "several modes": ("deep_fitting.MODES_COST", (math.inf, math.inf), SKEWED),
@@ -21,6 +26,8 @@ SWITCHES = {
     "tails for few groups": ("stacking.Stacker._for_few_groups", lambda _, own, __: own, ("ChickWeight",)),
     "lenience on groups": ("deep_training.LENIENCE", 0.0, ("ChickWeight", "gapminder")),
     "effects of levels": ("encoder.LONG_LEVELS", math.inf, ("Sacramento",)),
+    "a scale for each series": ("series.LEAST_GAIN", math.inf, ("Grunfeld", "economics_long")),
+    "constant columns": ("stack.Stack.with_average_effects", lambda stack, _: stack, REGIMES),
     "decay by the noise": ("deep_training.weight_decay", lambda *_: 0.1, ("hpc_data", "email", "Chile")),
 }
 SPLITS = 2
@@ -30,12 +37,12 @@ def scores(name):
     return pd.concat([ours(split(name, index))() for index in range(SPLITS)])
 
 
-def main():
+def main(rules=None):
     warnings.simplefilter("ignore", lb.FitWarning)
     print_header("rule", "table", "log-likelihood without it", "bias with, without", "coverage with, without")
     defaults = {}
     for rule, (target, value, names) in SWITCHES.items():
-        for name in names:
+        for name in names if rules is None or rule in rules.split(",") else ():
             if name not in defaults:
                 defaults[name] = scores(name)
             with mock.patch(f"laplacebnn.estimators.{target}", value):
@@ -49,4 +56,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

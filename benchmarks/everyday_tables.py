@@ -53,7 +53,16 @@ HELD_BACK = {
     "email": Table("openintro", "classes", "spam"),
     "wa_churn": Table("modeldata", "classes", "churn"),
 }
-TABLES = DEVELOPED | HELD_BACK
+#: These set nothing either, and serve only the ablations. A "new regime" is one of the `group`'s two values.
+FURTHER = {
+    "Grunfeld": Table("plm", "series", "inv"),
+    "economics_long": Table("ggplot2", "series", "value", "date variable", rows=1500),
+    "whiteside": Table("MASS", "new regime", "Gas", group="Insul"),
+    "ToothGrowth": Table("datasets", "new regime", "len", group="supp"),
+    "TeachingRatings": Table("AER", "new regime", "eval", "- prof", group="tenure"),
+    "HousePrices": Table("AER", "new regime", "price", group="aircon"),
+}
+TABLES = DEVELOPED | HELD_BACK | FURTHER
 
 
 class Split(NamedTuple):
@@ -79,6 +88,9 @@ def split(name, index):
     is_test = np.random.default_rng(0).permutation(codes.max() + 1)[codes] % 5 == index
     if own.kind == "in time":
         is_test = codes >= 0.8 * len(table)
+    if own.kind == "new regime":
+        x = x.assign(**{own.group: codes})
+        is_test = codes == index
     return Split(x[~is_test], x[is_test], y[~is_test], y[is_test], own.group and table[own.group][~is_test])
 
 

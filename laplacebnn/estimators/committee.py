@@ -133,6 +133,7 @@ class Committee(StatefulEstimator, BaseEstimator):
         shuffled = rows.take(stacker.order[:SHUFFLED_ROWS])
         candidates = scales(rows)
         stack = stacker.fit(candidates, steps).with_effects(shuffled.x, shuffled.cells, self._encoder.owners)
+        stack = stack.with_average_effects(self._encoder.constant_columns)
         if not self.calibrate:
             return stack, stacker.has_deep
         stack, has_right_mean = with_mean_matched(stack, rows.take(stacker.order[:GAP_ROWS]))

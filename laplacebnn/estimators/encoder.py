@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -81,7 +82,11 @@ class Encoder:
     def _with_x(self, features: Features, x: Tensor) -> Features:
         """Return the features once they are standardised to `x`."""
         firsts = torch.searchsorted(self.owners, torch.arange(len(self.columns), device=CPU)).clamp(max=x.shape[1] - 1)
-        return Features(x, features.unknown, x[:, firsts].where(features.cells.isnan(), features.cells))
+        unknown = features.unknown
+        if (is_constant := self.constant_columns).any():
+            has_moved = ~features.x[:, firsts].isclose(self.standardizer.mean[firsts], rtol=1e-6, atol=0)
+            unknown = unknown | (is_constant & has_moved)
+        return Features(x, unknown, x[:, firsts].where(features.cells.isnan(), features.cells))
 
     @property
     def long_columns(self) -> list[LongColumn]:
@@ -92,7 +97,13 @@ class Encoder:
             LongColumn(index, count, self.owners == index) for index, count in counts.items() if count > LONG_LEVELS
         ]
 
-    @property
+    @cached_property
+    def constant_columns(self) -> Tensor:
+        """Which columns held one number. Any other number there is unknown."""
+        varies = self.owners[self.standardizer.scale != 0].bincount(minlength=len(self.columns)) > 0
+        return ~varies & (self.owners.bincount(minlength=len(self.columns)) > 0)
+
+    @cached_property
     def owners(self) -> Tensor:
         """The index of the column that each feature comes from."""
         return torch.tensor([i for i, column in enumerate(self.columns) for _ in column.indicators], device=CPU)

@@ -60,6 +60,12 @@ class Stack:
             effects.on_mean[series.levels.columns] += 2
         return replace(self, effects=effects)
 
+    def with_average_effects(self, columns: Tensor) -> Self:
+        """Return the stack in which a new value in these `columns` (a mask) matters as in the average other one."""
+        on_outputs = self.effects.on_outputs
+        average = on_outputs[~columns].mean(0).nan_to_num(0)
+        return replace(self, effects=self.effects._replace(on_outputs=on_outputs.where(~columns[:, None], average)))
+
     def _in_user_units(self, mixture: OutputMixture, cells: Tensor) -> OutputMixture:
         if self.shift is not None:
             assert isinstance(mixture, GaussianMixture)

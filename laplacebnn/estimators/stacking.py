@@ -92,7 +92,7 @@ class Stacker:
     def _evidence(self, rows: Rows, scale: Scale) -> MemberTrainer:
         hidden = self.hidden
         # Many outputs need the width, and their fit takes the cheap Kronecker factors anyway.
-        if self.has_deep and len(self.rows.x) > SMALL_ROWS and scale.outputs <= 2:
+        if self.has_deep and len(self.rows.x) > SMALL_ROWS and scale.outputs <= 4:
             weights = MOST_WEIGHTS if scale.has_noise else MOST_WEIGHTS // 3
             weights = min(weights, max(MOST_WEIGHTS // 3, math.isqrt(MOST_PRODUCTS // len(rows.x))))
             hidden = int(np.clip(weights // (rows.x.shape[1] + 1), 3, HIDDEN))

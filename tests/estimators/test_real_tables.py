@@ -187,6 +187,24 @@ def test_known_and_new_rows_mix_in_any_order_and_are_saved(grouped, tmp_path):
         )
 
 
+def test_counts_of_known_and_new_groups_take_each_rows_exposure():
+    counts = np.random.default_rng(0).poisson(np.exp(MEAN / 2))
+    model = linear(target="count").fit(SITES, counts, groups=SITE)
+    predictive = model.predictive(pd.concat([SITES[:2], NEW_SITES[:2]]).iloc[[2, 0, 3, 1]])
+    exposure = np.arange(1.0, 5)
+    given = pickle.loads(pickle.dumps(predictive.given({"exposure": exposure})))
+    close(given.mean[:, 0] / predictive.mean[:, 0], exposure)
+    close(given.log_prob(np.ones(4)), predictive.log_prob(lb.Targets(np.ones(4), exposure=exposure)))
+
+
+def test_a_new_number_in_a_constant_column_widens_the_interval():
+    table = SITES[["dose"]].assign(law=0.1)
+    model = linear().fit(table, 3 * table.dose + np.random.default_rng(0).normal(0, 0.1, len(table)))
+    same, rounded, new = (model.predict(table.assign(law=law), True)[1] for law in (0.1, np.float32(0.1), 1.0))
+    close(rounded, same)
+    assert same.max() < 0.15 and new.min() > 3 * table.dose.std()
+
+
 def rows_of(table, y, groups=None):
     y = lb.Targets(np.asarray(y)[:, None])
     encoder, features = Encoder.fit(read_columns(table), y.row_weights, y)
