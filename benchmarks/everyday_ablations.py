@@ -13,7 +13,7 @@ import pandas as pd
 
 import laplacebnn as lb
 from benchmarks.everyday import ours
-from benchmarks.everyday_tables import split
+from benchmarks.everyday_tables import TABLES, split
 from benchmarks.measuring import print_header, print_row
 
 SKEWED = ("NMES1988", "Tobacco", "k401k")
@@ -23,9 +23,8 @@ SWITCHES = {
     "several modes": ("deep_fitting.MODES_COST", (math.inf, math.inf), SKEWED),
     "matching the mean": ("committee.with_mean_matched", lambda stack, _: (stack, True), SKEWED),
     "the search for groups": ("committee.find_grouping", lambda *_: None, ("ChickWeight", "gapminder")),
-    "tails for few groups": ("stacking.Stacker._for_few_groups", lambda _, own, __: own, ("ChickWeight",)),
-    "lenience on groups": ("deep_training.LENIENCE", 0.0, ("ChickWeight", "gapminder")),
-    "effects of levels": ("encoder.LONG_LEVELS", math.inf, ("Sacramento",)),
+    "tails for few groups": ("stacking.Stacker._for_few_groups", lambda _, own, __: own, ("Indometh", "Orange", "CO2")),
+    "effects of levels": ("encoder.LONG_LEVELS", math.inf, ("Sacramento", "InstEval")),
     "a scale for each series": ("series.LEAST_GAIN", math.inf, ("Grunfeld", "economics_long")),
     "constant columns": ("stack.Stack.with_average_effects", lambda stack, _: stack, REGIMES),
     "decay by the noise": ("deep_training.weight_decay", lambda *_: 0.1, ("hpc_data", "email", "Chile")),
@@ -34,7 +33,7 @@ SPLITS = 2
 
 
 def scores(name):
-    return pd.concat([ours(split(name, index))() for index in range(SPLITS)])
+    return pd.concat([ours(split(name, index), is_told=TABLES[name].kind == "few groups")() for index in range(SPLITS)])
 
 
 def main(rules=None):

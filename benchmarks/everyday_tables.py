@@ -57,6 +57,10 @@ HELD_BACK = {
 FURTHER = {
     "Grunfeld": Table("plm", "series", "inv"),
     "economics_long": Table("ggplot2", "series", "value", "date variable", rows=1500),
+    "InstEval": Table("lme4", "many levels", "y", "d studage lectage service", rows=8000),
+    "Indometh": Table("datasets", "few groups", "conc", group="Subject"),
+    "Orange": Table("datasets", "few groups", "circumference", group="Tree"),
+    "CO2": Table("datasets", "few groups", "uptake", group="Plant"),
     "whiteside": Table("MASS", "new regime", "Gas", group="Insul"),
     "ToothGrowth": Table("datasets", "new regime", "len", group="supp"),
     "TeachingRatings": Table("AER", "new regime", "eval", "- prof", group="tenure"),
@@ -83,6 +87,7 @@ def split(name, index):
     first, *others = own.columns.split()
     x = table.drop(columns=[own.target, *others]) if first == "-" else table[[first, *others]]
     x = x.assign(**{column: pd.to_datetime(x[column]) for column in ("date", "time") if column in x})
+    x = x.astype({"d": str}) if name == "InstEval" else x  # the lecturer's number
     y = table[own.target].astype(str if own.kind == "classes" else float)
     codes = pd.factorize(table[own.group])[0] if own.group else np.arange(len(table))
     is_test = np.random.default_rng(0).permutation(codes.max() + 1)[codes] % 5 == index

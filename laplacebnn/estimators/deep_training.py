@@ -35,9 +35,6 @@ COOLING = 0.3
 OVERFITTED = 0.03
 #: It ends if it trails a rival by this many nats after half of the least budget.
 HOPELESS = 2.0
-#: On new groups one member's score turns early, while the committee's mean still gains. So for real targets a later
-#: score that is within this many nats of the best counts as a gain.
-LENIENCE = 0.1
 #: The score is the best over these factors on the uncertainty, since the calibration will choose one.
 WIDENINGS = (1.0, 1.3, 1.7, 2.3, 3.2)
 #: The most rows of each fold that are scored.
@@ -118,7 +115,6 @@ class Trainer:
         self._batches = _batches(weight, min(len(rows.x), 256 if len(rows.x) > 5000 else 128))
         self._unexplained = 1.0
         self._least = [math.inf] * len(heads)
-        self._lenience = LENIENCE if rows.groups is not None and heads[0].form.has_noise else 0.0
         self._steps = self._train()
 
     @torch.no_grad()
@@ -142,12 +138,12 @@ class Trainer:
                 self._step(RATE * min(1, step / 20), 10 / (step + 9))
                 yield
             current = self._check()
-            if current < reached - GAIN + self._lenience:
-                reached = min(reached, current)
+            if current < reached - GAIN:
+                reached = current
                 last_gain = step
             if 2 * step >= STEPS[0] and self.loss > self.rival + HOPELESS:
                 return
-        if current > self.loss + OVERFITTED + self._lenience:
+        if current > self.loss + OVERFITTED:
             return
         length = math.ceil(COOLING * step)
         for left in reversed(range(length)):
@@ -188,9 +184,9 @@ class Trainer:
         for index, (head, part) in enumerate(zip(self._heads, parts)):
             by_widening = torch.stack([head.form.loss(part, y, factor) for factor in WIDENINGS]).double() @ weight
             losses.append(float(by_widening.nan_to_num(math.inf).min()))
-            if losses[-1] <= self._least[index] + self._lenience:
+            if losses[-1] <= self._least[index]:
                 self.best[index] = self._trained(index)
-                self._least[index] = min(self._least[index], losses[-1])
+                self._least[index] = losses[-1]
         first = self._heads[0]
         constant = first.start.float().expand(parts[0].shape)
         errors = [first.form.error(output, y).double() @ weight for output in (parts[0], constant)]
