@@ -13,27 +13,38 @@ import pandas as pd
 
 import laplacebnn as lb
 from benchmarks.everyday import ours
-from benchmarks.everyday_tables import TABLES, split
+from benchmarks.everyday_tables import split
 from benchmarks.measuring import print_header, print_row
 
 SKEWED = ("NMES1988", "Tobacco", "k401k")
+CLASSES = ("hpc_data", "email", "Chile", "stackoverflow", "wa_churn")
+FEW = ("4 of ChickWeight", "4 of gapminder", "4 of Males")
 REGIMES = ("whiteside", "ToothGrowth", "TeachingRatings", "HousePrices")
 #: The name to replace in `laplacebnn.estimators`, what replaces it, and the tables.
 SWITCHES = {
     "several modes": ("deep_fitting.MODES_COST", (math.inf, math.inf), SKEWED),
     "matching the mean": ("committee.with_mean_matched", lambda stack, _: (stack, True), SKEWED),
     "the search for groups": ("committee.find_grouping", lambda *_: None, ("ChickWeight", "gapminder")),
-    "tails for few groups": ("stacking.Stacker._for_few_groups", lambda _, own, __: own, ("Indometh", "Orange", "CO2")),
+    "tails for few groups": ("stacking.Stacker._for_few_groups", lambda _, own, __: own, FEW),
     "effects of levels": ("encoder.LONG_LEVELS", math.inf, ("Sacramento", "InstEval")),
     "a scale for each series": ("series.LEAST_GAIN", math.inf, ("Grunfeld", "economics_long")),
     "constant columns": ("stack.Stack.with_average_effects", lambda stack, _: stack, REGIMES),
-    "decay by the noise": ("deep_training.weight_decay", lambda *_: 0.1, ("hpc_data", "email", "Chile")),
+    "decay by the noise": ("deep_training.weight_decay", lambda *_: 0.1, (*CLASSES, *SKEWED, "Sacramento")),
 }
 SPLITS = 2
 
 
+def four_groups(name, index):
+    """Train on four groups, and test on the usual fifth of them."""
+    case = split(name, 0)
+    rows = case.groups.isin(np.random.default_rng(index).permutation(case.groups.unique())[:4])
+    return case._replace(x=case.x[rows], y=case.y[rows], groups=case.groups[rows])
+
+
 def scores(name):
-    return pd.concat([ours(split(name, index), is_told=TABLES[name].kind == "few groups")() for index in range(SPLITS)])
+    if name in FEW:
+        return pd.concat([ours(four_groups(name.split()[-1], index), is_told=True)() for index in range(8)])
+    return pd.concat([ours(split(name, index))() for index in range(SPLITS)])
 
 
 def main(rules=None):

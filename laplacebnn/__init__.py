@@ -50,6 +50,9 @@ from laplacebnn.optimize.lbfgs import LBFGS
 from laplacebnn.prediction.predictive import Predictive
 from laplacebnn.priors.named import Bounded
 from laplacebnn.priors.prior import Prior
+from laplacebnn.questions.mixing import mix
+from laplacebnn.questions.rows import influence, leave_one_out
+from laplacebnn.questions.sums import effect, total
 from laplacebnn.selection import select
 from laplacebnn.storage import load, save
 from laplacebnn.variational.method import VI
@@ -99,13 +102,18 @@ __all__ = [
     "check",
     "compare",
     "curve",
+    "effect",
     "fit",
+    "influence",
+    "leave_one_out",
     "load",
+    "mix",
     "mlp",
     "rank_models",
     "save",
     "select",
     "to_arviz",
+    "total",
     "tune",
     "variational",
     "wide",

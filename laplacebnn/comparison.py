@@ -29,6 +29,7 @@ from laplacebnn.model.model import Model
 from laplacebnn.model.problem import check_columns, check_token_labels
 from laplacebnn.prediction.predictive import Predictive
 from laplacebnn.prediction.scores import calibration_error, coverage, labelled_probs, weighted_mean
+from laplacebnn.questions.rows import left_out
 
 #: What the scores need to know of each test row or target, by name. Each is flat, so that batches of any shape join.
 Predictions: TypeAlias = dict[str, Tensor]
@@ -272,8 +273,9 @@ def rank_models(
     -------
     Ranking
         A row for each: `log_evidence`, how far it is `behind` the best, its posterior `probability` at equal prior
-        odds, `gamma`, its number of `weights`, and whether it `converged`. Another start can move a network's evidence
-        by several nats, so read small gaps as ties.
+        odds, the sum of its `leave_one_out` log densities with their standard error `leave_one_out_se`, `gamma`, its
+        number of `weights`, and whether it `converged`. Another start can move a network's evidence by several nats, so
+        read small gaps as ties.
 
     Examples
     --------
@@ -324,6 +326,7 @@ def rank_models(
             "log_evidence": posterior.log_evidence,
             "behind": best - posterior.log_evidence,
             "probability": math.exp(posterior.log_evidence - best) / total,
+            **_leave_one_out_score(posterior, data, rows),
             "gamma": float(posterior.gamma.sum()),
             "weights": posterior.model.dim,
             "converged": posterior.converged,
@@ -331,3 +334,14 @@ def rank_models(
         for name, posterior in posteriors.items()
     }
     return Ranking(table, posteriors)
+
+
+def _leave_one_out_score(posterior: Posterior, data: Any, rows: BaseData) -> dict[str, float | None]:
+    """Return the sum of the left-out rows' log densities and its standard error, or None if rows cannot be left out."""
+    try:
+        predictive, y, _, units = left_out(posterior, data)
+    except ValueError:
+        return {"leave_one_out": None, "leave_one_out_se": None}
+    by_row = (predictive.log_prob(y) * y.row_weights).to(CPU, torch.float64)
+    by_unit = torch.cat(rows.all_gather([units.bincount(by_row)]))
+    return {"leave_one_out": float(by_unit.sum()), "leave_one_out_se": float(by_unit.std() * len(by_unit) ** 0.5)}

@@ -97,6 +97,7 @@ def load(
         A file that is truncated, corrupt, foreign or of a newer format raises a ValueError.
     net : torch.nn.Module, optional
         A network that `mlp` does not build. Its weights come from the file. The result is on its device, or the CPU.
+        For a `mix`, this and the arguments below serve all its members, or are lists with an entry for each.
     likelihood, density : optional
         Your own `Likelihood`, or the `Density`.
     function : callable, optional
@@ -120,11 +121,11 @@ def load(
     """
     modules = {"net": net, "encoder": encoder, "decoder": decoder}
     for keyword, module in modules.items():
-        if not isinstance(module, nn.Module | None):
+        if not all(isinstance(own, nn.Module | None) for own in _as_list(module)):
             raise TypeError(f"{keyword}= must be a torch.nn.Module, not a {type(module).__name__}.")
     others = {"likelihood": likelihood, "density": density, "base": base, "prior": prior, "function": function}
     path = Path(path).expanduser()
-    device = _device_of(density, *modules.values())
+    device = _device_of(density, *_as_list(net), encoder, decoder)
     check_device(device)
     # Building a module draws weights, which must not move the user's generator.
     with differentiable(), seeded(0, device):
@@ -143,6 +144,10 @@ def load(
     if not result.can_be_saved():
         raise ValueError(f"{path} is not a valid laplacebnn file: it holds no result of a fit.")
     return result
+
+
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 def _device_of(*user_objects: Any) -> torch.device:

@@ -1,5 +1,6 @@
 """The one step by which a posterior is calibrated on its own training rows, each predicted as if left out."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -87,15 +88,19 @@ class LeaveOneOut:
         sample = sample_rows(self._problem, count) if count else []
         if not self._problem.network.rows_interact:
             sample = as_repeats(sample, count)
-        batches = [piece for batch in sample for piece in self._problem.split(batch, self._route.batch_rows)]
+        return self.predicted(sample)
+
+    def predicted(self, rows: Iterable[Batch]) -> tuple[list[Batch], list[HeldOut]]:
+        """Return the rows in batches that fit the memory, and the posterior's uncalibrated predictions of them."""
+        batches = [piece for batch in rows for piece in self._problem.split(batch, self._route.batch_rows)]
         return batches, list(predict_rows(Linearised(self._quadratic), batches, self._route))
 
-    def _left_out(self, batches: list[Batch], fitted: list[HeldOut]) -> list[HeldOut]:
+    def left_out(self, batches: list[Batch], fitted: list[HeldOut], whole_rows: bool = False) -> list[HeldOut]:
         """Return what the predictions would be, had each row been left out of the fit and of any training."""
         linearised = Linearised(self._quadratic)
         # With no weights a row is all its copies. That option forgives rounding, but would hide rows that are foreign.
         left_out = [
-            HeldOut(linearised.left_out(mixture, y, not self._requested and y.weight is None), y)
+            HeldOut(linearised.left_out(mixture, y, whole_rows or (not self._requested and y.weight is None)), y)
             for mixture, y in fitted
         ]
         if self._reference is None:
@@ -117,12 +122,12 @@ class LeaveOneOut:
         warranted = confidence.warranted_temperature(fitted, 0 if self._requested else tolerance)
         if self._reference is None and self._requested:
             lowest, highest = TRAINING_TEMPERATURES
-            return calibrate(self._left_out(batches, fitted), (lowest, max(highest, warranted)))[0]
+            return calibrate(self.left_out(batches, fitted), (lowest, max(highest, warranted)))[0]
         if self._reference is None:
             if warranted == 1 or self._is_trained:  # the posterior's own curvature cannot undo a training
                 return Calibration(warranted)
-            return confidence.fit_temperature(self._left_out(batches, fitted), 1, warranted)
-        left_out = self._left_out(batches, fitted)
+            return confidence.fit_temperature(self.left_out(batches, fitted), 1, warranted)
+        left_out = self.left_out(batches, fitted)
         seen = confidence.accuracy(fitted)
         unseen = confidence.accuracy(left_out)
         if seen > MEMORISED_ACCURACIES[0] and unseen < MEMORISED_ACCURACIES[1]:
@@ -136,7 +141,7 @@ class LeaveOneOut:
             if leverage > MEMORISED_LEVERAGE and self._reference.curvature.is_full:
                 _warn_memorised(f"it has {leverage:.2f} well-determined weights for each target")
         batches, fitted = self._predicted(MOST_ROWS)
-        left_out = self._left_out(batches, fitted)
+        left_out = self.left_out(batches, fitted)
         calibration = UNCALIBRATED
         if can_fit_noise(self._quadratic, self._problem):
             residuals = self._residuals(batches, fitted, left_out)

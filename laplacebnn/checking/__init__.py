@@ -60,6 +60,8 @@ def _judge(posterior: Posterior, data: Any) -> Report:
     model = posterior.model
     if isinstance(posterior, HMCPosterior):
         return _of_chains(posterior)
+    if hasattr(posterior, "members"):
+        return Report.unjudged("it mixes several posteriors. Check each of its members.")
     if posterior.has_dependent_rows:
         return Report.unjudged("its rows depend on each other, and these tests take them as independent.")
     with synchronized(data, 0, model.device, "check"):

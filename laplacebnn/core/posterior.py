@@ -180,6 +180,17 @@ class Posterior(Immutable, Stateful):
             Its `mean` and `variance` are [N, outputs].
         """
 
+    def sums(self, question: Any) -> Any:
+        """Return the `Gaussians` of a `Question`, which is a weighted sum over rows."""
+        raise TypeError(f"A {type(self).__name__} gives no effects or totals. Fit with lb.Laplace(), VI, SVGD or HMC.")
+
+    def left_out(self, data: Any) -> Any:
+        """Return the `LeftOut` of the training rows."""
+        raise TypeError(
+            f"Leaving rows out without a refit takes the curvature at a mode, which a {type(self).__name__} lacks. "
+            "Fit with lb.Laplace()."
+        )
+
     def require_independent_rows(self, what: str) -> None:
         """Refuse `what` if the fit's rows depend on each other."""
         if self.has_dependent_rows:
@@ -188,7 +199,8 @@ class Posterior(Immutable, Stateful):
                 "Use lb.fit on all the rows, its predictive, and lb.compare."
             )
 
-    def _check_links(self, **links: Any) -> None:
+    def check_links(self, **links: Any) -> None:
+        """Refuse a group or a position that the fit was not given."""
         for name, value in links.items():
             if value is not None and name not in self.links:
                 raise ValueError(

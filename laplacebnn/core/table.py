@@ -50,7 +50,10 @@ class Table(Mapping[str, dict[str, Any]]):
     def _cells(self) -> list[list[str]]:
         """Return the text of every cell, row by row, with the header first."""
         header = [self._label, *next(iter(self._rows.values()), ())]
-        return [header, *([str(name), *self._format_row(row)] for name, row in self._rows.items())]
+        return [header, *([str(name), *self._format_row(self._rows[name])] for name in self._shown())]
+
+    def _shown(self) -> list[Any]:
+        return list(self._rows)
 
     def _format_row(self, row: dict[str, Any]) -> list[str]:
         return [_format_value(value) for value in row.values()]

@@ -83,6 +83,8 @@ class Conditioned:
     correlation : Correlation or None
     residuals : Residuals or None
         They are training rows, so a file has them only if it was asked to.
+    error : float or None
+        The sum of the training rows' errors at the mode, by which they are recognised.
     """
 
     layout: Layout
@@ -95,6 +97,7 @@ class Conditioned:
     is_linear: bool
     correlation: Correlation | None
     residuals: Residuals | None
+    error: float | None = None
 
     @cached_property
     def _places(self) -> dict[str, int]:
@@ -124,19 +127,22 @@ class Conditioned:
         variances = [np.einsum("mcc->mc", own) for own in covariances]
         return Moments(shifts[0], covariances[0], noises[0], *map(slopes_of, (shifts, variances, noises)))
 
+    def given_residuals(
+        self, node: Node, columns: ndarray, groups: ndarray, position: ndarray | None
+    ) -> tuple[ndarray, ndarray, ndarray]:
+        """Return the shift [m, C] that the training residuals give, and the derivatives and noise that they leave."""
+        shift = np.zeros(columns.shape[:2])
+        noise = np.ones_like(shift) / node.betas
+        if position is None or self.correlation is None:
+            return shift, columns, noise
+        assert self.residuals is not None
+        explained, shares = self.residuals.explain(self.correlation, node.correlation, node.betas[0], groups, position)
+        return shift + explained[..., 0], columns - explained[..., 1:], noise * shares[:, None]
+
     def _at(
         self, node: Node, columns: ndarray, groups: ndarray, position: ndarray | None
     ) -> tuple[ndarray, ndarray, ndarray]:
-        shift = np.zeros(columns.shape[:2])
-        noise = np.ones_like(shift) / node.betas
-        if position is not None and self.correlation is not None:
-            assert self.residuals is not None
-            explained, shares = self.residuals.explain(
-                self.correlation, node.correlation, node.betas[0], groups, position
-            )
-            shift += explained[..., 0]
-            columns = columns - explained[..., 1:]
-            noise *= shares[:, None]
+        shift, columns, noise = self.given_residuals(node, columns, groups, position)
         k = len(self.layout.names)
         z, x = columns[..., :k], columns[..., k:]
         shift += x @ (node.shift - self.nodes[0].shift)
@@ -147,6 +153,17 @@ class Conditioned:
         of_effects = z @ np.where(is_known, node.effect_covariances[groups], spread) @ transposed(z)
         of_weights = (x.reshape(-1, x.shape[2]) @ node.covariance).reshape(x.shape) @ transposed(x)
         return shift, of_weights + of_effects, noise
+
+    def variance_of_sum(self, node: Node, z: ndarray, x: ndarray, groups: ndarray, with_new: bool) -> ndarray:
+        """Return the variances [Q] of sums with derivatives z [G, Q, k] by the effects and x [Q, size] by the weights.
+
+        `with_new` says whether the effects of a new one among the `groups` [G] count.
+        """
+        is_known = (groups >= 0)[:, None, None]
+        x = x - np.einsum("gqk,gks->qs", z * is_known, node.follow[groups])
+        spread = with_new * np.pad(node.spread, (0, z.shape[2] - len(node.spread)))
+        of_effects = z @ np.where(is_known, node.effect_covariances[groups], spread) * z
+        return (x @ node.covariance * x).sum(1) + of_effects.sum((0, 2))
 
     def to_state(self) -> State:
         residuals = self.residuals if keeps_rows() else None

@@ -31,7 +31,7 @@ from laplacebnn.dependence.effects import Effects
 from laplacebnn.dependence.outputs import GroupedOutputs, broadcasting_axes
 from laplacebnn.dependence.rows import Rows, by_row, group_of_rows
 from laplacebnn.dependence.settling import SETTLED, Systems, is_held, settle
-from laplacebnn.dependence.terms import Expansion, GaussianTerms, IndependentTerms, RowTerms
+from laplacebnn.dependence.terms import Expansion, RowTerms, row_terms
 from laplacebnn.dependence.whitening import Whitener
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.general.terms import MeasuredTerms
@@ -88,9 +88,7 @@ class DependentObjective(Objective):
         self._last: tuple[ndarray, Tensor, Mode] | None = None
 
     def terms(self, components: Components) -> RowTerms:
-        if self.whitener is None:
-            return IndependentTerms(components.likelihood, self.rows)
-        return GaussianTerms(components.likelihood, self.rows, self.whitener, components.correlation)
+        return row_terms(components.likelihood, self.rows, self.whitener, components.correlation)
 
     @np.errstate(all="ignore")
     def mode(self, model: Model, weights: Tensor) -> Mode:

@@ -1,5 +1,6 @@
 """Predictions that are conditioned on a row's group and position."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -62,29 +63,48 @@ class Predictor:
 
     def predictive(self, x: Any, group: Any, position: Any, progress: bool) -> tuple[Predictive, int]:
         """Return the prediction, and the number of components in each set."""
-        conditioned = self._conditioned
         inputs = InputBatches(self._model, x, grad_enabled=False)
-        width = len(conditioned.layout.names) + self._model.dim
-        row_numel = inputs.row_numel + inputs.n_outputs * 8 * width + width * len(conditioned.layout.names)
-        if conditioned.residuals is not None and not conditioned.residuals.is_markov:
-            row_numel += int(np.diff(conditioned.residuals.starts).max()) // 16
-        batches = list(inputs.batches(row_numel))
-        rows = sum(map(count_rows, batches))
-        links = LinkTable.read(rows, group, position)
-        codes = np.zeros(rows, dtype=np.int64) if links.group is None else links.group.numpy()
-        known = conditioned.find(links.labels) if links.labels else np.array([-1 if conditioned.labels else 0])
-        positions = None if links.position is None else links.position.numpy()
-        self._check(links, known[codes], positions)
-        count = 1 if conditioned.is_linear or (known[codes] >= 0).all() else COMPONENTS
+        batches = list(self.batches(inputs))
+        codes, known, positions = self.read_links(sum(map(count_rows, batches)), group, position)
+        count = self.components(known)
         chunks = []
         done = 0
         for batch in progress_bar("Predicting", progress, batches, unit=" batches"):
             own = slice(done, done + count_rows(batch))
             used, local = np.unique(codes[own], return_inverse=True)
             at = None if positions is None else positions[own]
-            chunks.append(Chunk.of(self._mixture(batch, local, known[used], at, count)))
+            chunks.append(Chunk.of(self.mixture(batch, local, known[used], at, count)))
             done = own.stop
         return Predictive(self._model.likelihood, chunks, inputs.example_output[:1], progress), count
+
+    def batches(self, inputs: InputBatches) -> Iterator[Inputs]:
+        conditioned = self._conditioned
+        width = len(conditioned.layout.names) + self._model.dim
+        row_numel = inputs.row_numel + inputs.n_outputs * 8 * width + width * len(conditioned.layout.names)
+        if conditioned.residuals is not None and not conditioned.residuals.is_markov:
+            row_numel += int(np.diff(conditioned.residuals.starts).max()) // 16
+        return inputs.batches(row_numel)
+
+    def read_links(self, rows: int, group: Any, position: Any) -> tuple[ndarray, ndarray, ndarray | None]:
+        """Return the code [N] of each row's label, the fit's group for each code or else -1, and any positions."""
+        conditioned = self._conditioned
+        links = LinkTable.read(rows, group, position)
+        codes = np.zeros(rows, dtype=np.int64) if links.group is None else links.group.numpy()
+        known = conditioned.find(links.labels) if links.labels else np.array([-1 if conditioned.labels else 0])
+        positions = None if links.position is None else links.position.numpy()
+        self._check(links, known[codes], positions)
+        return codes, known, positions
+
+    def components(self, groups: ndarray) -> int:
+        """Return the number of components in each set, for rows of these groups."""
+        return 1 if self._conditioned.is_linear or (groups >= 0).all() else COMPONENTS
+
+    def linearised(self, x: Inputs, codes: ndarray, groups: ndarray) -> tuple[ndarray, ndarray]:
+        """Return the output [m, C] and its `whitened` derivatives. `codes` and `groups` are as in `mixture`."""
+        conditioned = self._conditioned
+        outputs = GroupedOutputs(self._quadratic.curvature.jacobians, conditioned.layout, x, codes, conditioned.axes)
+        output, columns = outputs(self._model.weights, conditioned.nodes[0].effects[groups] * (groups >= 0)[:, None])
+        return output, conditioned.whitened(columns)
 
     def _check(self, links: LinkTable, groups: ndarray, position: ndarray | None) -> None:
         conditioned = self._conditioned
@@ -106,7 +126,7 @@ class Predictor:
         if isinstance(conditioned.correlation, AR):
             check_whole(position)
 
-    def _mixture(
+    def mixture(
         self, x: Inputs, codes: ndarray, groups: ndarray, position: ndarray | None, count: int
     ) -> OutputMixture:
         """Return the mixture of a batch. `codes` [m] index its `groups`, of which a new one is -1."""

@@ -54,19 +54,44 @@ class Residuals(NamedTuple):
             shares[new] -= (weights * correlations).sum(0)
         return explained, shares.clip(min=1e-12)
 
+    def variance_left(
+        self,
+        correlation: Correlation,
+        point: ndarray,
+        beta: float,
+        groups: ndarray,
+        position: ndarray,
+        weights: ndarray,
+    ) -> ndarray:
+        """Return beta times the variance [Q] of sums of the noise at m rows of one group, with `weights` [m, Q]."""
+        reach = float(np.linalg.norm(np.ptp(np.concatenate([position, self.position]), axis=0)))
+        kernel = correlation.kernel(point, reach)
+        white = 1 - kernel(np.zeros(1))
+        variance = (weights * (_kernel_times(kernel, reach, position, position, weights) + white * weights)).sum(0)
+        if groups[0] < 0:
+            return variance
+        first, last = self.starts[groups[0] :][:2]
+        solved = np.zeros((last - first, weights.shape[1]))
+        for new, group, tile in self._tiles(groups, position):
+            window, own, _ = self._weights(kernel, beta, position[new], group, tile)
+            solved[window.start - first : window.stop - first] += own @ weights[new]
+        near = solved.any(1)
+        shared = _kernel_times(kernel, reach, self.position[first:last][near], position, weights)
+        return (variance - (solved[near] * shared).sum(0)).clip(min=0)
+
     def _tiles(self, groups: ndarray, position: ndarray) -> Iterator[tuple[ndarray, range, range]]:
         """Yield the new rows that share their training rows, the range of their group, and that of their tile."""
-        for new in _same(groups):
+        for new in same(groups):
             if groups[new[0]] < 0:
                 continue
             group = range(*self.starts[groups[new[0]] :][:2])
             if not self.is_markov or len(group) <= 3 * TILE:
-                yield new, group, group
+                yield from ((part, group, group) for part in _pieces(new))
                 continue
             tiles = np.searchsorted(self.position[group.start : group.stop, 0], position[new, 0]) // TILE
-            for part in _same(tiles):
+            for part in same(tiles):
                 first = group.start + TILE * int(tiles[part[0]])
-                yield new[part], group, range(first, first + TILE)
+                yield from ((own, group, range(first, first + TILE)) for own in _pieces(new[part]))
 
     def _weights(
         self, kernel: Kernel, beta: float, position: ndarray, group: range, tile: range
@@ -88,7 +113,25 @@ class Residuals(NamedTuple):
             margin *= 2
 
 
-def _same(keys: ndarray) -> list[ndarray]:
+def _pieces(rows: ndarray, size: int = 4096) -> list[ndarray]:
+    return np.split(rows, range(size, len(rows), size))
+
+
+def _kernel_times(kernel: Kernel, reach: float, at: ndarray, position: ndarray, weights: ndarray) -> ndarray:
+    """Return K `weights` [n, Q], where K correlates n rows `at` with those at `position`. Far pairs are skipped."""
+    probes = np.append(0, np.geomspace(1e-9, 1, 2000) * reach)
+    horizon = 2 * probes[abs(kernel(probes)) > NEGLIGIBLE_WEIGHT].max(initial=0)
+    order = position[:, 0].argsort()
+    along = position[order, 0]
+    result = np.zeros((len(at), weights.shape[1]))
+    for rows in _pieces(at[:, 0].argsort(), 4 * TILE) if len(at) else ():
+        first = along.searchsorted(at[rows[0], 0] - horizon)
+        for near in _pieces(order[first : along.searchsorted(at[rows[-1], 0] + horizon, "right")]):
+            result[rows] += kernel(distances(at[rows], position[near])) @ weights[near]
+    return result
+
+
+def same(keys: ndarray) -> list[ndarray]:
     """Return the indices of each set of equal keys."""
     order = keys.argsort(kind="stable")
     return np.split(order, np.diff(keys[order]).nonzero()[0] + 1)

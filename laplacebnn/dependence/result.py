@@ -84,6 +84,7 @@ def conclude(objective: DependentObjective, quadratic: LocalQuadratic, guess: nd
         _is_linear(objective, model, error.mode, nodes[0].spread),
         space.correlation,
         _residuals(objective, model, error) if space.correlation else None,
+        rows.total(float(error.mode.sums.errors.sum()))[0],
     )
     _check_separate(conditioned, objective, error.mode)
     directions = slopes_of([node.shift for node in nodes]) @ error.root.T

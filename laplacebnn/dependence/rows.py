@@ -39,6 +39,8 @@ class Rows:
     covariance : ndarray [n, n] or None
     data : BaseData
         The rows of all processes, through which sums are shared.
+    places : ndarray [n]
+        Where each row stood as it was given.
     """
 
     x: Inputs
@@ -48,6 +50,7 @@ class Rows:
     position: ndarray | None
     covariance: ndarray | None
     data: BaseData
+    places: ndarray
 
     @cached_property
     def groups(self) -> ndarray:
@@ -83,8 +86,11 @@ def gather_rows(problem: Problem) -> Rows:
         raise ValueError("group, position and covariance need a table of rows of one shape, and not graphs.")
     batch = concatenate(batches)
     keeps_order = problem.network.rows_interact
+    places = np.arange(len(batch.y))
     if batch.y.may_have_gaps and not keeps_order:
-        batch = batch.take(batch.y.row_weights.nonzero()[:, 0])
+        kept = batch.y.row_weights.nonzero()[:, 0]
+        batch = batch.take(kept)
+        places = kept.cpu().numpy()
     assert batch.y.links is not None
     table = batch.y.links.table()
     codes = torch.zeros(len(batch.y), dtype=torch.int64, device="cpu") if table.group is None else table.group
@@ -101,6 +107,7 @@ def gather_rows(problem: Problem) -> Rows:
         None if table.position is None else table.position.numpy()[order],
         None if table.covariance is None else table.covariance.numpy()[np.ix_(order, order)],
         data,
+        places[order],
     )
     _check_groups(data.all_gather([rows.labels]))
     return rows

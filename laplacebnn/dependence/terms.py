@@ -111,5 +111,10 @@ class GaussianTerms(RowTerms):
         return Expansion(sums[:, 0] / 2, self._constant, sums[:, 1:], whitened[:, 1:], self._starts)
 
 
+def row_terms(likelihood: Likelihood, rows: Rows, whitener: Whitener | None, point: ndarray) -> RowTerms:
+    """Return the terms of these rows, at a `point` of their correlation."""
+    return IndependentTerms(likelihood, rows) if whitener is None else GaussianTerms(likelihood, rows, whitener, point)
+
+
 def _flat(rows: ndarray) -> ndarray:
     return rows.reshape(rows.shape[0] * rows.shape[1], rows.shape[2])

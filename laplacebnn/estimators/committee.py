@@ -25,7 +25,8 @@ from laplacebnn.data.inputs import column_names
 from laplacebnn.data.labels import in_order_of_rows
 from laplacebnn.data.targets import Targets
 from laplacebnn.data.weights import ALL_ZERO
-from laplacebnn.estimators.columns import NumberColumn
+from laplacebnn.estimators.columns import DateColumn, NumberColumn
+from laplacebnn.estimators.dates import DATE
 from laplacebnn.estimators.deep_training import new_group_steps
 from laplacebnn.estimators.encoder import Encoder, Features
 from laplacebnn.estimators.fingerprints import Fingerprints
@@ -34,6 +35,7 @@ from laplacebnn.estimators.groups import Grouping, find_grouping, given_grouping
 from laplacebnn.estimators.mean_matching import GAP_ROWS, with_mean_matched
 from laplacebnn.estimators.new_groups import NewGroups, anonymous
 from laplacebnn.estimators.preprocessing import Standardizer
+from laplacebnn.estimators.questions import AskedTable
 from laplacebnn.estimators.relevance import SHUFFLED_ROWS, novelty
 from laplacebnn.estimators.rows import Rows, distinct_rows
 from laplacebnn.estimators.scales import Classes, Labels, Real, Scale
@@ -250,6 +252,22 @@ class Committee(StatefulEstimator, BaseEstimator):
     def measurements(self, X: Any) -> list[tuple[float, Measurements]]:
         """Return what `select` needs: the possible measurements at X, of each member with its weight."""
         return self._stack.mixture.measurements(self._features(X))
+
+    def asked(self, X: Any, options: dict[str, Any]) -> AskedTable:
+        """Return what `effect` and `total` need of the rows of X."""
+        table = self._read_table(X)
+        asked = AskedTable(X, table, options, self._encoder, self._stack, self._groups, self._ranges)
+        asked.labels = self.classes_.tolist() if self.has_class_labels else None
+        return asked
+
+    def read_dates(self, x: Any) -> tuple[np.ndarray, np.ndarray] | None:
+        """If the fit's only column held dates, return those of `x` [n], and `x` as an array [n, 1] of objects."""
+        column, *others = self._encoder.columns
+        if others or not isinstance(column, DateColumn):
+            return None
+        cells = np.asarray(x)
+        cells = (cells.astype(DATE) if cells.dtype.kind == "M" else cells).astype(object).reshape(len(cells), -1)
+        return column.read(read_columns(cells)[0]._replace(name=column.name)).array, cells
 
     @property
     def member_likelihood(self) -> Likelihood:

@@ -24,6 +24,7 @@ from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.prediction.measurements import Measurements, expected_directions
 from laplacebnn.prediction.predictive import KEPT_BYTES, Chunk, Predictive
+from laplacebnn.prediction.sums import Pull
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,27 @@ class DeepMembers:
         chunks = [Chunk.of(mixture(*batch)) for batch in batches[:kept]]
         chunks += [Chunk(len(batch[0]), partial(mixture, *batch)) for batch in batches[kept:]]
         return Predictive(self.form.likelihood, chunks, chunks[0].mixture().means[0, :1], progress)
+
+    @property
+    def count(self) -> int:
+        return len(self.roots)
+
+    def tangent(self, features: Features) -> tuple[OutputMixture, Pull]:
+        """Return a batch's mixture, and the map to gradients by each member's whitened last layer and effects."""
+        hidden, output, of_levels = (torch.cat(own, 1) for own in zip(*self.in_batches(features.x, features.cells)))
+
+        def pull(slopes: Tensor) -> Tensor:
+            parts = [torch.einsum("qkci,kcij->qkcj", slopes.mT @ hidden, self.roots)]
+            for levels in self.levels:
+                index = features.cells[:, levels.column].long() % levels.variances.shape[1]
+                sums = slopes.new_zeros(len(slopes), *levels.variances.shape).index_add_(2, index, slopes)
+                parts.append(sums * levels.variances.sqrt())
+            return torch.cat([part.flatten(2) for part in parts], 2)
+
+        return self.form.mixture(output, self._variances(hidden) + of_levels, self.calibration), pull
+
+    def solve(self, gradients: Tensor) -> Tensor:
+        return self.calibration.variance_factor * gradients
 
     def sample_functions(self, features: Features, count: int) -> OutputMixture:
         """Draw whole functions, and return the distribution of the targets under each in turn, as `count` n rows."""

@@ -30,10 +30,11 @@ MODES_COST = (6.0, 0.01)
 
 
 class Scored(NamedTuple):
-    """Members, and the log density of some rows under the one that left each out."""
+    """Members, and the prediction of some rows by the one that left each out, with their log densities."""
 
     members: DeepMembers
     log_densities: Tensor
+    held_out: HeldOut
 
 
 def fit_members(trainer: Trainer, scored: Tensor, calibrated: bool) -> Scored:
@@ -50,7 +51,7 @@ def fit_members(trainer: Trainer, scored: Tensor, calibrated: bool) -> Scored:
     candidates = [_OutOfFold(own, rows, trainer.folds, scored) for own in trainer.best.values()]
     results = [candidate.calibrated(per_measurement) for candidate in candidates]
     best = max(range(len(results)), key=lambda index: merit(results[index]))
-    members, log_densities = results[best]
+    members, log_densities, held_out = results[best]
     if not calibrated:
         return candidates[best].scored(UNCALIBRATED)
     if members.form.has_noise and rows.groups is None:
@@ -62,7 +63,7 @@ def fit_members(trainer: Trainer, scored: Tensor, calibrated: bool) -> Scored:
             members, calibration=replace(members.calibration, spread=members.calibration.spread * factor**NARROWING)
         )
         log_densities = log_densities - rows.y[scored].is_measured.sum(1) * math.log(factor) / 2
-    return Scored(members, log_densities)
+    return Scored(members, log_densities, held_out)
 
 
 class _OutOfFold:
@@ -99,7 +100,9 @@ class _OutOfFold:
 
     def scored(self, calibration: Calibration) -> Scored:
         mixture = self.members.form.mixture(self.output, self.variance, calibration)
-        return Scored(replace(self.members, calibration=calibration), mixture.log_prob_of(self.y))
+        return Scored(
+            replace(self.members, calibration=calibration), mixture.log_prob_of(self.y), HeldOut(mixture, self.y)
+        )
 
     def _shrink_noise(self, cost: float) -> None:
         """Choose how far the noise varies. That must pay the `cost` of one parameter, as in Akaike's criterion."""

@@ -24,6 +24,7 @@ from laplacebnn.estimators.members import SHORT_SEARCH, Member, check_size, choo
 from laplacebnn.estimators.relevance import SHUFFLED_ROWS, Effects, shuffle_effects
 from laplacebnn.estimators.rows import Rows
 from laplacebnn.estimators.scales import Scale
+from laplacebnn.estimators.sharing import Sharing
 from laplacebnn.evidence.loop import Evidence
 from laplacebnn.laplace.method import Laplace
 from laplacebnn.laplace.posterior import LaplacePosterior
@@ -37,6 +38,7 @@ from laplacebnn.prediction.linearised import Linearised
 from laplacebnn.prediction.measurements import Measurements
 from laplacebnn.prediction.mixture import Mixture
 from laplacebnn.prediction.predictive import Predictive
+from laplacebnn.prediction.sums import Pull
 from laplacebnn.priors.prior import Prior
 
 #: The members take these prior groups in turn.
@@ -58,6 +60,23 @@ class EvidenceMembers:
 
     def predictive(self, features: Features, progress: bool) -> Predictive:
         return self.mixture.predictive(features.x, progress)
+
+    @property
+    def count(self) -> int:
+        return len(self.posteriors)
+
+    def tangent(self, features: Features) -> tuple[OutputMixture, Pull]:
+        """Return a batch's mixture, and the map to each member's gradients, as `Linearised.tangent` does."""
+        route = self.mixture.route(features.x)
+        mixtures, pulls = zip(*(member.tangent(features.x, route) for member in self.mixture.members))
+
+        def pull(slopes: Tensor) -> Tensor:
+            return torch.cat([own(part) for own, part in zip(pulls, slopes.split(1, 1))], 1)
+
+        return OutputMixture.of_members(mixtures), pull
+
+    def solve(self, gradients: Tensor) -> Tensor:
+        return torch.cat([own.solve(part) for own, part in zip(self.mixture.members, gradients.split(1, 1))], 1)
 
     def measurements(self, features: Features) -> list[tuple[float, Measurements]]:
         return self.mixture.measurements(features.x)
@@ -215,7 +234,7 @@ class MemberTrainer:
                 calibration = replace(calibration, spread=calibration.spread * widening)
         return EvidenceMembers(self._posteriors, calibration), log_densities
 
-    def scored_by_groups(self) -> EvidenceMembers:
+    def scored_by_groups(self) -> tuple[EvidenceMembers, Sharing]:
         """Return the members, calibrated for new groups. The first is fitted again without each fold of the groups.
 
         A leverage cannot stand for that, since a group's own rows have shaped the hidden units that know it.
@@ -229,7 +248,8 @@ class MemberTrainer:
             without.cut_short()
             held_out += without.fit(1)._predicted(self.rows.take(is_left_out), False)  # noqa: SLF001
         calibration = self._calibrated(held_out, GROUP_TEMPERATURES)[0]
-        return EvidenceMembers(self._posteriors, calibration)
+        order = (groups % GROUP_FOLDS).argsort(stable=True)
+        return EvidenceMembers(self._posteriors, calibration), Sharing.of(held_out, groups, order)
 
     def _predicted(self, rows: Rows, were_fitted: bool) -> list[HeldOut]:
         mixture = EvidenceMembers(self._posteriors).mixture

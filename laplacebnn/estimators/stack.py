@@ -18,6 +18,7 @@ from laplacebnn.estimators.encoder import Features
 from laplacebnn.estimators.evidence import EvidenceMembers
 from laplacebnn.estimators.relevance import Effects
 from laplacebnn.estimators.scales import SCALES, Scale
+from laplacebnn.estimators.sharing import Sharing
 from laplacebnn.likelihoods.gaussian import GaussianMixture, noise_scale
 from laplacebnn.likelihoods.general.mixture import OutputMixture
 from laplacebnn.prediction.mixture import Mixture
@@ -29,8 +30,8 @@ from laplacebnn.prediction.stacked import StackedPredictive
 class Stack:
     """The evidence members, and deep members or one wide network. Either kind is None if it has no weight.
 
-    Real targets are moved by `shift` [C] times their noise's scale, which matches their mean. The methods take the
-    `newness` [n, columns] of the rows, as `novelty` gives it.
+    Real targets are moved by `shift` [C] times their noise's scale, which matches their mean. `sharing` is for a
+    stack of new groups. The methods take the `newness` [n, columns] of the rows, as `novelty` gives it.
     """
 
     scale: Scale
@@ -39,6 +40,7 @@ class Stack:
     other_weight: float = 0.0
     effects: Any = None
     shift: Tensor | None = None
+    sharing: Sharing = Sharing()  # noqa: RUF009
 
     @classmethod
     def of(cls, scale: Scale, evidence: EvidenceMembers | None, other: Any = None, other_weight: float = 0.0) -> Self:
@@ -66,7 +68,7 @@ class Stack:
         average = on_outputs[~columns].mean(0).nan_to_num(0)
         return replace(self, effects=self.effects._replace(on_outputs=on_outputs.where(~columns[:, None], average)))
 
-    def _in_user_units(self, mixture: OutputMixture, cells: Tensor) -> OutputMixture:
+    def in_user_units(self, mixture: OutputMixture, cells: Tensor) -> OutputMixture:
         if self.shift is not None:
             assert isinstance(mixture, GaussianMixture)
             noise = mixture.average((mixture.calibration.spread * mixture.noise_variances()).sqrt())
@@ -79,7 +81,7 @@ class Stack:
         variances = newness.square() @ self.effects.on_outputs
 
         def finished(mixture: OutputMixture, rows: slice) -> OutputMixture:
-            return self._in_user_units(mixture.widened(variances[rows]), features.cells[rows])
+            return self.in_user_units(mixture.widened(variances[rows]), features.cells[rows])
 
         predictive = self.mixture.predictive(features, progress).mapped(finished)
         return StackedPredictive([predictive], [1.0], True) if self.scale.never_negative else predictive
@@ -104,7 +106,7 @@ class Stack:
             mixture = kind.sample_functions(features, count)
             offsets = newness @ (effects.sqrt() * normal(newness, count, *effects.shape))
             mixture.means = mixture.means + offsets.flatten(0, 1)
-            mixture = self._in_user_units(mixture, features.cells.repeat(count, 1))
+            mixture = self.in_user_units(mixture, features.cells.repeat(count, 1))
             predictive = Predictive(mixture.likelihood, [Chunk.of(mixture)], mixture.means[0, :1], False)
             return predictive.mean.view(offsets.shape)
 
@@ -137,6 +139,7 @@ class Stack:
             "scale": (self.scale.name, self.scale.to_state()),
             "effects": tuple(self.effects),
             "shift": self.shift,
+            "sharing": tuple(self.sharing),
         }
 
     @classmethod
@@ -158,4 +161,5 @@ class Stack:
             weight,
             state["effects"] and Effects(*state["effects"]),
             state.get("shift"),
+            Sharing(*state.get("sharing", ())),
         )

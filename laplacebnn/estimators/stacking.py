@@ -19,6 +19,7 @@ from laplacebnn.estimators.encoder import LongColumn
 from laplacebnn.estimators.evidence import EvidenceMembers, MemberTrainer
 from laplacebnn.estimators.rows import Rows
 from laplacebnn.estimators.scales import Scale
+from laplacebnn.estimators.sharing import Sharing
 from laplacebnn.estimators.stack import Stack
 from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.general.quantiles import student_quantile
@@ -106,8 +107,10 @@ class Stacker:
         scale, trainer = self._best_trial(candidates, steps or full_steps(len(self.order)), seed)
         if self.rows.groups is None:
             return self._with_evidence(scale, trainer, seed)
-        deep = self._finished(trainer, self.order[:SCORED_ROWS], seed).members
-        return Stack.of(scale, None, replace(deep, calibration=self._for_few_groups(deep.calibration, scale)), 1.0)
+        scored = self.order[:SCORED_ROWS]
+        deep, _, held_out = self._finished(trainer, scored, seed)
+        deep = replace(deep, calibration=self._for_few_groups(deep.calibration, scale))
+        return Stack(scale, None, deep, 1.0, sharing=Sharing.of([held_out], self.rows.groups, scored))
 
     def _finished(self, trainer: Trainer, scored: Tensor, seed: int) -> Scored:
         # One thread is as fast at this size, and its rounding does not depend on the machine's cores.
@@ -172,11 +175,10 @@ class Stacker:
         rows = scale.for_fitting(self.rows)
         fit = self._evidence(rows, scale).fit()
         if rows.groups is not None:
-            evidence = fit.scored_by_groups()
+            evidence, sharing = fit.scored_by_groups()
             fit.warn()
-            return Stack.of(
-                scale, EvidenceMembers(evidence.posteriors, self._for_few_groups(evidence.calibration, scale))
-            )
+            calibration = self._for_few_groups(evidence.calibration, scale)
+            return Stack(scale, EvidenceMembers(evidence.posteriors, calibration), sharing=sharing)
         evidence, densities = fit.scored(rows)
         if not (self.has_wide and scale.has_noise and scale.outputs == 1):
             fit.warn()
@@ -204,7 +206,7 @@ class Stacker:
             fit.cut_short()
         evidence, densities = fit.fit(1).scored(held_out, were_fitted=not is_long)
         trainer.rival = -float(row_weights @ densities / row_weights.sum())
-        deep, deep_densities = self._finished(trainer, scored, seed)
+        deep, deep_densities, _ = self._finished(trainer, scored, seed)
         weight = stacking_weight(densities, deep_densities, row_weights)
 
         def weighed(fit: MemberTrainer) -> tuple[EvidenceMembers, float]:

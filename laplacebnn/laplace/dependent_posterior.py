@@ -17,14 +17,18 @@ from laplacebnn.core.table import Table
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.data.labels import label_key
 from laplacebnn.dependence.intervals import summarise_correlation
+from laplacebnn.dependence.leaving_out import Deletions
 from laplacebnn.dependence.predicting import Predictor
 from laplacebnn.dependence.result import Dependence
+from laplacebnn.dependence.sums import DependentSum
 from laplacebnn.laplace.fit_info import FitInfo
 from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.likelihoods.noise import has_gaussian_noise
+from laplacebnn.prediction.left_out import LeftOut
 from laplacebnn.prediction.parameters import ParameterTable
 from laplacebnn.prediction.predictive import Predictive
 from laplacebnn.prediction.stacked import by_likelihood
+from laplacebnn.prediction.sums import Gaussians, Question
 
 
 class GroupTable(ParameterTable):
@@ -132,14 +136,27 @@ class DependentPosterior(LaplacePosterior):
             # With these slopes, the shifts are the nodes' own steps in standard deviations.
             weights, likelihoods, shifts = replace(uncertainty, slopes=uncertainty.root.inverse().T).nodes(likelihood)
             steps = shifts.cpu().numpy()
-        spread_dof = float(self._dependence.spreads.dofs.min(initial=math.inf))
-        predictor = Predictor(self.quadratic, self._conditioned, self.calibration, spread_dof, steps)
         with differentiable():
-            predictive, count = predictor.predictive(x, group, position, progress)
+            predictive, count = self._predictor(steps).predictive(x, group, position, progress)
         if len(weights) == 1:
             return predictive
         sets = [slice(node * count, (node + 1) * count) for node in range(len(weights))]
         return by_likelihood(predictive, sets, likelihoods, weights)
+
+    def _predictor(self, steps: np.ndarray | None = None) -> Predictor:
+        spread_dof = float(self._dependence.spreads.dofs.min(initial=math.inf))
+        steps = np.zeros((1, 0)) if steps is None else steps
+        return Predictor(self.quadratic, self._conditioned, self.calibration, spread_dof, steps)
+
+    def sums(self, question: Question) -> Gaussians:
+        model = self.quadratic.model
+        return DependentSum(question, self._predictor(), self._conditioned, model, self.calibration).result()
+
+    def left_out(self, data: Any) -> LeftOut:
+        deletions = Deletions(self.quadratic, self._conditioned, self._predictor(), data)
+        if "group" in self.links:
+            return deletions.of_groups(lambda x: self.predictive(x, progress=False))
+        return deletions.of_series()
 
     def _summary(self) -> tuple[str, dict[str, str]]:
         title, lines = super()._summary()

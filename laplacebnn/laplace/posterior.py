@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from laplacebnn.calibration.influence import rows_left_out
 from laplacebnn.core.devices import full_precision
 from laplacebnn.core.errors import check_choice, check_count, warn
 from laplacebnn.core.memory import check_memory
@@ -29,6 +30,7 @@ from laplacebnn.evidence.uncertainty import Uncertainty
 from laplacebnn.laplace.fit_info import FitInfo
 from laplacebnn.laplace.marginal import JointMarginal, NamedMarginal
 from laplacebnn.laplace.summary import departure_lines, evidence_lines, hyperparameter_lines, search_lines
+from laplacebnn.laplace.sums import laplace_sums
 from laplacebnn.laplace.updating import Update
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.noise import without_targets
@@ -37,11 +39,13 @@ from laplacebnn.model.problem import Problem
 from laplacebnn.networks.units import SameUnits
 from laplacebnn.optimize import check_optimizer
 from laplacebnn.prediction.draws import Draws, sampled_predictive
+from laplacebnn.prediction.left_out import LeftOut
 from laplacebnn.prediction.linearised import Linearised
 from laplacebnn.prediction.parameters import DRAWS, DerivedFunction, NamedValues, PosteriorWithParameters
 from laplacebnn.prediction.predictive import Predictive
 from laplacebnn.prediction.sampled import training_log_joint
 from laplacebnn.prediction.stacked import by_likelihood
+from laplacebnn.prediction.sums import Gaussians, Question
 
 
 class LaplacePosterior(PosteriorWithParameters):
@@ -411,7 +415,7 @@ class LaplacePosterior(PosteriorWithParameters):
         >>> round(float(post.predictive([[0.5]]).mean), 1)
         1.0
         """
-        self._check_links(group=group, position=position)
+        self.check_links(group=group, position=position)
         if samples is None:
             with seeded(seed, self.model.device):
                 predictive = self._linearised_predictive(x, progress, **in_order_of(x, group=group, position=position))
@@ -427,6 +431,12 @@ class LaplacePosterior(PosteriorWithParameters):
         weights, likelihoods, shifts = uncertainty.nodes(self.quadratic.model.likelihood)
         shifted = replace(self.linearised, quadratic=self.quadratic).shifted_predictive(x, shifts, progress)
         return by_likelihood(shifted, [slice(node, node + 1) for node in range(len(weights))], likelihoods, weights)
+
+    def sums(self, question: Question) -> Gaussians:
+        return laplace_sums(question, self.quadratic, self.info, self._uncertainty)
+
+    def left_out(self, data: Any) -> LeftOut:
+        return rows_left_out(self.quadratic, self.calibration, data, self.method.optimizer is not None)
 
     def output_covariance(self, x: Any) -> Tensor:
         """Return the covariance J A^-1 J' of all the linearised outputs at `x` with each other, without noise.

@@ -17,7 +17,7 @@ from laplacebnn.core.saving.serialize import is_option
 from laplacebnn.data.base import BaseData
 from laplacebnn.data.batch import Batch, concatenate, content_hash, row_shapes
 from laplacebnn.data.dataset import Data
-from laplacebnn.data.inputs import check_inputs, row_size, tensors_of
+from laplacebnn.data.inputs import Inputs, check_inputs, row_size, tensors_of
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.likelihoods.general.reading import check_curvature, check_has_noise, check_shapes, read_targets
 from laplacebnn.likelihoods.general.statistics import LossStatistics
@@ -61,6 +61,17 @@ def check_token_labels(model: Model, batch: Batch) -> None:
     cast, _ = find_input_cast(network, model.weights, batch.x)
     sample = Batch(cast(batch.x), batch.y.map(lambda tensor: tensor.to(network.device)))
     check_labels_shifted(network, model.weights, model.likelihood, sample)
+
+
+@torch.no_grad()
+def is_linear(model: Model, x: Inputs) -> bool:
+    """Return whether the outputs at `x` are linear in the weights, as a second difference along one direction shows."""
+    weights = model.weights
+    step = fixed_noise(weights, len(weights))
+    behind, middle, ahead = (model.function(weights + side * step, x) for side in (-1, 0, 1))
+    eps = torch.finfo(weights.dtype).eps
+    rounding = eps**0.6 * (ahead - behind).abs().max() + 16 * eps * ahead.abs().max()
+    return bool((ahead + behind - 2 * middle).abs().max() <= rounding)
 
 
 @dataclass(frozen=True)
@@ -220,18 +231,10 @@ class Problem:
 
     @cached_property
     def linear(self) -> bool:
-        """Whether the outputs are linear in the free weights, as a second difference along one direction shows."""
+        """Whether the outputs are linear in the free weights."""
         if not self.model.defaults.may_have_hidden_units:
             return False  # a step could leave a parameter's range, and nothing depends on the answer
-        weights = self.model.weights
-        step = fixed_noise(weights, len(weights))
-        with torch.no_grad():
-            ahead = self.network(weights + step, self.example_batch.x)
-            behind = self.network(weights - step, self.example_batch.x)
-        second_difference = (ahead + behind - 2 * self.example_output).abs().max()
-        eps = torch.finfo(weights.dtype).eps
-        rounding = eps**0.6 * (ahead - behind).abs().max() + 16 * eps * ahead.abs().max()
-        return bool(second_difference <= rounding)
+        return is_linear(self.model, self.example_batch.x)
 
     @property
     def has_hidden_units(self) -> bool:

@@ -6,6 +6,7 @@ except ImportError as error:
     raise ImportError("The plots need matplotlib. Install it with: pip install matplotlib") from error
 
 from laplacebnn.plots.curves import corner, residuals
+from laplacebnn.plots.effects import effect
 from laplacebnn.plots.evidence import evidence_history, relevance, spectrum
 from laplacebnn.plots.groups import by_group
 from laplacebnn.plots.predictions import class_contours, predictive_band
@@ -17,6 +18,7 @@ __all__ = [
     "class_contours",
     "comparison",
     "corner",
+    "effect",
     "evidence_history",
     "predictive_band",
     "relevance",

@@ -5,6 +5,7 @@ from typing import Any
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.dates import ConciseDateFormatter
 
 #: Okabe and Ito's palette, which people with any common colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -43,6 +44,11 @@ def category_axes(ax: Axes | None, xlabel: str, ylabel: str, names: Sequence[str
     ax.set_yticks(range(len(names)), names, **LITERAL_TEXT)
     ax.set_ylim(len(names) - 0.4, -0.6)
     return ax
+
+
+def label_dates(ax: Axes) -> None:
+    """Label a horizontal axis of dates briefly, so that the labels do not overlap."""
+    ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
 
 
 def set_literal_label(artist: Artist, text: str) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from laplacebnn.core.errors import ignore_warning
 from laplacebnn.data.inputs import column_names
 from laplacebnn.model.model import Model
@@ -56,7 +58,7 @@ class FittedView:
             if sorted(names) != sorted(self.columns):
                 raise ValueError(f"x has the columns {list(names)}, but the fit had {list(self.columns)}. Pass those.")
             x = x[:, [names.index(name) for name in self.columns]]
-        elif self.is_estimator:
+        elif self.is_estimator and getattr(x, "dtype", None) != np.dtype(object):  # as dates are
             x = as_matrix(x, "x")
         # The names were matched above.
         with ignore_warning("X does not have valid feature names"):

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from matplotlib.axes import Axes
+from numpy import ndarray
 from torch import Tensor
 
 from laplacebnn.core.arrays import has_mask
@@ -40,10 +41,12 @@ def output_targets(y: Any, rows: int, output: int, n_outputs: int) -> tuple[Targ
     return targets.map(lambda tensor: tensor[:, output]), names[output] if names else None
 
 
-def draw_points(ax: Axes, x: Tensor, y: Targets, likelihood: Likelihood, baseline: Tensor | float = 0.0) -> None:
+def draw_points(
+    ax: Axes, x: Tensor | ndarray, y: Targets, likelihood: Likelihood, baseline: Tensor | float = 0.0
+) -> None:
     """Draw each value less its baseline as a dot, with a bar of one sigma, and each limit as an arrowhead."""
     values = y.values.double()
-    along = to_numpy(x)
+    along = to_numpy(x) if isinstance(x, Tensor) else x
     heights = to_numpy(values - baseline)
     measured = y.is_measured.numpy()
     ax.plot(along[measured], heights[measured], ".", color="black", markersize=4, label="data")

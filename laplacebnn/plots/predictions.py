@@ -8,7 +8,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from numpy import ndarray
-from torch import Tensor
 
 from laplacebnn.core.arrays import has_mask
 from laplacebnn.core.errors import check_count
@@ -17,7 +16,7 @@ from laplacebnn.data.targets import Targets, as_targets, in_order_of, variable_n
 from laplacebnn.likelihoods.classification import has_separate_labels
 from laplacebnn.plots.arguments import as_matrix, to_numpy, unpack_xy
 from laplacebnn.plots.bands import Band
-from laplacebnn.plots.canvas import labelled_axes, legend, series_style, set_literal_label
+from laplacebnn.plots.canvas import label_dates, labelled_axes, legend, series_style, set_literal_label
 from laplacebnn.plots.fitted import FittedView
 from laplacebnn.plots.points import draw_points, output_targets, per_unit
 
@@ -25,11 +24,14 @@ from laplacebnn.plots.points import draw_points, output_targets, per_unit
 CONTOUR_LEVELS = (0.5, 0.7, 0.9)
 
 
-def _one_column(x: Any, name: str) -> Tensor:
+def _along(view: FittedView, x: Any, name: str) -> tuple[ndarray, Any]:
+    """Return one column as numbers or dates [N], and as `FittedView.predictive` takes it."""
+    if view.is_estimator and (dated := view.fitted.read_dates(x)) is not None:
+        return dated
     values = as_matrix(x, name)
     if values.shape[1] != 1:
-        raise ValueError(f"A band runs along one input, but {name} has {values.shape[1]} columns. Try calibration.")
-    return values
+        raise ValueError(f"A band runs along one input, but {name} has {values.shape[1]} columns. Try effect.")
+    return to_numpy(values[:, 0]), values
 
 
 def predictive_band(
@@ -49,7 +51,7 @@ def predictive_band(
     ----------
     fitted : a posterior of any method, or a fitted `BayesianMLPRegressor`
     x : one column, in any order
-        Where to predict.
+        Where to predict. For an estimator it may hold dates.
     data : (x, y), optional
         Points to draw as well. `Targets` show their sigma as bars, and their limits as arrowheads.
     group, position : optional
@@ -78,7 +80,7 @@ def predictive_band(
     view = FittedView(fitted)
     if view.is_classifier:
         raise ValueError("A band is for numbers, and this model predicts classes. Use class_contours or calibration.")
-    inputs = _one_column(x, "x")
+    along, inputs = _along(view, x, "x")
     predictive = view.predictive(inputs, column_names(x), **in_order_of(x, group=group, position=position))
     n_outputs = predictive.mean[0].numel()
     band = Band.of(fitted, predictive, output, level)
@@ -87,16 +89,18 @@ def predictive_band(
     unit = ""
     if data is not None:
         data_x, data_y = unpack_xy(data)
-        data_x = _one_column(data_x, "data's x")[:, 0]
+        data_x = _along(view, data_x, "data's x")[0]
         data_y, y_name = output_targets(data_y, len(data_x), band.output, n_outputs)
         data_y, unit = per_unit(data_y)
         ylabel = (y_name or ylabel) + unit
 
     ax = labelled_axes(ax, xlabel, ylabel)
     # The noise of a share or a rate differs from row to row.
-    band.draw(ax, to_numpy(inputs[:, 0]), with_noise=not unit)
+    band.draw(ax, along, with_noise=not unit)
     if data is not None:
         draw_points(ax, data_x, data_y, view.likelihood)
+    if along.dtype.kind == "M":
+        label_dates(ax)
     legend(ax)
     return ax
 

@@ -33,6 +33,7 @@ AXIS_LABELS = {
     "log_evidence": "log evidence (nats; higher is better)",
     "ln_z": "log evidence, or its lower bound (nats)",
     "behind": "log evidence behind the best (nats)",
+    "leave_one_out": "leave-one-out log density (nats; higher is better)",
     "rmse": "test RMSE (lower is better)",
     "coverage": "coverage of the 95% interval",
     "accuracy": "test accuracy (higher is better)",

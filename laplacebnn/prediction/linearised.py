@@ -28,6 +28,7 @@ from laplacebnn.prediction.joint import JointOutputs
 from laplacebnn.prediction.measurements import Measurements
 from laplacebnn.prediction.predictive import CompactBatch, Predictive, predict_in_batches
 from laplacebnn.prediction.route import LARGEST_COVARIANCE_BLOCK, Route, read_inputs
+from laplacebnn.prediction.sums import Pull
 
 #: Added in turn to I - S L. Copies of a row can be interpolated, and rounding then takes their leverage above 1.
 JITTERS = (1e-9, 1e-6, 1e-4, 1e-2, 0.5)
@@ -115,6 +116,32 @@ class Linearised:
             covariance = _without_own_row(covariance, hessian, JITTERS if all_copies else JITTERS[:1])
         shift = covariance @ -terms.score(output).reshape(*covariance.shape[:-1], 1)
         return self._mixture(output + shift.view(output.shape), covariance)
+
+    def tangent(self, x: Inputs, route: Route, with_variances: bool = True) -> tuple[OutputMixture, Pull]:
+        """Return `outputs`, or only their means, and the map to gradients by the weights and by any further slopes."""
+        products = self.products(x)
+        scale, basis, noise = self.calibration.at(x, products.output)
+        if with_variances:
+            mixture = self.outputs(x, route)
+        else:
+            likelihood = self.quadratic.model.likelihood
+            mixture = mixture_of(likelihood, products.output[None], None, self.calibration.of_targets)
+            mixture.betas = None if noise is None else 1 / noise[None]
+
+        def pull(slopes: Tensor) -> Tensor:
+            by_slopes = torch.einsum("qnc,nck->qck", slopes.flatten(1, -2), basis.flatten(0, -3))
+            return torch.cat([products.vjp(slopes[:, 0] * scale), by_slopes.flatten(1)], 1)[:, None]
+
+        return mixture, pull
+
+    def products(self, x: Inputs) -> ProductJacobian:
+        return ProductJacobian(self.quadratic.curvature.jacobians.network, self.quadratic.model.weights, x)
+
+    def solve(self, gradients: Tensor) -> Tensor:
+        """Multiply the gradients [Q, 1, D] that `tangent` gives by their covariance."""
+        size = self.quadratic.model.dim
+        by_weights = self.quadratic.precision.solve(gradients[:, 0, :size])[:, None]
+        return self.calibration.variance_factor * torch.cat([by_weights, gradients[..., size:]], 2)
 
     def block_size(self, output: Tensor) -> int:
         """Return how many neighbouring outputs a prediction has the joint covariance of: the last axis, or 1."""

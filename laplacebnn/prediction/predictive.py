@@ -157,6 +157,10 @@ class Predictive(Immutable, Stateful):
                     bar.update(part.rows)
                 del mixture, part  # so that two batches are never in memory together
 
+    def shares(self) -> list[tuple[float, Iterator[OutputMixture]]]:
+        """Return the weight of each part that has one likelihood, with its mixtures batch by batch."""
+        return [(1.0, (chunk.mixture() for chunk in self._chunks))]
+
     def _in_network_shape(self, values: Tensor) -> Tensor:
         """Move the classes back to the axis where the network put them."""
         if self.likelihood.class_dim is None or values.ndim < 3:

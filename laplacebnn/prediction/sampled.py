@@ -37,6 +37,7 @@ from laplacebnn.prediction.parameters import (
     summarise_draws,
 )
 from laplacebnn.prediction.predictive import Predictive
+from laplacebnn.prediction.sums import Gaussians, Question, Sum, Term
 
 #: The most numbers that the draws of a default prediction may hold.
 PREDICTIVE_NUMEL = 2**26
@@ -132,11 +133,24 @@ class SampledPosterior(PosteriorWithParameters):
         Predictive
             Its `mean` and `variance` are [N, outputs].
         """
-        self._check_links(group=group, position=position)
+        self.check_links(group=group, position=position)
         if samples is None:
             samples = self._default_samples()
         predictive = sampled_predictive(self.model, self.joint_draws, x, samples, seed, progress)
         return predictive.given(in_order_of(x, trials=trials, exposure=exposure))
+
+    def sums(self, question: Question) -> Gaussians:
+        """Return the sums under each draw. Every call of `predictive` has the same draws."""
+        sums: dict[int, Sum] = {}
+        for term in question.terms():
+            shares = self.predictive(term.x, progress=False).shares()
+            done = 0
+            for mixtures in zip(*(own for _, own in shares)):
+                part = Term(None, term.weights[done : done + mixtures[0].rows], term.start + done)
+                for index, mixture in enumerate(mixtures):
+                    sums.setdefault(index, Sum(question, len(mixture.means))).add(mixture, part)
+                done += mixtures[0].rows
+        return Gaussians.mixed([own.result() for own in sums.values()], [share for share, _ in shares])
 
     @abstractmethod
     def _draw(self, count: int) -> Tensor:

@@ -1,6 +1,7 @@
 """A weighted mixture of predictions that come from different kinds of model, or from different likelihoods."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -47,6 +48,11 @@ class StackedPredictive(Predictive):
         parts = [part.given(conditions) for part in self._parts]
         return self if parts == list(self._parts) else StackedPredictive(parts, self._weights, self._stops_at_zero)
 
+    def shares(self) -> list[tuple[float, Iterator[OutputMixture]]]:
+        return [
+            (weight * share, own) for weight, part in zip(self._weights, self._parts) for share, own in part.shares()
+        ]
+
     def cdf(self, y: Any) -> Tensor:
         below = super().cdf(y)
         if not self._stops_at_zero:
@@ -83,7 +89,9 @@ class StackedPredictive(Predictive):
         return torch.stack([weight * value for weight, value in zip(self._weights, values)]).sum(0)
 
     def _log_average(self, log_values: Sequence[Tensor]) -> Tensor:
-        return (torch.stack(list(log_values), -1) + log_values[0].new_tensor(self._weights).log()).logsumexp(-1)
+        # A part whose likelihood is for positive targets has NaN at a negative one.
+        stacked = torch.stack(list(log_values), -1).nan_to_num(-math.inf, math.inf, -math.inf)
+        return (stacked + stacked.new_tensor(self._weights).log()).logsumexp(-1)
 
     def _disagreement(self, mean_of: Callable[[Predictive], Tensor]) -> Tensor:
         """Return the variance between the parts' means."""

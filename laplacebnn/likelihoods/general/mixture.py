@@ -109,6 +109,26 @@ class OutputMixture:
             part.calibration = replace(self.calibration, dof=self.calibration.dof[rows])
         return part
 
+    def apart(self, members: int) -> Self:
+        """Return the mixture of `members` n rows: the n of each member in turn, with only its own components."""
+        if members == 1:
+            return self
+
+        def as_rows(values: Tensor) -> Tensor:
+            return values.unflatten(0, (members, -1)).transpose(0, 1).flatten(1, 2)
+
+        result = copy.copy(self)
+        result.means = as_rows(self.means)
+        if self.covariances is not None:
+            result.covariances = as_rows(self.covariances)
+        if self.betas is not None:
+            by_row = self.betas if self.betas.ndim > 2 else self.betas[:, None]
+            result.betas = as_rows(by_row.expand(len(self.means), self.rows, -1))
+        if self.log_weights is not None:
+            result.log_weights = as_rows(self.log_weights).log_softmax(0)
+        result.conditions = {name: torch.cat([own] * members) for name, own in self.conditions.items()}
+        return result
+
     def under(self, likelihood: Likelihood) -> "OutputMixture":
         """Return the same components under another likelihood."""
         mixture = mixture_of(likelihood, self.means, self.covariances, self.calibration)
