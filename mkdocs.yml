@@ -28,6 +28,7 @@ nav:
   - Choosing: choosing.md
   - Examples: examples.md
   - Estimators: estimators.md
+  - Effects, totals and rows that matter: questions.md
   - The evidence framework: evidence.md
   - Likelihoods: likelihoods.md
   - Measurements: measurements.md

@@ -29,6 +29,7 @@ BENCHMARKS = (
     "raw_tables",
     "everyday",
     "everyday_ablations",
+    "questions",
     "optimisation",
     "selection",
     "steps",

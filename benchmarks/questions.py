@@ -1,8 +1,11 @@
-"""Effects, totals, wrong labels and mixtures, against the truth. `python -m benchmarks.questions effects` runs one part."""
+"""Effects, totals, wrong labels and mixtures, against the truth.
 
-import sys
+`python -m benchmarks.questions effects` runs one part.
+"""
+
 import time
 import warnings
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -14,7 +17,8 @@ from sklearn.metrics import average_precision_score
 
 import laplacebnn as lb
 from benchmarks.datasets import FOLDERS, uci
-from benchmarks.measuring import in_fresh_process, print_header, print_row, with_peak_memory
+from benchmarks.measuring import in_fresh_process, print_chosen_tables, print_header, print_row, with_peak_memory
+from laplacebnn.estimators.questions import DISAGREEMENT
 
 TABLES = 100
 ROWS = 400
@@ -45,15 +49,18 @@ def judged(row, truth):
     return {"covered": row["lower"] <= truth <= row["upper"], "error": (row["estimate"] - truth) / row["std"]}
 
 
-def effects(first=1000, fit=regressor):
-    """Seeds under 1000 helped to set how the estimators answer."""
+def effects():
+    """Other seeds of these tables helped to set `DISAGREEMENT`."""
     rows = []
-    for seed in range(first, first + TABLES):
+    for seed in range(1000, 1000 + TABLES):
         x, y, features = confounded(seed)
-        model = fit(seed)
-        row = lb.effect(model, x, "treatment", between=None if seed % 2 else ("placebo", "drug"))
-        width = (row["upper"] - row["lower"]) / np.ptp(sm.OLS(y, sm.add_constant(features)).fit().conf_int()[1])
-        rows.append(judged(row, EFFECT) | {"question": "slope of a dose" if seed % 2 else "drug against placebo", "width": width})
+        model = regressor(seed)
+        least = np.ptp(sm.OLS(y, sm.add_constant(features)).fit().conf_int()[1])
+        for factor in (DISAGREEMENT, 1):
+            with mock.patch("laplacebnn.estimators.questions.DISAGREEMENT", factor):
+                row = lb.effect(model, x, "treatment", between=None if seed % 2 else ("placebo", "drug"))
+            question = ("slope of a dose" if seed % 2 else "drug against placebo") + f", disagreement times {factor:g}"
+            rows.append(judged(row, EFFECT) | {"question": question, "width": (row["upper"] - row["lower"]) / least})
         new_x, new_y, _ = confounded(seed + 10**6, 500)
         rows.append(judged(lb.total(model, new_x), new_y.sum()) | {"question": "total of 500 rows"})
     print_answers(rows)
@@ -63,7 +70,9 @@ def print_answers(rows):
     print_header("question", "tables", "coverage", "error in standard errors", "width over least squares'")
     for question, own in pd.DataFrame(rows).groupby("question"):
         width = f"{own.width.mean():.2f}" if "width" in own and own.width.notna().all() else ""
-        print_row(question, len(own), f"{own.covered.mean():.0%}", f"{own.error.mean():+.2f} ± {own.error.std():.2f}", width)
+        print_row(
+            question, len(own), f"{own.covered.mean():.0%}", f"{own.error.mean():+.2f} ± {own.error.std():.2f}", width
+        )
 
 
 def totals():
@@ -75,10 +84,10 @@ def totals():
         rows.append(judged(lb.total(post, new_x), new_y.sum()) | {"question": "simulated"})
     for name in ("power", "kin8nm", "protein", "wine"):
         x, y, *_ = uci(name, 0)
-        for seed in range(TABLES // 4):
+        for seed in range(TABLES):
             train, new = np.split(np.random.default_rng(seed).permutation(len(y))[: ROWS + 500], [ROWS])
             post = lb.fit(lb.Model(lb.mlp(x.shape[1], 10, 1, seed=seed)), (x[train], y[train]), progress=False)
-            rows.append(judged(lb.total(post, x[new]), y[new].sum()) | {"question": "four UCI sets"})
+            rows.append(judged(lb.total(post, x[new]), y[new].sum()) | {"question": name})
     print_answers(rows)
 
 
@@ -133,12 +142,10 @@ def scaling():
             print_row(kind, question, *(in_fresh_process(cost, kind, question, rows) for rows in (10**5, 10**6)))
 
 
-def main(*parts):
+def main():
     warnings.simplefilter("ignore", lb.FitWarning)
-    for part in parts or ("effects", "totals", "labels", "mixtures", "scaling"):
-        globals()[part]()
-        print()
+    print_chosen_tables({part.__name__: part for part in (effects, totals, labels, mixtures, scaling)})
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -47,6 +47,7 @@ def test_the_demo_reports_and_draws(tmp_path, monkeypatch, capsys):
 #: By example, what it sets out to show.
 SHOWN = {
     "raw_table": lambda run: 0.88 < ((run.lower < run.y_test) & (run.y_test < run.upper)).mean() < 0.99,
+    "wrong_labels": lambda run: run.found > 0.9,
     "model_choice": lambda run: run.ranking.best in ("4 hidden", "16 hidden") and run.ranking["linear"]["behind"] > 50,
     "image_classifier": lambda run: run.doubt[len(run.x_test) :].mean() > 2 * run.doubt[: len(run.x_test)].mean(),
     "bayesian_optimisation": lambda run: run.y.max() > -0.42,

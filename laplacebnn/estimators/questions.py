@@ -15,6 +15,7 @@ from laplacebnn.core.messages import abridged
 from laplacebnn.data.labels import read_labels
 from laplacebnn.estimators.columns import CategoryColumn, Column, DateColumn
 from laplacebnn.estimators.dates import DATE
+from laplacebnn.estimators.deep import DeepMembers
 from laplacebnn.estimators.deep_network import MEMBERS, WIDTH
 from laplacebnn.estimators.encoder import Encoder, Features
 from laplacebnn.estimators.frames import Values, read_columns
@@ -29,6 +30,9 @@ from laplacebnn.questions.asked import Asked, Varied, days_as_dates, find_column
 
 #: The deep networks are rough in each number, so a slope is taken over this many standard deviations on each side.
 SLOPE_STEP = 0.1
+#: A last layer knows how sure a function's level is, but a column's effect is shaped by the layers below it too. Only
+#: the deep members' disagreement shows that, and they share most of their rows. So it counts this many times.
+DISAGREEMENT = 3.0
 
 
 class StackSum:
@@ -37,6 +41,7 @@ class StackSum:
     def __init__(self, stack: Stack, question: Question, groups: Tensor) -> None:
         self._stack = stack
         self._groups = groups
+        self._of_targets = question.of_targets
         self._sums = [Sum(question, kind.count) for kind in stack.mixture.members]
         self._by_group: list[Tensor] = []
         self._shared = len(stack.effects.on_outputs.flatten()) + stack.scale.outputs
@@ -70,7 +75,8 @@ class StackSum:
         parts = []
         for kind, own, by_group in zip(self._stack.mixture.members, self._sums, self._by_group):
             own.noise = own.noise.lerp(by_group.square().sum(1), sharing.correlation)
-            parts.append(own.result(partial(self._solve, kind)).merged())
+            is_deep_effect = isinstance(kind, DeepMembers) and not self._of_targets
+            parts.append(own.result(partial(self._solve, kind)).merged(DISAGREEMENT if is_deep_effect else 1))
         return Gaussians.mixed(parts, self._stack.mixture.weights)
 
     def _solve(self, kind: Any, gradients: Tensor) -> Tensor:

@@ -239,8 +239,8 @@ class Real(Scale):
         if state.get("range"):
             parts["range"] = Range(*state["range"])
         if state.get("series"):
-            levels, means, stds = state["series"]
-            parts["series"] = Series(Fingerprints(*levels), means, stds)
+            levels, *others = state["series"]
+            parts["series"] = Series(Fingerprints(*levels), *others)
         return cls(**(state | parts))
 
 

@@ -87,8 +87,10 @@ def effect(
         set_literal_label(line, str(labels[index]))
     if varied.step is not None:
         _finish_axis(ax, varied, grid)
+    elif len(shown) > 1:
+        ax.set_ylim(top=-1.1)  # room for the legend, which does not avoid bars
     if len(shown) > 1:
-        legend(ax, columns=1 + len(shown) // 8)
+        legend(ax, columns=min(len(shown), 4) if varied.step is None else 1 + len(shown) // 8)
     return ax
 
 
@@ -109,7 +111,8 @@ def _set_to(varied: Varied, value: Any) -> Any:
     """Return the value for every row. Over a long span each keeps its weekday and hour, which would alias."""
     if not (varied.is_date and np.nanmax(varied.values) - np.nanmin(varied.values) > 3 * POINTS):
         return value
-    return value + np.nan_to_num((varied.values - value + 3.5) % 7 - 3.5)
+    first = np.clip(value - 3.5, np.nanmin(varied.values), np.nanmax(varied.values) - 7)
+    return first + np.nan_to_num((varied.values - first) % 7)
 
 
 def _shown(labels: list[Any], output: Any, is_classifier: bool) -> list[int]:

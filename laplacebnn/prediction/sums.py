@@ -81,10 +81,10 @@ class Gaussians(NamedTuple):
         weighted = [part._replace(weights=weight * part.weights) for part, weight in zip(parts, weights)]
         return cls(*map(torch.cat, zip(*weighted)))
 
-    def merged(self) -> "Gaussians":
-        """Return the one component that has the mixture's moments."""
+    def merged(self, between: float = 1.0) -> "Gaussians":
+        """Return one component with the mixture's moments, and this factor on the variance `between` its means."""
         mean = self.weights @ self.means
-        variance = self.weights @ (self.variances + (self.means - mean).square())
+        variance = self.weights @ (self.variances + between * (self.means - mean).square())
         return Gaussians.equal(mean[None], variance[None], self.dofs.amin(0))
 
     def plus(self, other: "Gaussians") -> "Gaussians":

@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from laplacebnn.data.inputs import Inputs, as_inputs, check_inputs, column_names
 from laplacebnn.data.targets import Targets, in_order_of, variable_names
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import check_columns
+from laplacebnn.networks.inspection.tracing import find_input_cast
 from laplacebnn.prediction.sums import Gaussians, Question, Term
 
 #: A table with one column changed is built this many rows at a time.
@@ -119,14 +121,16 @@ class Asked:
         index = 0 if key else find_column(column, self._names, width)
         name = key or (self._names[index] if self._names else f"x{index}" if width > 1 else "x")
         place: Any = slice(None) if tensor.ndim == 1 else (..., index)
-        example = self._model.example
-        taken: Any = example[key] if isinstance(example, dict) else example  # type: ignore[index]
-        is_number = not isinstance(taken, Tensor) or taken.is_floating_point()
+        values = tensor[place].detach().cpu().double().numpy()
+        rows = len(values) if self._model.function.rows_interact else TERM_ROWS
 
-        def replaced(rows: slice, values: ndarray) -> Inputs:
-            own = tensor[rows].to(torch.float64 if is_number else tensor.dtype, copy=True).detach()
+        def replaced(rows: slice, values: ndarray, dtype: torch.dtype = torch.float64) -> Inputs:
+            own = tensor[rows].to(dtype, copy=True).detach()
             own[place] = own.new_tensor(values)
             return own if key is None else take_rows(x, rows) | {key: own}  # type: ignore[operator]
+
+        is_number = bool((values % 1).any()) or self._accepts(replaced(slice(rows), values[:rows] + 0.25))
+        changed = replaced if is_number else partial(replaced, dtype=tensor.dtype)
 
         def read(value: Any) -> float:
             number = read_number(value, name)
@@ -134,11 +138,17 @@ class Asked:
                 raise ValueError(f"{name!r} holds the indices of a category, and {value!r} is no level of it.")
             return number
 
-        values = tensor[place].detach().cpu().double().numpy()
         dtype = np.float64 if self._model.dtype == torch.float64 else np.float32
         step = _step(values, torch.finfo(self._model.dtype).eps) if is_number else None
-        rows = len(values) if self._model.function.rows_interact else TERM_ROWS
-        return Varied(name, values, read, replaced, self.sums, self.known, step, dtype, term_rows=rows)
+        return Varied(name, values, read, changed, self.sums, self.known, step, dtype, term_rows=rows)
+
+    def _accepts(self, x: Inputs) -> bool:
+        """Return whether the network runs on `x`. One that indexes by a column refuses fractions there."""
+        try:
+            find_input_cast(self._model.function, self._model.weights, x)
+        except (ValueError, TypeError):
+            return False
+        return True
 
 
 def ask(fitted: Any, X: Any, **options: Any) -> Asked:

@@ -312,3 +312,12 @@ def test_each_of_many_levels_has_its_own_effect(task):
     assert 0.92 < covered(model, table[2000:], y[2000:]).mean() < 0.98
     assert 0.8 < model.predict(table[:50].assign(store_id=1), return_std=True)[1].mean() < 1.3
     close(pickle.loads(pickle.dumps(model)).predict(table[:9]), model.predict(table[:9]))
+
+
+def test_a_dose_between_those_of_the_series_takes_a_scale_between_theirs():
+    dose = np.repeat(np.arange(0.0, 12, 2), 30)
+    y = (dose**2 - 5) + 0.01 * (1 + dose) ** 3 * np.random.default_rng(0).normal(size=180)
+    model = linear().fit(dose[:, None], y)
+    assert model._stack.scale.series is not None
+    mean, std = model.predict([[3.0], [4.0]], return_std=True)
+    assert abs(mean[0] - 4) < 1.5 and std[0] < std[1]

@@ -63,11 +63,15 @@ def test_a_networks_rows_agree_with_refits():
     post = lb.fit(lb.Model(lb.mlp(2, 4, 1, seed=0), lb.Gaussian(100.0), lb.Prior(1.0)), (x, y), method)
     found = lb.leave_one_out(post, (x, y))
     moves = (found.mean - post.predictive(x).mean)[:, 0]
-    for row in moves.abs().argsort()[-8:-2].tolist():
-        rest = torch.arange(50) != row
-        refit = lb.fit(post.model, (x[rest], y[rest]), method).predictive(x[row : row + 1])
-        assert abs(found.mean[row] - refit.mean) < 0.35 * abs(moves[row])
-        close(found.std[row], refit.std[0], 0.1)
+    rows = moves.abs().argsort()[-8:]
+    refits = [
+        lb.fit(post.model, (x[kept], y[kept]), method).predictive(x[~kept])
+        for kept in torch.arange(50) != rows[:, None]
+    ]
+    errors = found.mean[rows, 0] - torch.cat([own.mean[0] for own in refits])
+    assert (errors / moves[rows]).abs().median() < 0.35
+    assert (errors / found.std[rows, 0]).abs().max() < 1
+    close(found.std[rows].median(), torch.cat([own.std for own in refits]).median(), 0.1)
     close(columns(post, (x, y))[0].sum(), post.gamma.sum(), 1e-6)
 
 

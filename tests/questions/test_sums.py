@@ -120,9 +120,11 @@ def test_a_log_normal_total_allows_for_the_unknown_noise():
 @pytest.mark.slow
 def test_every_method_answers(line, method):
     post = lb.fit(plane(), (X, Y), method)
-    for ask in (lambda own: lb.effect(own, X, "dose"), lambda own: lb.total(own, NEW)):
-        found, expected = (np.array(numbers(ask(own))) for own in (post, line))
-        assert abs(found - expected).max() < 0.35 * expected[1]
+    for found, expected in [
+        (lb.effect(post, X, "dose"), post.parameters()["b"]),
+        (lb.total(post, NEW), lb.total(line, NEW)),
+    ]:
+        assert abs(np.subtract(numbers(found), numbers(expected))).max() < 0.3 * expected["std"]
 
 
 def test_the_sums_of_draws_are_those_of_each_draw():
@@ -227,3 +229,17 @@ def test_groups_share_their_effect_in_a_total_and_an_effect_is_the_populations()
 def test_bad_input_is_refused_by_its_cause(line, ask, message):
     with pytest.raises(ValueError, match=message):
         ask(line)
+
+
+def test_whole_numbers_have_a_slope_unless_the_function_indexes_by_them():
+    table = pd.DataFrame({"visit": np.arange(60) // 3, "arm": np.arange(60) % 3})
+    model = lb.curve(lambda x, level, rise: level[x["arm"]] + rise * x["visit"], {"level": np.zeros(3), "rise": 0.0})
+    post = lb.fit(model, (table, Y))
+    close(numbers(lb.effect(post, table, "visit")), numbers(post.parameters()["rise"]), 1e-5)
+    close(
+        numbers(lb.effect(post, table, "arm", between=(0, 2))),
+        numbers(post.derived(lambda level: level[2] - level[0])),
+        1e-5,
+    )
+    with pytest.raises(ValueError, match="'arm' is a category"):
+        lb.effect(post, table, "arm")
