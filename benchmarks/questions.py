@@ -121,7 +121,7 @@ def mixtures(splits=2, rows=1000):
         *singles, mixed = np.concatenate(scores, 1)
         gain = mixed - np.mean(singles, 0)
         means = np.mean(singles), np.mean(singles, 1).max(), mixed.mean()
-        print_row(name, *(f"{own:.3f}" for own in means), f"{gain.mean():+.3f} ± {stats.sem(gain):.3f}")
+        print_row(name, *(f"{own:.3f}" for own in means), f"{gain.mean():+.4f} ± {stats.sem(gain):.4f}")
 
 
 def cost(kind, question, rows):

@@ -342,6 +342,10 @@ def _leave_one_out_score(posterior: Posterior, data: Any, rows: BaseData) -> dic
         predictive, y, _, units = left_out(posterior, data)
     except ValueError:
         return {"leave_one_out": None, "leave_one_out_se": None}
-    by_row = (predictive.log_prob(y) * y.row_weights).to(CPU, torch.float64)
-    by_unit = torch.cat(rows.all_gather([units.bincount(by_row)]))
-    return {"leave_one_out": float(by_unit.sum()), "leave_one_out_se": float(by_unit.std() * len(by_unit) ** 0.5)}
+    weights = y.row_weights.to(CPU, torch.float64)
+    # A row of weight 2 is two units, and a group is one.
+    counts = units.bincount(weights) if y.group is None else units.bincount().clamp(max=1).double()
+    totals = units.bincount(predictive.log_prob(y).to(weights) * weights)
+    counts, totals = (torch.cat(rows.all_gather([own[counts > 0]])) for own in (counts, totals))
+    variance = counts @ (totals / counts - totals.sum() / counts.sum()).square() / (counts.sum() - 1)
+    return {"leave_one_out": float(totals.sum()), "leave_one_out_se": float((counts.sum() * variance).sqrt())}

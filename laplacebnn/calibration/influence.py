@@ -31,7 +31,7 @@ def rows_left_out(quadratic: LocalQuadratic, calibration: Calibration, data: Any
     batches, fitted = leaving.predicted(problem.data.batches(problem.data.rows))
     chunks = []
     influence = []
-    for batch, (before, y), (after, _) in zip(batches, fitted, leaving.left_out(batches, fitted, whole_rows=True)):
+    for batch, (before, y), (after, _) in zip(batches, fitted, leaving.left_out(batches, fitted)):
         influence.append(_influence(quadratic, before, after, y))
         after.calibration = calibration.of_targets
         is_corrected = calibration.corrects_rows
@@ -56,7 +56,7 @@ def _influence(quadratic: LocalQuadratic, before: OutputMixture, after: OutputMi
     """
     assert before.covariances is not None and after.covariances is not None
     output, covariance, widened = (own[0].double() for own in (before.means, before.covariances, after.covariances))
-    terms = terms_of(before.likelihood, y.cast(torch.float64))
+    terms = terms_of(before.likelihood, y.at_most_once().cast(torch.float64))
     betas = before.likelihood.betas(output.device).expand(output.shape).reshape(covariance.shape[:-1])
     hessian = hessian_blocks(terms.hessian_sqrt(output), covariance) * betas[..., None]
     score = terms.score(output).reshape(*covariance.shape[:-1], 1)

@@ -95,12 +95,12 @@ class LeaveOneOut:
         batches = [piece for batch in rows for piece in self._problem.split(batch, self._route.batch_rows)]
         return batches, list(predict_rows(Linearised(self._quadratic), batches, self._route))
 
-    def left_out(self, batches: list[Batch], fitted: list[HeldOut], whole_rows: bool = False) -> list[HeldOut]:
+    def left_out(self, batches: list[Batch], fitted: list[HeldOut]) -> list[HeldOut]:
         """Return what the predictions would be, had each row been left out of the fit and of any training."""
         linearised = Linearised(self._quadratic)
         # With no weights a row is all its copies. That option forgives rounding, but would hide rows that are foreign.
         left_out = [
-            HeldOut(linearised.left_out(mixture, y, whole_rows or (not self._requested and y.weight is None)), y)
+            HeldOut(linearised.left_out(mixture, y, not self._requested and y.weight is None), y)
             for mixture, y in fitted
         ]
         if self._reference is None:

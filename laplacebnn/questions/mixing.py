@@ -77,7 +77,10 @@ class MixedPosterior(Posterior):
         seed: int = 0,
         progress: bool = True,
     ) -> Predictive:
-        """Return the mixture of the members' predictions. The arguments are theirs."""
+        """Return the mixture of the members' predictions at `x`.
+
+        `trials`, `exposure`, `group`, `position`, `samples`, `seed` and `progress` are as in each one's `predictive`.
+        """
         links = {"group": group, "position": position}
         self.check_links(**links)
         options = {"trials": trials, "exposure": exposure, "samples": samples, "seed": seed, "progress": progress}
@@ -87,7 +90,10 @@ class MixedPosterior(Posterior):
         return StackedPredictive(parts, self._mixture.weights)
 
     def sample(self, n: int, *, seed: int | None = None) -> Tensor:
-        """Draw weights [n, P], each from one member. The members must have the same parameters."""
+        """Draw weights [n, P], each from one member. The members must have the same parameters.
+
+        The same `seed` gives the same draws.
+        """
         check_count("n", n)
         layouts = {tuple((own.name, own.span.stop) for own in member.model.function.slices) for member in self.members}
         if len(layouts) > 1:
@@ -96,7 +102,7 @@ class MixedPosterior(Posterior):
             return self._mixture.draws(n, lambda member, count: member.sample(count, seed=int(integers(2**31, 1))))
 
     def sample_outputs(self, x: Any, n: int, *, seed: int | None = None) -> Tensor:
-        """Draw n whole functions at the rows of `x`, [n, N, ...], each from one Laplace member."""
+        """Draw n whole functions at the rows of `x`, [n, N, ...], each from one Laplace member, under a `seed`."""
         check_count("n", n)
         return self._linearised("sample_outputs").sample_outputs(x, n, seed)
 

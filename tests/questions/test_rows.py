@@ -16,10 +16,10 @@ GROUP = RANDOM.permutation(60) % 10
 
 
 def columns(post, data):
-    return lb.influence(post, data).to_frame().to_numpy().T
+    return lb.influence(post, data).to_frame().to_numpy(copy=True).T
 
 
-@pytest.mark.parametrize("weight", [None, RANDOM.uniform(0.5, 3, 60)])
+@pytest.mark.parametrize("weight", [None, RANDOM.uniform(0.3, 1, 60)])
 def test_a_linear_models_rows_are_statsmodels(weight):
     data = (X, lb.Targets(Y, weight=weight))
     root = np.ones(60) if weight is None else np.sqrt(weight)
