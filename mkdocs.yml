@@ -33,6 +33,7 @@ nav:
   - Likelihoods: likelihoods.md
   - Measurements: measurements.md
   - Curves and physical models: curves.md
+  - Many curves: many-curves.md
   - Groups, time and space: dependence.md
   - The next measurement: selection.md
   - Trained networks: trained-networks.md
@@ -44,6 +45,7 @@ nav:
   - Topic models: topics.md
   - Plots: plots.md
   - Saving and loading: storage.md
+  - Shipping a model: shipping.md
   - Machines and GPUs: scaling-out.md
   - Migrating: migrating.md
   - Limits: limits.md

@@ -14,6 +14,7 @@ BENCHMARKS = (
     "scaling",
     "targets",
     "nist",
+    "small_jobs",
     "likelihoods",
     "dependence",
     "shards",

@@ -93,7 +93,7 @@ def made_ready(method, case):
 
 def main():
     methods = {"plain": plain, "temperature": temperature, "laplace-torch": peer}
-    methods |= {name: partial(ours, structure=name) for name in ("kron", "ekfac", "diag")}
+    methods |= {name: partial(ours, structure=name) for name in ("kron", "ekfac", "diag", "matrix_free")}
     methods["Nystrom"] = partial(ours, structure=lb.Nystrom())
     methods["MostUncertain"] = partial(ours, structure="full", subset=lb.MostUncertain(1000))
     seeds, names = chosen(range(SEEDS), methods)

@@ -13,6 +13,7 @@ from laplacebnn.curvature.structures.nystrom import Nystrom
 from laplacebnn.curvature.types import SampledFisher
 from laplacebnn.data.distributed import Shard
 from laplacebnn.data.targets import Targets
+from laplacebnn.each.fitting import fit_each
 from laplacebnn.evidence.loop import Evidence, Round
 from laplacebnn.fitting import fit
 from laplacebnn.integrations.arviz import to_arviz
@@ -40,7 +41,7 @@ from laplacebnn.mcmc.posterior import ChainDiagnostics
 from laplacebnn.model.curve import Parameter, curve
 from laplacebnn.model.density import Density
 from laplacebnn.model.model import Model
-from laplacebnn.networks.formula import Formula
+from laplacebnn.networks.formula_module import Formula
 from laplacebnn.networks.mlp import mlp
 from laplacebnn.networks.subsets import MostUncertain
 from laplacebnn.networks.wide import Wide, wide
@@ -54,6 +55,7 @@ from laplacebnn.questions.mixing import mix
 from laplacebnn.questions.rows import influence, leave_one_out
 from laplacebnn.questions.sums import effect, total
 from laplacebnn.selection import select
+from laplacebnn.shipping.export import export
 from laplacebnn.storage import load, save
 from laplacebnn.variational.method import VI
 from laplacebnn.variational.svgd import SVGD
@@ -103,7 +105,9 @@ __all__ = [
     "compare",
     "curve",
     "effect",
+    "export",
     "fit",
+    "fit_each",
     "influence",
     "leave_one_out",
     "load",

@@ -54,6 +54,7 @@ SHOWN = {
     "active_learning": lambda run: run.errors["chosen"] < 0.8 * run.errors["random"],
     "experiment_design": lambda run: run.planned_std < 0.8 * run.even_std,
     "side_by_side": lambda run: all(row["distance"] < 0.02 for row in run.scores.values()),
+    "decay_map": lambda run: 0.94 < run.coverage < 0.96 and (~run.is_fitted).sum() == 9,
     "peaks": lambda run: run.ranking.best == "2 peaks" and run.probabilities["2 peaks"] > 0.8,
     "pharmacokinetics": lambda run: (
         run.clearance["lower"] < run.CLEARANCE < run.clearance["upper"]
@@ -79,7 +80,8 @@ def test_an_example_shows_what_it_says(name, tmp_path, monkeypatch):
     if name == "timm_resnet":  # it needs a torchvision that was built for the installed torch
         pytest.importorskip("timm", exc_type=ImportError)
     monkeypatch.chdir(tmp_path)
-    with pytest.warns(lb.FitWarning, match="far from Gaussian.*3 peaks") if name == "peaks" else nullcontext():
+    expected = {"peaks": "far from Gaussian.*3 peaks", "decay_map": "Of 4,096 curves"}
+    with pytest.warns(lb.FitWarning, match=expected[name]) if name in expected else nullcontext():
         variables = runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert SHOWN[name](SimpleNamespace(**variables))
 

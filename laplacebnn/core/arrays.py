@@ -6,6 +6,10 @@ from inspect import getattr_static
 from typing import Any
 
 import numpy as np
+from torch import Tensor
+
+#: These carry nothing beside their numbers. A subclass may.
+_PLAIN_TYPES = (float, int, np.ndarray, Tensor)
 
 
 def _own_attribute(value: Any, name: str) -> Any:
@@ -18,7 +22,7 @@ def _own_attribute(value: Any, name: str) -> Any:
 
 def as_masked(value: Any) -> Any:
     """Return an array that has a `mask` as numpy's masked array, and anything else as it is."""
-    if isinstance(value, np.ma.MaskedArray):
+    if isinstance(value, np.ma.MaskedArray) or type(value) in _PLAIN_TYPES:
         return value
     if hasattr(type(value), "get_mask"):  # torch's MaskedTensor, whose mask is true where a value is present
         return np.ma.array(value.get_data().detach().cpu().numpy(), mask=~value.get_mask().cpu().numpy())
@@ -61,7 +65,7 @@ def _units(value: Any) -> Iterator[Any]:
 
 def check_no_unit(value: Any, name: str) -> None:
     """Refuse a value that carries a unit. Results are plain numbers, so a later value in another unit would mislead."""
-    for unit in _units(value):
+    for unit in () if type(value) in _PLAIN_TYPES else _units(value):
         if unit is not None and str(unit) not in ("", "1", "dimensionless"):
             raise ValueError(
                 f"{name} carries the unit {unit}, which would be dropped. Pass plain numbers, in the same unit in "

@@ -20,7 +20,11 @@ def concatenate(parts: Iterable[Tensor], rows: int = 0) -> Tensor:
     joined = None
     done = 0
     for part in parts:
-        end = done + len(part)
+        end = done + part.shape[0]
+        if joined is None and end == rows:
+            joined = part.clone(memory_format=torch.contiguous_format)
+            done = end
+            continue
         if joined is None:
             joined = part.new_empty(max(rows, end), *part.shape[1:])
         if part.shape[1:] != joined.shape[1:]:
@@ -32,7 +36,7 @@ def concatenate(parts: Iterable[Tensor], rows: int = 0) -> Tensor:
         joined[done:end] = part
         done = end
     assert joined is not None
-    return joined if done == len(joined) else joined[:done].clone()
+    return joined if done == joined.shape[0] else joined[:done].clone()
 
 
 class BlockStore:

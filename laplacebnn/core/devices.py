@@ -1,6 +1,7 @@
 """Moving objects between devices, and turning off reduced-precision arithmetic."""
 
 import copy
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, backends
 from torch.overrides import TorchFunctionMode
 
 from laplacebnn.core.settings import SharedOverride
+from laplacebnn.core.torch_compat import fp32_precisions
 
 CPU = torch.device("cpu")
 
@@ -66,6 +68,12 @@ def _precision_backends() -> list[Any]:
     return [backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
 
 
+_BACKENDS = _precision_backends()
+#: The same backends by name. The CPU's come last.
+_SETTINGS = list(itertools.product(("cuda", "mkldnn"), ("matmul", "conv", "rnn")))[: len(_BACKENDS)]
+_REDUCED = frozenset({"tf32", "bf16"})
+
+
 def _restore_precision(backend: Any, precision: str) -> None:
     """Set a backend's `fp32_precision`, by inheriting its parent's setting ("none") if that gives the same value."""
     backend.fp32_precision = "none"
@@ -92,18 +100,17 @@ def _override_setting(undo: ExitStack, read: Callable[[], Any], write: Callable[
 
 def _override_precision(undo: ExitStack) -> None:
     """Turn off TF32 and bfloat16 matrix products until `undo` closes. A change made meanwhile is kept."""
-    all_backends = _precision_backends()
-    wanted = [backend.fp32_precision for backend in all_backends]
-    reduced = [backend for backend, precision in zip(all_backends, wanted) if precision in ("tf32", "bf16")]
+    wanted = fp32_precisions(_SETTINGS)
+    reduced = [backend for backend, precision in zip(_BACKENDS, wanted) if precision in _REDUCED]
 
     def restore() -> None:
-        for backend, precision in zip(all_backends, wanted):
+        for backend, precision in zip(_BACKENDS, wanted):
             _restore_precision(backend, precision)
 
     def keep_changes(overridden: list[str]) -> None:
-        for index, backend in enumerate(all_backends):
-            if backend.fp32_precision != overridden[index]:
-                wanted[index] = backend.fp32_precision
+        for index, precision in enumerate(fp32_precisions(_SETTINGS)):
+            if precision != overridden[index]:
+                wanted[index] = precision
 
     if reduced:
         # Writing the older settings below changes other backends too, so all are restored.
@@ -118,7 +125,7 @@ def _override_precision(undo: ExitStack) -> None:
     for backend in reduced:
         backend.fp32_precision = "ieee"
     if reduced:
-        undo.callback(keep_changes, [backend.fp32_precision for backend in all_backends])
+        undo.callback(keep_changes, fp32_precisions(_SETTINGS))
 
 
 _FULL_PRECISION_PRODUCTS = SharedOverride(_override_precision)
@@ -135,6 +142,15 @@ def full_precision() -> Iterator[None]:
             if torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         yield
+
+
+def has_full_precision(device: torch.device) -> bool:
+    """Return whether `full_precision` is sure to change nothing on this device. It is far quicker to ask."""
+    if device.type != "cpu" or _FULL_PRECISION_PRODUCTS.is_in_use or torch.is_autocast_enabled("cpu"):
+        return False
+    if not _BACKENDS:
+        return torch.get_float32_matmul_precision() == "highest"
+    return _REDUCED.isdisjoint(fp32_precisions(_SETTINGS[3:]))
 
 
 @contextmanager

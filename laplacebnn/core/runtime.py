@@ -2,15 +2,15 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import distributed
 from tqdm import tqdm
 
-from laplacebnn.core.devices import full_precision
+from laplacebnn.core.devices import full_precision, has_full_precision
 
 #: A progress bar appears only after this long.
 PROGRESS_DELAY_SECONDS = 1.0
@@ -22,15 +22,37 @@ def _can_redraw() -> bool:
     return in_notebook or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
 
 
-def progress_bar(label: str, shown: bool, items: Iterable[Any] | None = None, **options: Any) -> tqdm:
+class _HiddenBar:
+    """Stands for a bar that is not shown. A disabled tqdm takes as long as a small network's forward pass."""
+
+    def __init__(self, items: Any, total: float | None) -> None:
+        self._items = items
+        self.total = total
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def update(self, count: float = 1) -> None:
+        pass
+
+
+def progress_bar(label: str, shown: bool, items: Iterable[Any] | None = None, **options: Any) -> Any:
     """Return a tqdm bar over `items` that appears after a short delay, and in a distributed job only on rank 0."""
     if shown and distributed.is_available() and distributed.is_initialized():
         shown = distributed.get_rank() == 0
-    if shown and not _can_redraw():
+    if not shown:
+        return _HiddenBar(items, options.get("total"))
+    if not _can_redraw():
         # A log keeps every drawing of a bar, so there it is drawn once a minute.
         # With miniters=1 tqdm's monitor thread forces no drawing, and at position 0 it moves no cursor.
         options |= {"mininterval": 60.0, "miniters": 1, "position": 0}
-    return tqdm(items, desc=label, disable=not shown, delay=PROGRESS_DELAY_SECONDS, leave=False, **options)
+    return tqdm(items, desc=label, delay=PROGRESS_DELAY_SECONDS, leave=False, **options)
 
 
 @contextmanager
@@ -38,6 +60,14 @@ def differentiable() -> Iterator[None]:
     """Enable autograd and full precision, even inside the caller's `no_grad`, `inference_mode` or `autocast`."""
     with torch.inference_mode(False), torch.enable_grad(), full_precision():
         yield
+
+
+def differentiable_on(device: torch.device) -> AbstractContextManager[Any]:
+    """Return `differentiable()` for work on one device. It costs next to nothing under torch's usual settings."""
+    if not has_full_precision(device):
+        return differentiable()
+    # Leaving inference mode turns autograd on too.
+    return torch.inference_mode(False)
 
 
 def unchanged_on_failure(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -39,6 +39,11 @@ class SharedOverride:
         self._undo = ExitStack()
         self._users = 0
 
+    @property
+    def is_in_use(self) -> bool:
+        """Whether any thread is inside, so that the settings may not be the user's."""
+        return self._users > 0
+
     def __enter__(self) -> None:
         with self._lock:
             self._override(self._undo)

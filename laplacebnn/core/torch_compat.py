@@ -33,6 +33,15 @@ _DRAWING_NAMES = re.compile(
 )
 
 
+def record_operations(
+    function: Callable[..., Any], tensors: Sequence[Tensor], rewrites: Any, may_branch: bool = True
+) -> torch.fx.GraphModule:
+    """Return the operators that `function(*tensors)` runs, with any in `rewrites` replaced."""
+    from torch.fx.experimental.proxy_tensor import make_fx  # which takes a second to import
+
+    return make_fx(function, rewrites, _error_on_data_dependent_ops=not may_branch)(*tensors)
+
+
 def set_parameter(module: nn.Module, name: str, value: Tensor) -> None:
     """Replace a module's parameter by any tensor, even one with a graph, which `setattr` refuses."""
     module._parameters[name] = value  # type: ignore[assignment]
@@ -98,6 +107,11 @@ class FusedAdam:
             amsgrad=False,
             maximize=self._maximize,
         )
+
+
+def fp32_precisions(settings: Sequence[tuple[str, str]]) -> list[str]:
+    """Return the `fp32_precision` of each (backend, operation), in a tenth of the usual time. It needs torch 2.9."""
+    return [torch._C._get_fp32_precision_getter(*setting) for setting in settings]
 
 
 def in_forward_mode() -> bool:

@@ -15,12 +15,16 @@ from torch import Tensor
 
 from laplacebnn.core.random import normal, redirected_if_foreign, seeded
 from laplacebnn.core.saving.serialize import State
+from laplacebnn.curvature.heads import HeadCovariance, RootHeadCovariance
 from laplacebnn.curvature.jacobians.blocks import FactoredCovariance, Jacobian, grouped_product
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
+from laplacebnn.likelihoods.general.quadrature import covariance_sqrt
 from laplacebnn.model.model import Model
 from laplacebnn.priors.gaussian import PriorExpansion
 
 PREDICTION_DRAWS = 32
+#: A last layer of up to so many weights may keep a whole root of its covariance.
+LARGEST_HEAD_ROOT = 1500
 NEEDS_FULL = (
     "A named parameter's error bar depends on its correlations with all the other weights, which this structure drops. "
     'Use structure="full", and restrict the model if it is too large.'
@@ -106,8 +110,17 @@ class PosteriorPrecision(ABC):
         return None
 
     def covariance_root(self) -> Tensor:
-        """Return R [P, size] with R R' = A^-1. Only the full structure's matrices have one."""
-        raise NotImplementedError
+        """Return R [P, size] with R R' = A^-1. By default it forms the whole covariance."""
+        return covariance_sqrt(self.solve(torch.ones_like(self.variances()).diag()))
+
+    def head_covariance(self, indices: Tensor, has_bias: bool, dtype: torch.dtype) -> HeadCovariance | None:
+        """Return the quick form of `output_covariance` where all the weights are a last layer's, or None if too large.
+
+        `indices` [C, I] are those of its block, and `dtype` is that of the result.
+        """
+        if indices.numel() > LARGEST_HEAD_ROOT:
+            return None
+        return RootHeadCovariance(self.covariance_root()[indices], has_bias, dtype)
 
     def widened(self, directions: Tensor) -> "PosteriorPrecision":
         """Return the precision whose covariance is A^-1 + U'U, for `directions` U [k, P]. Its evidence is still A's."""

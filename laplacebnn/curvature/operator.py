@@ -4,15 +4,17 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from laplacebnn.core.errors import TooLargeError
-from laplacebnn.core.memory import check_memory, reuse_freed_memory
+from laplacebnn.core.memory import check_memory, memory_limit, reuse_freed_memory
 from laplacebnn.core.random import integers, seeded
 from laplacebnn.curvature.jacobians.blocks import Jacobian
+from laplacebnn.curvature.jacobians.joining import concatenate_jacobians
 from laplacebnn.curvature.jacobians.provider import JacobianNumel, JacobianProvider
 from laplacebnn.curvature.matrices import Curvature
 from laplacebnn.curvature.products import check_second_derivatives, curvature_product
@@ -29,6 +31,9 @@ from laplacebnn.model.problem import Problem
 MAX_BACKWARD_PASSES = 4096
 #: One product by autograd costs about as much as this many directions of a Jacobian, each a backward pass.
 DIRECTIONS_PER_VECTOR = 4
+#: The most that the Jacobians of all the rows may take, where they are kept, and the rows of each part.
+KEPT_BYTES = 2e9
+KEPT_ROWS = 1000
 
 
 class Computes(Protocol):
@@ -198,6 +203,28 @@ class CurvatureOperator:
 
         reuse_freed_memory()
         return self.problem.data.sum(batch_term, self.problem.network.batch_rows(row_numel))
+
+    def kept_matvec(self, model: Model, block_size: int) -> Callable[[Tensor], Tensor] | None:
+        """Return the map of `matvec`, from Jacobians that are computed just once, or None if they are too large."""
+        example = self.problem.example_batch
+        if not self.prefers_jacobians(block_size) or self.expected_rows is None:
+            return None
+        directions = partial(self.curvature_type.hessian_sqrt, terms_of(model.likelihood, example.y))
+        row_numel = self.jacobians(model.weights, example.x, directions)[1].compact().numel / len(example.y)
+        room = min(self.problem.data.all_gather([memory_limit(model.device) / 4, KEPT_BYTES]))
+        if self.expected_rows * row_numel * model.dtype.itemsize > room:
+            return None
+        parts = self.sum(model, lambda jacobian: [[jacobian.compact()]], math.ceil(row_numel))[1]
+        # Each product with a part reads and writes all the vectors, which only many rows repay.
+        step = math.ceil(KEPT_ROWS / parts[0].rows)
+        for start in range(math.ceil(len(parts) / step)):
+            parts[start : start + step] = [concatenate_jacobians(parts[start : start + step])]
+
+        def product(vectors: Tensor) -> Tensor:
+            vectors = vectors.to(model.dtype)
+            return sum((part.vjp(part.jvp(vectors)).double() for part in parts), torch.zeros(()))
+
+        return product
 
     @contextmanager
     def matvec(self, model: Model, block_size: int) -> Iterator[Callable[[Tensor], Tensor]]:

@@ -6,22 +6,32 @@ import torch
 from torch import Tensor
 from torch.special import ndtr, ndtri
 
+from laplacebnn.core.checks import fixed_noise
 from laplacebnn.core.random import generator_on, normal
 
 #: A bound this many standard deviations away cuts off nothing that rounding would keep.
 FAR = 8.0
+MASS_DRAWS = 1024
+
+
+def are_near(center: Tensor, std: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Return which coordinates have a bound that cuts off any mass."""
+    return (center - low).minimum(high - center) < FAR * std
 
 
 class TruncatedGaussian:
-    """The points center + root z, for standard normal z, that lie between `low` and `high`."""
+    """The points center + root z, for standard normal z, that lie between `low` and `high`.
+
+    For `log_masses` alone, the center and the root may be those of several Gaussians that are near the same bounds.
+    """
 
     def __init__(self, center: Tensor, root: Tensor, low: Tensor, high: Tensor) -> None:
         self.center = center
         self.root = root
         self.low = low
         self.high = high
-        self.std = root.norm(dim=1)
-        self._near = ((center - low).minimum(high - center) < FAR * self.std).nonzero()[:, 0]
+        self.std = root.norm(dim=-1)
+        self._near = torch.atleast_2d(are_near(center, self.std, low, high))[0].nonzero()[:, 0]
         self.is_truncated = len(self._near) > 0
 
     def points(self, noise: Tensor) -> Tensor:
@@ -38,24 +48,30 @@ class TruncatedGaussian:
         noise, log_weights = self._moved_inside(normal(self.center, 8 * count, len(self.center)))
         return noise[torch.multinomial(log_weights.softmax(0), count, True, generator=generator_on(noise.device))]
 
-    def log_mass(self, noise: Tensor) -> float:
-        """Estimate the log probability of the inside of the bounds, from standard normal z [S, size]."""
-        return float(self._moved_inside(noise)[1].logsumexp(0)) - math.log(len(noise))
+    def log_masses(self) -> Tensor:
+        """Estimate the log probability of the inside of the bounds, from fixed draws. With one bound it is exact."""
+        noise = fixed_noise(self.center, MASS_DRAWS, self.center.shape[-1])
+        return self.log_mass(noise[:1] if len(self._near) == 1 else noise)
+
+    def log_mass(self, noise: Tensor) -> Tensor:
+        """Return that estimate from standard normal z [S, size]."""
+        return self._moved_inside(noise)[1].logsumexp(-1) - math.log(len(noise))
 
     def _moved_inside(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Draw each bounded coordinate in turn from its truncated conditional. Return z, and its log weight."""
-        basis, upper = torch.linalg.qr(self.root[self._near].T)
-        signs = upper.diagonal().sign()
+        basis, upper = torch.linalg.qr(self.root[..., self._near, :].mT)
+        signs = upper.diagonal(dim1=-2, dim2=-1).sign()[..., None, :]
         basis = basis * signs
-        lower = upper.T * signs
+        lower = upper.mT * signs
         before = noise @ basis
         after = before.clone()
-        log_weights = noise.new_zeros(len(noise))
+        log_weights = before.new_zeros(before.shape[:-1])
         for step, index in enumerate(self._near.tolist()):
-            mean = self.center[index] + after[:, :step] @ lower[step, :step]
-            first = (self.low[index] - mean) / lower[step, step]
-            last = (self.high[index] - mean) / lower[step, step]
-            mass = (ndtr(last) - ndtr(first)).clamp(min=1e-300)
-            after[:, step] = ndtri(ndtr(first) + mass * ndtr(before[:, step])).clamp(-FAR, FAR).clamp(first, last)
+            mean = self.center[..., index, None] + (after[..., :step] @ lower[..., step, :step, None])[..., 0]
+            first = (self.low[index] - mean) / lower[..., step, step, None]
+            last = (self.high[index] - mean) / lower[..., step, step, None]
+            below = ndtr(first)
+            mass = (ndtr(last) - below).clamp(min=1e-300)
+            after[..., step] = ndtri(below + mass * ndtr(before[..., step])).clamp(-FAR, FAR).clamp(first, last)
             log_weights += mass.log()
-        return noise + (after - before) @ basis.T, log_weights
+        return noise + (after - before) @ basis.mT, log_weights

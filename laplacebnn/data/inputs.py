@@ -1,5 +1,6 @@
 """Converting arrays, lists and data frames to tensors, and handling a network's one or several inputs."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -114,7 +115,7 @@ def check_finite(
     `first_row` is the position of this batch in the whole data, and `columns` are the columns' names.
     """
     # A finite sum proves that every entry is finite, and is far cheaper than a mask. It may overflow, though.
-    if not value.is_floating_point() or value.detach().sum().isfinite() or value.isfinite().all():
+    if not value.is_floating_point() or math.isfinite(value.detach().sum()) or value.isfinite().all():
         return
     row, *rest = (~value.isfinite()).nonzero()[0].tolist()
     kind = "NaN (a missing value)" if value[(row, *rest)].isnan() else "infinity"
@@ -180,8 +181,8 @@ def row_size(x: Inputs) -> int:
     return max(1, sum(tensor.shape[1:].numel() for tensor in tensors_of(x)))
 
 
-def take_rows(x: Inputs, rows: slice | Tensor | list[int]) -> Inputs:
-    """Return the selected rows of every input."""
+def take_rows(x: Inputs, rows: Any) -> Inputs:
+    """Return the rows of every input that a slice, a list or a tensor selects."""
     return x.take(rows) if isinstance(x, Graph) else map_inputs(lambda tensor: tensor[rows], x)
 
 

@@ -306,7 +306,8 @@ def check_same_order(x: Any, y: Any, name: str = "y") -> None:
 def in_order_of(x: Any, **options: Any) -> dict[str, Any]:
     """Return the options, unless one has the labels of the rows of `x` in another order."""
     for name, value in options.items():
-        check_same_order(x, value, name)
+        if value is not None:
+            check_same_order(x, value, name)
     return options
 
 

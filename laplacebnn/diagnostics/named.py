@@ -10,6 +10,7 @@ from laplacebnn.curvature.structures.named import NamedPrecision
 from laplacebnn.curvature.structures.square_root import SquareRootCurvature
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize.profiles import Profile
+from laplacebnn.optimize.restarts import are_undetermined
 from laplacebnn.priors.product import ProductPrior, as_product
 
 #: The profile of E is examined this many standard deviations either side of the mode.
@@ -29,8 +30,11 @@ def check_enough_points(problem: Problem, chooses_beta: bool) -> None:
     named = model.weight_prior
     if not isinstance(named, ProductPrior) or problem.data.one_shot:
         return
-    statistics = problem.statistics(model.likelihood, model.weights)
     flat = [name for prior in named.priors if prior.distribution is None for name in prior.entry_names]
+    rows = problem.data.full_batch
+    if rows is not None and rows.y.weight is None and len(rows.y) > len(flat):
+        return
+    statistics = problem.statistics(model.likelihood, model.weights)
     count = float(statistics.count.sum())
     needs_spare = chooses_beta and statistics.hold_at_any_beta
     if count < len(flat) or (needs_spare and count == len(flat)):
@@ -114,6 +118,4 @@ def _undetermined(quadratic: LocalQuadratic, precision: NamedPrecision) -> np.nd
     norms = np.linalg.norm(rows, axis=0)
     if quadratic.statistics.count.sum() < len(norms):  # then the priors are meant to decide
         return norms == 0
-    _, singular_values, directions = np.linalg.svd(rows / np.where(norms > 0, norms, 1), full_matrices=False)
-    # A parameter takes part in such a direction if it has a hundredth of it.
-    return np.linalg.norm(directions[singular_values < 1e-8], axis=0) > 0.01
+    return are_undetermined(rows[None])[0]

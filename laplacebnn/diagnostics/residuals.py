@@ -161,6 +161,8 @@ def _check_outliers(residuals: Tensor) -> None:
 def _check_repeats(batch: Batch) -> None:
     """Warn if most rows are exact copies. Real replicates would have the same inputs and other targets."""
     rows = len(batch.y)
+    if len(batch.y.values[:, 0].unique()) >= 0.6 * rows:
+        return
     hashes = content_hash(batch)  # those of a sample from many rows are all small
     distinct = len((1e6 * hashes / hashes.max()).round().unique())
     distinct_inputs = len((1e6 * content_hash(batch._replace(y=batch.y.map(torch.zeros_like)))).round().unique())

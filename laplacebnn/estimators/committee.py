@@ -15,6 +15,7 @@ from torch import Tensor
 
 from laplacebnn.calibration.sample import GRID_STEPS
 from laplacebnn.core.buffers import concatenate
+from laplacebnn.core.checks import fixed_noise
 from laplacebnn.core.devices import CPU, on_cpu
 from laplacebnn.core.errors import collect_warnings
 from laplacebnn.core.memory import batch_rows
@@ -32,6 +33,7 @@ from laplacebnn.estimators.encoder import Encoder, Features
 from laplacebnn.estimators.fingerprints import Fingerprints
 from laplacebnn.estimators.frames import Values, read_columns
 from laplacebnn.estimators.groups import Grouping, find_grouping, given_grouping, read_groups
+from laplacebnn.estimators.marks import marked, unmarked
 from laplacebnn.estimators.mean_matching import GAP_ROWS, with_mean_matched
 from laplacebnn.estimators.new_groups import NewGroups, anonymous
 from laplacebnn.estimators.preprocessing import Standardizer
@@ -178,7 +180,8 @@ class Committee(StatefulEstimator, BaseEstimator):
         has_names = column_names(X) is not None
         if has_names and self._columns:
             return self._encoder.by_name(table)
-        validate_data(self, X if has_names else np.empty((0, len(table))), reset=False, skip_check_array=True)
+        if has_names or self._columns or len(table) != self.n_features_in_:
+            validate_data(self, X if has_names else np.empty((0, len(table))), reset=False, skip_check_array=True)
         return table
 
     def _features(self, X: Any) -> Features:
@@ -199,7 +202,8 @@ class Committee(StatefulEstimator, BaseEstimator):
     def _by_row(self, features: Features, answer: Callable[[Stack, Features, Tensor], Tensor]) -> Tensor:
         """Return the answer [n, ...] that its own stack gives for each row."""
         routes, is_new = self._routes(features)
-        return in_given_order([answer(*route) for route in routes], is_new)
+        answers = [answer(*route) for route in routes]
+        return answers[0] if len(answers) == 1 else in_given_order(answers, is_new)
 
     def _in_batches(self, X: Any, answer: Callable[..., Tensor]) -> Tensor:
         """Return `_by_row` for X, a batch of rows at a time. `answer` is also given `progress`."""
@@ -228,7 +232,32 @@ class Committee(StatefulEstimator, BaseEstimator):
         Tensor [rows, features]
             Standardised, in float64. A category, a date or a column with missing values gives several features.
         """
-        return self._features(X).x
+        features = self._features(X)
+        with on_cpu():
+            return marked(self._encoder, features)
+
+    def on_standardised(self, x: Tensor) -> list[Tensor]:
+        """Return what `export`'s module does for `standardise(X)`, by steps that do not depend on the values."""
+
+        def answers(stack: Stack, features: Features) -> list[Tensor]:
+            newness = novelty(features, self._encoder.owners, self._ranges)
+            if stack.scale.likelihood.is_classification:
+                return [stack.predictive(features, newness, False).probs]
+            return list(stack.moments(features, newness, False, with_std=True).unbind(1))
+
+        features = unmarked(self._encoder, x)
+        found = answers(self._stack, features)
+        groups = self._groups
+        if not (groups and groups.known and groups.stack):
+            return found
+        of_new = answers(groups.stack, anonymous(features, self._encoder, groups.known.columns))
+        return [new.where(groups.is_new(features)[:, None], known) for new, known in zip(of_new, found)]
+
+    def probe_rows(self, count: int) -> Tensor:
+        """Return arbitrary standardised rows, inside the training rows' range and beyond it."""
+        check_is_fitted(self, "posteriors_")
+        noise = fixed_noise(self._encoder.standardizer.mean, count, len(self._encoder.owners))
+        return noise * torch.linspace(0.2, 3, count, device=CPU)[:, None]
 
     def predictive(self, X: Any) -> Predictive:
         """Return the whole distribution of the targets, as a mixture over the members.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Self
 
@@ -54,6 +54,9 @@ class DeepMembers:
 
     def outputs(self, x: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
         """Return the members' outputs [K, n, O], and the variances [K, n, C] of their locations."""
+        if len(x) <= BATCH:
+            [(hidden, output, of_levels)] = self.in_batches(x, cells)
+            return output, self._variances(hidden) + of_levels
         outputs = x.new_empty(len(self.roots), len(x), self.networks.parameters["bias 3"].shape[-1])
         variances = x.new_empty(len(self.roots), len(x), self.roots.shape[1])
         for start, (hidden, output, of_levels) in zip(range(0, len(x), BATCH), self.in_batches(x, cells)):
@@ -190,7 +193,7 @@ class DeepMembers:
     def to_state(self) -> State:
         form = (type(self.form).__name__, dict(vars(self.form)))
         return vars(self) | {
-            "networks": dict(vars(self.networks)),
+            "networks": {entry.name: getattr(self.networks, entry.name) for entry in fields(self.networks)},
             "form": form,
             "levels": list(map(tuple, self.levels)),
         }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -84,13 +85,18 @@ class DeepNetworks:
         z = (x - self.centre) / self.spread
         return z / (z / 3.0).hypot(z.new_ones(()))
 
+    @cached_property
+    def _ranks_of_knots(self) -> Tensor:
+        """Equal knots share their mean rank."""
+        knots = self.knots
+        return (torch.searchsorted(knots, knots) + torch.searchsorted(knots, knots, right=True) - 1).to(knots) / 2
+
     def ranks(self, z: Tensor) -> Tensor:
         """Return where scaled features [n, D] lie among their knots, [E, n], from 0 to just below G - 1."""
         knots = self.knots
         last = knots.shape[1] - 1
         numbers = z[:, self.embedded].T.contiguous()
-        # Equal knots share their mean rank.
-        of_knots = (torch.searchsorted(knots, knots) + torch.searchsorted(knots, knots, right=True) - 1).to(z) / 2
+        of_knots = self._ranks_of_knots
         above = torch.searchsorted(knots, numbers).clamp(1, last)
         low, high = knots.gather(1, above - 1), knots.gather(1, above)
         shares = ((numbers - low) / (high - low).clamp(min=1e-9)).clamp(0, 1)

@@ -81,7 +81,7 @@ class Encoder:
 
     def _with_x(self, features: Features, x: Tensor) -> Features:
         """Return the features once they are standardised to `x`."""
-        firsts = torch.searchsorted(self.owners, torch.arange(len(self.columns), device=CPU)).clamp(max=x.shape[1] - 1)
+        firsts = self.firsts
         unknown = features.unknown
         if (is_constant := self.constant_columns).any():
             has_moved = ~features.x[:, firsts].isclose(self.standardizer.mean[firsts], rtol=1e-6, atol=0)
@@ -107,6 +107,12 @@ class Encoder:
     def owners(self) -> Tensor:
         """The index of the column that each feature comes from."""
         return torch.tensor([i for i, column in enumerate(self.columns) for _ in column.indicators], device=CPU)
+
+    @cached_property
+    def firsts(self) -> Tensor:
+        """The index of each column's first feature. That of a column with none means nothing."""
+        columns = torch.arange(len(self.columns), device=CPU)
+        return torch.searchsorted(self.owners, columns).clamp(max=len(self.owners) - 1)
 
     def __call__(self, table: list[Values]) -> Features:
         return next(self.batches(table, len(table[0].array)))

@@ -5,7 +5,6 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from numpy import ndarray
 from scipy.spatial import KDTree
 from torch import Tensor
 
@@ -26,7 +25,7 @@ class Fingerprints:
     @classmethod
     def of(cls, columns: tuple[int, ...], cells: Tensor) -> "Fingerprints":
         """Return the fingerprints of the distinct rows of `cells[:, columns]`, in their sorted order."""
-        return cls(columns, torch.from_numpy(_points(cells[:, columns].unique(dim=0))))
+        return cls(columns, _points(cells[:, columns].unique(dim=0)))
 
     @cached_property
     def _tree(self) -> KDTree:
@@ -35,13 +34,18 @@ class Fingerprints:
     def find(self, cells: Tensor) -> Tensor:
         """Return the index of each row's fingerprint, [n], which is G if it has none."""
         points = _points(cells[:, self.columns])
-        return torch.from_numpy(self._tree.query(points, p=np.inf, distance_upper_bound=TOLERANCE)[1])
+        if len(points) > 1:
+            return torch.from_numpy(self._tree.query(points.numpy(), p=np.inf, distance_upper_bound=TOLERANCE)[1])
+        # One row needs no tree, and can then be traced.
+        gaps = (points - self.points).abs()
+        distances = gaps.minimum(1 - gaps).amax(1)
+        return distances.argmin(0, keepdim=True).where(distances.amin(0) <= TOLERANCE, len(self.points))
 
     def to_state(self) -> tuple[tuple[int, ...], Tensor]:
         return self.columns, self.points
 
 
-def _points(cells: Tensor) -> ndarray:
+def _points(cells: Tensor) -> Tensor:
     # Irregular factors from 0.5 to 1, which files rely on.
     factors = 0.75 + 0.25 * np.sin(np.arange(1, 3 * cells.shape[1] + 1) ** 2.0).reshape(-1, 3)
-    return cells.numpy(force=True).clip(-1e12, 1e12) @ factors % 1 % 1
+    return cells.detach().clamp(-1e12, 1e12) @ torch.from_numpy(factors) % 1 % 1

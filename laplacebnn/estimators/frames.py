@@ -76,12 +76,16 @@ def read_columns(X: Any, min_rows: int = 1) -> list[Values]:
     for name, count in Counter(names).items():
         if count > 1:
             raise ValueError(f"X has {count} columns named {name!r}. Rename or drop all but one.")
-    frame = nw.from_native(X, eager_only=True)
+    is_pandas = hasattr(X, "iloc")
+    frame = X if is_pandas else nw.from_native(X, eager_only=True)
     if len(frame) < min_rows or not names:
         raise ValueError(f"X has {len(frame)} sample(s) and {len(names)} column(s), which is too few.")
     indexes = _stored_indexes(X, names)
-    columns = (_of_series(name, series) for name, series in zip(names, frame.iter_columns()))
-    return [values._replace(is_stored_index=values.name in indexes) for values in columns]
+    if is_pandas:
+        columns = map(_of_pandas_series, names, (series for _, series in X.items()))
+    else:
+        columns = map(_of_series, names, frame.iter_columns())
+    return [values._replace(is_stored_index=True) if values.name in indexes else values for values in columns]
 
 
 def _stored_indexes(X: Any, names: tuple[str, ...]) -> list[Any]:
@@ -92,6 +96,8 @@ def _stored_indexes(X: Any, names: tuple[str, ...]) -> list[Any]:
 
 
 def _as_array(X: Any, min_rows: int) -> ndarray:
+    if type(X) is ndarray and X.dtype.kind == "f" and X.ndim == 2 and X.size and len(X) >= min_rows:
+        return X  # as `check_array` would, in far longer
     X = as_masked(X)
     if isinstance(X, Tensor):
         X = X.detach().cpu().double().numpy()
@@ -102,6 +108,15 @@ def _as_array(X: Any, min_rows: int) -> ndarray:
         table = table.astype(object)
         table[np.ma.getmaskarray(X)] = None
     return table
+
+
+def _of_pandas_series(name: str, series: Any) -> Values:
+    """Read plain numbers and text as they are. On a few rows, pandas' operations take longer than the networks."""
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf":
+        return _of_array(name, series.to_numpy())
+    if series.dtype.name in ("str", "string"):
+        return _of_objects(name, series.tolist())
+    return _of_series(name, nw.from_native(series, series_only=True))
 
 
 def _of_series(name: str, series: Any) -> Values:

@@ -3,6 +3,7 @@
 They are differences, since a user's likelihood need only take plain numbers. Each is a sum over the rows.
 """
 
+from collections.abc import Callable
 from itertools import combinations
 from typing import NamedTuple
 
@@ -45,29 +46,18 @@ class LikelihoodDerivatives:
     def of_error(self) -> tuple[Tensor, Tensor]:
         """Return dE/dh [k] and d^2E/dh^2 [k, k]."""
         model = self.quadratic.model
-        owners = self.coordinates.owners
-        # Each beta governs terms of its own, so no pair of them has a second derivative.
-        pairs = [(a, b) for a, b in combinations(range(len(owners)), 2) if not owners[a] == owners[b] == "beta"]
-        # The stencil in the logarithm of a wide gap would move a cut past many rows.
-        lengths = (-self.coordinates.start).exp().clamp(max=1).where(are_gaps(self.coordinates), 1)
-        axes = lengths.diag()
-        lines = torch.stack([*axes, *(axes[a] + axes[b] for a, b in pairs)])
-        steps = (SPACING * lines[:, None] * lines.new_tensor([[-2], [-1], [1], [2]])).flatten(0, 1)
-        likelihoods = [model.likelihood, *self._moved(steps)]
 
-        def term(batch: Batch) -> list[Tensor]:
-            output = self._problem.network(model.weights, batch.x).double()
-            y = batch.y.cast(torch.float64)
-            return [torch.stack([-terms_of(likelihood, y).log_prob(output).sum() for likelihood in likelihoods])]
+        def errors_after(steps: Tensor) -> Tensor:
+            likelihoods = [model.likelihood, *self._moved(steps[1:])]
 
-        (errors,) = self._problem.sum(term, copies=4)
-        sides = (errors[1:] - errors[0]).view(-1, 4).T
-        stencils = torch.cat([sides[:2], 0 * sides[:1], sides[2:]])
-        curvatures = second_slope(stencils)
-        hessian = curvatures[: len(owners)].diag()
-        for (a, b), along_both in zip(pairs, curvatures[len(owners) :]):
-            hessian[a, b] = hessian[b, a] = (along_both - hessian[a, a] - hessian[b, b]) / 2
-        return slope(stencils)[: len(owners)] / lengths, hessian / lengths.outer(lengths)
+            def term(batch: Batch) -> list[Tensor]:
+                output = self._problem.network(model.weights, batch.x).double()
+                y = batch.y.cast(torch.float64)
+                return [torch.stack([-terms_of(likelihood, y).log_prob(output).sum() for likelihood in likelihoods])]
+
+            return self._problem.sum(term, copies=4)[0]
+
+        return error_derivatives(self.coordinates, self.coordinates.start, errors_after)
 
     @torch.no_grad()
     def by_weights(self) -> tuple[Tensor, Tensor]:
@@ -128,29 +118,56 @@ class LikelihoodDerivatives:
         return float(error - ((moved - gradient) * self.quadratic.precision.solve(moved - gradient)).sum() / 2)
 
 
+def error_derivatives(
+    coordinates: LikelihoodCoordinates, points: Tensor, errors_after: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Return dE/dh [..., k] and d^2E/dh^2 [..., k, k] at `points` [..., k].
+
+    `errors_after` maps steps [S, ..., k] from those, of which the first is 0, to E [S, ...].
+    """
+    owners = coordinates.owners
+    size = len(owners)
+    # Each beta governs terms of its own, so no pair of them has a second derivative.
+    pairs = [(a, b) for a, b in combinations(range(size), 2) if not owners[a] == owners[b] == "beta"]
+    # The stencil in the logarithm of a wide gap would move a cut past many rows.
+    lengths = (-points).exp().clamp(max=1).where(are_gaps(coordinates), 1)
+    axes = torch.ones_like(coordinates.start).diag()
+    lines = torch.stack([*axes, *(axes[a] + axes[b] for a, b in pairs)])
+    steps = (SPACING * lines[:, None] * lines.new_tensor([[-2], [-1], [1], [2]])).flatten(0, 1)
+    steps = torch.cat([0 * steps[:1], steps])
+    errors = errors_after(steps.view(len(steps), *[1] * (points.ndim - 1), size) * lengths)
+    sides = (errors[1:] - errors[0]).unflatten(0, (-1, 4)).movedim(0, -1)
+    stencils = torch.cat([sides[:2], 0 * sides[:1], sides[2:]])
+    curvatures = second_slope(stencils)
+    hessian = curvatures[..., :size].diag_embed()
+    for (a, b), along_both in zip(pairs, curvatures[..., size:].unbind(-1)):
+        hessian[..., a, b] = hessian[..., b, a] = (along_both - hessian[..., a, a] - hessian[..., b, b]) / 2
+    return slope(stencils)[..., :size] / lengths, hessian / (lengths[..., None] * lengths[..., None, :])
+
+
 class Marginal(NamedTuple):
     """The curvature of E in h, once the weights follow: G = E_hh - E_hw A^-1 E_wh.
 
     Attributes
     ----------
-    root : Tensor [k, k]
+    root : Tensor [..., k, k]
         R, with R R' the inverse of G. Any negative curvature counts as positive.
-    least_share : float
+    least_share : Tensor [...]
         The least share of E_hh that is left, in any direction. At 0 the weights can undo a change of h entirely.
     """
 
     root: Tensor
-    least_share: float
+    least_share: Tensor
 
     @classmethod
     def of(cls, hessian: Tensor, explained: Tensor, floor: float) -> "Marginal":
         """`explained` is E_hw A^-1 E_wh, and no share is taken to be below `floor`."""
-        scale = hessian.diagonal().abs().clamp(min=1e-12).rsqrt()
-        values, vectors = torch.linalg.eigh(scale[:, None] * hessian * scale)
-        whitening = scale[:, None] * vectors * values.abs().clamp(min=1e-8).rsqrt()
-        taken, vectors = torch.linalg.eigh(whitening.T @ explained @ whitening)
+        scale = hessian.diagonal(dim1=-2, dim2=-1).abs().clamp(min=1e-12).rsqrt()[..., None]
+        values, vectors = torch.linalg.eigh(scale * hessian * scale.mT)
+        whitening = scale * vectors * values.abs().clamp(min=1e-8).rsqrt()[..., None, :]
+        taken, vectors = torch.linalg.eigh(whitening.mT @ explained @ whitening)
         shares = (1 - taken).abs()
-        return cls(whitening @ vectors * shares.clamp(min=floor).rsqrt(), float(shares.min()))
+        return cls(whitening @ vectors * shares.clamp(min=floor).rsqrt()[..., None, :], shares.amin(-1))
 
 
 def are_gaps(coordinates: LikelihoodCoordinates) -> Tensor:

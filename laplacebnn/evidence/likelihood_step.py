@@ -66,7 +66,8 @@ def reestimate(quadratic: LocalQuadratic, problem: Problem, names: list[str], we
     power = quadratic.curvature_type.beta_power
     # Under an approximate structure gamma may exceed N, where no beta would balance it.
     gamma = torch.minimum(power * quadratic.gamma_by_beta, 0.99 * quadratic.statistics.count)
-    step = _step(coordinates, -gradient - elasticities @ gamma / 2, hessian, explained, quadratic)
+    slope = -gradient - elasticities @ gamma / 2
+    step = newton_step(coordinates, slope, hessian, explained, least_share(quadratic), quadratic.statistics.count.sum())
     likelihood = coordinates.at(coordinates.start + step.log1p().where(is_gap, step))
     if "beta" in names:
         (sigmas,) = problem.sum(lambda batch: [sigma_sums(batch.y)])
@@ -95,36 +96,40 @@ def is_on_a_bound(quadratic: LocalQuadratic) -> bool:
     return bool(((gaussian.center <= gaussian.low) | (gaussian.center >= gaussian.high)).any())
 
 
-def _step(
-    coordinates: LikelihoodCoordinates, slope: Tensor, hessian: Tensor, explained: Tensor, quadratic: LocalQuadratic
+def newton_step(
+    coordinates: LikelihoodCoordinates, slope: Tensor, hessian: Tensor, explained: Tensor, floor: float, count: Tensor
 ) -> Tensor:
-    """Return the step [k] up the log evidence, whose gradient is `slope`."""
-    if not (slope.isfinite().all() and hessian.isfinite().all() and explained.isfinite().all()):
-        return torch.zeros_like(slope)
+    """Return the step [..., k] up the log evidence, whose gradient is `slope`, for `count` [...] targets.
+
+    `hessian`, `explained` and `floor` are as in `Marginal.of`.
+    """
+    is_finite = (slope.sum(-1) + (hessian + explained).sum((-2, -1))).isfinite()[..., None]
     # A parameter on its way to a limit stops once it has next to no nats to gain, and has then converged.
     # Where the curvature is negative, it is on its way back from one.
-    left = (hessian - explained).diagonal()
-    moves = (slope.abs() >= FADING_SLOPE) | (left > 10 * FADING_SLOPE) | (left < 0)
-    newton = torch.zeros_like(slope)
-    if not moves.any():
-        return newton
-    root = Marginal.of(hessian[moves][:, moves], explained[moves][:, moves], least_share(quadratic)).root
-    in_deviations = root.T @ slope[moves]
+    left = (hessian - explained).diagonal(dim1=-2, dim2=-1)
+    moves = ((slope.abs() >= FADING_SLOPE) | (left > 10 * FADING_SLOPE) | (left < 0)) & is_finite
+    both = moves[..., None] & moves[..., None, :]
+    root = Marginal.of(hessian.where(both, (~moves).diag_embed().to(hessian)), explained.where(both, 0), floor).root
+    in_deviations = root.mT @ slope.where(moves, 0)[..., None]
     # Only a step that the weights follow is the whole way to the fixed point.
-    if in_deviations.norm() < SHORTEST_STEP and explained.any() and (left >= 0).all():
-        return newton
-    newton[moves] = root @ in_deviations
+    is_short = in_deviations.norm(dim=-2) < SHORTEST_STEP
+    has_arrived = is_short & explained.flatten(-2).any(-1, keepdim=True) & (left >= 0).all(-1, keepdim=True)
+    newton = (root @ in_deviations)[..., 0].where(moves, 0)
     is_log = coordinates.are(constraints.positive)
-    newton = (math.exp(LONGEST_STEP / 2) ** slope.sign() - 1).where(is_log & (hessian.diagonal() < 0), newton)
+    is_convex = hessian.diagonal(dim1=-2, dim2=-1) < 0
+    newton = (math.exp(LONGEST_STEP / 2) ** slope.sign() - 1).where(is_log & is_convex, newton)
 
     # For a logarithm u, take Newton's step for a u - b exp(u). For plain Gaussian noise that is MacKay's rule exactly.
     logs = (1 + newton).clamp(math.exp(-LONGEST_STEP), math.exp(LONGEST_STEP)).log()
     # The others keep their direction. A location may be in any units, so the gain for each row limits its step.
     others = newton.where(~is_log, 0)
-    gain_by_row = float(others @ slope) / float(quadratic.statistics.count.sum())
-    length = max(1.0, float(others.where(~coordinates.are_locations, 0).abs().max()), abs(gain_by_row) ** 0.5)
-    length = max(length, float(others.where(are_gaps(coordinates), 0).min()) / -0.9)  # no gap may close
-    return logs.where(is_log, others / length)
+    limits = [
+        others.where(~coordinates.are_locations, 0).abs().amax(-1),
+        ((others * slope).sum(-1) / count).abs().sqrt(),
+        others.where(are_gaps(coordinates), 0).amin(-1) / -0.9,  # no gap may close
+    ]
+    step = logs.where(is_log, others / torch.stack(limits).amax(0).clamp(min=1)[..., None])
+    return step.where(moves.any(-1, keepdim=True) & ~has_arrived, 0)
 
 
 def _if_better(problem: Problem, quadratic: LocalQuadratic, likelihood: Likelihood, step: Tensor) -> Tensor | None:

@@ -30,6 +30,8 @@ MAX_CLIMBS = 6
 NEEDED_INPUT = 15.0
 #: A start with little noise has this beta, for targets of unit variance.
 HIGH_BETA = 100.0
+#: Above this beta, for targets of unit size, their noise would be rounding.
+BETA_AT_ROUNDING = {dtype: (50 * torch.finfo(dtype).eps) ** -2 for dtype in (torch.float32, torch.float64)}
 #: The rounds of one step each with which `keep="last"` begins, before it finds w_MAP in every round.
 SINGLE_STEP_ROUNDS = 30
 
@@ -44,9 +46,8 @@ Record: TypeAlias = Callable[[str, LocalQuadratic], None]
 
 def beta_ceiling(model: Model, moments: DataMoments) -> Tensor | float:
     """Return the largest beta to allow. On data with no noise, beta would rise until rounding decides the fit."""
-    at_rounding = (50 * torch.finfo(model.dtype).eps) ** -2
     if not model.defaults.unit_scale:  # a formula can be right to its last digits
-        return at_rounding / (moments.target_mean_square or 1.0)
+        return BETA_AT_ROUNDING[model.dtype] / (moments.target_mean_square or 1.0)
     return 1e10 / moments.variance_by_beta(model)
 
 

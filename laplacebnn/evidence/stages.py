@@ -80,7 +80,7 @@ class EvidenceFit:
     ) -> EvidenceResult | None:
         """Fit from one start. Return None, and save the search for w_MAP, unless the best round `is_better`."""
         optimizer = self._optimizer.start(self._objective, self._callback)
-        quadratic = self._objective.expand_ggn(model)
+        quadratic = optimizer.begin(self._objective, model)
         for _ in range(warmup):
             quadratic = self._objective.expand_ggn(quadratic.model, optimizer.step(quadratic))
             self._record(stage, quadratic)
@@ -128,6 +128,7 @@ class EvidenceFit:
             rounds = min(safeguards.SINGLE_STEP_ROUNDS, max_rounds - 1)
             start, _ = self._single_steps(optimizer, start, stage, lambda quadratic: False, rounds)
             max_rounds -= rounds
+        start = self._update.with_classical_beta(start)
         mode = None
 
         def optimize(quadratic: LocalQuadratic) -> LocalQuadratic:

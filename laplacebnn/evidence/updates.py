@@ -10,9 +10,10 @@ from torch import Tensor
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.evidence.likelihood_step import Reestimate, names_without_formula, reestimate
 from laplacebnn.evidence.loop import Step
-from laplacebnn.likelihoods.noise import LARGEST, as_noise, beta_in_range
+from laplacebnn.likelihoods.noise import LARGEST, as_noise, beta_in_range, has_gaussian_noise
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
+from laplacebnn.priors.product import as_product
 
 #: A group with a gamma below this, and an alpha that still rises, is on its way to being switched off.
 FADING_GAMMA = 1e-3
@@ -88,6 +89,18 @@ class MacKayUpdate:
         new = ((count - gamma) / squares).where(gamma < count, em_beta(old, count, gamma, squares))
         # A network that fits exactly says nothing about the noise. A formula that does shows that there is none.
         return self._in_range(new.where(squares > 0, old) if quadratic.model.defaults.unit_scale else new, quadratic)
+
+    def with_classical_beta(self, quadratic: LocalQuadratic) -> LocalQuadratic:
+        """Return a curve's mode with gamma = P in that formula, if its priors are flat. That saves a round."""
+        model = quadratic.model
+        is_flat = model.defaults.square_root and not as_product(model.weight_prior).has_distributions
+        if not (is_flat and has_gaussian_noise(model.likelihood) and model.likelihood.has_beta):
+            return quadratic
+        statistics = quadratic.statistics
+        if "beta" in self.fixed or not statistics.hold_at_any_beta or len(statistics.count) > 1:
+            return quadratic
+        beta = (statistics.count - model.dim) / as_noise(model.likelihood).sum_of_squares(statistics)
+        return quadratic.at(beta=self._in_range(beta, quadratic)) if beta > 0 else quadratic
 
     def _in_range(self, beta: Tensor, quadratic: LocalQuadratic) -> Tensor:
         return beta_in_range(beta.clamp(max=self.beta_ceiling), quadratic.model.dtype)

@@ -98,7 +98,7 @@ class FitInfo:
         if not model.has_named_parameters:
             return info
         # With priors on its parameters, a curve can be fitted to so few points that none is left for the noise.
-        dof = Uncertainty.of_betas(quadratic).dof
+        dof = noise_dof(quadratic, fixed)
         if uncertainty is not None and uncertainty.slopes is not None:  # a limit says less than a value does
             dof = min(dof, uncertainty.dof)
         has_tails = can_calibrate(model.likelihood) and model.defaults.student_tails
@@ -131,6 +131,13 @@ class FitInfo:
             **{name: state.get(name, default) for name, default in _OPTIONAL.items()},
             **{name: state["report"][key] for name, key in _REPORT_KEYS.items()},
         )
+
+
+def noise_dof(quadratic: LocalQuadratic, fixed: tuple[str, ...]) -> float:
+    """Return N - gamma if the evidence chose beta, and otherwise infinity."""
+    return (
+        Uncertainty.of_betas(quadratic).dof if quadratic.model.likelihood.has_beta and "beta" not in fixed else math.inf
+    )
 
 
 def _rows_to_state(rows: Batch) -> list[Any]:

@@ -1,5 +1,6 @@
 """The Laplace approximation, as a method for `fit`."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,7 +27,7 @@ from laplacebnn.evidence.stages import tune_at_fixed_weights
 from laplacebnn.evidence.updates import chosen
 from laplacebnn.laplace.density import fit_density
 from laplacebnn.laplace.dependent import check_takes_links, fit_dependent
-from laplacebnn.laplace.fit_info import FitInfo
+from laplacebnn.laplace.fit_info import FitInfo, noise_dof
 from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.laplace.replay import sample_replay_rows
 from laplacebnn.likelihoods.base import has_own_log_prob
@@ -40,7 +41,7 @@ from laplacebnn.model.distributed import read_in_user_units, read_problem
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import Problem
 from laplacebnn.optimize import as_optimizer, check_optimizer
-from laplacebnn.optimize.base import Optimizer
+from laplacebnn.optimize.base import Callback, Optimizer, OptimizeResult
 from laplacebnn.optimize.objective import Objective
 from laplacebnn.optimize.profiles import find_profiles
 from laplacebnn.optimize.stationary import with_stationary_parameters
@@ -130,7 +131,7 @@ class Laplace(Method):
         if has_default_beta(model.likelihood):
             problem = self._with_beta_for_each_output(problem)
         if problem.links:
-            self._check_noise(problem)
+            self.check_noise(problem)
             return fit_dependent(self, problem, progress)
         method, reason = self._chosen(problem)
         posterior = method.fit_problem(problem, learned, progress)
@@ -218,7 +219,7 @@ class Laplace(Method):
         """Fit rows that are already read, with a structure other than "auto". `learned` is what `learn=` names."""
         structure = as_structure(self.structure)
         structure.check_model(problem.model)
-        self._check_noise(problem)
+        self.check_noise(problem)
         if self.optimizer is None:
             return self._fit_at_given_weights(problem, progress)
         if not structure.guides_a_search:
@@ -239,7 +240,7 @@ class Laplace(Method):
         calibration = UNCALIBRATED if self.tune is None else self.calibration(quadratic, problem)
         return LaplacePosterior(quadratic, self, replace(found.info, calibration=calibration), problem)
 
-    def _check_noise(self, problem: Problem) -> None:
+    def check_noise(self, problem: Problem) -> None:
         """Check that the model has a noise level, or enough points to estimate one."""
         model = problem.model
         chooses_beta = self.tune is not None and "beta" in chosen(model, self.tune.fixed)
@@ -256,30 +257,49 @@ class Laplace(Method):
         objective = Objective(self.operator(problem if learned else problem.cached()))
         moments = DataMoments.of(objective.problem)
         moments.check_scale(objective.problem, holds_prior=self.tune is None or "alpha" in self.tune.fixed)
+        if self.tune is not None:
+            moments.check_targets_vary(problem.model.likelihood)
         with progress_bar("Fitting", progress, unit=" rounds") as bar:
-            if self.tune is None:
-                search = optimizer.start(objective, bar.update)
-                mode = search.minimize(objective.expand_ggn(problem.model))
-                history = [Round.of("mode", mode.quadratic)]
-                tuned = True
-            else:
-                moments.check_targets_vary(problem.model.likelihood)
-                evidence_fit = LearningFit(objective, optimizer, self.tune, moments, bar.update)
-                mode, tuned = evidence_fit.learn(learned) if learned else evidence_fit.run()
-                history = evidence_fit.history
-                guarded = ("alpha", "beta") if learned and problem.model.defaults.start else ()
-                check_hyperparameters(mode.quadratic, tuned, self.tune.fixed + guarded)
+            mode, tuned, history = self._search(objective, problem.model, optimizer, learned, moments, bar.update)
+            start = optimizer.better_start(objective, mode)
+            if start is not None:
+                model = objective.problem.model.replace(weights=start)
+                objective = Objective(self.operator(objective.problem.with_model(model)))
+                mode, tuned, history = self._search(objective, model, optimizer, learned, moments, bar.update)
+        if self.tune is not None:
+            guarded = ("alpha", "beta") if learned and problem.model.defaults.start else ()
+            check_hyperparameters(mode.quadratic, tuned, self.tune.fixed + guarded)
         is_curve = "profile" in problem.model.defaults.checks
         mode, stationary = with_stationary_parameters(mode, objective) if is_curve else (mode, [])
         check_separation(objective.problem, mode.quadratic, self.tune)
         check_mode(mode, optimizer.advice)
         is_regular = check_named_parameters(mode.quadratic, stationary)
         info = FitInfo(tuple(history), tuned).after_search(optimizer, mode)
+        if start is not None:
+            info = replace(info, optimizer=f"{info.optimizer} from another start, since the given one failed")
         if is_curve and is_regular and mode.converged:
-            dof = (info if self.tune is None else info.after_tuning(mode.quadratic, self.tune.fixed, None)).noise_dof
+            dof = math.inf if self.tune is None else noise_dof(mode.quadratic, self.tune.fixed)
             info = replace(info, profiles=find_profiles(mode.quadratic, objective, dof, stationary))
             check_profiles(mode.quadratic, info.profiles)
         return self._posterior(mode.quadratic, info, objective.problem)
+
+    def _search(
+        self,
+        objective: Objective,
+        model: Model,
+        optimizer: Optimizer,
+        learned: LearnedParameters | None,
+        moments: DataMoments,
+        callback: Callback,
+    ) -> tuple[OptimizeResult, bool, list[Round]]:
+        """Return the mode from the model's weights, whether the hyperparameters converged, and the rounds."""
+        if self.tune is None:
+            search = optimizer.start(objective, callback)
+            mode = search.minimize(search.begin(objective, model))
+            return mode, True, [Round.of("mode", mode.quadratic)]
+        evidence_fit = LearningFit(objective, optimizer, self.tune, moments, callback)
+        mode, tuned = evidence_fit.learn(learned) if learned else evidence_fit.run()
+        return mode, tuned, evidence_fit.history
 
     def _fit_at_given_weights(self, problem: Problem, progress: bool) -> LaplacePosterior:
         if self.tune is not None and "beta" not in self.tune.fixed:

@@ -364,7 +364,7 @@ class LaplacePosterior(PosteriorWithParameters):
 
     # Predictions
 
-    @property
+    @cached_property
     def linearised(self) -> Linearised:
         """The network linearised at w_MAP under this posterior, from which every prediction in closed form comes."""
         return Linearised(self.marginal, self.calibration, self.info.typical_sigma)

@@ -17,7 +17,7 @@ from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt, IdentitySqrt
 from laplacebnn.likelihoods.general.mixture import DRAWS, OutputMixture
 from laplacebnn.likelihoods.general.quadrature import has_tails, student_log_prob
-from laplacebnn.likelihoods.general.quantiles import quantile_between, student_cdf, student_quantile
+from laplacebnn.likelihoods.general.quantiles import Marginal, as_array, cdf_of_errors, student_cdf, student_quantiles
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.general.tails import log1m_exp
 from laplacebnn.likelihoods.noise import NoiseLikelihood, needs_sigma
@@ -146,7 +146,7 @@ class GaussianMixture(OutputMixture):
         betas = self.likelihood.betas(self.means.device)[None] if self.betas is None else self.betas
         if betas.ndim == 2:
             betas = betas.view(len(betas), *[1] * (self.means.ndim - 2), -1)
-        return (1 / betas).expand(self.means.shape)
+        return betas.reciprocal().expand(self.means.shape)
 
     def mean(self) -> Tensor:
         return self.output_mean()
@@ -154,8 +154,11 @@ class GaussianMixture(OutputMixture):
     def variance_components(self) -> Tensor:
         dof = self._dof(self.means.ndim - 2)
         widening = 1 / (1 - 2 / dof).clamp(min=0) if isinstance(dof, Tensor) else self.calibration.variance_factor
-        epistemic = self.output_variance() + (widening - 1) * self.average(self.component_variances())
-        aleatoric = widening * self.average(self.noise_variances())
+        epistemic = self.output_variance()
+        aleatoric = self.average(self.noise_variances())
+        if isinstance(widening, Tensor) or widening != 1:
+            epistemic = epistemic + (widening - 1) * self.average(self.component_variances())
+            aleatoric = widening * aleatoric
         return torch.stack([epistemic.double(), aleatoric], -1)
 
     def _scale_matrices(self) -> Tensor:
@@ -232,18 +235,15 @@ class GaussianMixture(OutputMixture):
     def cdf(self, y: Targets) -> Tensor:
         return self.average(student_cdf((y.values - self.means) / self.scales(y.sigma), self._dof(self.means.ndim - 2)))
 
-    def quantile(self, level: float) -> Tensor:
+    def marginal(self) -> Marginal:
         dof = self._dof(self.means.ndim - 2)
         scales = self.scales()
-        quantiles = self.means + scales * student_quantile(level, dof)
-        if len(quantiles) == 1:
-            return quantiles[0]
-
-        def cdf(y: Tensor) -> Tensor:
-            return self.average(student_cdf(((y - self.means) / scales).nan_to_num(math.inf), dof))
-
-        with torch.no_grad():
-            return quantile_between(cdf, level, quantiles.amin(0), quantiles.amax(0))
+        means = as_array(self.means)
+        cdf = cdf_of_errors(scales, dof, self.log_weights)
+        return Marginal(
+            lambda y: cdf(y[:, None] - means),
+            lambda levels: self.means + scales * student_quantiles(levels, dof, scales),
+        )
 
     def sample(self, count: int) -> Tensor:
         components = self._draw_components(count)

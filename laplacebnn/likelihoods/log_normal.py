@@ -1,8 +1,10 @@
 """Positive targets whose logarithm has Gaussian noise, and their predictive distribution in closed form."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution
@@ -13,6 +15,7 @@ from laplacebnn.likelihoods.gaussian import Gaussian, GaussianMixture
 from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.general.hessian_sqrt import HessianSqrt, IdentitySqrt
 from laplacebnn.likelihoods.general.mixture import OutputMixture
+from laplacebnn.likelihoods.general.quantiles import Marginal
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.likelihoods.general.tails import TINY
 from laplacebnn.likelihoods.noise import NoiseLikelihood
@@ -144,8 +147,12 @@ class LogNormalMixture(OutputMixture):
     def cdf(self, y: Targets) -> Tensor:
         return self._of_logs.cdf(self._logarithms(y))
 
-    def quantile(self, level: float) -> Tensor:
-        return self._of_logs.quantile(level).exp()
+    def marginal(self) -> Marginal:
+        of_logs = self._of_logs.marginal()
+        return Marginal(lambda y: of_logs.cdf(np.log(y.clip(0))), lambda levels: of_logs.of_components(levels).exp())
+
+    def quantiles(self, levels: Sequence[float]) -> Tensor:
+        return self._of_logs.quantiles(levels).exp()
 
     def sample(self, count: int) -> Tensor:
         return self._of_logs.sample(count).exp()

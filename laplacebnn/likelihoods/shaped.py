@@ -3,8 +3,11 @@
 import copy
 import math
 from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
 
+import numpy as np
 import torch
+from scipy import special
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
@@ -14,7 +17,14 @@ from laplacebnn.likelihoods.gaussian import Gaussian, GaussianMixture
 from laplacebnn.likelihoods.general.calibration import Calibration
 from laplacebnn.likelihoods.general.mixture import DRAWS, OutputMixture
 from laplacebnn.likelihoods.general.quadrature import sobol_normal
-from laplacebnn.likelihoods.general.quantiles import quantile_between, student_cdf, student_quantile
+from laplacebnn.likelihoods.general.quantiles import (
+    Marginal,
+    as_array,
+    cdf_of_errors,
+    student_cdf,
+    student_quantile,
+    student_quantiles,
+)
 from laplacebnn.likelihoods.general.tails import TINY
 from laplacebnn.likelihoods.noise import NoiseLikelihood
 
@@ -83,6 +93,17 @@ def shifted_logarithms(y: Targets, shift: Tensor) -> Targets:
     return y.with_values(values.log(), **options)
 
 
+_gaussian = lru_cache(maxsize=16)(Gaussian)
+
+
+@lru_cache(maxsize=16)
+def _trapezoid_rule(dof: float) -> np.ndarray:
+    """Return the weights and the nodes [2, NODES] of a standard Student-t, which are even on the normal scale."""
+    scores = np.linspace(-REACH, REACH, NODES)
+    nodes = [-np.sign(score) * student_quantile(special.ndtr(-abs(score)), dof) for score in scores]
+    return np.stack([special.softmax(-(scores**2) / 2), nodes])
+
+
 class ShapedMixture(OutputMixture):
     """A `GaussianMixture` over z, seen as a distribution of y."""
 
@@ -97,7 +118,7 @@ class ShapedMixture(OutputMixture):
 
     @property
     def _latent(self) -> GaussianMixture:
-        latent = self.under(Gaussian(self.likelihood.beta))
+        latent = self.under(_gaussian(self.likelihood.beta))
         assert isinstance(latent, GaussianMixture)
         return latent
 
@@ -137,9 +158,7 @@ class ShapedMixture(OutputMixture):
 
     def _quadrature(self) -> tuple[Tensor, Tensor]:
         """Return the weights [K] and the values of y [K, M, n, C] that give each component's moments."""
-        scores = torch.linspace(-REACH, REACH, NODES, dtype=torch.float64, device=self.means.device)
-        weights = (-scores.square() / 2).softmax(0)
-        nodes = -scores.sign() * student_quantile(torch.special.ndtr(-scores.abs()), self.calibration.dof)
+        weights, nodes = self.means.new_tensor(_trapezoid_rule(self.calibration.dof), dtype=torch.float64)
         return weights, self._values(nodes.view(-1, 1, 1, 1) * self._latent.scales())
 
     def mean(self) -> Tensor:
@@ -188,11 +207,24 @@ class ShapedMixture(OutputMixture):
         return below.where(y.values >= low, 0).where(y.values < high, 1)
 
     @torch.no_grad()
-    def quantile(self, level: float) -> Tensor:
-        own = self._values(student_quantile(level, self.calibration.dof) * self._latent.scales())
-        if len(own) == 1:
-            return own[0]
-        return quantile_between(lambda y: self.cdf(Targets.unchecked(y)), level, own.amin(0), own.amax(0))
+    def marginal(self) -> Marginal:
+        dof = self.calibration.dof
+        low, high = np.array([self.likelihood.low, self.likelihood.high])
+        shift = self.likelihood.shift
+        scales = self._latent.scales()
+        means = as_array(self.means)
+        knees = means if shift is None else as_array(self._knees())
+        of_errors = cdf_of_errors(scales, dof, self.log_weights)
+
+        def cdf(y: np.ndarray) -> np.ndarray:
+            if shift is None:
+                errors = y[:, None] - means
+            else:
+                errors = np.log(np.maximum(y + shift, TINY))[:, None] - means
+                errors = np.minimum(errors, knees) + np.expm1(np.minimum(np.maximum(errors - knees, 0), 300))
+            return np.where(y < high, of_errors(errors) * (y >= low), 1)
+
+        return Marginal(cdf, lambda levels: self._values(student_quantiles(levels, dof, scales) * scales))
 
     def sample(self, count: int) -> Tensor:
         components = self._draw_components(count)

@@ -15,7 +15,7 @@ from laplacebnn.core.errors import check_choice
 from laplacebnn.core.runtime import differentiable
 from laplacebnn.likelihoods.base import Likelihood
 from laplacebnn.model.model import Model
-from laplacebnn.networks.formula import Formula, check_argument_names
+from laplacebnn.networks.formula_module import Formula, check_argument_names
 from laplacebnn.priors.by_group import ByGroup
 from laplacebnn.priors.named import Bounded, NamedPrior, check_prior_type, own_copy
 from laplacebnn.priors.prior import Prior

@@ -99,7 +99,7 @@ class ColumnMoments(NamedTuple):
 
 @dataclass(frozen=True)
 class DataMoments:
-    """The moments of the inputs if they are one real tensor, and of the targets if they have additive noise."""
+    """The moments of a network's inputs if they are one real tensor, and of the targets if they have additive noise."""
 
     inputs: ColumnMoments | None
     targets: ColumnMoments | None
@@ -109,7 +109,7 @@ class DataMoments:
         """Take one pass over the rows. `any_targets` asks for those of any likelihood."""
         likelihood = problem.model.likelihood
         x = problem.example_batch.x
-        has_inputs = isinstance(x, Tensor) and x.is_floating_point()
+        has_inputs = isinstance(x, Tensor) and x.is_floating_point() and not problem.network.has_few_weights
         has_targets = any_targets or isinstance(likelihood, NoiseLikelihood)
 
         def columns(batch: Any) -> dict[str, tuple[Tensor, Tensor | None]]:

@@ -261,6 +261,8 @@ class Problem:
         """
         if self.data.one_shot or self.network.rows_interact:
             return [self.data.example_rows(count)]
+        if self.data.full_batch is not None and count >= self.data.rows:
+            return [self.data.full_batch]
         share = count / self.data.rows
 
         def term(batch: Batch) -> list[Any]:

@@ -8,66 +8,70 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-#: A map from a flat vector of parameters to an array of outputs.
-ArrayFunction: TypeAlias = Callable[[ndarray], ndarray]
+#: Maps vectors of parameters [m, P], and the index [m] of the point that each was moved from, to their outputs [m, M].
+ArrayFunction: TypeAlias = Callable[[ndarray, ndarray], ndarray]
 
 EPSILON = float(np.finfo(float).eps)
 #: The first step, as a share of the parameter's size. It balances rounding and truncation if that is its only scale.
 RELATIVE_STEP = EPSILON ** (1 / 3)
 
 
-def central_differences(function: ArrayFunction, point: ndarray, output: ndarray) -> ndarray:
-    """Return the Jacobian [..., P] of `function` at `point` [P], where its value is `output`."""
-    with np.errstate(all="ignore"):
-        size = float(np.abs(output).max())
-        return np.stack([_derivative(function, point, output, size, index) for index in range(len(point))], -1)
+def one_by_one(function: Callable[[ndarray], ndarray]) -> ArrayFunction:
+    """Return a function of one flat vector as a function of several."""
+    return lambda points, _: np.stack([function(point).ravel() for point in points])
 
 
-def _derivative(function: ArrayFunction, point: ndarray, output: ndarray, size: float, index: int) -> ndarray:
-    """Return the derivative by one parameter, from the best of a few steps.
+@np.errstate(all="ignore")
+def central_differences(function: ArrayFunction, points: ndarray, outputs: ndarray) -> ndarray:
+    """Return the derivatives [B, P, M] of `function` at `points` [B, P], where its values are `outputs` [B, M].
 
-    A parameter's size need not be its scale. The date of a narrow peak needs a far smaller step, which the second
-    difference shows. An offset near 0 needs a far larger one, or the first difference is lost in rounding.
+    Each takes the best of a few steps, since a parameter's size need not be its scale. The date of a narrow peak needs
+    a far smaller step, which the second difference shows. An offset near 0 needs a far larger one, or the first
+    difference is lost in rounding.
     """
-    step = RELATIVE_STEP * (abs(point[index]) or 1.0)
-    best = np.zeros_like(output)
-    least_error = np.inf
+    sizes = abs(outputs).max(1)
+    best = np.zeros((points.size, outputs.shape[1]))
+    least_error = np.full(points.size, np.inf)
+    # The derivatives that are still wanted, by their place in `points.flat`.
+    wanted = np.arange(points.size)
+    step = RELATIVE_STEP * np.where(points != 0, abs(points), 1).ravel()
     for _ in range(6):
-        step = max((point[index] + step) - point[index], np.spacing(abs(point[index])))  # exact in floating point
-        ahead = function(_moved(point, index, step)) - output
-        behind = output - function(_moved(point, index, -step))
-        change = np.abs(ahead + behind).max()
-        if not np.isfinite(change):  # the function ends within the step, as it may at a bound
-            if least_error == np.inf:
-                best = np.where(np.isfinite(ahead), ahead, behind) / step
-            step /= 100
-            continue
-        bend = np.abs(ahead - behind).max()
-        rounding = EPSILON * size / change if change else np.inf
-        truncation = (bend / change) ** 2 if bend > 8 * EPSILON * size else 0.0
-        if rounding + truncation < least_error:
-            least_error = rounding + truncation
-            best = (ahead + behind) / (2 * step)
-        if least_error < 1e-8:  # a smaller relative error is not worth another trial
+        owner, index = np.divmod(wanted, points.shape[1])
+        value = points[owner, index]
+        step = np.maximum((value + step) - value, np.spacing(abs(value)))  # exact in floating point
+        moves = step[:, None] * (index[:, None] == np.arange(points.shape[1]))
+        ahead = function(points[owner] + moves, owner) - outputs[owner]
+        behind = outputs[owner] - function(points[owner] - moves, owner)
+        slopes = ahead + behind
+        change = abs(slopes).max(1)
+        bend = abs(ahead - behind).max(1)
+        rounding = np.where(change > 0, EPSILON * sizes[owner] / change, np.inf)
+        truncation = np.where(bend > 8 * EPSILON * sizes[owner], (bend / change) ** 2, 0)
+        # The function may end within the step, as it may at a bound. One side must then do, until a shorter step works.
+        ends = ~np.isfinite(change)
+        if ends.any():
+            slopes[ends] = 2 * np.where(np.isfinite(ahead[ends]), ahead[ends], behind[ends])
+        error = np.where(ends, np.inf, rounding + truncation)
+        is_better = (error < least_error[wanted]) | (ends & (least_error[wanted] == np.inf))
+        best[wanted[is_better]] = (slopes / (2 * step[:, None]))[is_better]
+        least_error[wanted[is_better]] = error[is_better]
+
+        goes_on = least_error[wanted] >= 1e-8  # a smaller relative error is not worth another trial
+        if not goes_on.any():
             break
-        if truncation > rounding or (truncation and not change):
-            step *= max(RELATIVE_STEP / np.sqrt(truncation), 1e-4)
-        else:
-            step *= min(rounding / RELATIVE_STEP**2, 1e8)
-    return best
-
-
-def _moved(point: ndarray, index: int, step: float) -> ndarray:
-    moved = point.copy()
-    moved[index] += step
-    return moved
+        shorter = np.maximum(RELATIVE_STEP / np.sqrt(truncation), 1e-4)
+        longer = np.minimum(rounding / RELATIVE_STEP**2, 1e8)
+        is_too_long = (truncation > rounding) | ((truncation > 0) & (change == 0))
+        step = (step * np.where(ends, 0.01, np.where(is_too_long, shorter, longer)))[goes_on]
+        wanted = wanted[goes_on]
+    return best.reshape(*points.shape, -1)
 
 
 class Differenced(torch.autograd.Function):
-    """Runs an `ArrayFunction` on a tensor [P], with central differences as its backward pass."""
+    """Runs a function of a flat array on a tensor [P], with central differences as its backward pass."""
 
     @staticmethod
-    def forward(context: Any, point: Tensor, function: ArrayFunction) -> Tensor:
+    def forward(context: Any, point: Tensor, function: Callable[[ndarray], ndarray]) -> Tensor:
         context.function = function
         context.point = point.detach().cpu().numpy().copy()
         context.output = function(context.point)
@@ -76,5 +80,5 @@ class Differenced(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, cotangent: Tensor) -> tuple[Tensor, None]:
-        jacobian = cotangent.new_tensor(central_differences(context.function, context.point, context.output))
-        return cotangent.flatten() @ jacobian.reshape(cotangent.numel(), -1), None
+        slopes = central_differences(one_by_one(context.function), context.point[None], context.output.reshape(1, -1))
+        return cotangent.new_tensor(slopes[0]) @ cotangent.flatten(), None

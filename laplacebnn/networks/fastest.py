@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from laplacebnn.data.inputs import Inputs, map_inputs
+from laplacebnn.data.inputs import Inputs
 from laplacebnn.networks.network import Network
 from laplacebnn.networks.passes import LayeredPass, Pass
 from laplacebnn.networks.perceptron import Perceptron
@@ -39,11 +39,3 @@ class FastestPass:
         """Return the pass at weights [P]. Its `jvp` may need `plain_kernels`."""
         weights = weights.detach() if weights.requires_grad else weights
         return self.written_out(weights, x) or self.network.linearise(weights, x, plain_kernels=plain_kernels)
-
-
-def unchecked_pass(network: Network, weights: Tensor, x: Inputs, copies_inputs: bool) -> LayeredPass | None:
-    """Return the written-out pass if the network has one. The caller must check what it takes from it."""
-    perceptron = Perceptron.unchecked(network, weights, x)
-    if perceptron is None:
-        return None
-    return perceptron(weights, map_inputs(Tensor.clone, x) if copies_inputs else x)

@@ -1,9 +1,8 @@
-"""A user's function of named parameters, as a module and as a network."""
+"""A user's function of named parameters, as a network."""
 
 import copy
-import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,104 +13,19 @@ from torch import Tensor, nn
 
 from laplacebnn.core.checks import nearby
 from laplacebnn.core.errors import ignore_warning
-from laplacebnn.core.torch_compat import own_parameters, set_parameter
-from laplacebnn.data.inputs import Inputs, check_inputs, count_rows, map_inputs, take_rows, tensors_of
+from laplacebnn.core.memory import CACHE_NUMEL
+from laplacebnn.core.random import redirected_if_random
+from laplacebnn.core.torch_compat import own_parameters
+from laplacebnn.data.inputs import Inputs, check_inputs, count_rows, map_inputs, take_rows
 from laplacebnn.likelihoods.general.hessian_sqrt import IdentitySqrt
 from laplacebnn.networks.columns import Frame, ways_to_read
 from laplacebnn.networks.defaults import NETWORK, PARAMETRIC, Defaults
-from laplacebnn.networks.differences import Differenced, central_differences
+from laplacebnn.networks.differences import ArrayFunction, central_differences, one_by_one
+from laplacebnn.networks.formula_module import Formula
 from laplacebnn.networks.network import Directions, Network, without_zero_parameters
 from laplacebnn.networks.passes import AutogradPass
 
 _NUMPY_REMEDY = "Write it with torch functions, such as torch.exp, or pass numpy=True."
-
-
-class Formula(nn.Module):
-    """`function(x, **parameters)`, as a module that holds the parameters."""
-
-    def __init__(self, function: Callable[..., Any], parameters: Mapping[str, nn.Parameter], numpy: bool) -> None:
-        super().__init__()
-        # A partial is no submodule, and any name is allowed, even one such as "half" that a module has a method for.
-        self._function = partial(function)
-        self._numpy = numpy
-        for name, value in parameters.items():
-            set_parameter(self, name, value)
-
-    @property
-    def function(self) -> Callable[..., Any]:
-        return self._function if self._function.args or self._function.keywords else self._function.func
-
-    @property
-    def uses_numpy(self) -> bool:
-        return self._numpy
-
-    def __repr__(self) -> str:
-        return str(getattr(self._function.func, "__name__", type(self._function.func).__name__))
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        # torch takes a name with a dot for that of a submodule which is missing.
-        return super().load_state_dict(state_dict, strict and state_dict.keys() != own_parameters(self).keys(), assign)
-
-    def shifted(self, shifts: Mapping[str, Any]) -> "Formula":
-        """Return a formula with the same parameters, to some of which these `shifts` are added for the function."""
-        function = self._function
-
-        def with_shifts(x: Any, /, **parameters: Any) -> Any:
-            return function(x, **(parameters | {name: parameters[name] + own for name, own in shifts.items()}))
-
-        formula = copy.copy(self)
-        vars(formula)["_function"] = partial(with_shifts)
-        return formula
-
-    def forward(self, x: Inputs, frame: Frame | None = None) -> Tensor:
-        parameters = own_parameters(self)
-        if self._numpy:
-            flat = torch.cat([value.flatten() for value in parameters.values()])
-            return Differenced.apply(flat, self.on_arrays(x, frame))
-        output = self._function(frame.of(x) if frame else x, **parameters)
-        if not isinstance(output, Tensor):
-            raise TypeError(f"it returns a {type(output).__name__}, not a tensor")
-        if output.is_complex():
-            raise TypeError("it returns complex numbers. Return the real and imaginary parts as two columns")
-        return output.double()
-
-    def on_arrays(self, x: Inputs, frame: Frame | None) -> Callable[[ndarray], ndarray]:
-        """Return the numpy function at `x`, as a function of one flat array of all its parameters."""
-        if any(tensor.requires_grad for tensor in tensors_of(x)):
-            raise ValueError("A numpy function has no gradient by x. Detach x, or write the function in torch.")
-        inputs: Any = map_inputs(lambda tensor: tensor.cpu().numpy(), x)
-        inputs = frame.of(inputs) if frame else inputs
-        shapes = {name: tuple(value.shape) for name, value in own_parameters(self).items()}
-        ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes.values()]).tolist()
-        layout = list(zip(shapes.items(), [0, *ends], ends))
-
-        def call(flat: ndarray) -> ndarray:
-            values = {name: flat[a:b].reshape(shape).copy() if shape else flat[a] for (name, shape), a, b in layout}
-            with np.errstate(all="ignore"):  # a trial step may overflow, and is then rejected
-                output = self._function(copy.deepcopy(inputs), **values)
-            return np.asarray(output).astype(float, casting="same_kind")
-
-        return call
-
-
-def check_argument_names(function: Any, names: list[str]) -> None:
-    """Refuse names that the function lacks, and arguments of the function that have no value."""
-    if not callable(function):
-        raise TypeError(f"function must be a function of x and the parameters, not a {type(function).__name__}.")
-    label = getattr(function, "__name__", "The function")
-    arguments = list(inspect.signature(function).parameters.values())
-    by_name = [a for a in arguments[1:] if a.kind in (a.POSITIONAL_OR_KEYWORD, a.KEYWORD_ONLY)]
-    takes_any = any(a.kind == a.VAR_KEYWORD for a in arguments)
-    if not arguments or arguments[0].name in names:
-        raise ValueError(f"{label} must take x as its first argument, before {', '.join(map(repr, names))}.")
-    known = [argument.name for argument in by_name]
-    if unknown := [name for name in names if name not in known and not (takes_any and isinstance(name, str))]:
-        raise ValueError(f"{label} has no argument {', '.join(map(repr, unknown))}. After x it takes {known}.")
-    if missing := [a.name for a in by_name if a.default is a.empty and a.name not in names]:
-        raise ValueError(
-            f"{label} needs {', '.join(map(repr, missing))}, which parameters lacks. Give each a start. Several "
-            "inputs go together in the first argument, as columns or as a tuple."
-        )
 
 
 class FormulaNetwork(Network):
@@ -123,6 +37,8 @@ class FormulaNetwork(Network):
         The shape of a row of x in the fit, if x was one array. The function always gets that shape.
     casts_integers : bool
         Whether integers in x become floats. They do unless the function needs them, as indices.
+    broadcasts : bool
+        Whether each point can be given values of its own for the parameters, as in a plain formula of scalars.
     frame : tuple or None
         The fields of a `Frame`, if x was a data frame and the function takes its columns by name.
     """
@@ -132,7 +48,7 @@ class FormulaNetwork(Network):
     row_shape: tuple[int, ...] | None = None
     casts_integers = True
     frame: tuple[Any, ...] | None = None
-    _broadcasts = False
+    broadcasts = False
 
     @property
     def name(self) -> str:
@@ -173,7 +89,8 @@ class FormulaNetwork(Network):
 
     def _inputs(self, x: Inputs) -> Inputs:
         """Return a copy of `x` as the function takes it. It may then work in place."""
-        if isinstance(x, Tensor) and self.row_shape is not None:
+        if isinstance(x, Tensor) and self.row_shape not in (None, x.shape[1:]):
+            assert self.row_shape is not None
             if x.shape[1:].numel() != torch.Size(self.row_shape).numel():
                 raise ValueError(f"x has shape {tuple(x.shape)}, but its rows had shape {self.row_shape} in the fit.")
             x = x.reshape(len(x), *self.row_shape)
@@ -184,19 +101,33 @@ class FormulaNetwork(Network):
 
         return map_inputs(convert, x)
 
-    def call(self, x: Inputs, **keywords: Tensor) -> Any:
+    def call(self, x: Inputs, /, **keywords: Tensor) -> Any:
+        return self._explained(self.module.forward, self._inputs(x), self._frame, keywords)
+
+    def _explained(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         try:
-            return self.module.forward(self._inputs(x), self._frame)
+            return function(*arguments, **keywords)
         except RuntimeError as error:
             if "Can't call numpy()" not in str(error):
                 raise
             raise ValueError(f"{self.name} calls numpy on its parameters. {_NUMPY_REMEDY}") from error
 
+    def __call__(self, weights: Tensor, x: Inputs) -> Tensor:
+        # The function takes the parameters as arguments, so they need not be put into the module.
+        weights = weights.to(self.dtype)
+        if not any(own.value.ndim for own in self.slices):
+            free = dict(zip((own.name for own in self.slices), weights.unbind()))
+        else:
+            free = {own.name: own.expand(piece) for own, piece in zip(self.slices, self.split(weights))}
+        with redirected_if_random(self.module, self.module):
+            output = self.call(x, **free)
+        return self._by_row(output.movedim(self.class_dim, -1) if output.ndim > 2 else output, count_rows(x))
+
     def run(self, x: Inputs) -> Tensor:
         return self._by_row(self.run_raw(x), count_rows(x))
 
     def _by_row(self, output: Tensor, rows: int) -> Tensor:
-        if (len(output) if output.ndim else 1) != rows:
+        if (output.shape[0] if output.ndim else 1) != rows:
             raise ValueError(
                 f"{self.name} returned shape {tuple(output.shape)} for {rows:,} points, but it must return one value, "
                 "or one row of values, for each point."
@@ -221,58 +152,92 @@ class FormulaNetwork(Network):
         """Return the output [n, ...] and its Jacobian [n, C, P]."""
         if self.module.uses_numpy:
             return self._jacobian_by_differences(weights, x)
-        if self._broadcasts and not create_graph and count_rows(x) > 1:
-            output, jacobian = self._jacobian_by_broadcasting(weights, x)
-        else:
-            output, jacobian = self._jacobian_by_autograd(weights, x, create_graph)
+        output, jacobian = self._jacobian_in_torch(weights, x, create_graph)
         # Autograd multiplies 0 by infinity where the derivative is plain, as for (x / a) ** b at x = 0.
         if not math.isfinite(jacobian.detach().sum()) and output.isfinite().all():
             differenced = self._jacobian_by_differences(weights, map_inputs(Tensor.detach, x))[1]
             jacobian = jacobian.where(jacobian.isfinite(), differenced)
         return output, jacobian
 
-    @torch.enable_grad()
-    def _jacobian_by_broadcasting(self, weights: Tensor, x: Inputs) -> tuple[Tensor, Tensor]:
-        """Give each point its own copy of every parameter, so that one backward pass yields the whole Jacobian."""
-        rows = count_rows(x)
-        copies = [column.requires_grad_() for column in weights.detach().expand(rows, -1).unbind(1)]
-        free = {parameter.name: own for parameter, own in zip(self.slices, copies)}
-        inputs = self._frame.of(self._inputs(x)) if self._frame else self._inputs(x)
-        output = self.module.function(inputs, **(own_parameters(self.module) | free)).double().view(rows, 1)
-        columns = torch.autograd.grad(output.sum(), copies, materialize_grads=True)
-        return output.detach(), torch.stack(columns, 1)[:, None]
+    def at_rows(self, values: Sequence[Any], x: Inputs) -> Any:
+        """Return the output [n] of a formula that `broadcasts`, given each free parameter's `values` [n] by point.
 
-    def _can_broadcast(self, weights: Tensor, x: Inputs, output: Tensor, jacobian: Tensor) -> bool:
-        """Return whether broadcasting gives this output and Jacobian, as it does for a plain formula of scalars."""
-        if self.rows_interact or len(weights) != len(self.slices) or count_rows(x) <= len(weights):
+        A numpy function takes and returns arrays.
+        """
+        inputs: Any = self._inputs(x)
+        parameters = own_parameters(self.module)
+        free = {parameter.name: own for parameter, own in zip(self.slices, values)}
+        if not self.uses_numpy:
+            inputs = self._frame.of(inputs) if self._frame else inputs
+            output = self._explained(self.module.function, inputs, **(parameters | free))
+            is_ready = output.dtype == torch.float64 and output.shape == values[0].shape
+            return output if is_ready else output.double().view_as(values[0])
+        inputs = map_inputs(lambda tensor: tensor.cpu().numpy(), inputs)
+        fixed = {name: own.numpy(force=True).copy()[()] for name, own in parameters.items() if name not in free}
+        with np.errstate(all="ignore"):
+            output = self.module.function(self._frame.of(inputs) if self._frame else inputs, **fixed, **free)
+        return np.require(np.asarray(output).astype(float, casting="same_kind", copy=False), requirements="W").ravel()
+
+    def linearise_rows(self, values: Sequence[Tensor], x: Inputs) -> Tensor:
+        """Return [P + 1, n]: the derivative of `at_rows` by each of the `values`, and then its output.
+
+        One backward pass gives them all.
+        """
+        with torch.enable_grad():
+            copies = [own.requires_grad_() for own in values]
+            output = self.at_rows(copies, x)
+            total = output.sum() if output.requires_grad else 0 * copies[0].sum()
+            return torch.stack([*torch.autograd.grad(total, copies, materialize_grads=True), output.detach()])
+
+    def by_point(self, weights: ndarray, points: int) -> list[Any]:
+        """Return the `values` for curves with these weights [b, P], each on so many points, one curve after another."""
+        if self.uses_numpy:
+            return list(weights.T.repeat(points, 1))
+        if self.device.type == "cpu":
+            return list(map(torch.from_numpy, weights.T.repeat(points, 1)))
+        return list(torch.from_numpy(weights.T).to(self.device).repeat_interleave(points, 1))
+
+    def _can_broadcast(self, weights: Tensor, x: Inputs, output: ndarray) -> bool:
+        """Return whether alternate points can have these weights, at which `output` [n, ...] is known, and others."""
+        rows = len(output)
+        if self.rows_interact or len(weights) != len(self.slices) or rows <= len(weights) or output.size != rows:
             return False
+        others = 1.001 * weights
+        turns = np.arange(rows) % 2
         try:
-            found = self._jacobian_by_broadcasting(weights, x)
+            expected = np.where(turns, _array(self(others, x)).ravel(), output.ravel())
+            found = _array(self.at_rows(self.by_point(np.array([_array(weights), _array(others)])[turns], 1), x))
         except Exception:  # the function may refuse a vector in any way
             return False
-        return all(
-            a.shape == b.shape and torch.allclose(a, b, rtol=1e-9, atol=0, equal_nan=True)
-            for a, b in zip(found, (output, jacobian))
-        )
+        return bool(np.isfinite(expected).all()) and _are_close(found, expected, 1e-9)
 
-    def _jacobian_by_autograd(self, weights: Tensor, x: Inputs, create_graph: bool) -> tuple[Tensor, Tensor]:
+    def _jacobian_in_torch(self, weights: Tensor, x: Inputs, create_graph: bool) -> tuple[Tensor, Tensor]:
+        if self.broadcasts and not create_graph and count_rows(x) > 1:
+            columns = self.linearise_rows(weights.detach().expand(count_rows(x), -1).unbind(1), x).T
+            return columns[:, -1:], columns[:, None, :-1]
         found = AutogradPass(partial(self, x=x), weights, create_graph)
         columns = torch.stack(list(found.columns()))
         return found.output, columns.view(len(weights), len(found.output), -1).permute(1, 2, 0)
 
     @torch.no_grad()
     def _jacobian_by_differences(self, weights: Tensor, x: Inputs) -> tuple[Tensor, Tensor]:
-        function = self._of_free_weights(weights, x)
-        point = weights.detach().cpu().numpy()
-        values = function(point)
-        output = self._by_row(weights.new_tensor(values), count_rows(x))
-        jacobian = torch.from_numpy(central_differences(function, point, values)).to(weights)
-        return output, jacobian.view(len(output), -1, len(weights))
+        output = self(weights, x)
+        point = weights.numpy(force=True)[None]
+        slopes = central_differences(self._of_free_weights(weights, x), point, output.numpy(force=True).reshape(1, -1))
+        return output, torch.from_numpy(slopes[0]).to(weights).T.reshape(len(output), -1, len(weights))
 
-    def _of_free_weights(self, weights: Tensor, x: Inputs) -> Callable[[ndarray], ndarray]:
-        """Return the output at `x` as a function of an array of the free weights."""
+    def _of_free_weights(self, weights: Tensor, x: Inputs) -> ArrayFunction:
+        """Return the output at `x` as a function of arrays of the free weights."""
+        rows = count_rows(x)
+
+        def all_at_once(points: ndarray, _: ndarray) -> ndarray:
+            copies = map_inputs(lambda tensor: torch.cat([tensor] * len(points)), x)
+            return _array(self.at_rows(self.by_point(points, rows), copies)).reshape(-1, rows)
+
+        if self.broadcasts and 1 < rows < CACHE_NUMEL // (8 * len(weights)):
+            return all_at_once
         if not self.module.uses_numpy:
-            return lambda point: self(weights.new_tensor(point), x).cpu().numpy()
+            return one_by_one(lambda point: self(weights.new_tensor(point), x).cpu().numpy())
         with self.use_weights(torch.full_like(weights, torch.nan)):
             flat = torch.cat([value.flatten() for value in own_parameters(self.module).values()]).cpu().numpy()
             function = self.module.on_arrays(self._inputs(x), self._frame)
@@ -282,7 +247,7 @@ class FormulaNetwork(Network):
             flat[free] = point
             return function(flat)
 
-        return of_free
+        return one_by_one(of_free)
 
     # Learning about the function from the data
 
@@ -297,20 +262,22 @@ class FormulaNetwork(Network):
         if self.row_shape is None and isinstance(x, Tensor):
             self.row_shape = tuple(x.shape[1:])
         x, output = self._first_run(weights, x, columns)
-        if not output.isfinite().all():
-            row = int((~output.isfinite()).flatten(1).any(1).nonzero()[0])
+        values = _array(output)
+        if not (is_finite := np.isfinite(values)).all():
+            row = is_finite.reshape(len(values), -1).all(1).argmin()
             raise ValueError(f"{self.name} is NaN or infinite at its start, at row {row}. Change the start, or x.")
-        self.rows_interact = self.rows_interact or self._rows_interact(weights, x)
+        trial = weights if weights.all() else without_zero_parameters(self, weights)
+        if trial is not weights:
+            values = _array(self(trial, x))
+        self.rows_interact = self.rows_interact or self._rows_interact(trial, x, values)
         if self.rows_interact and not torch.equal(output, self(weights, x)):
             raise ValueError(f"{self.name} gives other values each time. Remove the randomness, or seed it.")
-        if not self.module.uses_numpy:
-            stride = 1 if self.rows_interact else max(1, count_rows(x) // 64)  # a few rows are enough
+        if not self.rows_interact and (stride := len(values) // 64) > 1:  # a few rows are enough
             x = take_rows(x, slice(None, None, stride))
-            weights = without_zero_parameters(self, weights)
-            with ignore_warning("Converting a tensor with requires_grad=True"):
-                output, jacobian = self._jacobian_by_autograd(weights, x, create_graph=False)
-            self._check_gradient(weights, x, jacobian.flatten(0, 1))
-            self._broadcasts = self._can_broadcast(weights, x, output, jacobian)
+            values = values[::stride]
+        self.broadcasts = self._can_broadcast(trial, x, values)
+        if not self.module.uses_numpy:
+            self._check_gradient(trial, x, values.ravel())
 
     def _first_run(self, weights: Tensor, x: Inputs, columns: tuple[str, ...] | None) -> tuple[Inputs, Tensor]:
         """Find a way to call the function, and return the rows that it ran on and its output."""
@@ -334,31 +301,44 @@ class FormulaNetwork(Network):
             remedy = f"Given the columns {list(columns or ())} by name, it failed too: {failures[2]!r}. {remedy}"
         raise ValueError(f"{self.name} failed at its start: {failures[0]}. {remedy}".strip()) from failures[0]
 
-    def _rows_interact(self, weights: Tensor, x: Inputs) -> bool:
+    def _rows_interact(self, weights: Tensor, x: Inputs, output: ndarray) -> bool:
         """Return whether a point's value depends on the other points or on their order, as in a convolution."""
-        rows = count_rows(x)
+        rows = len(output)
         chosen = [row % rows for row in (2 * rows // 3, rows // 3, rows // 3, rows - 2, rows // 2)]
-        weights = without_zero_parameters(self, weights)
         try:
-            expected = self(weights, x)[chosen]
-            found = self(weights, take_rows(x, chosen))
+            found = _array(self(weights, take_rows(x, chosen)))
         except Exception:  # a solver may refuse unsorted times in any way
             return True
-        return found.shape != expected.shape or not torch.allclose(found, expected, rtol=1e-10, atol=0)
+        return not _are_close(found, output[chosen], 1e-10)
 
-    def _check_gradient(self, weights: Tensor, x: Inputs, found: Tensor) -> None:
+    @np.errstate(all="ignore")
+    def _check_gradient(self, weights: Tensor, x: Inputs, output: ndarray) -> None:
         """Refuse a function that takes a parameter out of torch, by `math.exp` or `float`, and loses its gradient."""
-        output, expected = self._jacobian_by_differences(weights, x)
-        expected = expected.flatten(0, 1)
+        with ignore_warning("Converting a tensor with requires_grad=True"):
+            found = _array(self._jacobian_in_torch(weights, x, create_graph=False)[1]).reshape(len(output), -1)
+        point = _array(weights)
+        with torch.no_grad():
+            expected = central_differences(self._of_free_weights(weights, x), point[None], output[None])[0].T
         # Each may be off on a few rows, at a kink, and by its rounding where a parameter hardly matters.
-        tolerance = 1e-3 * expected.abs().amax(0) + (1e-8 * output.abs().max() / weights.abs()).nan_to_num(0, 0)
-        wrong = ((found - expected).abs() > tolerance).sum(0)
-        fails = wrong > ((expected.abs() > tolerance).sum(0) / 4).clamp(min=1)
+        tolerance = 1e-3 * abs(expected).max(0) + np.where(point != 0, 1e-8 * abs(output).max() / abs(point), 0)
+        wrong = (abs(found - expected) > tolerance).sum(0)
+        fails = wrong > np.maximum((abs(expected) > tolerance).sum(0) / 4, 1)
         if names := [parameter.name for parameter in self.slices if fails[parameter.span].any()]:
             raise ValueError(
                 f"{self.name} loses the gradient of {', '.join(map(repr, names))}, as math, numpy, scipy, float() and "
                 f"torch.tensor() do. {_NUMPY_REMEDY}"
             )
+
+
+def _array(values: Any) -> ndarray:
+    return values.numpy(force=True) if isinstance(values, Tensor) else values
+
+
+def _are_close(found: ndarray, expected: ndarray, share: float) -> bool:
+    if found.shape != expected.shape:
+        return False
+    with np.errstate(all="ignore"):
+        return bool(((found == expected) | (abs(found - expected) <= share * abs(expected))).all())
 
 
 def as_network(module: nn.Module, free: Mapping[str, Tensor | None] | None = None) -> Network:

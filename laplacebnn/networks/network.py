@@ -7,7 +7,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, TypeAlias
 
 import torch
@@ -181,7 +181,7 @@ class Network:
         """Return the rows for one pass. Each pass reads all the module's weights, so a batch may be half their size."""
         return max(batch_rows(row_numel, self.device), int(self.module_size / 2 // row_numel))
 
-    @property
+    @cached_property
     def module_size(self) -> int:
         """The number of the module's weights, whether free or not."""
         return sum(parameter.numel() for parameter in self.module.parameters())
@@ -305,7 +305,7 @@ class Network:
             return output
         return output.movedim(self.class_dim, -1)
 
-    def call(self, x: Inputs, **keywords: Tensor) -> Any:
+    def call(self, x: Inputs, /, **keywords: Tensor) -> Any:
         """Return whatever the module returns for `x`, with any further keyword arguments.
 
         A forward pass that fails for want of a graph is run with autograd on, and on inputs that require grad.
@@ -327,11 +327,14 @@ class Network:
             return x.passed_to(self.module, **keywords)
         if isinstance(x, dict) and FEATURES in x:
             return self.head(x[FEATURES])
+        arguments, by_name = self.arguments(x)
+        return self.module(*arguments, **by_name, **keywords)
+
+    def arguments(self, x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return the positional and the keyword arguments that the module takes x as."""
         if isinstance(x, dict) and self._forward_accepts(**x):
-            return self.module(**x, **keywords)
-        if isinstance(x, tuple) and self._forward_accepts(*x):
-            return self.module(*x, **keywords)
-        return self.module(x, **keywords)
+            return (), x
+        return x if isinstance(x, tuple) and self._forward_accepts(*x) else (x,), {}
 
     def _forward_accepts(self, /, *args: Any, **kwargs: Any) -> bool:
         try:

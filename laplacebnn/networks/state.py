@@ -14,7 +14,8 @@ from laplacebnn.core.saving.serialize import (
 )
 from laplacebnn.core.torch_compat import has_hooks
 from laplacebnn.data.inputs import Inputs, map_inputs, row_size
-from laplacebnn.networks.formula import Formula, FormulaNetwork, as_network, check_argument_names
+from laplacebnn.networks.formula import FormulaNetwork, as_network
+from laplacebnn.networks.formula_module import Formula, check_argument_names
 from laplacebnn.networks.mlp import build_layers, describe_layers
 from laplacebnn.networks.network import Network, copy_module
 from laplacebnn.networks.wide import Wide

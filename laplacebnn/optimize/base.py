@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 from torch import Tensor
 
 from laplacebnn.curvature.quadratic import LocalQuadratic
+from laplacebnn.model.model import Model
 from laplacebnn.optimize.objective import Objective
 
 #: w_MAP is found once a Gauss-Newton step would lower E by less than this many nats: g'A^-1 g / 2.
@@ -27,6 +28,10 @@ class OptimizeResult(NamedTuple):
 
 class OptimizerState(ABC):
     """A search in progress, with what it carries from one step to the next, such as a damping or Adam's moments."""
+
+    def begin(self, objective: Objective, model: Model) -> LocalQuadratic:
+        """Return the first expansion. By default it is at the model's weights, and a quick search may go further."""
+        return objective.expand_ggn(model)
 
     @abstractmethod
     def step(self, quadratic: LocalQuadratic) -> Tensor:
@@ -59,3 +64,7 @@ class Optimizer(ABC):
     @abstractmethod
     def start(self, objective: Objective, callback: Callback) -> OptimizerState:
         """Begin a new search on `objective`, which gives E and its derivatives. It calls `callback` as it goes."""
+
+    def better_start(self, objective: Objective, mode: OptimizeResult) -> Tensor | None:
+        """Return weights [P] from which a new fit would find a clearly better mode, if it knows of any."""
+        return None

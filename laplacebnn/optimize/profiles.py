@@ -14,8 +14,10 @@ from scipy import interpolate, special
 
 from laplacebnn.curvature.quadratic import LocalQuadratic
 from laplacebnn.curvature.structures.named import NamedPrecision
-from laplacebnn.optimize.least_squares import PointObjective, holding, search
+from laplacebnn.optimize.least_squares import THE_CURVE, point_objective
 from laplacebnn.optimize.objective import Objective
+from laplacebnn.optimize.points import PointObjective
+from laplacebnn.optimize.trust_region import holding, search
 
 #: A coordinate is profiled if tau, at an end of its symmetric 95% interval, is off by more than this share.
 LEAST_DIFFERENCE = 0.1
@@ -65,73 +67,97 @@ def find_profiles(
     quadratic: LocalQuadratic, objective: Objective, dof: float, always: Sequence[int]
 ) -> tuple[Profile, ...]:
     """Return both sides of the coordinates in `always`, and of any whose profile interval is not its symmetric one."""
-    profiler = _Profiler(quadratic, objective)
+    precision = quadratic.precision
+    assert isinstance(precision, NamedPrecision)
+    gaussian = precision.named_gaussian
+    center, root = (own[None].cpu().numpy() for own in (gaussian.center, gaussian.root))
+    profiler = Profiler(
+        point_objective(objective, quadratic.model), THE_CURVE, center, root, np.array([quadratic.error])
+    )
     usual, highest = special.stdtrit(dof, [0.975, (1 + HIGHEST_LEVEL) / 2])
-    skewed = [index for index in range(len(profiler.std)) if index in always or profiler.is_skewed(index, usual)]
+    (is_skewed,) = profiler.are_skewed(usual, 1 - LEAST_DIFFERENCE, 1 + LEAST_DIFFERENCE)
+    skewed = sorted({*always, *np.flatnonzero(is_skewed).tolist()})
     return tuple(profiler.trace(index, sign, highest) for index in skewed for sign in (-1, 1))
 
 
-class _Profiler:
-    def __init__(self, quadratic: LocalQuadratic, objective: Objective) -> None:
-        precision = quadratic.precision
-        assert isinstance(precision, NamedPrecision)
-        self._objective = PointObjective(objective, quadratic.model)
-        self._center = self._objective.start
-        self._at_mode = self._objective.value(self._center)
-        self._root = precision.named_gaussian.root.cpu().numpy()
-        self.std = np.linalg.norm(self._root, axis=1)
+class Profiler:
+    """The profiles of the curves `which` [B] of an objective.
 
-    def _direction(self, index: int, sign: int) -> ndarray:
-        """Return how the Gaussian's best point moves, for each standard deviation of this coordinate."""
-        return sign * self._root @ (self._root[index] / self.std[index])
+    Parameters
+    ----------
+    centers : ndarray [B, size]
+        Their modes.
+    roots : ndarray [B, size, size]
+        Square roots of their covariances.
+    at_modes : ndarray [B]
+        E at the modes.
+    """
 
-    def _room(self, index: int, sign: int) -> float:
-        """Return the distance to the bound, in standard deviations."""
-        return abs(self._objective.bounds[sign > 0][index] - self._center[index]) / self.std[index]
+    def __init__(
+        self, objective: PointObjective, which: ndarray, centers: ndarray, roots: ndarray, at_modes: ndarray
+    ) -> None:
+        self._objective = objective
+        self._which = which
+        self._centers = centers
+        self._at_modes = at_modes
+        covariances = roots @ roots.transpose(0, 2, 1)
+        self._std = np.sqrt(np.einsum("bii->bi", covariances))
+        #: How the Gaussian's best point moves for each standard deviation of each coordinate, [B, size, size].
+        self._directions = covariances / self._std[..., None]
+        #: The distances to the lower and the upper bounds, in standard deviations, [2, B, size].
+        self._rooms = abs(np.array(objective.bounds)[:, None] - centers) / self._std
 
-    def _tau(self, value: float) -> float:
-        return math.sqrt(2 * max(value - self._at_mode, 0)) if value < math.inf else math.inf
+    def _taus(self, values: ndarray, curves: ndarray) -> ndarray:
+        return np.sqrt(2 * np.maximum(values - self._at_modes[curves], 0))
 
-    def _best(self, index: int, guess: ndarray, previous: ndarray) -> tuple[ndarray, float]:
-        """Return the best point that has this coordinate of `guess`, and its tau. `previous` is a second start."""
-        bounds = self._objective.bounds
-        guess = guess.clip(*bounds)
-        is_held = np.arange(len(guess)) == index
-        if is_held.all():
-            return guess, self._tau(self._objective.value(guess))
-        start = self._objective.linearise(guess)
-        if start.value == math.inf:
-            start = self._objective.linearise(np.where(is_held, guess, previous))
-        if start.value == math.inf:
-            return guess, math.inf
-        sizes = np.maximum(10 * self.std, abs(guess - previous))
-        found = search(self._objective.linearise, start, sizes, holding(is_held, guess, bounds), 30, tolerance=0.005)
-        return found.system.point, self._tau(found.system.value)
+    def _best(self, curves: ndarray, held: ndarray, guesses: ndarray, previous: ndarray) -> tuple[ndarray, ndarray]:
+        """Return the best points that have the `held` coordinate [b] of the `guesses`, and their taus.
 
-    def is_skewed(self, index: int, quantile: float) -> bool:
-        """Return whether tau differs from the Gaussian's at this many standard deviations, on either side."""
-        if self.std[index] < 1e-12 * abs(self._center[index]):  # within rounding of the mode nothing can be seen
-            return False
-        for sign in (-1, 1):
-            reach = min(quantile, 0.9 * self._room(index, sign))
-            if reach < 1:
-                continue
-            point = self._center + reach * self._direction(index, sign)
-            is_inside = (point == point.clip(*self._objective.bounds)).all()
-            # One value of E on the straight line clears most coordinates. A valley that bends needs the search.
-            if is_inside and abs(self._tau(self._objective.value(point)) / reach - 1) < LEAST_DIFFERENCE / 2:
-                continue
-            excess = self._best(index, point, self._center)[1] / reach - 1
+        `previous` has a second start for each.
+        """
+        objective = self._objective
+        which = self._which[curves]
+        guesses = guesses.clip(*objective.bounds)
+        is_held = held[:, None] == np.arange(guesses.shape[1])
+        start = objective.linearise(guesses, which)
+        if (fails := start.value == math.inf).any():
+            start.put(fails, objective.linearise(np.where(is_held, guesses, previous)[fails], which[fails]))
+        sizes = np.maximum(10 * self._std[curves], abs(guesses - previous))
+        bounds = holding(is_held, guesses, objective.bounds)
+        found = search(objective.of_curves(which), start, sizes, bounds, 30, tolerance=0.005).system
+        return found.point, self._taus(found.value, curves)
+
+    def are_skewed(self, quantile: float, least: float, most: float) -> ndarray:
+        """Return for which coordinates [B, size] tau over the Gaussian's is below `least` or above `most`.
+
+        It is taken at `quantile` standard deviations on either side, or short of a bound.
+        """
+        reaches = np.minimum(quantile, 0.9 * self._rooms)
+        # Within rounding of the mode nothing can be seen.
+        sides, curves, held = ((reaches >= 1) & (self._std >= 1e-12 * abs(self._centers))).nonzero()
+        skewed = np.zeros(self._std.shape, dtype=bool)
+        if not len(curves):
+            return skewed
+        reach = reaches[sides, curves, held]
+        points = self._centers[curves] + ((2 * sides - 1) * reach)[:, None] * self._directions[curves, held]
+        clipped = points.clip(*self._objective.bounds)
+        is_inside = (points == clipped).all(1)
+        # One value of E on the straight line clears most coordinates. A valley that bends needs the search.
+        ratios = self._taus(self._objective.values(clipped, self._which[curves]), curves) / reach
+        (unclear,) = (~(is_inside & (ratios > (1 + least) / 2) & (ratios < (1 + most) / 2))).nonzero()
+        if len(unclear):
+            curves, held = curves[unclear], held[unclear]
+            ratios = self._best(curves, held, points[unclear], self._centers[curves])[1] / reach[unclear]
             # Another parameter's bound makes a profile steeper, without any skew in the posterior.
-            if excess < -LEAST_DIFFERENCE or (is_inside and excess > LEAST_DIFFERENCE):
-                return True
-        return False
+            differs = (ratios < least) | (is_inside[unclear] & (ratios > most))
+            skewed[curves[differs], held[differs]] = True
+        return skewed
 
     def trace(self, index: int, sign: int, highest: float) -> Profile:
-        """Follow one side of a profile until tau is `highest`, by steps that each raise it by a moderate amount."""
-        end = min(self._room(index, sign), FARTHEST)
-        direction = self._direction(index, sign)
-        point = self._center
+        """Follow one side of the first curve's profile until tau is `highest`, by steps that raise it moderately."""
+        end = min(self._rooms[int(sign > 0), 0, index], FARTHEST)
+        direction = sign * self._directions[:1, index]
+        point = self._centers[:1]
         distances = [0.0]
         taus = [0.0]
         done = tau = 0.0
@@ -141,7 +167,7 @@ class _Profiler:
                 break
             step = min(step, end - done)
             wanted = max(0.6, 0.3 * tau)
-            found, next_tau = self._best(index, point + step * direction, point)
+            found, (next_tau,) = self._best(THE_CURVE, np.array([index]), point + step * direction, point)
             if next_tau > tau + 2 * wanted and step > 1e-3 * done:
                 # With almost no slope at the mode, a standard deviation can be vastly too long a step.
                 step /= 1e6 if next_tau == math.inf and not done else 3
@@ -157,6 +183,6 @@ class _Profiler:
             gain = next_tau - tau
             step *= 4 if gain < 0.01 else min(2, wanted / gain)
             tau = next_tau
-        std = float(self.std[index])
+        std = float(self._std[0, index])
         equivalents = [float(std * value) for value in taus]
         return Profile(index, sign, [float(std * value) for value in distances], equivalents, bool(taus[-1] < highest))

@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -26,12 +27,65 @@ from laplacebnn.data.sampling import as_loader, one_pass
 from laplacebnn.model.model import Model
 from laplacebnn.model.problem import check_columns
 from laplacebnn.networks.inspection.labels import check_decoder_inputs
-from laplacebnn.networks.inspection.tracing import activation_numel, example_rows, find_input_cast
+from laplacebnn.networks.inspection.tracing import InputCast, activation_numel, example_rows, find_input_cast
+from laplacebnn.networks.network import Network
+
+#: Up to so many rows, the time of a prediction is overhead and not arithmetic.
+FEW_ROWS = 64
+#: A network remembers this many shapes of input, of which sequences may have any number.
+MOST_FORMS = 256
+
+
+class InputForm(NamedTuple):
+    """What running a network shows of all inputs with the same dtypes and the same shape of a row.
+
+    Attributes
+    ----------
+    cast : InputCast
+    example_output : Tensor
+    row_numel : int
+        About how many numbers a backward pass holds for each row.
+    routes : WeakKeyDictionary
+        The `Route` of each expansion that has predicted such rows.
+    """
+
+    cast: InputCast
+    example_output: Tensor
+    row_numel: int
+    routes: WeakKeyDictionary[Any, Any]
+
+    @classmethod
+    def of(cls, model: Model, x: Inputs) -> "InputForm":
+        """Return the form of `x`. The network runs only the first time, unless its rows affect each other."""
+        network = model.function
+        forms = {} if network.rows_interact else _FORMS.setdefault(network, {})
+        layout = tuple((tensor.dtype, tensor.shape[1:]) for tensor in tensors_of(x))
+        key = (type(x), tuple(x) if isinstance(x, dict) else (), layout)
+        form = forms.get(key)
+        if form is None:
+            cast, output = find_input_cast(network, model.weights, x)
+            x = _with_rows(model, cast, x)
+            activations = activation_numel(network, model.weights, cast(example_rows(x, network.rows_interact)))
+            if len(forms) >= MOST_FORMS:
+                forms.clear()
+            form = forms[key] = cls(cast, output, activations + row_size(x), WeakKeyDictionary())
+        return form
+
+
+_FORMS: WeakKeyDictionary[Network, dict[Any, InputForm]] = WeakKeyDictionary()
+
+
+def _with_rows(model: Model, cast: InputCast, x: Inputs) -> Inputs:
+    """Return a graph with its number of rows. Only the network can tell whether its outputs are its nodes'."""
+    if not isinstance(x, Graph):
+        return x
+    with torch.no_grad():
+        return x.with_tensors(x, rows=len(model.function(model.weights, cast(x))))
 
 
 def _is_loader(x: Any) -> bool:
     """Return whether `x` yields batches, as opposed to being the inputs themselves."""
-    if is_graph(x):
+    if isinstance(x, Tensor) or is_graph(x):
         return False
     if not isinstance(x, list):
         is_table = hasattr(x, "shape") or hasattr(x, "__array__")
@@ -51,8 +105,9 @@ class InputBatches:
 
     Attributes
     ----------
-    example_inputs, example_output
-        The first few rows, and the network's output on them.
+    form : InputForm
+    example_output : Tensor
+        The network's output on a few such rows.
     n_outputs : int
         The size of one row's output.
     needs_graph : bool
@@ -81,21 +136,29 @@ class InputBatches:
         check_decoder_inputs(model.example, first)
         self.needs_graph = grad_enabled and any(tensor.requires_grad for tensor in tensors_of(first))
         self._network = model.function
-        self._cast, self.example_output = find_input_cast(model.function, model.weights, first)
+        self.form = InputForm.of(model, first)
+        self._cast, self.example_output, self.row_numel, _ = self.form
+        self._first = _with_rows(model, self._cast, first)
+        self._stream = itertools.chain([self._first], (_with_rows(model, self._cast, as_inputs(raw)) for raw in stream))
+        self.n_outputs = self.example_output.shape[1:].numel()
+        self.rows = None if is_loader else count_rows(self._first)
 
-        def with_rows(inputs: Inputs) -> Inputs:
-            """Only the network can tell whether a graph's outputs are its nodes' or its own."""
-            if not isinstance(inputs, Graph):
-                return inputs
-            with torch.no_grad():
-                return inputs.with_tensors(inputs, rows=len(model.function(model.weights, self._cast(inputs))))
+    @property
+    def example_inputs(self) -> Inputs:
+        """The first few rows."""
+        return self._cast(example_rows(self._first, self._whole))
 
-        first = with_rows(first)
-        self._stream = itertools.chain([first], (with_rows(as_inputs(raw)) for raw in stream))
-        self.n_outputs = self.example_output[0].numel()
-        self.rows = None if is_loader else count_rows(first)
-        self.example_inputs = self._cast(example_rows(first, self._whole))
-        self.row_numel = activation_numel(model.function, model.weights, self.example_inputs) + row_size(first)
+    @property
+    def has_few_rows(self) -> bool:
+        return self.rows is not None and self.rows <= FEW_ROWS
+
+    def as_one_batch(self, row_numel: float) -> Inputs | None:
+        """Return all the rows, checked, if they are few and need no graph. `batches` can still be read."""
+        if not self.has_few_rows or self.needs_graph:
+            return None
+        if self.rows != 1 and count_rows(self._first) > self._network.batch_rows(row_numel):
+            return None
+        return check_inputs(self._cast(self._first), 0, self._columns)
 
     def batches(self, row_numel: float, kept_numel: int = 0) -> Iterator[Inputs]:
         """Yield checked batches, small enough for work that takes `row_numel` numbers for each row.
@@ -108,12 +171,13 @@ class InputBatches:
         for given in self._stream:
             if not self.needs_graph:
                 given = map_inputs(Tensor.detach, given)
-            step = count_rows(given) if self._whole else max(1, rows * row_size(self.example_inputs) // row_size(given))
-            for start in range(0, count_rows(given), step):
+            count = count_rows(given)
+            step = count if self._whole else max(1, rows * row_size(self._first) // row_size(given))
+            for start in range(0, count, step):
                 if kept_numel:
                     what = f"The Jacobian of {self.rows or done:,} rows"
                     check_memory(8 * kept_numel * (self.rows or done), self._network.device, what, "Pass fewer.")
                 with torch.set_grad_enabled(self.needs_graph):
-                    x = self._cast(take_rows(given, slice(start, start + step)))
+                    x = self._cast(given if count <= step else take_rows(given, slice(start, start + step)))
                 yield check_inputs(x, done, self._columns)
                 done += count_rows(x)

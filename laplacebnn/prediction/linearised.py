@@ -1,8 +1,8 @@
 """The network linearised at w_MAP, whose outputs are N(y(x, w_MAP), J A^-1 J') (PRML 5.168 to 5.173)."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, fields
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from laplacebnn.core.memory import cache_rows
 from laplacebnn.core.random import seeded
-from laplacebnn.core.runtime import differentiable
+from laplacebnn.core.runtime import differentiable, differentiable_on
 from laplacebnn.curvature.jacobians.blocks import FactoredCovariance, Jacobian
 from laplacebnn.curvature.jacobians.products import ProductJacobian
 from laplacebnn.curvature.quadratic import LocalQuadratic
@@ -25,6 +25,7 @@ from laplacebnn.likelihoods.general.reading import check_shapes
 from laplacebnn.likelihoods.general.terms import terms_of
 from laplacebnn.networks.inspection.tracing import example_rows
 from laplacebnn.prediction.joint import JointOutputs
+from laplacebnn.prediction.last_layer import LastLayer
 from laplacebnn.prediction.measurements import Measurements
 from laplacebnn.prediction.predictive import CompactBatch, Predictive, predict_in_batches
 from laplacebnn.prediction.route import LARGEST_COVARIANCE_BLOCK, Route, read_inputs
@@ -59,6 +60,10 @@ class Linearised:
     quadratic: LocalQuadratic
     calibration: Calibration = UNCALIBRATED
     sigma: float | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # What is cached belongs to one device and one module, so a copy prepares its own.
+        return {entry.name: getattr(self, entry.name) for entry in fields(self)}
 
     # One batch
 
@@ -190,7 +195,22 @@ class Linearised:
 
     def predictive(self, x: Any, progress: bool) -> Predictive:
         """Return the distribution of the targets at the N rows of `x`: `outputs`, through the likelihood."""
-        return predict_by_route(self.quadratic, x, self._compact_outputs, progress)
+        grad_enabled = torch.is_grad_enabled()
+        model = self.quadratic.model
+        # The user's own code may use any device.
+        with differentiable() if model.function.runs_user_code else differentiable_on(model.device):
+            inputs, route = read_inputs(self.quadratic, x, grad_enabled)
+            few = None if route.by_products else inputs.as_one_batch(route.row_numel)
+            if few is not None and self._last_layer is not None:
+                quick = self._last_layer.predictive(few)
+                if quick is not None:
+                    return quick
+            predict = partial(self._compact_outputs, route=route)
+            return predict_in_batches(model.likelihood, inputs, predict, route.row_numel, progress)
+
+    @cached_property
+    def _last_layer(self) -> LastLayer | None:
+        return LastLayer.of(self.quadratic, self.calibration, torch.float64)
 
     def shifted_predictive(self, x: Any, shifts: Tensor, progress: bool) -> Predictive:
         """Return `predictive` with a component for each shift [M, P] of the weights, for `by_likelihood` to split."""

@@ -15,7 +15,7 @@ from laplacebnn.core.errors import check_count, check_level
 from laplacebnn.core.memory import batch_rows, check_memory
 from laplacebnn.core.posterior import Immutable
 from laplacebnn.core.random import redirected_if_foreign, seeded
-from laplacebnn.core.runtime import differentiable, progress_bar
+from laplacebnn.core.runtime import differentiable_on, progress_bar
 from laplacebnn.core.saving.serialize import State, Stateful, UserCode
 from laplacebnn.data.inputs import Inputs, as_tensor, byte_size, count_rows, map_inputs, tensors_of
 from laplacebnn.data.target_options import refuse
@@ -24,7 +24,7 @@ from laplacebnn.likelihoods.base import Likelihood, match_axes
 from laplacebnn.likelihoods.general.mixture import OutputMixture, mixture_of
 from laplacebnn.likelihoods.general.reading import check_has_noise, check_shapes, read_targets
 from laplacebnn.likelihoods.general.state import likelihood_state, restore_likelihood
-from laplacebnn.prediction.input_batches import InputBatches
+from laplacebnn.prediction.input_batches import FEW_ROWS, InputBatches
 
 #: Beyond this many bytes, a batch whose mixture is far larger than its inputs is computed again when it is needed.
 KEPT_BYTES = 64 * 2**20
@@ -99,9 +99,10 @@ class Predictive(Immutable, Stateful):
         #: The network's output [1, ...] on one row, which gives the shape, dtype and device of the results.
         self.example_output = example
         self._progress = progress
+        self._rows = sum(chunk.rows for chunk in chunks)
 
     def __len__(self) -> int:
-        return sum(chunk.rows for chunk in self._chunks)
+        return self._rows
 
     def mapped(self, function: Callable[[OutputMixture, slice], OutputMixture]) -> "Predictive":
         """Return the prediction whose batches are `function(mixture, rows)`, which may have another likelihood."""
@@ -111,8 +112,11 @@ class Predictive(Immutable, Stateful):
 
         starts = accumulate((chunk.rows for chunk in self._chunks), initial=0)
         chunks = [Chunk(chunk.rows, partial(apply, chunk, start)) for chunk, start in zip(self._chunks, starts)]
-        likelihood = chunks[0].mixture().likelihood  # any error comes now
-        return Predictive(likelihood, chunks, self.example_output, self._progress, self.conditions)
+        with differentiable_on(self.example_output.device):
+            first = chunks[0].mixture()  # any error comes now
+        return Predictive(
+            first.likelihood, [Chunk.of(first), *chunks[1:]], self.example_output, self._progress, self.conditions
+        )
 
     def given(self, conditions: Mapping[str, Any]) -> "Predictive":
         """Return the prediction for these "trials" or this "exposure", as `Targets` takes them. None is left out."""
@@ -127,35 +131,49 @@ class Predictive(Immutable, Stateful):
     def _target_shape(self) -> tuple[int, ...]:
         return (len(self), *self.likelihood.target_shape(self.example_output)[1:])
 
-    @differentiable()
     def evaluate(self, method: str, *arguments: Any, y: Targets | None = None, copies: int = 1) -> Tensor:
         """Call the named method of `OutputMixture` on every batch, and join the results along the rows, [N, ...].
 
         The method is given `arguments`, or the batch's rows of `y`. Its result is `copies` times an output in size.
         """
-        return concatenate(self._results(method, arguments, y, copies), len(self))
+        with differentiable_on(self.example_output.device):
+            return concatenate(self._results(method, arguments, y, copies), len(self))
 
     def _results(self, method: str, arguments: tuple[Any, ...], y: Targets | None, copies: int) -> Iterator[Tensor]:
+        example = self.example_output
         done = 0
-        with progress_bar("Predicting", self._progress, total=len(self), unit=" rows") as bar:
+        with self._bar() as bar:
             for chunk in self._chunks:
                 mixture = chunk.mixture()
                 if y is not None and method == "log_prob_of" and mixture.covariances is None and not done:
                     check_has_noise(self.likelihood, y)  # sampled outputs alone have no density
-                row_numel = mixture.row_numel("log_prob" if method == "log_prob_of" else method)
-                step = batch_rows(row_numel + copies * self.example_output.numel(), self.example_output.device)
-                for start in range(0, mixture.rows, step):
-                    part = mixture.take(slice(start, start + step))
-                    part.conditions = {name: own[done : done + part.rows] for name, own in self.conditions.items()}
+                step = 1 if chunk.rows == 1 else self._step(mixture, method, copies)
+                for start in range(0, chunk.rows, step):
+                    part = mixture if chunk.rows <= step else mixture.take(slice(start, start + step))
+                    rows = slice(done, done + part.rows)
+                    if self.conditions:
+                        part = copy.copy(part)
+                        part.conditions = {name: own[rows] for name, own in self.conditions.items()}
                     if y is not None:
-                        arguments = (y[done : done + part.rows],)
+                        arguments = (y[rows],)
                         check_shapes(self.likelihood, part.means[0], arguments[0].values)
                     with redirected_if_foreign(part):
                         result = getattr(part, method)(*arguments)
-                    yield result.to(self.example_output.dtype) if result.is_floating_point() else result
+                    yield result.to(example.dtype) if result.is_floating_point() else result
                     done += part.rows
                     bar.update(part.rows)
                 del mixture, part  # so that two batches are never in memory together
+
+    def _bar(self) -> Any:
+        return progress_bar("Predicting", self._progress and len(self) > FEW_ROWS, total=len(self), unit=" rows")
+
+    def _step(self, mixture: OutputMixture, method: str, copies: int) -> int:
+        """Return how many rows the named method may take at a time."""
+        if method == "quantiles":
+            row_numel = copies * mixture.row_numel("quantile")
+        else:
+            row_numel = mixture.row_numel("log_prob" if method == "log_prob_of" else method)
+        return batch_rows(row_numel + copies * self.example_output.numel(), self.example_output.device)
 
     def shares(self) -> list[tuple[float, Iterator[OutputMixture]]]:
         """Return the weight of each part that has one likelihood, with its mixtures batch by batch."""
@@ -283,11 +301,13 @@ class Predictive(Immutable, Stateful):
         """
         if hasattr(q, "tolist"):
             q = q.tolist()
-        if isinstance(q, Sequence) and not isinstance(q, str):
-            return torch.stack([self.quantile(level) for level in q])
-        check_level("q", q)
-        with seeded(0, self.example_output.device):
-            return self._in_network_shape(self.evaluate("quantile", float(q)))
+        is_several = isinstance(q, Sequence) and not isinstance(q, str)
+        levels = list(q) if is_several else [q]
+        for level in levels:
+            check_level("q", level)
+        found = self.evaluate("quantiles", tuple(map(float, levels)), copies=len(levels))
+        stacked = torch.stack([self._in_network_shape(own) for own in found.unbind(1)])
+        return stacked if is_several else stacked[0]
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """Return the central interval of each new target, between its quantiles (1 - level) / 2 and (1 + level) / 2.
@@ -303,7 +323,8 @@ class Predictive(Immutable, Stateful):
             Each in the shape of `mean`.
         """
         check_level("level", level)
-        return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
+        lower, upper = self.quantile([(1 - level) / 2, (1 + level) / 2])
+        return lower, upper
 
     def sample(self, n: int, *, seed: int | None = None) -> Tensor:
         """Draw new targets, noise included, each row on its own. For whole functions use `sample_outputs`.
@@ -394,7 +415,7 @@ def predict_in_batches(
     store = BlockStore()
     kept_bytes = 0.0
     row_bytes = 0.0
-    with progress_bar("Predicting", progress, total=inputs.rows, unit=" rows") as bar:
+    with progress_bar("Predicting", progress and not inputs.has_few_rows, total=inputs.rows, unit=" rows") as bar:
         for x in inputs.batches(row_numel):
             rows = count_rows(x)
             inputs_are_smaller = rows * row_bytes > 4 * byte_size(*tensors_of(x))

@@ -99,8 +99,11 @@ def read_inputs(quadratic: LocalQuadratic, x: Any, grad_enabled: bool) -> tuple[
     inputs = InputBatches(quadratic.model, x, grad_enabled)
     if inputs.needs_graph:
         check_input_derivatives(quadratic.model, inputs.example_inputs)
-    route = Route.of(quadratic, inputs.example_inputs, inputs.n_outputs, inputs.row_numel)
-    return inputs, route._replace(needs_graph=inputs.needs_graph)
+    routes = inputs.form.routes
+    if quadratic not in routes:
+        routes[quadratic] = Route.of(quadratic, inputs.example_inputs, inputs.n_outputs, inputs.row_numel)
+    route = routes[quadratic]
+    return inputs, route._replace(needs_graph=True) if inputs.needs_graph else route
 
 
 def _needs_products(quadratic: LocalQuadratic, x: Inputs, n_outputs: int) -> bool:

@@ -1,5 +1,6 @@
 """A weighted mixture of predictions that come from different kinds of model, or from different likelihoods."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -7,15 +8,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from laplacebnn.core.random import uniform
-from laplacebnn.core.runtime import differentiable
+from laplacebnn.core.buffers import concatenate
+from laplacebnn.core.random import seeded, uniform
+from laplacebnn.core.runtime import differentiable_on
 from laplacebnn.core.saving.serialize import State, Stateful, UserCode
 from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.base import Likelihood, is_discrete
 from laplacebnn.likelihoods.classification import has_separate_labels
 from laplacebnn.likelihoods.general.mixture import OutputMixture, mixture_of
 from laplacebnn.likelihoods.general.quadrature import invert_cdf
-from laplacebnn.likelihoods.general.quantiles import quantile_between
+from laplacebnn.likelihoods.general.quantiles import as_array, mixture_quantiles, quantile_between
 from laplacebnn.likelihoods.noise import NoiseLikelihood
 from laplacebnn.prediction.predictive import Predictive
 
@@ -59,14 +61,28 @@ class StackedPredictive(Predictive):
             return below
         return below.where((self._as_values(y).values >= 0) | (self.mean + self.std <= 0), 0)
 
-    @differentiable()
     def evaluate(self, method: str, *arguments: Any, y: Targets | None = None, copies: int = 1) -> Tensor:
-        results = [part.evaluate(method, *arguments, y=y, copies=copies) for part in self._parts]
-        result = results[0] if len(results) == 1 else self._combine(method, results, *arguments)
-        if not (self._stops_at_zero and method in ("quantile", "sample")):
+        with differentiable_on(self.example_output.device):
+            result = self._joint_quantiles(*arguments) if method == "quantiles" else None
+            if result is None:
+                results = [part.evaluate(method, *arguments, y=y, copies=copies) for part in self._parts]
+                result = results[0] if len(results) == 1 else self._combine(method, results, *arguments)
+        if not (self._stops_at_zero and method in ("quantiles", "sample")):
             return result
-        is_bounded = self.mean + self.std > 0
-        return result.clamp(min=0).where(is_bounded if method == "quantile" else is_bounded[:, None], result)
+        return result.clamp(min=0).where((self.mean + self.std > 0)[:, None], result)
+
+    def _joint_quantiles(self, levels: Sequence[float]) -> Tensor | None:
+        """Return the quantiles by one search over the components of all parts, or None unless each has a marginal."""
+        if len(self._parts) == 1:
+            return None
+        weights, streams = zip(*self.shares())
+        batches = _aligned(streams, lambda mixture: self._step(mixture, "quantiles", len(streams) * len(levels)))
+        by_batch: Iterator[Any] = ([mixture.marginal() for mixture in batch] for batch in batches)
+        first = next(by_batch)
+        if None in first:
+            return None
+        found = (mixture_quantiles(marginals, weights, levels) for marginals in itertools.chain([first], by_batch))
+        return concatenate(found, len(self)).to(self.example_output.dtype)
 
     def _combine(self, method: str, results: list[Tensor], *arguments: Any) -> Tensor:
         match method:
@@ -79,8 +95,8 @@ class StackedPredictive(Predictive):
                 return self._average(results) + torch.stack([between, 0 * between], -1)
             case "entropy" | "mutual_information":
                 return self._average(results) + self._information_about_part()
-            case "quantile" if not self.likelihood.is_classification:
-                return self._quantile(torch.stack(results), *arguments)
+            case "quantiles" if not self.likelihood.is_classification:
+                return torch.stack(list(map(self._quantile, torch.stack(results).unbind(2), *arguments)), 1)
             case "sample":
                 return self._pick(results)
         return self._average(results)
@@ -103,11 +119,14 @@ class StackedPredictive(Predictive):
 
         def cdf(y: Tensor) -> Tensor:
             targets = Targets.unchecked(y.floor() if discrete else y, self.conditions)
-            return self._average([part.evaluate("cdf", y=targets) for part in self._parts])
+            with seeded(0, y.device):
+                return self._average([part.evaluate("cdf", y=targets) for part in self._parts])
 
         # The mixture's quantile lies between those of its parts.
         if isinstance(self.likelihood, NoiseLikelihood) and not discrete:
-            return quantile_between(cdf, level, of_parts.amin(0), of_parts.amax(0)).to(of_parts)
+            low, high = as_array(of_parts.amin(0)), as_array(of_parts.amax(0))
+            found = quantile_between(lambda y: as_array(cdf(torch.from_numpy(y).to(of_parts.device))), level, low, high)
+            return of_parts.new_tensor(found)
         quantile = invert_cdf(cdf, level, of_parts.amin(0) - int(discrete), of_parts.amax(0), 36, discrete)
         return quantile.floor() if discrete else quantile
 
@@ -146,6 +165,18 @@ class StackedPredictive(Predictive):
     @classmethod
     def from_state(cls, state: State, user_code: UserCode) -> Self:
         return cls(state["parts"], state["weights"], state["stops_at_zero"])
+
+
+def _aligned(
+    streams: Sequence[Iterator[OutputMixture]], most_rows: Callable[[OutputMixture], int]
+) -> Iterator[list[OutputMixture]]:
+    """Yield the same rows of each stream together, though their batches may end at different rows."""
+    heads = [next(stream) for stream in streams]
+    while heads[0] is not None:
+        rows = min(1 if head.rows == 1 else min(head.rows, most_rows(head)) for head in heads)
+        yield [head if head.rows == rows else head.take(slice(rows)) for head in heads]
+        rests: list[Any] = [head.take(slice(rows, None)) if head.rows > rows else None for head in heads]
+        heads = [rest or next(stream, None) for rest, stream in zip(rests, streams)]  # type: ignore[misc]
 
 
 def by_likelihood(

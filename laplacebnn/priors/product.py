@@ -113,12 +113,28 @@ class ProductPrior(WeightPrior):
         count = len(self.indices)
         if coordinates.is_identity and not self.has_distributions:
             return PriorExpansion(error, point, torch.ones_like(point).diag(), point.new_zeros(count, count))
-        # Row i of a batch of copies is differentiated for row i of each matrix.
-        copies = point.repeat(count, 1).requires_grad_()
-        tangent = gradient_of(coordinates.constrain(copies)[0].diagonal().sum(), copies)
-        gradient = gradient_of(-self._log_prob_of_points(copies, coordinates).sum(), copies, create_graph=True)
-        hessian = gradient_of(gradient.diagonal().sum(), copies)[: len(point)]
-        return PriorExpansion(error, point, tangent, (hessian + hessian.T) / 2)
+        _, _, tangent, hessian = self.expand_at(point[None], coordinates)
+        return PriorExpansion(error, point, tangent[0], hessian[0])
+
+    def errors_at(self, points: Tensor) -> Tensor:
+        """Return the named priors' term of E [S] at points [S, size] within the bounds of the `laplace` coordinates."""
+        if self._flat_error is not None:
+            return self._flat_error.expand(len(points))
+        return -self._log_prob_of_points(points, self.laplace)
+
+    @torch.enable_grad()
+    def expand_at(self, points: Tensor, coordinates: Coordinates | None = None) -> tuple[Tensor, ...]:
+        """Return `errors_at`, its gradient [S, size], and the tangent and the Hessian of each point's expansion."""
+        coordinates = coordinates or self.laplace
+        count, size = len(self.indices), points.shape[1]
+        # Copy i of each point is differentiated for row i of its matrices.
+        copies = points[:, None].repeat(1, count, 1).requires_grad_()
+        values, log_det = coordinates.constrain(copies.flatten(0, 1))
+        errors = -self._named_log_prob(values) - log_det
+        tangent = gradient_of(values.view(-1, count, count).diagonal(dim1=1, dim2=2).sum(), copies)
+        gradient = gradient_of(errors.sum(), copies, create_graph=True)
+        hessian = gradient_of(gradient.diagonal(dim1=1, dim2=2).sum(), copies)[:, :size]
+        return errors.detach()[::count], gradient.detach()[:, 0], tangent, (hessian + hessian.mT) / 2
 
     def expand_for_sampling(self, weights: Tensor) -> PriorExpansion:
         """Expand in the `sampling` coordinates, with enough curvature that none of them starts too wide."""

@@ -306,13 +306,22 @@ def runs_on(size, case):
     return size == 2 or bool(re.search(ON_THREE, case))
 
 
+def curves():
+    """Return the rates, with their errors, of five decays that the ranks share out."""
+    t = torch.linspace(0, 3, 12).double()
+    values = (-torch.arange(1, 6)[:, None] * t).exp() + 0.01 * randn(5, 12, seed=1)
+    model = lb.curve(lambda t, rate: (-rate * t).exp(), {"rate": 1.0})
+    fits = lb.fit_each(model, own((t.expand(5, -1), values)))
+    return [fits.estimate["rate"].tolist(), fits.std["rate"].tolist()]
+
+
 def everything():
     torch.manual_seed(distributed.get_rank())
     # The faults come first, to show that they leave the group fit for work.
     size = distributed.get_world_size()
     results = {name: raised(work) for name, work in FAULTS.items() if runs_on(size, name)}
     results |= {name: answers(work()) for name, work in (EQUAL | MINIBATCH).items() if runs_on(size, name)}
-    return results | {"bar": progress_text()}
+    return results | {"bar": progress_text(), "curves": curves()}
 
 
 class Mortal(nn.Tanh):

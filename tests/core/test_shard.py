@@ -66,6 +66,12 @@ def test_shards_give_the_one_process_posterior(results, size, case):
         close(results(size)[0][case][name], expected, 1e-6)
 
 
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_every_rank_gets_the_fits_of_all_the_curves(results, size):
+    for result in results(size):
+        close(result["curves"], ranks.curves())
+
+
 @on_each_size(ranks.EQUAL | ranks.MINIBATCH)
 def test_the_ranks_are_identical(results, size, case):
     for other in results(size)[1:]:

@@ -93,4 +93,6 @@ def test_a_mixtures_quantile_has_its_level(distance, width, level):
         return torch.special.ndtr((y[:, None] - means) / stds).mean(1)
 
     own = means + stds * stats.norm.ppf(level)
-    assert abs(cdf(quantile_between(cdf, level, own.amin(0, True), own.amax(0, True))) - level) < 1e-5
+    ends = own.amin(0, True).numpy(), own.amax(0, True).numpy()
+    found = quantile_between(lambda y: cdf(torch.from_numpy(y)).numpy(), level, *ends)
+    assert abs(cdf(torch.from_numpy(found)) - level) < 1e-5

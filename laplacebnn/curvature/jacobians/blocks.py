@@ -424,8 +424,22 @@ class Jacobian:
         """The number of weights, P."""
         return sum(block.indices.numel() for block in self.blocks)
 
+    @property
+    def numel(self) -> int:
+        """The numbers that a `compact` one holds."""
+        held = ([own.a, own.g] if isinstance(own, LayerBlock) else [own.dense()] for own in self.blocks)
+        return sum(tensor.numel() for tensors in held for tensor in tensors)
+
     def to(self, dtype: torch.dtype) -> "Jacobian":
         return replace(self, blocks=[block.map(lambda tensor: tensor.to(dtype)) for block in self.blocks], dtype=dtype)
+
+    def compact(self) -> "Jacobian":
+        """Return the Jacobian with every block either one outer product or dense, as is quickest to multiply by."""
+        blocks = [
+            block if getattr(block, "has_one_position", False) else DenseBlock(block.indices, block.dense())
+            for block in self.blocks
+        ]
+        return Jacobian(blocks, self.rows, self.count, self.dtype)
 
     def grouped(self, size: int) -> "Jacobian":
         """Return the Jacobian in which each `size` consecutive rows are the directions of one row."""

@@ -21,8 +21,8 @@ from laplacebnn.curvature.jacobians.recording import (
 )
 from laplacebnn.data.inputs import Inputs, count_rows, map_inputs, take_rows, tensors_of
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt, IdentitySqrt
-from laplacebnn.networks.fastest import unchecked_pass
 from laplacebnn.networks.network import Directions, Network, without_zero_parameters
+from laplacebnn.networks.perceptron import Perceptron
 from laplacebnn.networks.slices import ParameterSlice
 
 #: When to compare the fast path with autograd.
@@ -76,6 +76,7 @@ class JacobianProvider:
         self.other_parameters = [parameter for parameter in network.slices if parameter not in covered]
         self._has_user_code = network.has_user_classes or has_hooks(network.module)
         self._vmap_works = True
+        self._perceptron: Perceptron | None = None
         self._numel_cache: dict[Any, JacobianNumel] = {}
 
     @classmethod
@@ -177,18 +178,25 @@ class JacobianProvider:
         self, weights: Tensor, x: Inputs, directions: Directions, create_graph: bool, check: _Check
     ) -> FastResult:
         """Take the fast path on a batch. If it is checked, drop the blocks of layers that disagree with autograd."""
-        if count_rows(x) == 1:
+        perceptron = None if create_graph else self._perceptron_for(weights, x)
+        if perceptron is not None:
+            # A block with no bias keeps its input as it is, and must not share the caller's memory.
+            own = x if all(layer.bias for layer in self.layers) else map_inputs(Tensor.clone, x)
+            result = written_out_blocks(perceptron(weights, own), self.layers, directions)
+        elif count_rows(x) == 1:
             return self._fast_on_one_row(weights, x, directions, create_graph, check)
-        # A block with no bias keeps its input as it is, and must not share the caller's memory.
-        copies_inputs = not all(layer.bias for layer in self.layers)
-        forward = None if create_graph else unchecked_pass(self.network, weights, x, copies_inputs)
-        if forward is None:
-            result = record_blocks(self.network, self.layers, weights, x, directions, create_graph)
         else:
-            result = written_out_blocks(forward, self.layers, directions)
+            result = record_blocks(self.network, self.layers, weights, x, directions, create_graph)
         if result.blocks and self._should_check(check, result.blocks):
             return result._replace(blocks=self._correct_blocks(result, weights, x))
         return result
+
+    def _perceptron_for(self, weights: Tensor, x: Inputs) -> Perceptron | None:
+        """Return the network's written-out passes, if it has any for rows like `x`. `verified` checks their blocks."""
+        perceptron = self._perceptron
+        if perceptron is None or not perceptron.accepts(x):
+            perceptron = self._perceptron = Perceptron.unchecked(self.network, weights, x)
+        return perceptron
 
     def _fast_on_one_row(
         self, weights: Tensor, x: Inputs, directions: Directions, create_graph: bool, check: _Check

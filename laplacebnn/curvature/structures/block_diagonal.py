@@ -13,6 +13,7 @@ from torch import Tensor
 
 from laplacebnn.core.random import normal
 from laplacebnn.core.saving.serialize import State
+from laplacebnn.curvature.heads import EigenHeadCovariance, HeadCovariance
 from laplacebnn.curvature.jacobians.blocks import FactoredCovariance, HeadBlock, Jacobian
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.matrices import Curvature, PosteriorPrecision
@@ -217,3 +218,7 @@ class BlockDiagonalPrecision(PosteriorPrecision):
             return None
         basis = self._bases[0]
         return head.factored_covariance(basis.variances.to(jacobian.dtype), basis.left, basis.right)
+
+    def head_covariance(self, indices: Tensor, has_bias: bool, dtype: torch.dtype) -> HeadCovariance:
+        (basis,) = self._bases
+        return EigenHeadCovariance(basis.variances, basis.left, basis.right, has_bias, dtype)

@@ -15,6 +15,7 @@ from laplacebnn.core.memory import check_memory
 from laplacebnn.core.random import normal
 from laplacebnn.core.saving.serialize import State
 from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, Jacobian, LayerBlock, grouped_product
+from laplacebnn.curvature.jacobians.joining import concatenate_jacobians, outer_factors
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.matrices import Curvature, PosteriorPrecision
 from laplacebnn.curvature.operator import CurvatureOperator
@@ -24,6 +25,8 @@ from laplacebnn.model.model import Model
 
 #: A Jacobian of up to so many numbers is cheap to hold as one matrix.
 DENSE_NUMEL = 2**20
+#: The rows of a prediction whose Jacobian has up to so many take fewer operations as one matrix.
+FEW_NUMEL = 2**13
 #: A dual form that would be larger than this without its rows is not saved.
 LARGEST_ROTATED_BYTES = 2**29
 
@@ -47,53 +50,16 @@ def dual_bytes(operator: CurvatureOperator) -> int:
 def compute_dual(operator: CurvatureOperator, model: Model) -> tuple[LossStatistics, Curvature]:
     """Return the loss statistics and the curvature, which keeps every batch's Jacobian."""
     row_numel = operator.n_directions * (operator.jacobian_numel.diagonal_workspace + operator.n_outputs)
-    statistics, batches = operator.sum(model, lambda jacobian: [[_compact(jacobian)]], row_numel)
+    statistics, batches = operator.sum(model, lambda jacobian: [[jacobian.to(torch.float64).compact()]], row_numel)
     return statistics, DualCurvature(operator.jacobians, concatenate_jacobians(batches))
-
-
-def _outer_factors(block: Block) -> tuple[Tensor, Tensor] | None:
-    """Return a [n, I] and g [n, K, O] if the block is their outer product, as a linear layer's is."""
-    if isinstance(block, LayerBlock) and block.has_one_position:
-        return block.a[:, 0], block.g[:, :, 0]
-    return None
-
-
-def _compact(jacobian: Jacobian) -> Jacobian:
-    """Return the Jacobian in float64, with every block either an outer product or dense."""
-    blocks = [
-        block if _outer_factors(block) else DenseBlock(block.indices, block.dense())
-        for block in jacobian.to(torch.float64).blocks
-    ]
-    return Jacobian(blocks, jacobian.rows, jacobian.count)
-
-
-def concatenate_jacobians(jacobians: list[Jacobian]) -> Jacobian:
-    """Join the rows of compact Jacobians. If their numbers of directions differ, each direction becomes a row."""
-    if len(jacobians) == 1:
-        return jacobians[0]
-    same_count = len({jacobian.count for jacobian in jacobians}) == 1
-    blocks: list[Block] = []
-    for pieces in zip(*(jacobian.blocks for jacobian in jacobians)):
-        indices = pieces[0].indices
-        factors = [pair for pair in map(_outer_factors, pieces) if pair]
-        if not same_count:
-            blocks.append(DenseBlock(indices, torch.cat([piece.dense().flatten(0, 1)[:, None] for piece in pieces])))
-        elif len(factors) == len(pieces):
-            a, g = map(torch.cat, zip(*factors))
-            blocks.append(LayerBlock(indices, a[:, None], g[:, :, None]))
-        else:
-            blocks.append(DenseBlock(indices, torch.cat([piece.dense() for piece in pieces])))
-    if same_count:
-        return Jacobian(blocks, sum(jacobian.rows for jacobian in jacobians), jacobians[0].count)
-    return Jacobian(blocks, sum(jacobian.rows * jacobian.count for jacobian in jacobians), 1)
 
 
 def _gram(first: Jacobian, second: Jacobian, prior_variance: Tensor) -> Tensor:
     """Return J1 diag(prior_variance) J2'. Within a layer, the prior may vary only from input to input."""
     gram = prior_variance.new_zeros(first.rows, first.count, second.rows, second.count)
     for first_block, second_block in zip(first.blocks, second.blocks):
-        left = _outer_factors(first_block)
-        right = _outer_factors(second_block)
+        left = outer_factors(first_block)
+        right = outer_factors(second_block)
         variance = prior_variance[first_block.indices[0] if left and right else first_block.indices]
         if left and right:
             inputs = (left[0] * variance) @ right[0].T
@@ -158,7 +124,7 @@ class DualCurvature(Curvature):
         return self.vjp(self.jvp(vectors).mul_(self._row_betas(betas)))
 
     @cached_property
-    def _matrix(self) -> Tensor | None:
+    def matrix(self) -> Tensor | None:
         """J as one matrix, if it is small. An optimiser multiplies thousands of times, and one product beats many."""
         if self.size * self.jacobian.size > DENSE_NUMEL:
             return None
@@ -170,15 +136,15 @@ class DualCurvature(Curvature):
 
     def jvp(self, vectors: Tensor) -> Tensor:
         """Return J v [S, size] for vectors [S, P]."""
-        if self._matrix is None:
+        if self.matrix is None:
             return self.jacobian.jvp(vectors).flatten(1)
-        return functional.linear(vectors.index_select(1, self._order), self._matrix)
+        return functional.linear(vectors.index_select(1, self._order), self.matrix)
 
     def vjp(self, vectors: Tensor) -> Tensor:
         """Return J'u [S, P] for vectors [S, size]."""
-        if self._matrix is None:
+        if self.matrix is None:
             return self.jacobian.vjp(vectors.reshape(len(vectors), self.jacobian.rows, -1))
-        product = vectors.mm(self._matrix)
+        product = vectors.mm(self.matrix)
         return torch.empty_like(product).index_copy_(1, self._order, product)
 
     def __add__(self, other: Any) -> Curvature:
@@ -270,7 +236,7 @@ class DualPrecision(PosteriorPrecision):
         # The diagonal of J'(I + J V J')^-1 J.
         diagonal = torch.empty_like(self._prior_variance)
         for block in self._jacobian.blocks:
-            if factors := _outer_factors(block):
+            if factors := outer_factors(block):
                 a = factors[0]
                 g = factors[1].flatten(0, 1)
                 by_rows = (g @ g.T).mul_(inverse).reshape(rows, count, rows, count).sum((1, 3))
@@ -315,8 +281,22 @@ class DualPrecision(PosteriorPrecision):
         explained = sum(self._vjp(chunk).square().sum(0) for chunk in inverse.split(self._chunk_size()))
         return (self._prior_variance - explained * self._prior_variance.square()).clamp(min=0)
 
+    @cached_property
+    @torch.inference_mode(False)
+    def _dense_root(self) -> tuple[Tensor, Tensor] | None:
+        """If J is small: the prior's deviations s [P], and R with A^-1 = s (I - R'R) s, in the blocks' order."""
+        matrix = self._curvature.matrix
+        if matrix is None:
+            return None
+        std = self._prior_variance[self._jacobian.order].sqrt()
+        return std, torch.linalg.solve_triangular(self._lower, matrix * self._sqrt_betas[:, None] * std, upper=False)
+
     def output_covariance(self, jacobian: Jacobian, block_size: int) -> Tensor:
-        jacobian = _compact(jacobian)
+        if jacobian.rows * jacobian.count * jacobian.size <= FEW_NUMEL and self._dense_root is not None:
+            scaled = jacobian.matrix() * self._dense_root[0]
+            whitened = functional.linear(scaled, self._dense_root[1])
+            return grouped_product(scaled, scaled, block_size) - grouped_product(whitened, whitened, block_size)
+        jacobian = jacobian.to(torch.float64).compact()
         prior = sum(
             block.covariance(self._prior_variance[block.indices], None, None, block_size) for block in jacobian.blocks
         )

@@ -11,11 +11,12 @@ from laplacebnn.core.errors import ConvergenceWarning, check_count, warn
 from laplacebnn.core.memory import check_memory
 from laplacebnn.core.saving.serialize import State, loadable_option
 from laplacebnn.curvature.jacobians.blocks import Block, DenseBlock, Jacobian
+from laplacebnn.curvature.jacobians.joining import concatenate_jacobians
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.matrices import Curvature
 from laplacebnn.curvature.operator import CurvatureOperator
 from laplacebnn.curvature.structures.base import Structure
-from laplacebnn.curvature.structures.dual import DualCurvature, concatenate_jacobians
+from laplacebnn.curvature.structures.dual import DualCurvature
 from laplacebnn.curvature.types import CurvatureType
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model

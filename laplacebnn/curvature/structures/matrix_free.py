@@ -6,6 +6,7 @@ For standard normal e and e', A z = sqrt(alpha) e + sqrt(beta) J'B e' has a righ
 import copy
 import itertools
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -176,7 +177,9 @@ class MatrixFreeCurvature(Curvature):
         precondition = rough.factor(ratio, torch.ones_like(betas)).solve
         targets = ratio.sqrt() * prior_noise + data_noise
         start = torch.zeros_like(targets) if self._latest is None else self._latest.draws
-        with differentiable(), operator.matvec(model, len(targets)) as matvec:
+        with differentiable(), ExitStack() as stack:
+            count = len(targets)
+            matvec = operator.kept_matvec(model, count) or stack.enter_context(operator.matvec(model, count))
             self._latest = _Solution(ratio, *block_conjugate_gradients(matvec, ratio, targets, start, precondition))
         return self._latest
 

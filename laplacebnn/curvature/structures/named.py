@@ -29,6 +29,10 @@ ToPoints: TypeAlias = Callable[[Tensor], Tensor]
 BOUNDED_STRATA = 100
 #: The precision of a coordinate of which neither the data nor a prior says anything.
 NO_PRECISION = 1e-60
+#: A parameter between two bounds has a standard deviation of at most so many times their distance.
+WIDEST_BETWEEN_BOUNDS = 1e4
+#: About the relative error of a numerical Jacobian.
+ROOT_ERROR = 1e-10
 
 
 def with_ridge(diagonal: Tensor, ridge: Tensor) -> Tensor:
@@ -59,7 +63,7 @@ def student_noise(gaussian: TruncatedGaussian, dof: float, count: int, strata: i
     scales = center.new_tensor(np.sqrt(dof / special.chdtri(dof, _stratified(min(strata, BOUNDED_STRATA)))))
     parts = [TruncatedGaussian(center, scale * gaussian.root, gaussian.low, gaussian.high) for scale in scales]
     noise = fixed_noise(center, 128, len(center))
-    shares = special.softmax([part.log_mass(noise) if part.is_truncated else 0.0 for part in parts])
+    shares = special.softmax([float(part.log_mass(noise)) if part.is_truncated else 0.0 for part in parts])
     counts = np.bincount(np.searchsorted(shares.cumsum()[:-1], _stratified(count)), minlength=len(parts)).tolist()
     draws = torch.cat([scale * part.noise(size) for scale, part, size in zip(scales, parts, counts) if size])
     return draws[order], scales.repeat_interleave(order.new_tensor(counts))[order]
@@ -117,8 +121,7 @@ class NamedPrecision(PosteriorPrecision):
 
         positive = expansion.hessian.diagonal().clamp(min=0)
         named_diagonal = positive + prior_precision[self._named.indices] @ expansion.tangent.square()
-        # A parameter between two bounds has a standard deviation of at most 1e4 times their distance.
-        named_diagonal += (1e4 * (coordinates.high - coordinates.low)) ** -2
+        named_diagonal += (WIDEST_BETWEEN_BOUNDS * (coordinates.high - coordinates.low)) ** -2
         diagonal = torch.cat([prior_precision[self._named.others], named_diagonal])
         self.upper, self._diagonal = curvature.upper_factor(self.to_points, diagonal, betas)
         #: The part of the named priors' Hessian that is in A and not in `_diagonal`.
@@ -167,7 +170,7 @@ class NamedPrecision(PosteriorPrecision):
         shrinkage = 1 - (1 + lengths.square()).rsqrt()
         result = copy.copy(self)
         result.upper = torch.linalg.qr(self.upper - basis.T * shrinkage @ basis @ self.upper, mode="r").R
-        for cached in ("root", "log_mass", "directions"):
+        for cached in ("root", "named_gaussian", "log_mass", "directions"):
             vars(result).pop(cached, None)
         return result
 
@@ -177,7 +180,8 @@ class NamedPrecision(PosteriorPrecision):
         """U^-1, a square root of the covariance of the points."""
         return torch.linalg.solve_triangular(self.upper, torch.ones_like(self.upper[0]).diag(), upper=True)
 
-    @property
+    @cached_property
+    @torch.inference_mode(False)
     def named_gaussian(self) -> TruncatedGaussian:
         """The marginal of the named parameters' coordinates, cut off at the bounds of any flat prior."""
         root = self.root[self._n_gaussian :, self._n_gaussian :]
@@ -189,7 +193,7 @@ class NamedPrecision(PosteriorPrecision):
         gaussian = self.named_gaussian
         if not gaussian.is_truncated:
             return 0.0
-        return gaussian.log_mass(fixed_noise(self.upper, 1024, len(gaussian.center)))
+        return float(gaussian.log_masses())
 
     def log_det_ratio(self) -> Tensor:
         """Return ln det A - ln det diag(alpha) - size ln(2 pi) - 2 `log_mass`, so that the evidence keeps its form.

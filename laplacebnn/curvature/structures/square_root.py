@@ -13,7 +13,7 @@ from laplacebnn.curvature.jacobians.blocks import Jacobian, split_by_beta
 from laplacebnn.curvature.jacobians.provider import JacobianProvider
 from laplacebnn.curvature.matrices import Curvature, PosteriorPrecision
 from laplacebnn.curvature.operator import CurvatureOperator
-from laplacebnn.curvature.structures.named import DenseCurvature, ToPoints, with_ridge
+from laplacebnn.curvature.structures.named import ROOT_ERROR, DenseCurvature, ToPoints, with_ridge
 from laplacebnn.likelihoods.general.statistics import LossStatistics
 from laplacebnn.model.model import Model
 
@@ -57,7 +57,7 @@ class SquareRootCurvature(DenseCurvature):
 
     def upper_factor(self, to_points: ToPoints, diagonal: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
         rows = to_points(self.rows(betas))
-        diagonal = with_ridge(diagonal, 1e-10**2 * rows.square().sum(0))  # about a numerical Jacobian's error
+        diagonal = with_ridge(diagonal, ROOT_ERROR**2 * rows.square().sum(0))
         return triangular(torch.cat([rows, diagonal.sqrt().diag()])), diagonal
 
     def factor(self, prior_precision: Tensor, betas: Tensor) -> PosteriorPrecision:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from laplacebnn.core.random import integers, normal, redirected, uniform
+from laplacebnn.core.random import integers, normal, redirected, seeded, uniform
 from laplacebnn.data.targets import Targets
 from laplacebnn.likelihoods.base import Likelihood, cdf_anywhere, is_discrete
 from laplacebnn.likelihoods.general.calibration import UNCALIBRATED, Calibration, RowCorrections
@@ -23,6 +23,7 @@ from laplacebnn.likelihoods.general.quadrature import (
     mean_and_variance,
     sobol_normal,
 )
+from laplacebnn.likelihoods.general.quantiles import Marginal, mixture_quantiles
 from laplacebnn.likelihoods.general.terms import terms_of
 
 #: The number of draws behind a Monte Carlo estimate.
@@ -32,8 +33,8 @@ DRAWS = 256
 def check_finite_outputs(means: Tensor, covariances: Tensor | None) -> None:
     """Refuse a prediction that holds NaN or infinity."""
     # The sum is the quicker test, but it can overflow where every entry is finite.
-    finite_means = math.isfinite(means.detach().sum()) or means.isfinite().all()
-    if not (finite_means and (covariances is None or math.isfinite(covariances.detach().sum()))):
+    finite_means = math.isfinite(means.sum().item()) or means.isfinite().all()
+    if not (finite_means and (covariances is None or math.isfinite(covariances.sum().item()))):
         raise ValueError("The network's output or its gradient is NaN or infinite on some rows. Check x.")
 
 
@@ -139,7 +140,7 @@ class OutputMixture:
     def average(self, values: Tensor) -> Tensor:
         """Return the mean of `values` [M, n, ...] over the components."""
         if self.log_weights is None:
-            return values.mean(0)
+            return values[0] if values.shape[0] == 1 else values.mean(0)
         return (self.log_weights.exp().view(*values.shape[:2], *[1] * (values.ndim - 2)) * values).sum(0)
 
     def log_average(self, log_values: Tensor) -> Tensor:
@@ -193,6 +194,8 @@ class OutputMixture:
 
     def output_variance(self) -> Tensor:
         """Return Var[f] [n, ...]: the mean of the components' variances, plus the variance of their means."""
+        if self.means.shape[0] == 1:
+            return self.component_variances()[0]
         return self.average(self.component_variances() + (self.means - self.output_mean()).square())
 
     def mean(self) -> Tensor:
@@ -344,8 +347,22 @@ class OutputMixture:
             targets = self._distribution(outputs).sample()
         return outputs, targets.unflatten(0, (count, -1))
 
+    def marginal(self) -> Marginal | None:
+        """Return each target's distribution, if its components have their cdf and quantiles in closed form."""
+        return None
+
+    def quantiles(self, levels: Sequence[float]) -> Tensor:
+        """Return the least values [n, Q, ...] at which each target's `cdf` reaches the Q `levels`."""
+        if marginal := self.marginal():
+            return mixture_quantiles([marginal], [1.0], levels)
+        found = []
+        for level in levels:
+            with seeded(0, self.means.device):
+                found.append(self.quantile(level))
+        return torch.stack(found, 1)
+
     def quantile(self, level: float) -> Tensor:
-        """Return the least value [n, ...] at which each target's `cdf` reaches `level`."""
+        """Return the `quantiles` [n, ...] of one level, where there is no `marginal`."""
         outputs, weights = self._quadrature_rule(NODES // 4)
         flat = outputs.flatten(0, 1)
         discrete = is_discrete(self.likelihood, flat)

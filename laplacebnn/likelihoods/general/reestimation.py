@@ -71,17 +71,17 @@ def slope(values: Tensor) -> Tensor:
 
 def second_slope(values: Tensor) -> Tensor:
     """Return the second derivative [k], as `slope` does the first."""
-    return values.new_tensor([-1, 16, -30, 16, -1]) @ values / (12 * SPACING**2)
+    return torch.tensordot(values.new_tensor([-1, 16, -30, 16, -1]), values, 1) / (12 * SPACING**2)
 
 
-def sigma_sums(y: Targets) -> Tensor:
+def sigma_sums(y: Targets, kept_axes: int = 0) -> Tensor:
     """Return the sum of the weights, and that of the weights over sigma^2, which is infinite without a sigma."""
     weight = y.entry_weights.double()
     sigma = weight.new_zeros(()) if y.sigma is None else y.sigma.double()
-    return torch.stack([weight.sum(), (weight / sigma.square()).where(weight > 0, 0).sum()])
+    return torch.stack([weight, (weight / sigma.square()).where(weight > 0, 0)]).flatten(kept_axes + 1).sum(-1)
 
 
-def beta_ceiling(sums: Tensor) -> float:
+def beta_ceiling(sums: Tensor) -> Tensor:
     """Return the largest beta that makes a difference beside the sigmas, given the sum of their `sigma_sums`."""
     # With a millionth of their variance as scatter, beta can still find its way back.
-    return float(sums[1] / sums[0]) / 1e-6
+    return sums[1] / sums[0] / 1e-6

@@ -5,13 +5,14 @@ What `Targets` know beside the values enters here and nowhere else, so no struct
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from laplacebnn.core.autograd import gradient_at
 from laplacebnn.data.targets import Targets
-from laplacebnn.likelihoods.base import Likelihood, is_discrete
+from laplacebnn.likelihoods.base import Likelihood, is_by_rows, is_discrete
 from laplacebnn.likelihoods.general.fisher import derivatives, matrix_sqrt, second_derivative
 from laplacebnn.likelihoods.general.hessian_sqrt import DiagonalSqrt, HessianSqrt
 from laplacebnn.likelihoods.general.statistics import LossStatistics
@@ -68,8 +69,12 @@ class Terms:
 
     def directions(self, output: Tensor) -> Tensor:
         """Return the directions [n, K, C] of a B that has the factor beta."""
-        root_betas = self.likelihood.betas(output.device).to(output).sqrt().expand(output.shape[1:]).flatten()
-        return self.hessian_sqrt(output).dense() * root_betas
+        return self.hessian_sqrt(output).dense() * self._betas(output).sqrt().expand(output.shape).flatten(1)[:, None]
+
+    def _betas(self, output: Tensor) -> Tensor:
+        """Return the betas, or 1, ready to broadcast against the output. They may differ from row to row."""
+        beta: Any = getattr(self.likelihood, "beta", None)
+        return beta if is_by_rows(beta) else self.likelihood.betas(output.device).to(output)
 
     def statistics(self, output: Tensor) -> LossStatistics:
         """Return the sums from which `Likelihood.error` gives -ln p of the batch."""
@@ -196,7 +201,7 @@ class MeasuredTerms(WeightedTerms):
         if self.targets.sigma is None or not isinstance(self._given, NoiseLikelihood):
             return self._given.hessian_sqrt(output, self.values)
         # B leaves out the factor beta, so it takes each target's share of that.
-        share = self._given.beta / self.likelihood.betas(output.device).to(output)
+        share = self._given.beta / self._betas(output)
         return self.likelihood.hessian_sqrt(output, self.values).scaled(share.sqrt().expand(output.shape).flatten(1))
 
     def _with_limits(self, output: Tensor) -> HessianSqrt:
@@ -206,7 +211,7 @@ class MeasuredTerms(WeightedTerms):
         they too take the observed curvature, if their density is smooth and log-concave.
         """
         assert self._censored is not None
-        betas = self.likelihood.betas(output.device)
+        betas = self._betas(output.double())
         if output.shape != self.values.shape:
             _, hessians = derivatives(lambda variable: -self._log_tails(variable).sum(), output)
             measured = self._scaled(self._as_measured(output), (~self._censored).to(output), output).dense()

@@ -1,0 +1,1 @@
+"""`fit_each`: one formula fitted to many curves at once."""

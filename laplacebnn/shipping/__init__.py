@@ -1,0 +1,1 @@
+"""`export`: a fit as a plain module."""
