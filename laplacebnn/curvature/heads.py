@@ -11,18 +11,26 @@ from torch.nn.functional import linear
 
 
 class HeadCovariance(ABC):
-    """The covariance of the C outputs W a + b of a linear layer, under the posterior of W and b."""
+    """The covariance of the C outputs W a + b of a linear layer, under the posterior of W and b.
 
-    #: That of its own tensors, and of the `a` that it takes.
+    Attributes
+    ----------
+    dtype : torch.dtype
+        That of its own tensors, and of the `a` that it takes.
+    of_squares : Tensor [C, K], and Tensor [C] or None
+        The layer that gives the outputs' variances from the squares of the `coordinates`.
+    """
+
     dtype: torch.dtype
+    of_squares: tuple[Tensor, Tensor | None]
 
     @abstractmethod
-    def variances(self, a: Tensor) -> Tensor:
-        """Return its diagonal, [..., C]."""
+    def coordinates(self, a: Tensor) -> Tensor:
+        """Return z [..., K]."""
 
     @abstractmethod
-    def covariance(self, a: Tensor) -> Tensor:
-        """Return the whole of it, [..., C, C]."""
+    def covariance(self, z: Tensor) -> Tensor:
+        """Return the whole covariance, [..., C, C]."""
 
 
 def _as_layer(matrix: Tensor, has_bias: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
@@ -38,15 +46,13 @@ class RootHeadCovariance(HeadCovariance):
         self.dtype = dtype
         self._outputs = len(root)
         self._whitening = _as_layer(root.mT.flatten(0, 1), has_bias, dtype)
+        self.of_squares = (torch.eye(len(root)).to(root.device, dtype).repeat_interleave(root.shape[2], 1), None)
 
-    def variances(self, a: Tensor) -> Tensor:
-        z = linear(a, *self._whitening)
-        if self._outputs == 1:
-            return (z * z).sum(-1, keepdim=True)
-        return (z * z).unflatten(-1, (self._outputs, -1)).sum(-1)
+    def coordinates(self, a: Tensor) -> Tensor:
+        return linear(a, *self._whitening)
 
-    def covariance(self, a: Tensor) -> Tensor:
-        z = linear(a, *self._whitening).unflatten(-1, (self._outputs, -1))
+    def covariance(self, z: Tensor) -> Tensor:
+        z = z.unflatten(-1, (self._outputs, -1))
         return z @ z.transpose(-1, -2)
 
 
@@ -61,20 +67,14 @@ class EigenHeadCovariance(HeadCovariance):
         # Unless it is rotated, the bias's input of 1 is its own square.
         adds_bias = has_bias and right is None
         self._along_basis = _as_layer(variances, adds_bias, dtype)
-        self._of_outputs = _as_layer(
-            variances if left is None else left.double().square() @ variances, adds_bias, dtype
-        )
+        self.of_squares = _as_layer(variances if left is None else left.double().square() @ variances, adds_bias, dtype)
         self._left = None if left is None else left.to(dtype)
 
-    def _squares(self, a: Tensor) -> Tensor:
-        z = a if self._rotation is None else linear(a, *self._rotation)
-        return z * z
+    def coordinates(self, a: Tensor) -> Tensor:
+        return a if self._rotation is None else linear(a, *self._rotation)
 
-    def variances(self, a: Tensor) -> Tensor:
-        return linear(self._squares(a), *self._of_outputs)
-
-    def covariance(self, a: Tensor) -> Tensor:
-        variances = linear(self._squares(a), *self._along_basis)
+    def covariance(self, z: Tensor) -> Tensor:
+        variances = linear(z * z, *self._along_basis)
         if self._left is None:
             return variances.diag_embed()
         return linear(variances.unsqueeze(-2) * self._left, self._left)

@@ -118,7 +118,7 @@ class PosteriorPrecision(ABC):
 
         `indices` [C, I] are those of its block, and `dtype` is that of the result.
         """
-        if indices.numel() > LARGEST_HEAD_ROOT:
+        if indices.numel() > LARGEST_HEAD_ROOT or len(indices) ** 2 > 4 * LARGEST_HEAD_ROOT:
             return None
         return RootHeadCovariance(self.covariance_root()[indices], has_bias, dtype)
 

@@ -140,6 +140,14 @@ class LastLayer:
         self._squared_slopes = None if widening is None else like.new_tensor(widening.slopes).T.square().contiguous()
         reads_a_column = noise is not None and any(term.column is not None for term in noise.terms)
         self.reads_inputs = widening is not None or reads_a_column
+        # All that is linear in squares is one layer, from the head's coordinates and the excess beyond the range.
+        weight, bias = covariance.of_squares
+        weight = calibration.epistemic * weight
+        bias = weight.new_zeros(len(weight)) if bias is None else calibration.epistemic * bias
+        self._of_weights = (weight, bias)
+        weight = weight if self._squared_slopes is None else torch.cat([weight, self._squared_slopes], 1)
+        self._of_outputs = (weight, bias)
+        self._of_targets = (calibration.variance_factor * weight, calibration.variance_factor * (bias + self._noise))
         self._is_joint = type(self.likelihood) is not Bernoulli and 1 < len(head.indices[0]) <= LARGEST_COVARIANCE_BLOCK
 
     @classmethod
@@ -181,10 +189,11 @@ class LastLayer:
 
     def _mixture(self, x: Any, a: Tensor, output: Tensor) -> OutputMixture:
         profile = None if self._profile is None else self._profile(x, output)
+        z = self._covariance.coordinates(a)
         if self._is_joint:
-            blocks = self._whole_covariance(x, a, profile)[:, None]
+            blocks = self._whole_covariance(x, z, profile)[:, None]
         else:
-            blocks = self._variances(x, a, profile)[..., None, None]
+            blocks = self._variances(x, z, profile)[..., None, None]
         mixture = mixture_of(self.likelihood, output[None], blocks[None], self._calibration.of_targets)
         if self._calibration.noise is not None:
             mixture.betas = 1 / (self._noise if profile is None else profile * self._noise)[None]
@@ -192,35 +201,42 @@ class LastLayer:
 
     def std(self, x: Any, a: Tensor, output: Tensor) -> Tensor:
         """Return the standard deviation [n, C] of the targets, under Gaussian noise."""
-        profile = None if self._profile is None else self._profile(x, output)
-        variances = self._variances(x, a, profile) + (self._noise if profile is None else profile * self._noise)
+        z = self._covariance.coordinates(a)
+        if self._profile is None:
+            return linear(self._squares(x, z), *self._of_targets).sqrt()
+        profile = self._profile(x, output)
+        variances = self._variances(x, z, profile).addcmul(profile, self._noise)
         return _times(variances, self._calibration.variance_factor).sqrt()
 
     def probs(self, x: Any, a: Tensor, output: Tensor) -> Tensor:
         """Return the moderated probabilities [n, C], as `BernoulliMixture` and `pairwise_log_probs` do."""
-        logits = _times(output, self._calibration.temperature)
-        variances = self._variances(x, a, None)
+        z = self._covariance.coordinates(a)
+        variances = self._variances(x, z, None)
+        logits = output * (self._calibration.temperature * (8 / math.pi) ** 0.5)
         if type(self.likelihood) is Bernoulli:
-            return (logits * (variances * (math.pi / 8) + 1).rsqrt()).sigmoid()
+            return (logits * (variances + 8 / math.pi).rsqrt()).sigmoid()
         # The variance of each difference of two logits. That of a logit with itself does not matter.
         of_pairs = variances.unsqueeze(-1) + (variances + 8 / math.pi).unsqueeze(-2)
         if self._is_joint:
-            of_pairs = of_pairs.add(self._covariance.covariance(a), alpha=-2 * self._calibration.epistemic)
-        logits = logits * (8 / math.pi) ** 0.5
+            of_pairs = of_pairs.add(self._covariance.covariance(z), alpha=-2 * self._calibration.epistemic)
         differences = (logits.unsqueeze(-2) - logits.unsqueeze(-1)) * of_pairs.clamp(min=8 / math.pi).rsqrt()
         # The likeliest class has no positive difference, so its sum is at most C. Beside it, a sum may overflow.
         odds = differences.exp().sum(-1).reciprocal()
         return odds / odds.sum(-1, keepdim=True)
 
-    def _variances(self, x: Any, a: Tensor, profile: Tensor | None) -> Tensor:
+    def _squares(self, x: Any, z: Tensor) -> Tensor:
+        terms = z if self._range is None else torch.cat([z, x - x.clamp(*self._range)], -1)
+        return terms * terms
+
+    def _variances(self, x: Any, z: Tensor, profile: Tensor | None) -> Tensor:
         """Return the calibrated variances [n, C] of the outputs, as `Calibration.at` has them."""
-        variances = _times(self._covariance.variances(a), self._calibration.epistemic)
-        if profile is not None:
-            variances = variances * profile.clamp(min=1.0)
+        if profile is None:
+            return linear(self._squares(x, z), *self._of_outputs)
+        variances = linear(z * z, *self._of_weights) * profile.clamp(min=1.0)
         return variances if self._range is None else variances + self._beyond_range(x)
 
-    def _whole_covariance(self, x: Any, a: Tensor, profile: Tensor | None) -> Tensor:
-        covariance = _times(self._covariance.covariance(a), self._calibration.epistemic)
+    def _whole_covariance(self, x: Any, z: Tensor, profile: Tensor | None) -> Tensor:
+        covariance = _times(self._covariance.covariance(z), self._calibration.epistemic)
         if profile is not None:
             growth = profile.clamp(min=1.0).sqrt()
             covariance = covariance * growth.unsqueeze(-1) * growth.unsqueeze(-2)

@@ -1,7 +1,7 @@
 """The entry point, and what can be exported."""
 
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,16 +13,15 @@ from laplacebnn.core.checks import differ, fixed_noise
 from laplacebnn.core.devices import on_cpu
 from laplacebnn.core.errors import collect_warnings
 from laplacebnn.core.runtime import differentiable
-from laplacebnn.data.inputs import Inputs, map_inputs, take_rows, tensors_of
+from laplacebnn.data.inputs import Inputs, map_inputs, take_rows
 from laplacebnn.laplace.posterior import LaplacePosterior
 from laplacebnn.networks.formula import FormulaNetwork
 from laplacebnn.networks.perceptron import Perceptron
-from laplacebnn.networks.wide import Wide
 from laplacebnn.prediction.input_batches import InputBatches
-from laplacebnn.prediction.last_layer import LastLayer
 from laplacebnn.prediction.predictive import Predictive
 from laplacebnn.questions.mixing import MixedPosterior
-from laplacebnn.shipping.tracing import assembled, branches, for_any_rows
+from laplacebnn.shipping.own_body import with_own_body
+from laplacebnn.shipping.tracing import as_example, assembled, branches, for_any_rows
 
 WHAT_WORKS = (
     'export takes a Laplace fit of the last layer of any module (restrict("last_layer")), or of all layers of a '
@@ -89,19 +88,9 @@ def _agrees(module: nn.Module, probes: Inputs, expected: list[Tensor]) -> bool:
     return True
 
 
-def _as_example(x: Any, example: Inputs) -> Any:
-    """Return a traced x in the structure and the floating-point types of the `example`, and a vector as a column."""
-    if isinstance(example, Mapping):
-        return {key: _as_example(x[key], own) for key, own in example.items()}
-    if isinstance(example, tuple):
-        return tuple(_as_example(x[index], own) for index, own in enumerate(example))
-    x = x.to(example.dtype) if example.is_floating_point() else x
-    return x.reshape(-1, 1) if example.shape[1:] == (1,) else x
-
-
 def _traced(function: Callable[[Inputs], list[Tensor]], probes: Inputs, expected: list[Tensor]) -> nn.Module:
     def forward(x: Any, rows: nn.Module) -> Any:
-        x = _as_example(x, probes)
+        x = as_example(x, probes)
         results = rows(*(x.values() if isinstance(x, dict) else x if isinstance(x, tuple) else [x]))
         return results[0] if len(expected) == 1 else (results[0], results[1])
 
@@ -152,7 +141,7 @@ def _of_posterior(posterior: Any, example: Any) -> nn.Module:
     is_perceptron = Perceptron.of(network, quadratic.model.weights, probes) is not None
     if not (has_one_layer or is_perceptron):
         raise _refusal(f"This fit covers more than the last layer of {network.description}, which is no perceptron")
-    module = _with_own_body(posterior, probes)
+    module = with_own_body(posterior, probes)
     if module is not None and _agrees(module, probes, expected):
         return module
     # A trace would keep one branch, and say nothing.
@@ -171,8 +160,6 @@ def _check_kind(posterior: Any) -> None:
         raise _refusal("A curve's formula is Python code")
     if posterior.has_dependent_rows or network.rows_interact:
         raise _refusal("This fit's rows depend on each other")
-    if "eigenvalues" in posterior.quadratic.curvature.lacks:
-        raise _refusal('structure="matrix_free" passes over the training rows for each prediction, unlike "kron"')
 
 
 def _probes(posterior: LaplacePosterior, example: Any) -> tuple[Inputs, list[Tensor]]:
@@ -193,43 +180,3 @@ def _probes(posterior: LaplacePosterior, example: Any) -> tuple[Inputs, list[Ten
         return probes, _answers(posterior.predictive(probes, progress=False))
     except (ValueError, RuntimeError, IndexError, TypeError) as error:
         raise ValueError("The network does not run on arbitrary numbers. Pass a few rows of x as example=.") from error
-
-
-def _with_own_body(posterior: LaplacePosterior, probes: Inputs) -> nn.Module | None:
-    """Return the user's module up to its last layer, followed by `LastLayer`'s few operations, if those apply."""
-    linearised = posterior.linearised
-    network = linearised.quadratic.curvature.jacobians.network
-    last = LastLayer.of(linearised.quadratic, linearised.calibration, network.dtype)
-    if last is None or network.ends or isinstance(network.module, Wide) or last.run(probes) is None:
-        return None
-    body = network.to_module(linearised.quadratic.model.weights)
-    name = next(name for name, own in network.module.named_modules() if own is last.head.module)
-    head: Any = body.get_submodule(name)
-    owner, _, attribute = name.rpartition(".")
-    if name:
-        setattr(body.get_submodule(owner), attribute, nn.Identity())
-    else:
-        body = nn.Identity()
-
-    def last_inputs(x: Any, body: nn.Module) -> Any:
-        arguments, keywords = network.arguments(x)
-        return body(*arguments, **keywords)
-
-    try:
-        result = last_inputs(map_inputs(Tensor.clone, probes), body)
-        plain = result if isinstance(result, Tensor) else result["logits"]
-    except (RuntimeError, ValueError, TypeError, AttributeError, LookupError):  # it reads its head, or reshapes to it
-        return None
-    if plain.numel() != len(tensors_of(probes)[0]) * head.in_features:
-        return None
-
-    def forward(x: Any, body: nn.Module, head: nn.Module) -> Any:
-        x = _as_example(x, probes)
-        a = last_inputs(x.clone() if last.reads_inputs else x, body)
-        a = a if isinstance(result, Tensor) else a["logits"]
-        # The module may have squeezed a single row, or flattened them all.
-        a = a.reshape(-1, head.in_features) if network.runs_user_code else a
-        output = head(a)
-        return last.probs(x, a, output) if last.likelihood.is_classification else (output, last.std(x, a, output))
-
-    return assembled(forward, {"body": body, "head": head})

@@ -3,7 +3,7 @@
 An export so has no formulas of its own, and no calibration can be missing from it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -127,3 +127,13 @@ def assembled(function: Callable[..., Any], parts: dict[str, nn.Module]) -> fx.G
     # Each part is called as it is, with any control flow that it has.
     tracer.is_leaf_module = lambda *_: True  # type: ignore[method-assign]
     return fx.GraphModule(root, tracer.trace(root), "Predictor").eval().requires_grad_(False)
+
+
+def as_example(x: Any, example: Inputs) -> Any:
+    """Return a traced x in the structure and the floating-point types of the `example`, and a vector as a column."""
+    if isinstance(example, Mapping):
+        return {key: as_example(x[key], own) for key, own in example.items()}
+    if isinstance(example, tuple):
+        return tuple(as_example(x[index], own) for index, own in enumerate(example))
+    x = x.to(example.dtype) if example.is_floating_point() else x
+    return x.reshape(x.size(0), 1) if example.shape[1:] == (1,) else x

@@ -100,6 +100,7 @@ QUICK = {
 }
 SLOW = {
     "400 classes": lambda: last_layer(Own(400), CLASSES, lb.Categorical(), "kron"),
+    "matrix-free": lambda: last_layer(Own(), structure="matrix_free"),
     "a tail": lambda: last_layer(Own(tail=doubled)),
     "log-softmax": lambda: last_layer(Own(3, nn.LogSoftmax(1)), CLASSES, lb.Categorical()),
     "last layer of counts": lambda: last_layer(Own(), COUNTS, lb.Poisson()),
@@ -172,7 +173,6 @@ def test_what_cannot_be_exported_is_refused_with_what_can():
     refused = {
         "no perceptron": lb.fit(lb.Model(Own().double()), (X, Y), AS_TRAINED),
         "formula": lb.fit(lb.curve(lambda x, a: a * x[:, 0], {"a": 1.0}), (X, Y)),
-        "matrix_free": last_layer(Own(), structure="matrix_free"),
         "A SimpleNamespace": SimpleNamespace(),
     }
     for cause, fitted in refused.items():
