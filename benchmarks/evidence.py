@@ -95,10 +95,13 @@ def print_speed(names):
 
 
 def print_long(names):
-    print_header("set", f"log-likelihood of the tuned peer after {LONG_EPOCHS:,} epochs")
+    print_header("set", f"the tuned peer after {LONG_EPOCHS:,} epochs: log-likelihood", "its time over ours")
     for name in names:
         cases = [load(name, split)._replace(peer_epochs=LONG_EPOCHS) for split in range(TIMED_SPLITS)]
-        print_row(name, f"{np.mean([peer(case, tuned=True) for case in cases]):.2f}")
+        sides = {"ours": ours, "peer": partial(peer, tuned=True)}
+        own, peers = time_in_turn(sides, cases, repeats=1, warm_up=cases[0]._replace(peer_epochs=60)).values()
+        score = np.mean([timing.result for timing in peers])
+        print_row(name, f"{score:.2f}", f"{mean_seconds(peers) / mean_seconds(own):.1f}")
 
 
 def print_quality(names):
