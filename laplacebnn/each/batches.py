@@ -141,7 +141,7 @@ def fit_batch(objective: CurveObjective, starts: ndarray, ceilings: torch.Tensor
     is_converged = are_converged(modes)
     # With fewer targets than parameters, the priors are meant to decide.
     is_short = (residuals.n_targets < starts.shape[1])[:, None]
-    is_undetermined = np.where(is_short, ~rows.any(1), are_undetermined(rows)).any(1)
+    is_undetermined = np.where(is_short, ~rows.any(1), are_undetermined(rows)).sum(1) > 0
     distance = np.minimum(system.point - low, high - system.point)
     is_on_bound = (distance <= 1e-4 * np.minimum(np.linalg.norm(gaussians.root, axis=2), high - low)).any(1)
     (regular,) = (is_converged & ~is_undetermined & ~is_on_bound & ~is_stationary).nonzero()
