@@ -160,6 +160,12 @@ class LastLayer:
         (head,) = jacobians.layers
         if type(head) is not Linear or head.has_own_forward or not head.has_kronecker_factors or head.weight is None:
             return None
+        # A single free layer may be an earlier one, of another width.
+        widths = {len(quadratic.model.betas)} - {1}
+        widths |= set() if calibration.noise is None else {len(calibration.noise.levels)}
+        widths |= set() if calibration.widening is None else {len(calibration.widening.slopes[0])}
+        if widths - {len(head.indices[0])}:
+            return None
         has_few_classes = type(likelihood) is Categorical and len(head.indices[0]) <= MOST_PAIRED_CLASSES
         if not (has_few_classes or type(likelihood) in (Gaussian, Bernoulli)):
             return None
