@@ -46,7 +46,8 @@ class RootHeadCovariance(HeadCovariance):
         self.dtype = dtype
         self._outputs = len(root)
         self._whitening = _as_layer(root.mT.flatten(0, 1), has_bias, dtype)
-        self.of_squares = (torch.eye(len(root)).to(root.device, dtype).repeat_interleave(root.shape[2], 1), None)
+        eye = torch.eye(len(root), dtype=dtype, device=root.device)
+        self.of_squares = (eye.repeat_interleave(root.shape[2], 1), None)
 
     def coordinates(self, a: Tensor) -> Tensor:
         return linear(a, *self._whitening)

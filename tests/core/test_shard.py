@@ -16,7 +16,7 @@ from tests.problems import AS_GIVEN, close, small_model
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-pytestmark = pytest.mark.xdist_group("ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
 
 def launch(size, folder):
@@ -47,8 +47,7 @@ def results(launched):
 
 
 def on_each_size(cases):
-    marks = {2: (), 3: pytest.mark.slow}
-    pairs = [pytest.param(n, case, marks=marks[n]) for n in marks for case in cases if ranks.runs_on(n, case)]
+    pairs = [(size, case) for size in (2, 3) for case in cases if ranks.runs_on(size, case)]
     return pytest.mark.parametrize(("size", "case"), pairs)
 
 

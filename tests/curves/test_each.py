@@ -103,7 +103,8 @@ def test_the_estimates_and_errors_are_curve_fits():
     assert list(fits.verdict) == ["ok"] * 3
 
 
-@pytest.mark.parametrize("numpy", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("numpy", [False, True])
 def test_nists_certified_values_from_both_starts_at_once(data_folder, numpy):
     for name, problem in nist.problems().items():
         starts = problem["starts"]

@@ -19,6 +19,7 @@ from laplacebnn.estimators.rows import distinct_rows
 from tests.problems import close
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.xdist_group("real tables"),
     pytest.mark.filterwarnings("ignore:.*levels that the fit never saw"),
 ]

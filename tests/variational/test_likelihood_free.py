@@ -20,7 +20,7 @@ from laplacebnn.variational.likelihood_free import FittedState, LikelihoodFreePo
 from laplacebnn.variational.rounds import Rounds, agree
 from laplacebnn.variational.simulation import UnconstrainedPrior
 
-pytestmark = pytest.mark.xdist_group("likelihood-free")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("likelihood-free")]
 NORMAL = dist.Normal(0.0, 1.0)
 #: A, B, g and k.
 TRUTH = np.array([3.0, 1.0, 2.0, 0.5])
